@@ -1,0 +1,112 @@
+//! Building the BPF programs.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::{
+    folders::workspace,
+    process::{Run, step},
+    toolchain::{LIBRARY, Toolchain},
+};
+
+const TARGET: &str = "bpfel-unknown-none";
+/// The object that the `limiter` binary embeds. It is committed, so users need no BPF toolchain.
+const COMMITTED: &str = "limiter-user/bpf/limiter.o";
+
+pub struct Builder {
+    toolchain: Toolchain,
+    /// Apart from the host's builds, which the different flags would otherwise invalidate.
+    target_dir: PathBuf,
+    /// Where cargo unpacks the dependencies.
+    registry: PathBuf,
+}
+
+impl Builder {
+    pub fn new() -> Result<Self> {
+        let toolchain = Toolchain::install()?;
+        let mut cargo = toolchain.cargo();
+        cargo.args(["metadata", "--quiet", "--format-version=1", "--filter-platform", TARGET]);
+        let metadata: Value = serde_json::from_str(&cargo.read()?)?;
+        let registry = (metadata["packages"].as_array().into_iter().flatten())
+            .find(|package| package["name"] == "aya-ebpf")
+            .and_then(|package| Path::new(package["manifest_path"].as_str()?).ancestors().nth(2))
+            .context("cargo metadata does not say where aya-ebpf is")?;
+        let target_dir = metadata["target_directory"].as_str().context("no target folder")?;
+        Ok(Self {
+            toolchain,
+            target_dir: Path::new(target_dir).join("ebpf"),
+            registry: registry.to_owned(),
+        })
+    }
+
+    /// Rebuilds the committed object.
+    pub fn update(&self) -> Result<()> {
+        let object = fs::read(self.build("limiter-xdp")?)?;
+        let committed = workspace().join(COMMITTED);
+        // An untouched file spares cargo a rebuild of the binary.
+        if fs::read(&committed).ok().as_ref() != Some(&object) {
+            fs::create_dir_all(committed.parent().expect("the object is in a folder"))?;
+            fs::write(&committed, &object)?;
+        }
+        step("Built", &format!("{COMMITTED} ({} bytes)", object.len()));
+        Ok(())
+    }
+
+    /// Fails unless the committed object is what the source builds to.
+    pub fn check(&self) -> Result<()> {
+        let object = fs::read(self.build("limiter-xdp")?)?;
+        ensure!(
+            fs::read(workspace().join(COMMITTED)).ok() == Some(object),
+            "{COMMITTED} is not what the source builds to\n  \
+             fix: cargo xtask build-ebpf, and commit the result"
+        );
+        step("Checked", &format!("{COMMITTED} matches the source"));
+        Ok(())
+    }
+
+    /// Builds one program, and returns its object: BTF and symbols, but no DWARF.
+    pub fn build(&self, bin: &str) -> Result<PathBuf> {
+        self.cargo("build").args(["--bin", bin]).run()?;
+        let linked = self.target_dir.join(TARGET).join("bpf").join(bin);
+        let object = linked.with_extension("o");
+        self.toolchain.objcopy()?.arg("--strip-debug").arg(&linked).arg(&object).run()?;
+        Ok(object)
+    }
+
+    fn cargo(&self, verb: &str) -> Command {
+        let source_root = &self.toolchain.source_root;
+        let library = source_root.join(LIBRARY);
+        let remap = |from: &Path, to| format!("--remap-path-prefix={}={to}", from.display());
+        let flags = [
+            // The programs read no registers, so one value serves every architecture.
+            "--cfg=bpf_target_arch=\"x86_64\"".to_owned(),
+            "-Ctarget-cpu=v3".to_owned(),
+            "-Clink-arg=--btf".to_owned(),
+            format!("-Clinker={}", self.toolchain.linker.display()),
+            // Cargo hashes the path of `core`, relative to the sysroot, into every symbol's name.
+            format!("--sysroot={}", source_root.display()),
+            // The linker runs in the workspace, so it finds these files and quotes their lines in
+            // the BTF, for the verifier's log. The last prefix that matches wins.
+            remap(&workspace(), "."),
+            remap(&self.registry, "registry"),
+            remap(&library, "library"),
+        ];
+        let mut cargo = self.toolchain.cargo();
+        cargo
+            .args([verb, "--quiet", "--package", "limiter-ebpf", "--features", "programs"])
+            .args(["--profile", "bpf", "--target", TARGET, "-Zbuild-std=core", "--target-dir"])
+            .arg(&self.target_dir)
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("CARGO_INCREMENTAL", "0")
+            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+            // The only way to name a source outside the toolchain. The version of cargo is pinned.
+            .env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+        cargo
+    }
+}
