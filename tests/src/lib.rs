@@ -1,1 +1,11 @@
+//! What the tests, the demonstration and the benchmark share: a packet builder, and the means to run
+//! the real binary between network namespaces that have no way out.
 
+pub mod daemon;
+pub mod instance;
+pub mod namespace;
+pub mod network;
+pub mod packet;
+pub mod process;
+pub mod status;
+pub mod traffic;

@@ -1,0 +1,126 @@
+//! The real binary under an instance name of its own.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use crate::{
+    daemon::Daemon,
+    namespace::Namespace,
+    process::{Outcome, run},
+    status::Status,
+};
+
+/// The configuration file, in the instance's folder.
+pub const CONFIG: &str = "limiter.toml";
+
+/// Runs `limiter` in a namespace, from a temporary folder. Dropping it removes all that it left.
+pub struct Instance {
+    name: String,
+    binary: PathBuf,
+    namespace: Namespace,
+    folder: TempDir,
+}
+
+impl Instance {
+    pub fn new(namespace: &Namespace) -> Result<Self> {
+        Ok(Self {
+            name: format!("test-{:08x}", fastrand::u32(..)),
+            binary: binary()?,
+            namespace: namespace.clone(),
+            folder: TempDir::new()?,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn pins(&self) -> PathBuf {
+        Path::new("/sys/fs/bpf/limiter").join(&self.name)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        format!("/run/limiter/{}.sock", self.name).into()
+    }
+
+    pub fn write(&self, file: &str, text: &str) -> Result<()> {
+        Ok(fs::write(self.folder().join(file), text)?)
+    }
+
+    pub fn read(&self, file: &str) -> Result<String> {
+        Ok(fs::read_to_string(self.folder().join(file))?)
+    }
+
+    /// `limiter --instance NAME`, then these words.
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = self.namespace.command(&self.binary);
+        command.args(["--instance", &self.name]).args(words.split_whitespace());
+        command.current_dir(self.folder()).env_remove("RUST_BACKTRACE");
+        command
+    }
+
+    /// Runs a command that may fail.
+    pub fn attempt(&self, words: &str) -> Result<Outcome> {
+        run(&mut self.command(words))
+    }
+
+    /// Runs a command that must succeed, and returns what it prints.
+    pub fn cli(&self, words: &str) -> Result<String> {
+        self.attempt(words)?.success()
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        let json = self.cli("status --json")?;
+        serde_json::from_str(&json).with_context(|| format!("cannot read this status: {json}"))
+    }
+
+    /// Starts `limiter run` with these words, and waits until it enforces.
+    pub fn start(&self, words: &str) -> Result<Daemon> {
+        Daemon::start(self, words)
+    }
+
+    /// Writes `text` to `CONFIG`, and starts the daemon on that.
+    pub fn start_with(&self, text: &str) -> Result<Daemon> {
+        self.write(CONFIG, text)?;
+        self.start(&format!("--config {CONFIG}"))
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        let _ = self.attempt("detach");
+        let _ = fs::remove_dir_all(self.pins());
+        let _ = fs::remove_dir_all(Path::new("/var/lib/limiter").join(&self.name));
+        for extension in ["sock", "lock"] {
+            let _ = fs::remove_file(self.socket().with_extension(extension));
+        }
+    }
+}
+
+/// `LIMITER_BIN`, or else the `limiter` that was built with this program.
+pub fn binary() -> Result<PathBuf> {
+    let path = match env::var_os("LIMITER_BIN") {
+        Some(path) => std::path::absolute(path)?,
+        None => {
+            let this = env::current_exe()?;
+            let profile = this.ancestors().skip(1).find(|folder| !folder.ends_with("deps"));
+            profile.context("this program is in no folder")?.join("limiter")
+        }
+    };
+    ensure!(
+        path.is_file(),
+        "{} is missing\n  fix: cargo build, or set LIMITER_BIN",
+        path.display()
+    );
+    Ok(path)
+}

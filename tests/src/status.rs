@@ -1,0 +1,59 @@
+//! The output of `limiter status --json`, as an outside program would read it.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+#[derive(Debug, Deserialize)]
+pub struct Status {
+    pub passed: Count,
+    pub dropped: Count,
+    pub interfaces: Vec<Interface>,
+    pub rules: Vec<Rule>,
+    pub reasons: BTreeMap<String, Count>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+pub struct Count {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    pub mode: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Rule {
+    pub name: String,
+    pub passed: Count,
+    pub limited: Count,
+    pub table: Table,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Table {
+    pub slots: u64,
+    pub evicted: u64,
+}
+
+impl Status {
+    #[track_caller]
+    pub fn rule(&self, name: &str) -> &Rule {
+        let rule = self.rules.iter().find(|rule| rule.name == name);
+        rule.unwrap_or_else(|| panic!("no rule {name:?} among {:?}", self.rule_names()))
+    }
+
+    pub fn rule_names(&self) -> Vec<&str> {
+        self.rules.iter().map(|rule| rule.name.as_str()).collect()
+    }
+}
+
+impl Rule {
+    /// The packets passed and the packets limited.
+    pub fn packets(&self) -> (u64, u64) {
+        (self.passed.packets, self.limited.packets)
+    }
+}
