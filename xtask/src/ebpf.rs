@@ -79,6 +79,10 @@ impl Builder {
         Ok(object)
     }
 
+    pub fn lint(&self) -> Result<()> {
+        self.cargo("clippy").args(["--lib", "--bins", "--", "-Dwarnings"]).run()
+    }
+
     fn cargo(&self, verb: &str) -> Command {
         let source_root = &self.toolchain.source_root;
         let library = source_root.join(LIBRARY);

@@ -1,12 +1,16 @@
 //! `cargo xtask`: builds, tests, demonstrates and measures limiter. Each task installs what it needs.
 
+mod cargo;
 mod ebpf;
 mod folders;
+mod launch;
 mod packages;
 mod process;
+mod test;
 mod toolchain;
+mod vm;
 
-use std::process::ExitCode;
+use std::{ffi::OsString, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -23,19 +27,54 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Show a polite client and a flooder meeting the limiter, between two namespaces
+    Demo,
+    /// Build limiter and run it as root: `cargo xtask run -- eth0 --rate 1000/s`
+    Run {
+        /// What follows `limiter run`, or another verb and its arguments
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Run the lints and every test
+    Test(vm::Kernel),
+    /// Run the kernel tests on one of Debian's kernels, in QEMU
+    Vm {
+        #[command(flatten)]
+        kernel: vm::Kernel,
+        /// Run only the kernel tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Measure the cost per packet beside a textbook limiter, and the daemon's speed and size
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Be the first process of the guest that `vm` boots
+    #[command(hide = true)]
+    Guest { filter: Option<String> },
 }
 
 impl Task {
     fn run(self) -> Result<()> {
         match self {
-            Self::Setup => {
-                packages::install(&[packages::NETWORK, packages::TRAFFIC, packages::VM])?;
-                toolchain::Toolchain::install().map(drop)
-            }
+            Self::Setup => setup(),
             Self::BuildEbpf { check: true } => ebpf::Builder::new()?.check(),
             Self::BuildEbpf { check: false } => ebpf::Builder::new()?.update(),
+            Self::Demo => launch::demo(),
+            Self::Run { arguments } => launch::limiter(&arguments),
+            Self::Test(kernel) => setup().and_then(|()| test::run(&kernel)),
+            Self::Vm { kernel, filter } => vm::run(&kernel, filter.as_deref()),
+            Self::Bench { arguments } => launch::bench(&arguments),
+            Self::Guest { filter } => vm::guest::init(filter.as_deref()),
         }
     }
+}
+
+fn setup() -> Result<()> {
+    packages::install(&[packages::NETWORK, packages::TRAFFIC, packages::VM])?;
+    toolchain::install_linters()?;
+    toolchain::Toolchain::install().map(drop)
 }
 
 fn main() -> ExitCode {

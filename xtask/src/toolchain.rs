@@ -52,6 +52,16 @@ impl Toolchain {
     }
 }
 
+/// Adds rustfmt and clippy to the current toolchain, if its profile left them out.
+pub fn install_linters() -> Result<()> {
+    for (verb, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if Command::new("cargo").args([verb, "--version"]).probe().is_none() {
+            Command::new("rustup").args(["component", "add", component]).run()?;
+        }
+    }
+    Ok(())
+}
+
 fn cargo(sysroot: &Path) -> Command {
     let mut cargo = Command::new(sysroot.join("bin/cargo"));
     // Cargo looks for clippy here before it asks rustup for the default toolchain's.

@@ -1,0 +1,42 @@
+//! Building for the host.
+
+use std::{env, path::PathBuf, process::Command};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::{folders::workspace, process::Run};
+
+/// The cargo that started this task, in the workspace.
+pub fn cargo(arguments: &[&str]) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(arguments).current_dir(workspace());
+    cargo
+}
+
+/// The programs that one build made.
+pub struct Built(Vec<Value>);
+
+impl Built {
+    /// Binaries and tests, in the dev profile. Naming the whole workspace gives the dependencies the
+    /// same features every time, so that they are built once.
+    pub fn dev(targets: &[&str]) -> Result<Self> {
+        Self::new(cargo(&["build", "--workspace"]).args(targets))
+    }
+
+    /// `limiter`, as users get it.
+    pub fn release() -> Result<Self> {
+        Self::new(&mut cargo(&["build", "--release", "--package", "limiter-user"]))
+    }
+
+    fn new(build: &mut Command) -> Result<Self> {
+        let messages = build.arg("--message-format=json-render-diagnostics").read()?;
+        Ok(Self(messages.lines().map(serde_json::from_str).collect::<Result<_, _>>()?))
+    }
+
+    pub fn program(&self, name: &str) -> Result<PathBuf> {
+        let mut named = self.0.iter().filter(|message| message["target"]["name"] == name);
+        let path = named.find_map(|message| message["executable"].as_str());
+        path.map(PathBuf::from).with_context(|| format!("cargo built no program named {name}"))
+    }
+}

@@ -1,0 +1,35 @@
+//! Every check, the quickest first.
+
+use anyhow::Result;
+
+use crate::{
+    cargo::cargo,
+    ebpf,
+    process::{Run, is_root, step},
+    vm,
+};
+
+pub fn run(kernel: &vm::Kernel) -> Result<()> {
+    step("Checking", "the formatting");
+    cargo(&["fmt", "--all", "--check"]).run()?;
+
+    step("Linting", "the BPF programs");
+    let ebpf = ebpf::Builder::new()?;
+    ebpf.lint()?;
+    ebpf.check()?;
+
+    step("Linting", "the host's code");
+    cargo(&["clippy", "--quiet", "--workspace", "--all-targets", "--", "-Dwarnings"]).run()?;
+
+    step("Testing", "on this kernel");
+    let mut test = cargo(&["test", "--workspace", "--no-fail-fast"]);
+    if !is_root() {
+        // Only the tests run as root, so the build leaves no files that the user cannot remove.
+        test.args(["--config", "target.'cfg(unix)'.runner = 'sudo'"]);
+    }
+    test.run()?;
+
+    vm::run(kernel, None)?;
+    step("Passed", "every check");
+    Ok(())
+}

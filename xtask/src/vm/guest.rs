@@ -1,0 +1,52 @@
+//! The guest's first process.
+
+use std::{fs, process::Command};
+
+use anyhow::{Result, ensure};
+
+use crate::process::Run;
+
+pub const VETH_MODULE: &str = "veth.ko";
+/// The line on the console that tells the host of success.
+pub const PASSED: &str = "every test passed in the guest";
+
+pub fn init(filter: Option<&str>) -> Result<()> {
+    ensure!(std::process::id() == 1, "this is for the guest only\n  fix: cargo xtask vm");
+    match mount().and_then(|()| test(filter)) {
+        Ok(()) => println!("{PASSED}"),
+        Err(error) => println!("error: {error:#}"),
+    }
+    // The console is slow, and powering off would cut the last lines short.
+    rustix::termios::tcdrain(std::io::stdout())?;
+    busybox(&["poweroff", "-f"])
+}
+
+fn mount() -> Result<()> {
+    let mounts = [
+        ("devtmpfs", "/dev"),
+        ("proc", "/proc"),
+        ("sysfs", "/sys"),
+        ("bpf", "/sys/fs/bpf"),
+        ("tmpfs", "/run"),
+        ("tmpfs", "/tmp"),
+    ];
+    for (kind, folder) in mounts {
+        fs::create_dir_all(folder)?;
+        busybox(&["mount", "-t", kind, kind, folder])?;
+    }
+    busybox(&["insmod", VETH_MODULE])
+}
+
+fn test(filter: Option<&str>) -> Result<()> {
+    let run = |tests: &str, filter: Option<&str>| {
+        let mut command = Command::new(format!("/bin/{tests}"));
+        command.env("PATH", "/bin").env("LIMITER_BIN", "/bin/limiter");
+        command.arg("--color=never").args(filter).run()
+    };
+    let kernel = run("kernel", filter);
+    run("veth", Some("smoke::")).and(kernel)
+}
+
+fn busybox(words: &[&str]) -> Result<()> {
+    Command::new("/bin/busybox").args(words).run()
+}

@@ -1,0 +1,95 @@
+//! Fetching Debian's cloud kernels, without installing them.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use crate::{
+    folders::Cache,
+    packages,
+    process::{Run, step},
+};
+
+#[derive(clap::Args)]
+pub struct Kernel {
+    /// The guest's kernel: a series (6.1, 6.12), or the .deb of one of Debian's cloud kernels
+    #[arg(long, env = "LIMITER_VM_KERNEL", default_value = "6.1")]
+    kernel: String,
+}
+
+pub struct Files {
+    pub image: PathBuf,
+    pub veth_module: PathBuf,
+}
+
+impl Kernel {
+    pub fn fetch(&self) -> Result<Files> {
+        let cache = Cache::open()?;
+        let given = Path::new(&self.kernel);
+        let name = given.file_name().unwrap_or_default().to_string_lossy();
+        let kept = cache.entry(&format!("linux-{name}"));
+        if !kept.exists() {
+            let scratch = TempDir::new_in(cache.entry(""))?;
+            let package = match name.ends_with(".deb") {
+                true => given.to_owned(),
+                false => download(&self.kernel, scratch.path())?,
+            };
+            fs::rename(unpack(&package, scratch.path())?, &kept)?;
+        }
+        Ok(Files { image: only(&kept, "vmlinuz")?, veth_module: kept.join("veth.ko") })
+    }
+}
+
+fn download(series: &str, folder: &Path) -> Result<PathBuf> {
+    packages::refresh()?;
+    let pattern = format!(r"^linux-image-{}\.[0-9].*-cloud-amd64$", series.replace('.', r"\."));
+    let found = Command::new("apt-cache").args(["search", "--names-only", &pattern]).probe();
+    let found = found.unwrap_or_default();
+    let numbers = |name: &&str| -> Vec<u32> {
+        name.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok()).collect()
+    };
+    let newest = found.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
+    let package = newest.with_context(|| {
+        format!(
+            "this machine's package sources have no Debian cloud kernel {series} \
+             (Debian 12 has 6.1 and 6.12)\n  \
+             fix: download Debian's linux-image-{series}.*-cloud-amd64, and pass --kernel FILE.deb"
+        )
+    })?;
+    step("Downloading", package);
+    Command::new("apt-get")
+        // As root, apt would otherwise warn that its own user cannot write to the folder.
+        .args(["download", "-qq", "-oAPT::Sandbox::User=root", package])
+        .current_dir(folder)
+        .run()?;
+    only(folder, "linux-image")
+}
+
+/// Returns a folder, inside `scratch`, with the two files that the guest needs.
+fn unpack(package: &Path, scratch: &Path) -> Result<PathBuf> {
+    let (all, wanted) = (scratch.join("all"), scratch.join("wanted"));
+    Command::new("dpkg-deb").arg("--extract").arg(package).arg(&all).run()?;
+    fs::create_dir(&wanted)?;
+    let image = only(&all.join("boot"), "vmlinuz")?;
+    fs::rename(&image, wanted.join(image.file_name().unwrap_or_default()))?;
+
+    let root = if all.join("lib").exists() { all } else { all.join("usr") };
+    let drivers = only(&root.join("lib/modules"), "")?.join("kernel/drivers/net");
+    let module = only(&drivers, "veth.ko")?;
+    let reader = if module.extension() == Some("xz".as_ref()) { "xzcat" } else { "cat" };
+    let plain = File::create(wanted.join("veth.ko"))?;
+    Command::new("busybox").arg(reader).arg(module).stdout(plain).run()?;
+    Ok(wanted)
+}
+
+/// The entry of `folder` whose name starts with `prefix`.
+fn only(folder: &Path, prefix: &str) -> Result<PathBuf> {
+    let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let entry = entries.find(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+    Ok(entry.with_context(|| format!("{} has no {prefix}*", folder.display()))?.path())
+}

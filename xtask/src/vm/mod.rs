@@ -1,0 +1,75 @@
+//! Runs the tests that meet the verifier on one of Debian's kernels, in QEMU.
+
+pub mod guest;
+mod initramfs;
+mod kernel;
+
+use std::{
+    env,
+    io::{BufRead, BufReader},
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+pub use kernel::Kernel;
+
+use self::initramfs::Initramfs;
+use crate::{
+    cargo::Built,
+    packages,
+    process::{find, step},
+};
+
+/// The guest is killed after this long.
+const DEADLINE: &str = "15m";
+
+pub fn run(kernel: &Kernel, filter: Option<&str>) -> Result<()> {
+    ensure!(
+        cfg!(target_arch = "x86_64"),
+        "the guest runs this machine's binaries on an x86-64 kernel\n  fix: run this on x86-64"
+    );
+    packages::install(&[packages::NETWORK, packages::VM])?;
+    let kernel = kernel.fetch()?;
+    let built = Built::dev(&["--bin", "limiter", "--test", "kernel", "--test", "veth"])?;
+
+    let mut initramfs = Initramfs::new()?;
+    initramfs.add_program("init", &env::current_exe()?)?;
+    for name in ["limiter", "kernel", "veth"] {
+        initramfs.add_program(&format!("bin/{name}"), &built.program(name)?)?;
+    }
+    for name in ["busybox", "ip"] {
+        let program = find(name).with_context(|| format!("{name} is not installed"))?;
+        initramfs.add_program(&format!("bin/{name}"), &program)?;
+    }
+    initramfs.add_file(guest::VETH_MODULE, &kernel.veth_module)?;
+
+    step("Booting", &kernel.image.file_name().unwrap_or_default().to_string_lossy());
+    boot(&kernel.image, initramfs.pack()?.path(), filter)
+}
+
+fn boot(image: &Path, initramfs: &Path, filter: Option<&str>) -> Result<()> {
+    // The kernel hands the words after `--` to init.
+    let line = format!("console=ttyS0 quiet panic=-1 -- guest {}", filter.unwrap_or_default());
+    let mut qemu = Command::new("timeout")
+        .args(["--foreground", DEADLINE, "qemu-system-x86_64", "-accel", "tcg", "-cpu", "max"])
+        .args(["-smp", "2", "-m", "2G", "-nodefaults", "-no-reboot", "-display", "none"])
+        .args(["-serial", "stdio", "-append", &line, "-kernel"])
+        .arg(image)
+        .arg("-initrd")
+        .arg(initramfs)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot start QEMU")?;
+    let mut passed = false;
+    for line in BufReader::new(qemu.stdout.take().expect("it was piped")).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+        passed |= line == guest::PASSED;
+        println!("{line}");
+    }
+    let status = qemu.wait()?;
+    ensure!(status.success(), "QEMU failed, or ran for over {DEADLINE} ({status})");
+    ensure!(passed, "the tests failed in the guest; its output is above");
+    Ok(())
+}
