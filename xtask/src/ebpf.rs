@@ -92,6 +92,8 @@ impl Builder {
             "--cfg=bpf_target_arch=\"x86_64\"".to_owned(),
             "-Ctarget-cpu=v3".to_owned(),
             "-Clink-arg=--btf".to_owned(),
+            // Else an address is read a byte at a time. The kernel allows it on x86-64 and arm64.
+            "-Clink-arg=--cpu-features=+allows-misaligned-mem-access".to_owned(),
             format!("-Clinker={}", self.toolchain.linker.display()),
             // Cargo hashes the path of `core`, relative to the sysroot, into every symbol's name.
             format!("--sysroot={}", source_root.display()),
