@@ -18,8 +18,7 @@ impl Daemon {
             if !process.is_running()? {
                 bail!("the daemon ended: {}", process.wait()?);
             }
-            let answers =
-                instance.socket().exists() && instance.attempt("status --json")?.status.success();
+            let answers = instance.socket().exists() && instance.attempt("status --json")?.status.success();
             Ok(answers.then_some(()))
         })?;
         Ok(Self(process))

@@ -92,6 +92,11 @@ impl Instance {
     /// Writes `text` to `CONFIG`, and starts the daemon on that.
     pub fn start_with(&self, text: &str) -> Result<Daemon> {
         self.write(CONFIG, text)?;
+        self.restart()
+    }
+
+    /// Starts the daemon on `CONFIG` as it now is.
+    pub fn restart(&self) -> Result<Daemon> {
         self.start(&format!("--config {CONFIG}"))
     }
 }
@@ -117,10 +122,6 @@ pub fn binary() -> Result<PathBuf> {
             profile.context("this program is in no folder")?.join("limiter")
         }
     };
-    ensure!(
-        path.is_file(),
-        "{} is missing\n  fix: cargo build, or set LIMITER_BIN",
-        path.display()
-    );
+    ensure!(path.is_file(), "{} is missing\n  fix: cargo build, or set LIMITER_BIN", path.display());
     Ok(path)
 }

@@ -2,7 +2,9 @@
 //! the real binary between network namespaces that have no way out.
 
 pub mod daemon;
+pub mod figures;
 pub mod instance;
+pub mod interrupt;
 pub mod namespace;
 pub mod network;
 pub mod packet;

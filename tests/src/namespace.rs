@@ -5,7 +5,7 @@ use std::{
     ffi::OsStr,
     fs::{self, File},
     io,
-    net::{IpAddr, UdpSocket},
+    net::{IpAddr, Ipv4Addr, UdpSocket},
     os::{
         fd::{AsFd, AsRawFd},
         unix::process::CommandExt,
@@ -17,7 +17,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use rustix::{
+    net::netdevice::name_to_index,
+    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
+};
 
 use crate::process::run;
 
@@ -29,9 +32,8 @@ impl Namespace {
     pub fn new() -> Result<Self> {
         let file = on_a_thread(|| {
             // SAFETY: only unsharing the descriptor table is unsafe, and that stays shared.
-            unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.context(
-                "cannot make a network namespace; this needs root, as `cargo xtask` arranges",
-            )?;
+            unsafe { unshare_unsafe(UnshareFlags::NEWNET) }
+                .context("cannot make a network namespace; this needs root, as `cargo xtask` arranges")?;
             // These are inherited from the host, and tests send from addresses that have no route.
             for device in ["all", "default"] {
                 fs::write(format!("/proc/sys/net/ipv4/conf/{device}/rp_filter"), "0")?;
@@ -77,10 +79,13 @@ impl Namespace {
         self.enter(|| UdpSocket::bind(address).with_context(|| format!("cannot bind {address:?}")))
     }
 
+    pub fn index_of(&self, device: &str) -> Result<u32> {
+        Ok(name_to_index(self.udp(Ipv4Addr::LOCALHOST, 0)?, device)?)
+    }
+
     /// The id of the XDP program on a device, if it has one.
     pub fn xdp_program(&self, device: &str) -> Result<Option<u32>> {
-        let links: serde_json::Value =
-            serde_json::from_str(&self.ip(&format!("-json link show {device}"))?)?;
+        let links: serde_json::Value = serde_json::from_str(&self.ip(&format!("-json link show {device}"))?)?;
         Ok(serde_json::from_value(links[0]["xdp"]["prog"]["id"].clone())?)
     }
 

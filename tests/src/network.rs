@@ -36,9 +36,8 @@ impl Network {
     /// Another veth between the two, with no IP addresses. It takes the packet builder's frames.
     pub fn add_veth(&self, name: &str) -> Result<()> {
         let (server, client, peer) = (mac(SERVER_MAC), mac(CLIENT_MAC), self.client.path());
-        self.server.ip(&format!(
-            "link add {name} address {server} type veth peer {name} address {client} netns {peer}"
-        ))?;
+        self.server
+            .ip(&format!("link add {name} address {server} type veth peer {name} address {client} netns {peer}"))?;
         for side in [&self.server, &self.client] {
             side.ip(&format!("link set {name} up"))?;
         }

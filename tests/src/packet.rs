@@ -250,8 +250,7 @@ impl Packet {
             };
             (next, body) = (extension as u8, [header, &body].concat());
         }
-        [&[0x60, 0, 0, 0][..], &length(body.len()), &[next, self.ttl], &self.addresses(), &body]
-            .concat()
+        [&[0x60, 0, 0, 0][..], &length(body.len()), &[next, self.ttl], &self.addresses(), &body].concat()
     }
 
     /// The transport header and the payload.

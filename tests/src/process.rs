@@ -71,12 +71,7 @@ impl Process {
 
     pub fn wait(&mut self) -> Result<Outcome> {
         let status = wait_for(&format!("{} to end", self.line), || Ok(self.child.try_wait()?))?;
-        Ok(Outcome {
-            line: self.line.clone(),
-            status,
-            stdout: self.stdout()?,
-            stderr: self.stderr()?,
-        })
+        Ok(Outcome { line: self.line.clone(), status, stdout: self.stdout()?, stderr: self.stderr()? })
     }
 }
 

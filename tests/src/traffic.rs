@@ -9,10 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use rustix::net::{
-    AddressFamily, SocketFlags, SocketType, netdevice::name_to_index, socket_with,
-    sockopt::set_socket_recv_buffer_size_force,
-};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt::set_socket_recv_buffer_size_force};
 
 use crate::{
     namespace::Namespace,
@@ -64,6 +61,14 @@ impl Sink {
         }
     }
 
+    /// As `receive`, but without waiting.
+    pub fn try_receive(&self) -> Result<Option<(IpAddr, usize)>> {
+        self.0.set_nonblocking(true)?;
+        let datagram = self.receive();
+        self.0.set_nonblocking(false)?;
+        datagram
+    }
+
     /// The number of datagrams that have arrived since the last look.
     pub fn count(&self) -> Result<u64> {
         let mut count = 0;
@@ -80,12 +85,11 @@ pub struct Wire(File);
 impl Wire {
     /// The frames leave by `device`, and so arrive at its peer.
     pub fn out_of(namespace: &Namespace, device: &str) -> Result<Self> {
-        let socket: OwnedFd = namespace.enter(|| {
-            Ok(socket_with(AddressFamily::PACKET, SocketType::RAW, SocketFlags::CLOEXEC, None)?)
-        })?;
+        let socket: OwnedFd =
+            namespace.enter(|| Ok(socket_with(AddressFamily::PACKET, SocketType::RAW, SocketFlags::CLOEXEC, None)?))?;
         let address = libc::sockaddr_ll {
             sll_family: libc::AF_PACKET as u16,
-            sll_ifindex: name_to_index(&socket, device)?.cast_signed(),
+            sll_ifindex: namespace.index_of(device)?.cast_signed(),
             // No protocol: the socket receives nothing.
             sll_protocol: 0,
             sll_hatype: 0,

@@ -38,11 +38,7 @@ impl Builder {
             .and_then(|package| Path::new(package["manifest_path"].as_str()?).ancestors().nth(2))
             .context("cargo metadata does not say where aya-ebpf is")?;
         let target_dir = metadata["target_directory"].as_str().context("no target folder")?;
-        Ok(Self {
-            toolchain,
-            target_dir: Path::new(target_dir).join("ebpf"),
-            registry: registry.to_owned(),
-        })
+        Ok(Self { toolchain, target_dir: Path::new(target_dir).join("ebpf"), registry: registry.to_owned() })
     }
 
     /// Rebuilds the committed object.

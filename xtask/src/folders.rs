@@ -29,9 +29,7 @@ impl Cache {
             .context("cannot find a folder for tools\n  fix: set HOME or XDG_CACHE_HOME")?
             .join("limiter");
         let lock = fs::create_dir_all(&root).and_then(|()| File::create(root.join("lock")));
-        let lock = lock.with_context(|| {
-            format!("cannot write to {}\n  fix: set XDG_CACHE_HOME", root.display())
-        })?;
+        let lock = lock.with_context(|| format!("cannot write to {}\n  fix: set XDG_CACHE_HOME", root.display()))?;
         lock.lock()?;
         Ok(Self { root, _lock: lock })
     }

@@ -20,8 +20,7 @@ pub fn limiter(arguments: &[OsString]) -> Result<()> {
     };
     let (global, rest) = arguments.split_at(before);
     let is_verb = |word: &OsString| {
-        !word.to_string_lossy().starts_with('-')
-            && Command::new(&limiter).arg("help").arg(word).probe().is_some()
+        !word.to_string_lossy().starts_with('-') && Command::new(&limiter).arg("help").arg(word).probe().is_some()
     };
     let verb = if rest.first().is_some_and(is_verb) { None } else { Some("run") };
     hand_over(as_root(&limiter)?.args(global).args(verb).args(rest))

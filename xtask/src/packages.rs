@@ -19,8 +19,7 @@ pub const NETWORK: &[Tool] = &[tool("ip", "iproute2")];
 /// To send real traffic in the tests.
 pub const TRAFFIC: &[Tool] = &[tool("ping", "iputils-ping"), tool("iperf3", "iperf3")];
 /// To boot another kernel.
-pub const VM: &[Tool] =
-    &[tool("qemu-system-x86_64", "qemu-system-x86"), tool("busybox", "busybox")];
+pub const VM: &[Tool] = &[tool("qemu-system-x86_64", "qemu-system-x86"), tool("busybox", "busybox")];
 
 /// Installs those of the tools that are missing.
 pub fn install(groups: &[&[Tool]]) -> Result<()> {

@@ -51,9 +51,8 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Result<Command> {
     if is_root() {
         return Ok(Command::new(program));
     }
-    let sudo = find("sudo").context(
-        "this step needs root, and there is no sudo\n  fix: install sudo, or run this as root",
-    )?;
+    let sudo =
+        find("sudo").context("this step needs root, and there is no sudo\n  fix: install sudo, or run this as root")?;
     let mut command = Command::new(sudo);
     command.arg(program);
     Ok(command)

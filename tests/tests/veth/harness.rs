@@ -22,9 +22,7 @@ fn with_no_limiter_every_form_of_packet_arrives() -> Result<()> {
         let plain = Packet::udp(source, 9000).payload(33);
         let dressed = match source {
             IpAddr::V4(_) => plain.clone().options(10),
-            IpAddr::V6(_) => {
-                plain.clone().extensions(&[HopByHop, Routing, Fragment, DestinationOptions])
-            }
+            IpAddr::V6(_) => plain.clone().extensions(&[HopByHop, Routing, Fragment, DestinationOptions]),
         };
         for packet in [plain.clone(), plain.clone().vlans(1), plain.clone().vlans(2), dressed] {
             wire.send(&packet.bytes(), 1)?;

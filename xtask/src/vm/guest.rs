@@ -38,13 +38,18 @@ fn mount() -> Result<()> {
 }
 
 fn test(filter: Option<&str>) -> Result<()> {
-    let run = |tests: &str, filter: Option<&str>| {
-        let mut command = Command::new(format!("/bin/{tests}"));
-        command.env("PATH", "/bin").env("LIMITER_BIN", "/bin/limiter");
-        command.arg("--color=never").args(filter).run()
+    let kernel = run_tests("kernel", filter.unwrap_or_default());
+    run_tests("veth", "smoke::").and(kernel)
+}
+
+fn run_tests(binary: &str, filter: &str) -> Result<()> {
+    let tests = || {
+        let mut command = Command::new(format!("/bin/{binary}"));
+        command.env("PATH", "/bin").env("LIMITER_BIN", "/bin/limiter").args(["--color=never", filter]);
+        command
     };
-    let kernel = run("kernel", filter);
-    run("veth", Some("smoke::")).and(kernel)
+    ensure!(tests().arg("--list").read()?.contains(": test"), "no {binary} test has {filter:?} in its name");
+    tests().run()
 }
 
 fn busybox(words: &[&str]) -> Result<()> {

@@ -1,0 +1,113 @@
+//! Loading the benchmark's programs, and timing one subject behind the front program.
+
+use std::{sync::Barrier, thread, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::ProgramArray,
+    programs::{ProgramFd, ProgramInfo, TestRun, TestRunOptions, Xdp, loaded_programs},
+};
+use limiter_tests::{namespace::Namespace, network::DEVICE};
+use rustix::{
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+    time::{ClockId, clock_gettime},
+};
+
+use crate::workloads::Workload;
+
+const XDP_ABORTED: u32 = 0;
+
+/// The limiter's program, as the daemon attached it.
+pub fn attached(server: &Namespace) -> Result<ProgramInfo> {
+    let id = server.xdp_program(DEVICE)?.context("the daemon attached no program")?;
+    let program = loaded_programs().flatten().find(|program| program.id() == id);
+    program.context("the attached program has gone")
+}
+
+pub struct Programs {
+    ebpf: Ebpf,
+    server: Namespace,
+    frame: Vec<u8>,
+    /// An `xdp_md` that has the frame arrive on the veth.
+    context: [u32; 6],
+    cpus: Vec<usize>,
+}
+
+impl Programs {
+    pub fn load(object: &[u8], workload: &Workload, server: &Namespace) -> Result<Self> {
+        let frame = workload.frame();
+        let length = frame.len() as u32;
+        let mut padded = [0; 128];
+        padded[..frame.len()].copy_from_slice(&frame);
+        let globals = [
+            ("IPV6", workload.ipv6.into()),
+            ("SOURCES", workload.sources),
+            ("HALVINGS", if workload.skewed { workload.sources.ilog2() + 1 } else { 0 }),
+            ("PORTS", workload.ports),
+            ("FIRST_PORT", workload.port.into()),
+            ("FRAME_LENGTH", length),
+        ];
+        let mut loader = EbpfLoader::new();
+        loader.override_global("FRAME", &padded, true);
+        for (name, value) in &globals {
+            loader.override_global(name, value, true);
+        }
+        let mut ebpf = loader.load(object)?;
+        for (name, program) in ebpf.programs_mut() {
+            <&mut Xdp>::try_from(program)?.load().with_context(|| format!("cannot load {name}"))?;
+        }
+
+        let allowed = sched_getaffinity(None)?;
+        let cpus = (0..CpuSet::MAX_CPU).rev().filter(|&cpu| allowed.is_set(cpu));
+        let cpus: Vec<_> = cpus.take(workload.cpus).collect();
+        ensure!(cpus.len() == workload.cpus, "this needs {} CPUs", workload.cpus);
+        let context = [0, length, 0, server.index_of(DEVICE)?, 0, 0];
+        Ok(Self { ebpf, server: server.clone(), frame, context, cpus })
+    }
+
+    pub fn fd(&self, name: &str) -> Result<ProgramFd> {
+        Ok(self.xdp(name)?.fd()?.try_clone()?)
+    }
+
+    /// The nanoseconds per packet of the front program and `subject`, averaged over the CPUs.
+    pub fn time(&mut self, subject: &ProgramFd, packets: u32) -> Result<f64> {
+        let slot = self.ebpf.map_mut("SUBJECT").context("the object has no SUBJECT map")?;
+        ProgramArray::try_from(slot)?.set(0, subject, 0)?;
+
+        let (this, start) = (&*self, &Barrier::new(self.cpus.len()));
+        let spent: Duration = self.server.enter(|| {
+            thread::scope(|scope| {
+                let spawn = |&cpu| scope.spawn(move || this.run_on(cpu, start, packets));
+                let threads: Vec<_> = this.cpus.iter().map(spawn).collect();
+                threads.into_iter().map(|thread| thread.join().expect("it does not panic")).sum()
+            })
+        })?;
+        Ok(spent.as_nanos() as f64 / f64::from(packets) / self.cpus.len() as f64)
+    }
+
+    /// Returns CPU time. The kernel's own figure is rounded to a nanosecond per packet, and the wall
+    /// clock would count the grace periods that a test run sleeps through.
+    fn run_on(&self, cpu: usize, start: &Barrier, packets: u32) -> Result<Duration> {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        let pinned = sched_setaffinity(None, &only);
+        start.wait();
+        pinned?;
+        let options = TestRunOptions {
+            data_in: Some(&self.frame),
+            ctx_in: Some(bytemuck::cast_slice(&self.context)),
+            repeat: packets,
+            ..TestRunOptions::new()
+        };
+        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime));
+        let before = cpu_time()?;
+        let result = self.xdp("front")?.test_run(options)?;
+        ensure!(result.return_value != XDP_ABORTED, "the tail call failed, or the subject aborted");
+        Ok(cpu_time()? - before)
+    }
+
+    fn xdp(&self, name: &str) -> Result<&Xdp> {
+        Ok(self.ebpf.program(name).with_context(|| format!("no program {name}"))?.try_into()?)
+    }
+}

@@ -1,0 +1,162 @@
+//! What is measured: a policy, and the traffic that meets it.
+
+use std::net::IpAddr;
+
+use limiter_tests::{
+    figures::grouped,
+    network::{CLIENT_V4, CLIENT_V6, DEVICE},
+    packet::Packet,
+};
+
+/// The rules, and the textbook limiter, match this port.
+const PORT: u16 = 9000;
+/// As many as a flood of forged addresses has: far more than any table holds.
+const FORGED: u32 = 2_000_000;
+
+/// The rule that the textbook limiter has compiled in.
+const STANDARD: &str = "match = 'udp/9000'\nrate = '1000/s'\nburst = 100";
+
+pub fn all() -> Vec<Workload> {
+    let standard_with = |keys: &str| rule("main", &format!("{STANDARD}\n{keys}"));
+    let udp = |keys: &str| rule("main", &format!("match = 'udp/9000'\n{keys}"));
+    let tcp = |keys: &str| rule("main", &format!("match = 'tcp/9000'\nrate = '1000/s'\nburst = 100\n{keys}"));
+    let ports =
+        |per: &str| rule("main", &format!("match = 'udp/9000-9999'\nrate = '1000/s'\nburst = 100\nper = {per}"));
+    let total = |name, keys: &str| rule(name, &format!("match = 'udp/9000'\nper = 'total'\n{keys}"));
+    let stacked = [
+        standard_with(""),
+        rule("subnet", "match = 'udp/9000'\nper = 'subnet'\nrate = '10k/s'"),
+        total("total", "rate = '200k/s'"),
+    ];
+
+    let row = Workload::new;
+    let standard = row("token bucket", standard_with(""));
+    let open_total = row("total that admits all", total("main", "rate = '1000M/s'"));
+    let fair_total = row("fair total", total("main", "rate = '200k/s'\nshed = 'fair'"));
+    let stacked = row("address, subnet and total", stacked.concat());
+    let sliding = row("sliding window", udp("rate = '1000/s'\nalgorithm = 'sliding-window'"));
+    vec![
+        standard.sources(1),
+        standard.sources(1024),
+        standard.sources(65_536),
+        standard.sources(FORGED),
+        standard.sources(1).cpus(2),
+        standard.sources(FORGED).cpus(2),
+        standard.sources(1).ipv6(),
+        standard.sources(1024).ipv6(),
+        standard.sources(65_536).ipv6(),
+        standard.sources(FORGED).ipv6(),
+        standard.sources(FORGED).skewed(),
+        row("no rule matches", standard_with("")).port(53),
+        row("999 other rules", rules(1000)),
+        sliding.sources(1),
+        sliding.sources(1024),
+        sliding.sources(FORGED),
+        row("fixed window", udp("rate = '1000/s'\nalgorithm = 'fixed-window'")),
+        row("leaky bucket", udp("rate = '1000/s'\nalgorithm = 'leaky-bucket'")),
+        row("fine clock", standard_with("clock = 'fine'")),
+        row("bytes", udp("rate = '1Mbit/s'")),
+        row("connections", tcp("count = 'connections'")).syns(),
+        row("per subnet", standard_with("per = 'subnet'")),
+        row("per destination", standard_with("per = 'destination'")),
+        row("per port", ports("'port'")).ports(1000),
+        row("per source and port", ports("['source', 'port']")).sources(16).ports(1000),
+        fair_total.sources(1024),
+        fair_total.sources(FORGED),
+        fair_total.sources(FORGED).cpus(2),
+        row("random total", total("main", "rate = '200k/s'\nshed = 'random'")),
+        open_total.sources(1024),
+        open_total.sources(1024).cpus(2),
+        row("warm-up", standard_with("warmup = '10s'")),
+        row("observe", standard_with("action = 'observe'")),
+        row("reject", tcp("count = 'connections'\naction = 'reject'")).syns(),
+        stacked.sources(FORGED).skewed(),
+    ]
+}
+
+fn rule(name: &str, keys: &str) -> String {
+    format!("[[rule]]\nname = '{name}'\n{keys}\n")
+}
+
+/// The standard rule, named `main`, and others that its traffic does not match.
+pub fn rules(count: u16) -> String {
+    let other = |n| rule(&format!("other-{n}"), &format!("match = 'udp/{}'\nrate = '1000/s'", 20_000 + n));
+    rule("main", STANDARD) + &(1..count).map(other).collect::<String>()
+}
+
+pub fn config(rules: &str) -> String {
+    format!("interfaces = ['{DEVICE}']\n{rules}")
+}
+
+#[derive(Clone)]
+pub struct Workload {
+    policy: &'static str,
+    /// The configuration file, less its interfaces.
+    pub rules: String,
+    pub ipv6: bool,
+    syns: bool,
+    pub port: u16,
+    /// Packets go to this many ports, from `port` up.
+    pub ports: u32,
+    pub sources: u32,
+    /// A few sources send most of the packets.
+    pub skewed: bool,
+    pub cpus: usize,
+}
+
+impl Workload {
+    /// UDP over IPv4 to `PORT`, from 1,024 sources alike, on one CPU.
+    fn new(policy: &'static str, rules: String) -> Self {
+        let (ipv6, syns, skewed) = (false, false, false);
+        Self { policy, rules, ipv6, syns, port: PORT, ports: 1, sources: 1024, skewed, cpus: 1 }
+    }
+
+    fn sources(&self, sources: u32) -> Self {
+        Self { sources, ..self.clone() }
+    }
+
+    fn skewed(self) -> Self {
+        Self { skewed: true, ..self }
+    }
+
+    fn ipv6(self) -> Self {
+        Self { ipv6: true, ..self }
+    }
+
+    fn syns(self) -> Self {
+        Self { syns: true, ..self }
+    }
+
+    fn port(self, port: u16) -> Self {
+        Self { port, ..self }
+    }
+
+    fn ports(self, ports: u32) -> Self {
+        Self { ports, ..self }
+    }
+
+    fn cpus(self, cpus: usize) -> Self {
+        Self { cpus, ..self }
+    }
+
+    pub fn name(&self) -> String {
+        let plural = if self.sources == 1 { "" } else { "s" };
+        let parts = [
+            Some(self.policy.to_owned()),
+            self.ipv6.then(|| "IPv6".to_owned()),
+            Some(format!("{} source{plural}", grouped(self.sources.into()))),
+            self.skewed.then(|| "skewed".to_owned()),
+            (self.ports > 1).then(|| format!("{} ports", grouped(self.ports.into()))),
+            (self.cpus > 1).then(|| format!("{} CPUs", self.cpus)),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn frame(&self) -> Vec<u8> {
+        let source: IpAddr = if self.ipv6 { CLIENT_V6.into() } else { CLIENT_V4.into() };
+        match self.syns {
+            true => Packet::syn(source, self.port).bytes(),
+            false => Packet::udp(source, self.port).payload(18).bytes(),
+        }
+    }
+}
