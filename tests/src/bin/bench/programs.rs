@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     maps::ProgramArray,
-    programs::{ProgramFd, ProgramInfo, TestRun, TestRunOptions, Xdp, loaded_programs},
+    programs::{ProgramFd, ProgramInfo, TestRun, TestRunOptions, Xdp, XdpMode, loaded_programs},
 };
 use limiter_tests::{namespace::Namespace, network::DEVICE};
 use rustix::{
@@ -57,6 +57,11 @@ impl Programs {
         for (name, program) in ebpf.programs_mut() {
             <&mut Xdp>::try_from(program)?.load().with_context(|| format!("cannot load {name}"))?;
         }
+        // A test run of a program that is attached nowhere first patches the kernel's XDP dispatcher, and
+        // waits for a grace period under a lock. Runs on two CPUs would then not start together.
+        server.ip("link add idle0 type veth peer idle1")?;
+        let front: &mut Xdp = ebpf.program_mut("front").context("no program front")?.try_into()?;
+        server.enter(|| Ok(front.attach("idle0", XdpMode::Driver)?))?;
 
         let allowed = sched_getaffinity(None)?;
         let cpus = (0..CpuSet::MAX_CPU).rev().filter(|&cpu| allowed.is_set(cpu));
@@ -86,8 +91,7 @@ impl Programs {
         Ok(spent.as_nanos() as f64 / f64::from(packets) / self.cpus.len() as f64)
     }
 
-    /// Returns CPU time. The kernel's own figure is rounded to a nanosecond per packet, and the wall
-    /// clock would count the grace periods that a test run sleeps through.
+    /// Returns CPU time, which leaves out other processes. The kernel's own figure is in whole nanoseconds.
     fn run_on(&self, cpu: usize, start: &Barrier, packets: u32) -> Result<Duration> {
         let mut only = CpuSet::new();
         only.set(cpu);
