@@ -1,1 +1,21 @@
+//! The user side of `limiter`.
+//!
+//! [`config`] turns text into a validated policy, and [`compile`] turns that into the tables that the packet path
+//! reads. [`kernel`] loads them into XDP, and [`simulator`] runs them on the host. [`guard`] decides on bans, [`store`]
+//! keeps them, [`daemon`] wires all that together, and [`cli`] talks to it.
 
+pub mod cli;
+pub mod compile;
+pub mod config;
+pub mod daemon;
+pub mod files;
+pub mod guard;
+pub mod host;
+pub mod instance;
+pub mod kernel;
+pub mod protocol;
+pub mod simulator;
+pub mod status;
+pub mod store;
+pub mod text;
+pub mod totals;

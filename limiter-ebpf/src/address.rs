@@ -1,0 +1,131 @@
+//! Addresses of both families in one form, and the keyed hash that turns them into table keys.
+
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use bytemuck::{Pod, Zeroable};
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct Family(u32);
+
+impl Family {
+    pub const V4: Self = Self(0);
+    pub const V6: Self = Self(1);
+    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    pub fn of(address: IpAddr) -> Self {
+        Self(address.is_ipv6().into())
+    }
+
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        (self.0 & 1) as usize
+    }
+}
+
+/// An address, aligned to the top: IPv4 fills the upper half of `high`. A prefix is then the same mask in both
+/// families.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+pub struct Address {
+    pub high: u64,
+    pub low: u64,
+}
+
+impl Address {
+    #[inline(always)]
+    pub fn v4(octets: [u8; 4]) -> Self {
+        Self { high: u64::from(u32::from_be_bytes(octets)) << 32, low: 0 }
+    }
+
+    #[inline(always)]
+    pub fn v6(octets: [u8; 16]) -> Self {
+        let [high, low] = bytemuck::cast::<_, [[u8; 8]; 2]>(octets).map(u64::from_be_bytes);
+        Self { high, low }
+    }
+
+    pub fn from_bits(bits: u128) -> Self {
+        Self { high: (bits >> 64) as u64, low: bits as u64 }
+    }
+
+    pub fn bits(self) -> u128 {
+        u128::from(self.high) << 64 | u128::from(self.low)
+    }
+
+    pub fn ip(self, family: Family) -> IpAddr {
+        match family {
+            Family::V4 => Ipv4Addr::from_bits((self.high >> 32) as u32).into(),
+            _ => Ipv6Addr::from_bits(self.bits()).into(),
+        }
+    }
+}
+
+impl From<IpAddr> for Address {
+    fn from(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(v4) => Self::v4(v4.octets()),
+            IpAddr::V6(v6) => Self::v6(v6.octets()),
+        }
+    }
+}
+
+/// The bits of an address that count. All zeroes counts none, and so joins both families.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Prefix {
+    mask: Address,
+    /// Keeps equal bits apart when their family or length differs.
+    salt: u64,
+}
+
+impl Prefix {
+    pub fn new(family: Family, length: u8) -> Self {
+        let mask = Address::from_bits(!u128::MAX.checked_shr(length.into()).unwrap_or(0));
+        Self { mask, salt: (u64::from(family.0) << 8 | u64::from(length)).wrapping_mul(GOLDEN) }
+    }
+
+    /// The upper 64 bits of `address` under this prefix, which is all of it up to a length of 64.
+    #[inline(always)]
+    pub fn short_digest(&self, address: Address) -> u64 {
+        address.high & self.mask.high ^ self.salt
+    }
+
+    #[inline(always)]
+    pub fn digest(&self, address: Address, secret: &Secret) -> u64 {
+        match self.mask.low {
+            0 => self.short_digest(address),
+            mask => secret.chain(self.short_digest(address), address.low & mask),
+        }
+    }
+}
+
+/// 2^64 divided by the golden ratio.
+const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// The key of a hash, so that a sender cannot aim at a set or at another source's slot.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Secret {
+    whitener: u64,
+    multiplier: u64,
+}
+
+impl Secret {
+    pub fn new([whitener, multiplier]: [u64; 2]) -> Self {
+        Self { whitener, multiplier: multiplier | 1 }
+    }
+
+    /// A bijection, so two sources that fit in 64 bits never share a hash.
+    #[inline(always)]
+    pub fn hash(&self, digest: u64) -> u64 {
+        let mixed = (digest ^ self.whitener).wrapping_mul(self.multiplier);
+        (mixed ^ mixed >> 32).wrapping_mul(GOLDEN)
+    }
+
+    /// Folds one more word into a digest.
+    #[inline(always)]
+    pub fn chain(&self, digest: u64, word: u64) -> u64 {
+        let hash = self.hash(digest);
+        hash ^ hash >> 32 ^ word
+    }
+}

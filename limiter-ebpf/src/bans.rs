@@ -1,0 +1,106 @@
+//! Counts each source's refusals, reports those that reach a rule's threshold, and enforces the daemon's bans.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    Machine,
+    address::{Address, Family, Prefix, Secret},
+    classify::Step,
+    clock::Nanos,
+    counters::{self, RuleId},
+    packet::Packet,
+};
+
+/// The most bans in force at once.
+pub const MAX_BANS: u32 = 1 << 18;
+/// The most prefix lengths, in each family, that bans in force can have.
+pub const MAX_LENGTHS: usize = 4;
+/// The filter has a bit for each hash of this many bits. At 128 KiB it stays in the cache, and with 100,000 bans it
+/// spares nine sources in ten the lookup.
+pub const FILTER_BITS: u32 = 20;
+
+/// After a report, a source's refusals go uncounted for this long. That is time for the ban to start, and it bounds
+/// the reports of a source that is never banned.
+const QUIET: u64 = 50 * Nanos::MILLISECOND;
+
+/// A source has reached a rule's threshold.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Offence {
+    pub source: Address,
+    pub family: Family,
+    pub rule: RuleId,
+}
+
+/// A deadline on the coarse clock. Its low 16 bits say which ports it covers: bit 0 for the ordinary ones, and a bit
+/// for each management range.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Ban(u64);
+
+impl Ban {
+    pub fn new(until: Nanos, management: u16) -> Self {
+        Self(until.0 & !0xffff | u64::from(management) | 1)
+    }
+}
+
+/// How to turn a source into the keys of its possible bans.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct BanIndex {
+    pub secret: Secret,
+    /// By family.
+    pub counts: [u32; 2],
+    pub prefixes: [[Prefix; MAX_LENGTHS]; 2],
+}
+
+impl BanIndex {
+    #[inline(always)]
+    pub fn key(secret: &Secret, prefix: &Prefix, source: Address) -> u64 {
+        secret.hash(prefix.digest(source, secret))
+    }
+
+    #[inline(always)]
+    pub fn filter_bit(key: u64) -> u32 {
+        (key >> (64 - FILTER_BITS)) as u32
+    }
+
+    #[inline(always)]
+    pub fn covers(&self, machine: &impl Machine, packet: &Packet, first: Step) -> bool {
+        let family = packet.family.index();
+        self.prefixes[family].iter().take(self.counts[family] as usize).any(|prefix| {
+            let key = Self::key(&self.secret, prefix, packet.source);
+            let bit = Self::filter_bit(key);
+            machine.ban_filter(bit / 64) >> (bit % 64) & 1 != 0
+                && machine
+                    .ban(key)
+                    .is_some_and(|ban| ban.0 >> first.management() & 1 != 0 && machine.coarse_now().0 < ban.0)
+        })
+    }
+}
+
+/// Counts a refusal in a sliding window that holds one fewer than the threshold.
+#[inline(always)]
+pub fn strike(machine: &impl Machine, packet: &Packet, id: RuleId) -> Option<()> {
+    let rule = machine.rule(id)?;
+    let (table, window) = (&rule.strikes.table, &rule.strikes.window);
+    let key = table.key(rule.offender[packet.family.index()].digest(packet.source, &table.secret));
+    let now = machine.coarse_now();
+    let gauge = window.gauge(now);
+    let slot = table.claim(machine, key, gauge)?.merged(machine, table)?;
+    let quiet_until = || machine.word(table.side_of(slot.index).wrapping_add(window.ring));
+    if slot.was_refused() && now.0 < quiet_until()?.get()
+        || window.take(machine, table, &slot, gauge.now, 1, window.limit)
+    {
+        return None;
+    }
+    // A report that finds no room leaves the window full, so the next refusal tries again.
+    if machine.report(&Offence { source: packet.source, family: packet.family, rule: id }) {
+        quiet_until()?.set(now.0.wrapping_add(QUIET));
+        slot.note_refusal();
+        slot.state.set(gauge.now);
+        Some(())
+    } else {
+        counters::tally(machine, id, |tally| tally.unreported += 1)
+    }
+}

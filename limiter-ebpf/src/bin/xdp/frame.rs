@@ -1,0 +1,84 @@
+//! An XDP buffer as a frame.
+
+use aya_ebpf::{
+    bindings::xdp_md,
+    helpers::generated::{bpf_xdp_adjust_tail, bpf_xdp_get_buff_len, bpf_xdp_store_bytes},
+    programs::XdpContext,
+};
+use limiter_ebpf::{
+    Machine,
+    packet::{Frame, Header},
+    reset::{self, Reply},
+    verdict::Subject,
+    word::opaque,
+};
+
+use crate::kernel::Kernel;
+
+/// Holds the context that the kernel passed to the program.
+pub struct XdpFrame(pub *mut xdp_md);
+
+impl XdpFrame {
+    #[inline(always)]
+    fn context(&self) -> XdpContext {
+        XdpContext::new(self.0)
+    }
+}
+
+impl Frame for XdpFrame {
+    #[inline(always)]
+    fn at<T: Header>(&self, offset: usize) -> Option<&T> {
+        // The verifier grants access only through the very pointer that was compared with the end.
+        let start = opaque((self.context().data() + offset) as u64) as usize;
+        let inside = opaque((start + size_of::<T>()) as u64) as usize <= self.context().data_end();
+        // SAFETY: the bytes lie inside the buffer, and any bytes at any address are a `Header`.
+        inside.then(|| unsafe { &*(start as *const T) })
+    }
+
+    #[inline(always)]
+    fn holds(&self, length: usize) -> bool {
+        self.context().data() + length <= self.context().data_end() || length <= self.length()
+    }
+
+    #[inline(always)]
+    fn length(&self) -> usize {
+        // SAFETY: the context is the kernel's.
+        unsafe { bpf_xdp_get_buff_len(self.0) as u32 as usize }
+    }
+
+    #[inline(always)]
+    fn is_bare(&self) -> bool {
+        let settings = Kernel.settings();
+        let mut bare = settings.bare_interfaces.iter().take(settings.bare_count as usize);
+        bare.any(|&index| index as usize == self.context().ingress_ifindex())
+    }
+}
+
+impl Reply for XdpFrame {
+    #[inline(always)]
+    fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()> {
+        // SAFETY: the context is the kernel's, and the helper only reads the `N` bytes.
+        let error = unsafe { bpf_xdp_store_bytes(self.0, offset as u32, bytes.as_ptr().cast_mut().cast(), N as u32) };
+        (error == 0).then_some(())
+    }
+
+    #[inline(always)]
+    fn truncate(&mut self, length: usize) -> Option<()> {
+        // SAFETY: the context is the kernel's, and `&mut self` shows that no header is borrowed.
+        let error = unsafe { bpf_xdp_adjust_tail(self.0, length as i32 - self.length() as i32) };
+        (error == 0).then_some(())
+    }
+}
+
+impl Subject for XdpFrame {
+    #[inline(always)]
+    fn answer(&mut self, _: &impl Machine) -> bool {
+        limiter_answer(self.0) != 0
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_answer(context: *mut xdp_md) -> u32 {
+    (Kernel.settings().resets.on() && reset::answer(&Kernel, &mut XdpFrame(context)).is_some()).into()
+}

@@ -1,0 +1,165 @@
+//! The maps, and the [`Machine`] that they make. The daemon creates the arrays and the hash at the size that the policy needs.
+
+use aya_ebpf::{
+    helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns},
+    macros::map,
+    maps::{Array, HashMap, PerCpuArray, RingBuf},
+};
+use limiter_ebpf::{
+    Machine,
+    bans::{self, Ban, Offence},
+    chain::{self, Outcome},
+    classify::Step,
+    clock::Nanos,
+    counters::{Page, RuleId},
+    machine::Shared,
+    packet::Packet,
+    rule::Rule,
+    settings::Settings,
+    window,
+    word::Line,
+};
+
+/// Mutable only so that the compiler does not fold the zeroes in. The daemon fills it, and the kernel freezes it.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".rodata.settings")]
+// SAFETY: `Settings` is plain data.
+static mut SETTINGS: Settings = unsafe { core::mem::zeroed() };
+
+#[map]
+static POLICY: Array<u64> = Array::with_max_entries(1, 0);
+#[map]
+static LIST: Array<u64> = Array::with_max_entries(1, 0);
+#[map]
+static RULES: Array<Rule> = Array::with_max_entries(1, 0);
+#[map]
+static ARENA: Array<Line> = Array::with_max_entries(1, 0);
+#[map]
+static SHARED: Array<Shared> = Array::with_max_entries(1, 0);
+#[map]
+static COUNTERS: PerCpuArray<Page> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+static BAN_FILTER: Array<u64> = Array::with_max_entries(1, 0);
+#[map]
+static BANS: HashMap<u64, Ban> = HashMap::with_max_entries(1, 0);
+#[map]
+static OFFENCES: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
+
+pub struct Kernel;
+
+impl Kernel {
+    #[inline(always)]
+    fn manual_time(&self) -> Option<Nanos> {
+        self.settings().manual_clock.on().then(|| Nanos(self.shared().map_or(0, |shared| shared.time.get())))
+    }
+}
+
+impl Machine for Kernel {
+    #[inline(always)]
+    fn settings(&self) -> &Settings {
+        let settings = &raw const SETTINGS;
+        // SAFETY: nothing writes it once the program is loaded.
+        unsafe { &*settings }
+    }
+
+    #[inline(always)]
+    fn coarse_now(&self) -> Nanos {
+        // SAFETY: the helper takes nothing. The verifier turns it into a load.
+        self.manual_time().unwrap_or_else(|| Nanos(unsafe { bpf_jiffies64() }.wrapping_mul(self.settings().tick)))
+    }
+
+    #[inline(always)]
+    fn fine_now(&self) -> Nanos {
+        // SAFETY: the helper takes nothing.
+        self.manual_time().unwrap_or_else(|| Nanos(unsafe { bpf_ktime_get_ns() }))
+    }
+
+    #[inline(always)]
+    fn policy(&self, index: u32) -> u64 {
+        POLICY.get(index).copied().unwrap_or(0)
+    }
+
+    #[inline(always)]
+    fn list(&self, index: u32) -> u64 {
+        LIST.get(index).copied().unwrap_or(0)
+    }
+
+    #[inline(always)]
+    fn rule(&self, id: RuleId) -> Option<&Rule> {
+        RULES.get(id.0)
+    }
+
+    #[inline(always)]
+    fn line(&self, index: u32) -> Option<&Line> {
+        ARENA.get(index)
+    }
+
+    #[inline(always)]
+    fn shared(&self) -> Option<&Shared> {
+        SHARED.get(0)
+    }
+
+    #[inline(always)]
+    fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R> {
+        // SAFETY: the page is this CPU's, XDP programs do not nest, and no caller borrows two pages at once.
+        COUNTERS.get_ptr_mut(page).map(|page| change(unsafe { &mut *page }))
+    }
+
+    #[inline(always)]
+    fn ban_filter(&self, index: u32) -> u64 {
+        BAN_FILTER.get(index).copied().unwrap_or(0)
+    }
+
+    #[inline(always)]
+    fn ban(&self, key: u64) -> Option<Ban> {
+        // SAFETY: the value is copied at once, and its memory outlives the program's run.
+        unsafe { BANS.get(key) }.copied()
+    }
+
+    #[inline(always)]
+    fn report(&self, offence: &Offence) -> bool {
+        OFFENCES.output::<Offence>(offence, 0).is_ok()
+    }
+
+    #[inline(always)]
+    fn charge_chain(&self, packet: &Packet, first: Step, paid: u32) -> Outcome {
+        Outcome(limiter_chain(packet, first.0, paid))
+    }
+
+    #[inline(always)]
+    fn roll(&self, head: u32, ring: u32, cells: u32, now: u64) {
+        limiter_roll(head, ring, cells, now);
+    }
+
+    #[inline(always)]
+    fn strike(&self, packet: &Packet, rule: RuleId) {
+        limiter_strike(packet, rule.0);
+    }
+}
+
+// A global function takes scalars and pointers that may be null, and returns an integer. Linux 6.1 verifies one even
+// when nothing calls it, so each begins by asking whether its feature is on.
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_chain(packet: *const Packet, first: u64, paid: u32) -> u32 {
+    // SAFETY: the verifier lets a caller pass only null or a whole packet.
+    match unsafe { packet.as_ref() } {
+        Some(packet) if Kernel.settings().chains.on() => chain::charge(&Kernel, packet, Step(first), paid).0,
+        _ => Outcome::ADMITTED.0,
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_roll(head: u32, ring: u32, cells: u32, now: u64) -> u32 {
+    (Kernel.settings().cells != 0 && window::roll(&Kernel, head, ring, cells, now).is_some()).into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_strike(packet: *const Packet, rule: u32) -> u32 {
+    // SAFETY: the verifier lets a caller pass only null or a whole packet.
+    let packet = unsafe { packet.as_ref() }.filter(|_| Kernel.settings().strikes.on());
+    packet.and_then(|packet| bans::strike(&Kernel, packet, RuleId(rule))).is_some().into()
+}

@@ -1,0 +1,71 @@
+//! The token bucket, as one word: the time at which it is full again (GCRA). A leaky bucket is the same with a
+//! capacity of one.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{clock::Nanos, table::Gauge, word::Word};
+
+/// How long a CPU may be held up between reading the clock and reading a state that another CPU has since written.
+pub const MAX_SKEW: u64 = 4 * Nanos::SECOND;
+
+/// Time is counted in `1 / scale` nanoseconds, chosen so that a token costs a whole number of them.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Bucket {
+    pub scale: u64,
+    /// Of one packet or byte.
+    pub cost: u64,
+    pub capacity: u64,
+    /// More than any real debt. Scaled time wraps, and a state further ahead than this is an old one.
+    pub horizon: u64,
+}
+
+impl Bucket {
+    /// One packet every `interval` nanoseconds.
+    pub const fn every(interval: u64, burst: u64) -> Self {
+        Self { scale: 1, cost: interval, capacity: interval * burst, horizon: interval * burst + MAX_SKEW }
+    }
+
+    #[inline(always)]
+    pub fn gauge(&self, now: Nanos) -> Gauge {
+        Gauge { now: now.0.wrapping_mul(self.scale), horizon: self.horizon, debt: u64::MAX }
+    }
+
+    #[inline(always)]
+    pub fn debt(&self, full_at: u64, now: u64) -> u64 {
+        let lead = full_at.wrapping_sub(now);
+        if lead > self.horizon { 0 } else { lead }
+    }
+
+    /// Takes `cost` at the scaled time `now`. A refusal changes nothing.
+    ///
+    /// A full bucket admits any one packet, so that none is too large ever to pass. No CPU waits or retries.
+    #[inline(always)]
+    pub fn take(&self, state: &Word, now: u64, cost: u64) -> bool {
+        let full_at = state.get();
+        let debt = self.debt(full_at, now);
+        if debt == 0 {
+            if state.replace(full_at, now.wrapping_add(cost)) {
+                return true;
+            }
+        } else if debt + cost > self.capacity {
+            return false;
+        }
+        let fits = self.debt(state.add(cost), now) + cost <= self.capacity;
+        if !fits {
+            refund(state, cost);
+        }
+        fits
+    }
+
+    /// Takes one packet.
+    #[inline(always)]
+    pub fn admit(&self, state: &Word, now: Nanos) -> bool {
+        self.take(state, self.gauge(now).now, self.cost)
+    }
+}
+
+#[inline(always)]
+pub fn refund(state: &Word, cost: u64) {
+    state.add(cost.wrapping_neg());
+}

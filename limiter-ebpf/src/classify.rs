@@ -1,0 +1,96 @@
+//! Finds the rules that match a packet, in at most three loads however many rules there are.
+//!
+//! The packet's selector indexes the first step. Where the rules for that port name addresses, the step leads to a
+//! table with a step for each class of destination, and then of source. What is left is a linked list of rules.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Machine, counters::RuleId, packet::Packet};
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Step(pub u64);
+
+impl Step {
+    /// No more rules.
+    pub const END: Self = Self(0);
+    /// The most management port ranges that a step can tell apart.
+    pub const MANAGEMENT_RANGES: usize = 15;
+
+    const RULE: u64 = 1 << 16;
+    const PLAIN: u64 = 1 << 17;
+    const BY_DESTINATION: u64 = 1 << 18;
+    const BY_SOURCE: u64 = 1 << 19;
+    const MANAGEMENT_SHIFT: u32 = 20;
+
+    /// `rule`, and then the step at word `next`, unless that is zero.
+    pub fn link(rule: RuleId, plain: bool, next: u32) -> Self {
+        Self(u64::from(next) << 32 | Self::RULE | if plain { Self::PLAIN } else { 0 } | u64::from(rule.0))
+    }
+
+    pub fn by_destination(table: u32) -> Self {
+        Self(u64::from(table) << 32 | Self::BY_DESTINATION)
+    }
+
+    pub fn by_source(table: u32) -> Self {
+        Self(u64::from(table) << 32 | Self::BY_SOURCE)
+    }
+
+    /// Marks a first step as lying in management range `number`, counted from one.
+    pub fn in_management(self, number: usize) -> Self {
+        Self(self.0 & !(15 << Self::MANAGEMENT_SHIFT) | (number as u64) << Self::MANAGEMENT_SHIFT)
+    }
+
+    /// The number of the management range, or zero.
+    #[inline(always)]
+    pub fn management(self) -> u32 {
+        (self.0 >> Self::MANAGEMENT_SHIFT) as u32 & 15
+    }
+
+    #[inline(always)]
+    pub fn first(machine: &impl Machine, packet: &Packet) -> Self {
+        Self(machine.policy(packet.selector.0))
+    }
+
+    /// Follows the tables of addresses, if there are any, to the list of rules.
+    #[inline(always)]
+    pub fn narrow(mut self, machine: &impl Machine, packet: &Packet) -> Self {
+        let settings = machine.settings();
+        let word = |index| machine.policy(index);
+        if !settings.destinations.is_empty() && self.0 & Self::BY_DESTINATION != 0 {
+            let class = settings.destinations.find(packet.family, packet.destination, word);
+            self = Self(word(self.target().wrapping_add(class)));
+        }
+        if !settings.sources.is_empty() && self.0 & Self::BY_SOURCE != 0 {
+            let class = settings.sources.find(packet.family, packet.source, word);
+            self = Self(word(self.target().wrapping_add(class)));
+        }
+        self
+    }
+
+    #[inline(always)]
+    pub fn rule(self) -> Option<RuleId> {
+        (self.0 & Self::RULE != 0).then_some(RuleId(u32::from(self.0 as u16)))
+    }
+
+    /// Whether the rule is a token bucket for each source and nothing more, which is charged without a call.
+    #[inline(always)]
+    pub fn is_plain(self) -> bool {
+        self.0 & Self::PLAIN != 0
+    }
+
+    #[inline(always)]
+    pub fn is_last(self) -> bool {
+        self.target() == 0
+    }
+
+    #[inline(always)]
+    pub fn next(self, machine: &impl Machine) -> Self {
+        if self.is_last() { Self::END } else { Self(machine.policy(self.target())) }
+    }
+
+    #[inline(always)]
+    fn target(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}

@@ -1,0 +1,76 @@
+//! What the verdict needs from the place where it runs.
+
+use crate::{
+    bans::{self, Ban, Offence},
+    chain::{self, Outcome},
+    classify::Step,
+    clock::Nanos,
+    counters::{Page, RuleId},
+    packet::Packet,
+    rule::Rule,
+    settings::Settings,
+    window,
+    word::{Line, Word},
+};
+
+/// State that belongs to no rule.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Shared {
+    /// The buckets of the fixed allowances.
+    pub too_big: Word,
+    pub resets: Word,
+    pub notices: Word,
+    /// The time, when the clock is set by hand.
+    pub time: Word,
+    pub spare: [Word; 4],
+}
+
+/// Memory and clocks: maps and helpers in the kernel, vectors on the host.
+///
+/// An index out of range gives `None` or zero. The daemon compiles none, and the verdict passes the packet.
+pub trait Machine: Sized {
+    fn settings(&self) -> &Settings;
+    fn coarse_now(&self) -> Nanos;
+    fn fine_now(&self) -> Nanos;
+
+    /// A word of the classifier and the small tries.
+    fn policy(&self, index: u32) -> u64;
+    /// A word of the bulk list.
+    fn list(&self, index: u32) -> u64;
+    fn rule(&self, id: RuleId) -> Option<&Rule>;
+
+    fn line(&self, index: u32) -> Option<&Line>;
+    fn shared(&self) -> Option<&Shared>;
+    /// Lends a page of this CPU's counters.
+    fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R>;
+
+    fn ban_filter(&self, index: u32) -> u64;
+    fn ban(&self, key: u64) -> Option<Ban>;
+    /// Tells the daemon, unless the queue is full.
+    fn report(&self, offence: &Offence) -> bool;
+
+    /// A word of the arena.
+    #[inline(always)]
+    fn word(&self, index: u32) -> Option<&Word> {
+        Some(&self.line(index / Line::WORDS)?.0[(index % Line::WORDS) as usize])
+    }
+
+    // The XDP program overrides the rest with global functions that call the same code. The verifier checks a global
+    // function once, however many paths lead to it.
+
+    #[inline(always)]
+    fn charge_chain(&self, packet: &Packet, first: Step, paid: u32) -> Outcome {
+        chain::charge(self, packet, first, paid)
+    }
+
+    #[inline(always)]
+    fn roll(&self, head: u32, ring: u32, cells: u32, now: u64) {
+        window::roll(self, head, ring, cells, now);
+    }
+
+    #[inline(always)]
+    fn strike(&self, packet: &Packet, rule: RuleId) {
+        bans::strike(self, packet, rule);
+    }
+}

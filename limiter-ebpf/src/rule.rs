@@ -1,0 +1,202 @@
+//! One rule: what it counts by, and how a packet is charged to it.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    Machine,
+    address::Prefix,
+    bucket,
+    clock::{Clock, Nanos},
+    counters::{self, Lease, RuleId},
+    meter::{Demand, Meter},
+    packet::Packet,
+    settings::Flag,
+    shed::{Shed, Visitor},
+    table::{Arrival, Gauge, Slot},
+    warmup::Warmup,
+    word::Word,
+};
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Action(u32);
+
+impl Action {
+    pub const DROP: Self = Self(0);
+    pub const REJECT: Self = Self(1);
+    pub const OBSERVE: Self = Self(2);
+}
+
+/// The fields that a plain rule reads come first. Pairs are by family.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Rule {
+    /// The part of the source address that is in the key.
+    pub source: [Prefix; 2],
+    pub clock: Clock,
+    pub action: Action,
+    pub bytes: Flag,
+    pub bans: Flag,
+    pub meter: Meter,
+
+    /// The key has more than the upper half of the source address.
+    pub wide: Flag,
+    pub port_mask: u32,
+    pub destination: [Prefix; 2],
+    /// What a CPU takes from a total in advance, in the bucket's units, so that CPUs seldom write to it.
+    pub lease: u64,
+    pub warmup: Warmup,
+    pub shed: Shed,
+    /// What counts as one source for fair shedding, and for bans.
+    pub visitor: [Prefix; 2],
+    pub offender: [Prefix; 2],
+    /// Counts each offender's refusals.
+    pub strikes: Meter,
+}
+
+impl Rule {
+    #[inline(always)]
+    fn amount(&self, packet: &Packet) -> u64 {
+        if self.bytes.on() { packet.length.into() } else { 1 }
+    }
+
+    #[inline(always)]
+    pub fn key(&self, machine: &impl Machine, packet: &Packet) -> u64 {
+        let (table, family) = (&self.meter.table, packet.family.index());
+        if !machine.settings().wide_keys.on() || !self.wide.on() {
+            return table.key(self.source[family].short_digest(packet.source));
+        }
+        let source = self.source[family].digest(packet.source, &table.secret);
+        let destination = self.destination[family].digest(packet.destination, &table.secret);
+        let port = u32::from(packet.selector.port()) & self.port_mask;
+        table.key(table.secret.chain(table.secret.chain(source, destination), port.into()))
+    }
+
+    #[inline(always)]
+    fn slot<'a>(&self, machine: &'a impl Machine, id: RuleId, key: u64, gauge: Gauge) -> Option<Slot<'a>> {
+        let slot = self.meter.table.claim(machine, key, gauge)?;
+        if slot.arrival == Arrival::Displacing {
+            counters::tally(machine, id, |tally| tally.evicted += 1);
+        }
+        Some(slot)
+    }
+
+    /// [`Self::charge`] for a bucket with no shedding or warm-up.
+    #[inline(always)]
+    pub fn charge_plain(&self, machine: &impl Machine, id: RuleId, packet: &Packet) -> bool {
+        let bucket = &self.meter.bucket;
+        let (key, cost) = (self.key(machine, packet), self.amount(packet).wrapping_mul(bucket.cost));
+        let gauge = bucket.gauge(self.clock.read(machine));
+        let Some(slot) = self.slot(machine, id, key, gauge) else { return true };
+        let fits = bucket.take(slot.state, gauge.now, cost);
+        if !fits {
+            slot.note_refusal();
+        }
+        fits
+    }
+
+    /// Uses up the packet's worth of this rule, or says that it does not fit.
+    #[inline(always)]
+    pub fn charge(&self, machine: &impl Machine, id: RuleId, packet: &Packet, now: Nanos) -> Option<bool> {
+        let amount = self.amount(packet);
+        let demand = Demand { amount, chill: self.warmup.feed(machine, now, amount) };
+        let (key, gauge) = (self.key(machine, packet), self.meter.gauge(machine, now));
+        let slot = self.slot(machine, id, key, gauge)?.merged(machine, &self.meter.table)?;
+        let take = || {
+            self.take_leased(machine, id, &slot, gauge.now, demand)
+                || self.meter.take(machine, &slot, gauge.now, demand)
+        };
+        let sheds = self.shed.is_on(machine);
+
+        let pacer = &self.shed.pacer;
+        let paced_now = pacer.gauge(now).now;
+        let level =
+            if sheds && slot.was_refused() { pacer.debt(self.pacer(machine, &slot)?.get(), paced_now) } else { 0 };
+        let overloaded = level != 0;
+
+        let mut visit = None;
+        if self.shed.is_fair(machine) {
+            let visitors = &self.shed.visitors;
+            let source = self.visitor[packet.family.index()].digest(packet.source, &visitors.secret);
+            let gauge = Visitor::gauge(now);
+            let state = visitors.claim(machine, visitors.key(source ^ key), gauge)?.merged(machine, visitors)?.state;
+            visit = Some((state, Visitor::recall(state.get(), gauge, overloaded)));
+        }
+
+        let mut fits = true;
+        if overloaded {
+            let reserve = match visit {
+                Some((_, visitor)) => self.shed.fair_reserve(visitor),
+                None => self.shed.random_reserve(self.dice(machine, id)),
+            };
+            fits = level + reserve + demand.cost(pacer) <= pacer.capacity;
+        }
+        if fits {
+            fits = take();
+            if !fits {
+                slot.note_refusal();
+                if sheds {
+                    self.pacer(machine, &slot)?.set(paced_now.wrapping_add(pacer.capacity));
+                }
+            } else if overloaded {
+                self.pacer(machine, &slot)?.add(demand.cost(pacer));
+            }
+        }
+
+        if let Some((state, visitor)) = visit {
+            let load = if overloaded { amount.wrapping_mul(self.shed.weight) >> 8 } else { 0 };
+            if fits { visitor.loaded(load) } else { visitor.refused() }.store(state);
+        }
+        Some(fits)
+    }
+
+    /// Gives back what [`Self::charge`] took, since a later rule has refused the packet.
+    #[inline(always)]
+    pub fn refund(&self, machine: &impl Machine, packet: &Packet, now: Nanos) -> Option<()> {
+        let demand = Demand { amount: self.amount(packet), chill: self.warmup.feed(machine, now, 0) };
+        let table = &self.meter.table;
+        let slot = table.get(machine, self.key(machine, packet))?.merged(machine, table)?;
+        self.meter.refund(machine, &slot, now, demand);
+        if self.shed.is_on(machine) && slot.was_refused() {
+            bucket::refund(self.pacer(machine, &slot)?, demand.cost(&self.shed.pacer));
+        }
+        Some(())
+    }
+
+    /// The last of the slot's side words.
+    #[inline(always)]
+    fn pacer<'a>(&self, machine: &'a impl Machine, slot: &Slot) -> Option<&'a Word> {
+        machine.word(self.meter.table.side_of(slot.index).wrapping_add(self.meter.window.ring))
+    }
+
+    /// A number that differs for each packet and that no sender can foresee.
+    #[inline(always)]
+    fn dice(&self, machine: &impl Machine, id: RuleId) -> u64 {
+        let seen = counters::tally(machine, id, |tally| tally.passed.packets + tally.limited.packets);
+        let secret = &self.meter.table.secret;
+        secret.hash(secret.chain(seen.unwrap_or(0), 0))
+    }
+
+    /// Pays from this CPU's lease, which is renewed only from a bucket that is at least half full.
+    #[inline(always)]
+    fn take_leased(&self, machine: &impl Machine, id: RuleId, slot: &Slot, now: u64, demand: Demand) -> bool {
+        if !machine.settings().leases.on() || self.lease == 0 {
+            return false;
+        }
+        let (bucket, lender) = (&self.meter.bucket, self.meter.table.key(0));
+        let cost = demand.cost(bucket);
+        let paid = counters::tally(machine, id, |tally| {
+            let mut credit = if tally.lease.lender == lender { tally.lease.credit } else { 0 };
+            if credit < cost {
+                let roomy = bucket.debt(slot.state.get(), now) + cost <= bucket.capacity / 2;
+                if !roomy || !bucket.take(slot.state, now, cost - credit + self.lease) {
+                    return false;
+                }
+                credit = cost + self.lease;
+            }
+            tally.lease = Lease { lender, credit: credit - cost };
+            true
+        });
+        paid == Some(true)
+    }
+}

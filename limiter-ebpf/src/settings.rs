@@ -1,0 +1,69 @@
+//! The part of a policy that is read-only data of the program.
+//!
+//! The verifier knows these values, so it removes the code of every feature that is off and follows no loop further
+//! than the policy needs.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{bans::BanIndex, trie::Trie};
+
+/// The most interfaces that one instance attaches to.
+pub const MAX_INTERFACES: usize = 64;
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Flag(u32);
+
+impl Flag {
+    #[inline(always)]
+    pub fn on(self) -> bool {
+        self.0 != 0
+    }
+}
+
+impl From<bool> for Flag {
+    fn from(on: bool) -> Self {
+        Self(on.into())
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Settings {
+    /// Nanoseconds in a tick of the coarse clock.
+    pub tick: u64,
+
+    /// Allows and blocks: the large trie that outlives a change of policy, and the small one that is rebuilt.
+    pub bulk_list: Trie,
+    pub recent_list: Trie,
+    /// This host's own addresses, gateways and resolvers.
+    pub protected: Trie,
+    /// The classes of address that rules tell apart.
+    pub sources: Trie,
+    pub destinations: Trie,
+    pub bans: BanIndex,
+
+    /// The most rules that one packet matches.
+    pub depth: u32,
+    /// The most cells in a sliding window.
+    pub cells: u32,
+
+    /// Some packet meets more than one plain token bucket.
+    pub chains: Flag,
+    pub fine_clock: Flag,
+    pub wide_keys: Flag,
+    pub windows: Flag,
+    pub shedding: Flag,
+    pub fairness: Flag,
+    pub leases: Flag,
+    pub warmup: Flag,
+    pub resets: Flag,
+    pub strikes: Flag,
+    /// Both clocks read [`crate::machine::Shared::time`], for tests of the loaded program.
+    pub manual_clock: Flag,
+
+    /// How many of `bare_interfaces` are filled.
+    pub bare_count: u32,
+    /// The indexes of the interfaces whose frames start at the IP header.
+    pub bare_interfaces: [u32; MAX_INTERFACES],
+}

@@ -1,0 +1,94 @@
+//! The unit of state that CPUs share.
+
+use core::sync::atomic::AtomicU64;
+#[cfg(not(target_arch = "bpf"))]
+use core::sync::atomic::Ordering::Relaxed;
+
+/// A 64-bit atomic. No decision rests on the order of writes to two words, so every access is relaxed.
+#[repr(transparent)]
+#[derive(Debug, Default)]
+pub struct Word(AtomicU64);
+
+impl Word {
+    #[inline(always)]
+    pub fn get(&self) -> u64 {
+        #[cfg(target_arch = "bpf")]
+        // SAFETY: the pointer comes from a live atomic, and BPF loads an aligned word in one piece.
+        return unsafe { self.0.as_ptr().read_volatile() };
+        #[cfg(not(target_arch = "bpf"))]
+        self.0.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn set(&self, value: u64) {
+        #[cfg(target_arch = "bpf")]
+        // SAFETY: the pointer comes from a live atomic, and BPF stores an aligned word in one piece.
+        return unsafe { self.0.as_ptr().write_volatile(value) };
+        #[cfg(not(target_arch = "bpf"))]
+        self.0.store(value, Relaxed);
+    }
+
+    /// Stores `new` if the word still holds `old`, and says whether it did.
+    #[inline(always)]
+    pub fn replace(&self, old: u64, new: u64) -> bool {
+        #[cfg(target_arch = "bpf")]
+        {
+            use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg};
+            // SAFETY: the pointer comes from a live atomic.
+            unsafe { atomic_cxchg::<_, { SeqCst }, { SeqCst }>(self.0.as_ptr(), old, new).1 }
+        }
+        #[cfg(not(target_arch = "bpf"))]
+        self.0.compare_exchange(old, new, Relaxed, Relaxed).is_ok()
+    }
+
+    /// Adds, wrapping, and returns what the word held before.
+    #[inline(always)]
+    pub fn add(&self, amount: u64) -> u64 {
+        #[cfg(target_arch = "bpf")]
+        {
+            use core::intrinsics::{AtomicOrdering::SeqCst, atomic_xadd};
+            // SAFETY: the pointer comes from a live atomic.
+            unsafe { atomic_xadd::<_, _, { SeqCst }>(self.0.as_ptr(), amount) }
+        }
+        #[cfg(not(target_arch = "bpf"))]
+        self.0.fetch_add(amount, Relaxed)
+    }
+}
+
+/// One cache line of the arena, the memory that holds every rule's state.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Line(pub [Word; Line::WORDS as usize]);
+
+impl Line {
+    pub const WORDS: u32 = 8;
+}
+
+/// All ones if `a < b`, else zero, for values below 2^63.
+///
+/// BPF has no conditional move. Where the outcome is a coin toss, arithmetic is cheaper than a branch, and it leaves
+/// the verifier one path to follow.
+#[inline(always)]
+pub fn below(a: u64, b: u64) -> u64 {
+    (opaque(a.wrapping_sub(b)) as i64 >> 63) as u64
+}
+
+/// The lesser of two values below 2^63, without a branch.
+#[inline(always)]
+pub fn least(a: u64, b: u64) -> u64 {
+    b.wrapping_add(a.wrapping_sub(b) & opaque(below(a, b)))
+}
+
+/// Hides a value from the optimiser, which would turn masks back into branches.
+#[inline(always)]
+pub fn opaque(value: u64) -> u64 {
+    #[cfg(target_arch = "bpf")]
+    let value = {
+        let mut value = value;
+        // An empty template would give two lines of BTF one address, which the kernel refuses. The JIT drops the move.
+        // SAFETY: it changes nothing.
+        unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
+        value
+    };
+    value
+}

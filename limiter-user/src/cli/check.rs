@@ -1,0 +1,35 @@
+//! `limiter check`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Args;
+
+use crate::{
+    compile::{Layout, Screen, Target, compile},
+    config::{Config, DEFAULT_FILE, MAX_FILE_BYTES, Problem},
+    files,
+    guard::{entries::Kind, sources::Sources},
+    host::protected::Protected,
+    protocol::Done,
+};
+
+#[derive(Debug, Args)]
+pub struct Check {
+    #[arg(default_value = DEFAULT_FILE)]
+    file: PathBuf,
+}
+
+impl Check {
+    /// The interfaces are not looked for, since the file may be meant for another host.
+    pub fn run(self) -> Result<Done> {
+        let text = files::read(&self.file, MAX_FILE_BYTES)?;
+        let located = |problem: Problem| problem.in_file(self.file.display(), &text);
+        let config = Config::parse(&text).map_err(located)?;
+        compile(&config, &Screen::default(), &Target::default(), &Layout::default()).map_err(located)?;
+        let sources = Sources::read(&config, self.file.parent().unwrap_or(Path::new("")))?;
+        let warnings =
+            if sources.len(Kind::Block) == 0 { Vec::new() } else { sources.lock_outs(&Protected::discover()?) };
+        Ok(Done { message: format!("valid: {}", sources.summary(&config)), warnings })
+    }
+}

@@ -1,0 +1,104 @@
+//! The command line: a file for each verb, which talks to the daemon and prints.
+
+mod check;
+mod client;
+mod detach;
+mod flags;
+mod lists;
+mod output;
+mod run;
+mod set;
+mod status;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use self::{client::Client, output::Output};
+use crate::{guard::entries::Kind, instance::Instance, protocol::Request, text::printable};
+
+/// Holds each source to its packet rate, in the network driver.
+///
+/// With no command, shows the status.
+#[derive(Debug, Parser)]
+#[command(name = "limiter", version, after_help = "Example:\n  sudo limiter run eth0 --match udp/53 --rate 1000/s")]
+pub struct Arguments {
+    /// Which limiter on this host: names its socket, its pins and its stored state
+    #[arg(long, global = true, env = "LIMITER_INSTANCE", default_value = "default", value_name = "NAME")]
+    instance: Instance,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// With no command: show the status every second
+    #[arg(long, hide = true)]
+    watch: bool,
+    #[command(subcommand)]
+    verb: Option<Verb>,
+}
+
+#[derive(Debug, Subcommand)]
+enum Verb {
+    /// Run the daemon, in the foreground
+    Run(run::Run),
+    /// Show interfaces, rules, counters and current rates
+    Status(status::Show),
+    /// Create or change a rule, live
+    Set(set::Set),
+    /// Remove a rule, live
+    Unset(set::Unset),
+    /// Apply the configuration file, whole or not at all
+    Reload,
+    /// Validate a configuration file and its lists; needs no root
+    Check(check::Check),
+    /// Print the running configuration, in a form that loads again
+    Config,
+    /// Remove everything from the kernel, and stop the daemon if there is one
+    Detach,
+    /// Drop everything from addresses, prefixes or ranges
+    Block(lists::Block),
+    /// Remove a block, or lift a ban
+    Unblock(lists::Addresses),
+    /// Exempt addresses from every limit, block and ban
+    Allow(lists::Allow),
+    /// Remove an allow
+    Disallow(lists::Addresses),
+    /// Show allows, blocks and bans, with where each came from and the time left
+    List(lists::Show),
+}
+
+pub fn main() -> ExitCode {
+    let Err(error) = dispatch(Arguments::parse()) else { return ExitCode::SUCCESS };
+    if error.is::<output::Closed>() {
+        return ExitCode::SUCCESS;
+    }
+    _ = writeln!(io::stderr(), "error: {}", printable(&format!("{error:#}")));
+    if error.is::<flags::Misuse>() { ExitCode::from(2) } else { ExitCode::FAILURE }
+}
+
+fn dispatch(Arguments { instance, json, watch, verb }: Arguments) -> Result<()> {
+    let (client, output) = (Client(&instance), Output { json });
+    let done = match verb.unwrap_or(Verb::Status(status::Show { watch })) {
+        Verb::Run(run) => return run.run(&instance),
+        Verb::Status(show) => return show.run(client, output),
+        Verb::List(show) => return show.run(client, output),
+        Verb::Config => {
+            let text: String = client.call(&Request::Config)?;
+            return output
+                .report(&serde_json::json!({ "toml": text }), |_| text.replace("\r\n", "\n").trim_end().to_owned());
+        }
+        Verb::Check(check) => check.run()?,
+        Verb::Detach => detach::run(client)?,
+        Verb::Reload => client.call(&Request::Reload)?,
+        Verb::Set(set) => client.call(&set.request()?)?,
+        Verb::Unset(unset) => client.call(&unset.request())?,
+        Verb::Block(block) => client.call(&block.request()?)?,
+        Verb::Allow(allow) => client.call(&allow.request(Kind::Allow, false)?)?,
+        Verb::Unblock(addresses) => client.call(&addresses.removal(Kind::Block)?)?,
+        Verb::Disallow(addresses) => client.call(&addresses.removal(Kind::Allow)?)?,
+    };
+    output.done(&done)
+}

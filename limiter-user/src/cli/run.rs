@@ -1,0 +1,100 @@
+//! `limiter run`.
+
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, bail};
+use clap::{Args, ValueEnum};
+use limiter_ebpf::settings::MAX_INTERFACES;
+
+use super::flags::Misuse;
+use crate::{
+    config::{DEFAULT_FILE, Problem, edit::Keys},
+    daemon::{Origin, service},
+    host::Mode,
+    instance::Instance,
+    text::printable,
+};
+
+#[derive(Debug, Args)]
+#[command(after_help = "Rule flags make one rule, named `default`. Ctrl-C and SIGTERM take the limits away. \
+    SIGUSR2, like a crash, leaves them in force for the next `run` to take over.")]
+pub struct Run {
+    /// The interfaces to limit, in place of the file's
+    #[arg(value_name = "IFACE", value_delimiter = ',')]
+    interfaces: Vec<String>,
+    /// The configuration file [default, when no rule flag is given: /etc/limiter/limiter.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where the program runs
+    #[arg(long, default_value = "auto")]
+    mode: ModeFlag,
+    #[command(flatten)]
+    flags: Keys,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum ModeFlag {
+    /// Native where the driver has it, else generic
+    Auto,
+    /// In the driver
+    Native,
+    /// In the network stack: works everywhere, and is slower
+    Generic,
+}
+
+impl Run {
+    pub fn run(self, instance: &Instance) -> Result<()> {
+        let Self { mut interfaces, config, mode, flags } = self;
+        let mut seen = std::collections::HashSet::new();
+        interfaces.retain(|name| seen.insert(name.clone()));
+        if interfaces.len() > MAX_INTERFACES {
+            bail!(Misuse(format!("one instance takes up to {MAX_INTERFACES} interfaces")));
+        }
+        let file = match config {
+            Some(path) => Some(std::path::absolute(path)?),
+            None if flags != Keys::default() && interfaces.is_empty() => {
+                bail!(Misuse("no interface is named\n  fix: limiter run eth0 --rate 1000/s".into()))
+            }
+            None if flags != Keys::default() => None,
+            None if Path::new(DEFAULT_FILE).try_exists().is_ok_and(|exists| !exists) => bail!(
+                "there are no rules: no rule flag was given, and {DEFAULT_FILE} does not exist\n  \
+                 fix: limiter run {} --rate 1000/s\n   or: limiter run --config FILE",
+                interfaces.first().map_or("eth0", String::as_str)
+            ),
+            None => Some(DEFAULT_FILE.into()),
+        };
+        let mode = match mode {
+            ModeFlag::Auto => None,
+            ModeFlag::Native => Some(Mode::Native),
+            ModeFlag::Generic => Some(Mode::Generic),
+        };
+        start_log();
+        // A problem in a file comes with its place, so a bare one is in the flags.
+        service::run(instance, Origin { file, interfaces, flags }, mode).map_err(|error| {
+            match error.downcast::<Problem>() {
+                Ok(problem) => Misuse(problem.message).into(),
+                Err(other) => other,
+            }
+        })
+    }
+}
+
+fn start_log() {
+    // The journal adds its own times.
+    let timed = std::env::var_os("JOURNAL_STREAM").is_none();
+    let filter = env_logger::Env::new().filter_or("LIMITER_LOG", "limiter=info");
+    let mut logger = env_logger::Builder::from_env(filter);
+    logger.format(move |out, record| {
+        let time = if timed { format!("{} ", out.timestamp_millis()) } else { String::new() };
+        let level = match record.level() {
+            log::Level::Error => "error: ",
+            log::Level::Warn => "warning: ",
+            _ => "",
+        };
+        writeln!(out, "{time}{level}{}", printable(&record.args().to_string()))
+    });
+    logger.init();
+}

@@ -1,0 +1,44 @@
+//! `limiter set` and `limiter unset`.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+
+use super::flags::{Misuse, lasting};
+use crate::{config::edit::Keys, protocol::Request};
+
+#[derive(Debug, Args)]
+#[command(after_help = "Keys that are not given stay as they are. The rule is saved to the configuration file.\n\n\
+    Example:\n  sudo limiter set dns --match udp/53 --rate 100/s")]
+pub struct Set {
+    #[command(flatten)]
+    rule: Unset,
+    #[command(flatten)]
+    keys: Keys,
+}
+
+#[derive(Debug, Args)]
+pub struct Unset {
+    /// The rule's name
+    name: String,
+    /// Do not save the change, and undo it after this long
+    #[arg(long = "for", value_name = "DURATION", value_parser = lasting)]
+    lasting: Option<Duration>,
+}
+
+impl Set {
+    pub fn request(self) -> Result<Request> {
+        ensure!(
+            self.keys != Keys::default(),
+            Misuse("there is nothing to set\n  fix: give a rule flag, such as --rate 100/s".into())
+        );
+        Ok(Request::Set { name: self.rule.name, keys: self.keys, lasting: self.rule.lasting })
+    }
+}
+
+impl Unset {
+    pub fn request(self) -> Request {
+        Request::Unset { name: self.name, lasting: self.lasting }
+    }
+}

@@ -1,0 +1,114 @@
+//! `limiter status`.
+
+use std::{
+    io::{IsTerminal, stdout},
+    time::Duration,
+};
+
+use anyhow::Result;
+use clap::Args;
+use limiter_ebpf::counters::Reason;
+
+use super::{
+    client::Client,
+    output::{self, Output, table},
+};
+use crate::{
+    protocol::Request,
+    status::{RuleStatus, Status},
+    text::{counted, grouped, seconds, short},
+};
+
+#[derive(Debug, Args)]
+pub struct Show {
+    /// Repeat every second
+    #[arg(long, short)]
+    pub watch: bool,
+}
+
+impl Show {
+    pub fn run(self, client: Client, output: Output) -> Result<()> {
+        loop {
+            let status: Status = client.call(&Request::Status)?;
+            if self.watch && !output.json {
+                output::write(if stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" })?;
+            }
+            output.report(&status, render)?;
+            if !self.watch {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_secs(1));
+        }
+    }
+}
+
+pub fn render(status: &Status) -> String {
+    let interfaces = status.interfaces.iter().map(|interface| {
+        let note = interface.note.as_ref().map(|note| format!(" ({note})")).unwrap_or_default();
+        format!("{}: {}{note}", interface.name, interface.mode)
+    });
+    let rules = status.rules.iter().map(|rule| {
+        let [passed, limited] = [rule.passed, rule.limited].map(|count| grouped(count.packets));
+        let [passing, limiting] = [rule.passed_per_second, rule.limited_per_second].map(|rate| short(rate.packets));
+        [rule.name.clone(), rule.scope.clone(), limit(rule), passed, passing, limited, limiting]
+    });
+    let header = ["RULE", "MATCH", "LIMIT", "PASSED", "/s", "LIMITED", "/s"];
+    let rules = if status.rules.is_empty() { "no rules".into() } else { table(header, 3, rules) };
+    let parts = [interfaces.collect::<Vec<_>>().join("\n"), totals(status), rules, notes(status).join("\n")];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+fn totals(status: &Status) -> String {
+    let mut rows = Vec::new();
+    for (name, total, rate) in
+        [("passed", status.passed, status.passed_per_second), ("dropped", status.dropped, status.dropped_per_second)]
+    {
+        rows.push([
+            name.into(),
+            grouped(total.packets),
+            short(total.bytes),
+            short(rate.packets),
+            short(rate.bytes * 8),
+        ]);
+    }
+    for (_, name) in Reason::ALL.iter().filter(|(reason, _)| !reason.passes()) {
+        if let Some(count) = status.reasons.get(*name).filter(|count| count.packets > 0) {
+            rows.push([
+                format!("  {}", name.replace('_', " ")),
+                grouped(count.packets),
+                short(count.bytes),
+                String::new(),
+                String::new(),
+            ]);
+        }
+    }
+    table(["", "PACKETS", "BYTES", "PACKETS/s", "BITS/s"], 1, rows)
+}
+
+fn limit(rule: &RuleStatus) -> String {
+    let action = if rule.action == "drop" { String::new() } else { format!(", {}", rule.action) };
+    format!("{}{action}", rule.limit)
+}
+
+fn notes(status: &Status) -> Vec<String> {
+    let mut notes = Vec::new();
+    let lists = status.lists;
+    let held = [(lists.allows, "allow"), (lists.blocks, "block"), (lists.bans, "ban")]
+        .into_iter()
+        .filter(|(count, _)| *count > 0);
+    notes.extend(held.map(|(count, noun)| counted(count, noun)).reduce(|all, next| format!("{all}, {next}")));
+    if lists.bans_refused > 0 {
+        notes.push(format!("there was no room to ban {} offenders", grouped(lists.bans_refused)));
+    }
+    for RuleStatus { name, table, expires_in, .. } in &status.rules {
+        notes.extend(expires_in.map(|left| format!("{name}: set for {} more", seconds(Duration::from_secs_f64(left)))));
+        if table.evicted > 0 {
+            let (slots, evicted, rate) =
+                (grouped(table.slots.into()), grouped(table.evicted), short(table.evicted_per_second));
+            notes.push(format!(
+                "{name}: table pressure: {evicted} of the lightest sources evicted from {slots} slots ({rate}/s now)"
+            ));
+        }
+    }
+    notes
+}

@@ -1,0 +1,260 @@
+//! Builds the tables that [`limiter_ebpf::classify`] follows.
+//!
+//! Each of the three things that rules match on is cut into classes: runs of ports or addresses that the same rules
+//! match. A packet's rules are the intersection of its three classes, and every intersection that can occur is worked
+//! out here, once.
+
+use std::ops::RangeInclusive;
+
+use limiter_ebpf::{
+    address::{Address, Family},
+    chain::MAX_DEPTH,
+    classify::Step,
+    counters::RuleId,
+    packet::{self, Selector},
+    trie::Trie,
+};
+use rustc_hash::FxHashMap;
+
+use super::{
+    trie::{self, Span},
+    words::Words,
+};
+use crate::config::{AddressRange, Problem, Protocol, Rule, Scope, Traffic};
+
+/// 64 MiB of tables. A thousand rules that each have their own port, source and destination need a quarter of it.
+const MAX_WORDS: u32 = 8 << 20;
+
+/// A rule, in the order in which a packet meets them.
+pub struct Member<'a> {
+    pub rule: &'a Rule,
+    pub id: RuleId,
+    pub plain: bool,
+}
+
+pub struct Classifier {
+    /// Starts with a step for each selector.
+    pub words: Words,
+    pub sources: Trie,
+    pub destinations: Trie,
+    /// The most rules that one packet matches.
+    pub depth: u32,
+}
+
+pub fn build(members: &[Member], management: &[Traffic]) -> Result<Classifier, Problem> {
+    let mut words = Words(vec![Step::END.0; Selector::COUNT as usize]);
+    let destinations = Classes::new(&mut words, members, |scope| (&scope.to, &[]));
+    let sources = Classes::new(&mut words, members, |scope| (&scope.from, &scope.except));
+    let (source_trie, destination_trie) = (sources.trie, destinations.trie);
+    let sides = [destinations, sources];
+    let mut builder = Builder { members, words, sides: &sides, known: Default::default(), depth: 0 };
+
+    let mut marks = Vec::new();
+    for (index, Member { rule, .. }) in members.iter().enumerate() {
+        let everything = [Selector(0)..=Selector(Selector::COUNT - 1)];
+        let mut ranges: Vec<_> = rule.scope.traffic.iter().flat_map(selectors).collect();
+        ranges.extend(everything.into_iter().filter(|_| rule.scope.traffic.is_empty()));
+        let counted = if rule.limit.connections {
+            Selector::syn(0)..=Selector::syn(u16::MAX)
+        } else {
+            Selector(0)..=Selector(Selector::COUNT)
+        };
+        let clipped = ranges.iter().map(|range| (range.start().max(counted.start()), range.end().min(counted.end())));
+        for (first, last) in clipped.filter(|(first, last)| first <= last) {
+            marks.push(Mark { first: first.0.into(), last: last.0.into(), member: index, weight: 1 });
+        }
+    }
+    let mut runs = Vec::new();
+    sweep(marks, vec![0; members.len()], |first, last, set| runs.push((first, last, builder.step(set.clone(), 0))));
+    for (first, last, step) in runs {
+        let end = last.min((Selector::COUNT - 1).into()) as usize + 1;
+        builder.words.0[first as usize..end].fill(step?.0);
+    }
+
+    for (number, traffic) in (1..).zip(management) {
+        for range in selectors(traffic) {
+            for word in &mut builder.words.0[range.start().0 as usize..=range.end().0 as usize] {
+                *word = Step(*word).in_management(number).0;
+            }
+        }
+    }
+    Ok(Classifier { words: builder.words, sources: source_trie, destinations: destination_trie, depth: builder.depth })
+}
+
+fn selectors(traffic: &Traffic) -> Vec<RangeInclusive<Selector>> {
+    let portless = |protocol| Selector::portless(protocol)..=Selector::portless(protocol);
+    let (first, last) = traffic.ports.clone().unwrap_or(0..=u16::MAX).into_inner();
+    let ports = |selector: fn(u16) -> Selector| selector(first)..=selector(last);
+    let (mut ranges, protocol) = match traffic.protocol {
+        Protocol::Udp => (vec![ports(Selector::udp)], packet::UDP),
+        Protocol::Tcp => (vec![ports(Selector::tcp), ports(Selector::syn)], packet::TCP),
+        Protocol::Icmp => (vec![portless(packet::ICMPV6), Selector::TOO_BIG_V4..=Selector::TOO_BIG_V6], packet::ICMP),
+        Protocol::Other(protocol) => (Vec::new(), protocol),
+    };
+    ranges.extend(traffic.ports.is_none().then(|| portless(protocol)));
+    ranges
+}
+
+/// A bit for each member.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Set(Vec<u64>);
+
+impl Set {
+    fn of(included: impl ExactSizeIterator<Item = bool>) -> Self {
+        let mut set = Self(vec![0; included.len().div_ceil(64)]);
+        included.enumerate().for_each(|(member, on)| set.put(member, on));
+        set
+    }
+
+    fn put(&mut self, member: usize, on: bool) {
+        self.0[member / 64] = self.0[member / 64] & !(1 << (member % 64)) | u64::from(on) << (member % 64);
+    }
+
+    fn and<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = u64> + Clone + 'a {
+        self.0.iter().zip(&other.0).map(|(ours, theirs)| ours & theirs)
+    }
+
+    fn members(&self) -> impl Iterator<Item = usize> {
+        let used = self.0.iter().enumerate().filter(|(_, word)| **word != 0);
+        used.flat_map(|(index, word)| (0..64).filter(move |bit| word >> bit & 1 != 0).map(move |bit| index * 64 + bit))
+    }
+}
+
+/// Adds `weight` to a member's score from `first` to `last`. A member matches where its score is positive.
+struct Mark {
+    first: u128,
+    last: u128,
+    member: usize,
+    weight: i64,
+}
+
+/// Calls `run` for each stretch in which the matching members stay the same, from zero upwards.
+fn sweep(marks: Vec<Mark>, mut scores: Vec<i64>, mut run: impl FnMut(u128, u128, &Set)) {
+    let ends = |mark: &Mark| [(Some(mark.first), mark.weight), (mark.last.checked_add(1), -mark.weight)];
+    let edges = |mark: Mark| ends(&mark).into_iter().filter_map(move |(at, by)| Some((at?, mark.member, by)));
+    let mut edges: Vec<_> = marks.into_iter().flat_map(edges).collect();
+    edges.sort_unstable();
+    let mut set = Set::of(scores.iter().map(|&score| score > 0));
+    let mut here = 0;
+    for (at, member, by) in edges {
+        if at > here {
+            run(here, at - 1, &set);
+            here = at;
+        }
+        scores[member] += by;
+        set.put(member, scores[member] > 0);
+    }
+    run(here, u128::MAX, &set);
+}
+
+/// The classes of source or of destination addresses. Class 0 is every address that no rule names.
+struct Classes {
+    trie: Trie,
+    matching: Vec<Set>,
+    /// The members that name an address on this side.
+    choosy: Set,
+}
+
+impl Classes {
+    /// `named` gives the addresses that a scope takes in, and those that it leaves out.
+    fn new(words: &mut Words, members: &[Member], named: fn(&Scope) -> (&[AddressRange], &[AddressRange])) -> Self {
+        let named: Vec<_> = members.iter().map(|member| named(&member.rule.scope)).collect();
+        let open = named.iter().map(|(included, _)| included.is_empty());
+        let mut matching = vec![Set::of(open.clone())];
+        let mut numbers = FxHashMap::from_iter([(matching[0].clone(), 0)]);
+        let spans = Family::BOTH.map(|family| {
+            let mut marks = Vec::new();
+            for (member, (included, excluded)) in named.iter().enumerate() {
+                for (ranges, weight) in [(included, 1), (excluded, -1 << 32)] {
+                    let ranges = ranges.iter().filter(|range| range.family == family);
+                    marks.extend(ranges.map(|range| Mark {
+                        first: range.first.bits(),
+                        last: range.last.bits(),
+                        member,
+                        weight,
+                    }));
+                }
+            }
+            let mut spans = Vec::new();
+            sweep(marks, open.clone().map(i64::from).collect(), |first, last, set| {
+                let value = *numbers.entry(set.clone()).or_insert_with(|| {
+                    matching.push(set.clone());
+                    matching.len() as u32 - 1
+                });
+                trie::append(
+                    &mut spans,
+                    Span { first: Address::from_bits(first), last: Address::from_bits(last), value },
+                );
+            });
+            spans
+        });
+        let choosy = Set::of(named.iter().map(|(included, excluded)| included.len() + excluded.len() > 0));
+        Self { trie: trie::build(words, &spans), matching, choosy }
+    }
+}
+
+struct Builder<'a> {
+    members: &'a [Member<'a>],
+    words: Words,
+    /// Destinations, then sources.
+    sides: &'a [Classes; 2],
+    /// The steps made so far: before each side, and after both.
+    known: [FxHashMap<Set, Step>; 3],
+    depth: u32,
+}
+
+impl Builder<'_> {
+    /// The step for a packet that may match `set`, and that has been told apart by `side` of the sides.
+    fn step(&mut self, set: Set, side: usize) -> Result<Step, Problem> {
+        if let Some(&step) = self.known[side].get(&set) {
+            return Ok(step);
+        }
+        let step = match self.sides.get(side) {
+            None => self.list(&set)?,
+            Some(classes) if classes.trie.is_empty() || set.and(&classes.choosy).all(|word| word == 0) => {
+                self.step(Set(set.and(&classes.matching[0]).collect()), side + 1)?
+            }
+            Some(classes) => [Step::by_destination, Step::by_source][side](self.table(&set, classes, side)?),
+        };
+        self.known[side].insert(set, step);
+        Ok(step)
+    }
+
+    fn table(&mut self, set: &Set, classes: &Classes, side: usize) -> Result<u32, Problem> {
+        let table = self.words.zeroes(classes.matching.len());
+        if self.words.end() > MAX_WORDS {
+            let why = "the rules' ports, sources and destinations combine in too many ways for 64 MiB of tables";
+            return Err(Problem::new(
+                None,
+                format!("{why}; with `per`, one rule can serve many ports or destinations"),
+            ));
+        }
+        let mut previous: Option<(&Set, Step)> = None;
+        for (place, class) in (table as usize..).zip(&classes.matching) {
+            let step = match previous {
+                Some((before, step)) if set.and(before).eq(set.and(class)) => step,
+                _ => self.step(Set(set.and(class).collect()), side + 1)?,
+            };
+            previous = Some((class, step));
+            self.words.0[place] = step.0;
+        }
+        Ok(table)
+    }
+
+    fn list(&mut self, set: &Set) -> Result<Step, Problem> {
+        let members: Vec<_> = set.members().map(|index| &self.members[index]).collect();
+        if let Some(extra) = members.get(MAX_DEPTH as usize) {
+            let names: Vec<_> = members.iter().take(20).map(|member| member.rule.name.as_str()).collect();
+            let why = format!(
+                "{} rules can match one packet, and the limit is {MAX_DEPTH}; narrow or merge some of {}",
+                members.len(),
+                names.join(", ")
+            );
+            return Err(Problem::new(extra.rule.span.clone(), why));
+        }
+        self.depth = self.depth.max(members.len() as u32);
+        Ok(members.iter().rev().fold(Step::END, |rest, member| {
+            Step::link(member.id, member.plain, if rest == Step::END { 0 } else { self.words.push([rest.0]) })
+        }))
+    }
+}

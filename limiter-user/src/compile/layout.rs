@@ -1,0 +1,200 @@
+//! Shares out the arena, and keeps an untouched rule where it was.
+
+use std::collections::{BTreeMap, HashSet};
+
+use limiter_ebpf::{
+    address::Secret,
+    counters::RuleId,
+    rule as kernel,
+    table::{Table, WAYS},
+    word::Line,
+};
+use serde::{Deserialize, Serialize};
+
+use super::rule::interval;
+use crate::{
+    config::{Problem, Rule, Shed},
+    totals::RuleTotals,
+};
+
+const LINE_BYTES: u64 = size_of::<Line>() as u64;
+/// Room for a few rules to come, since to grow the arena is to copy it.
+const FIRST_ARENA: u64 = 12 << 20;
+/// A bucket's table has a slot for every source that can be in debt at this many packets a second.
+const FLOOD: f64 = 32e6;
+const SETS_OF_A_FAST_RULE: u32 = 8192;
+const VISITOR_SETS: u32 = 16384;
+const STRIKE_SETS: u32 = 8192;
+const MIN_SETS: u32 = 16;
+
+/// Where each rule's state is. It is pinned beside the arena, so its fields belong to the pinned layout's version.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    /// The size of the arena.
+    pub lines: u32,
+    pub rules: BTreeMap<String, Place>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    pub id: u32,
+    /// What the state means. A rule with another meaning starts afresh.
+    pub meaning: String,
+    pub first: u32,
+    /// Of the limit's table, the visitors' and the strikes'.
+    pub tables: [Shape; 3],
+    pub secret: [u64; 2],
+    /// What the counters of this number read when the rule was given it.
+    pub baseline: RuleTotals,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub sets: u32,
+    pub side_words: u32,
+}
+
+impl Shape {
+    fn lines(self) -> u32 {
+        self.sets + (self.sets * WAYS * self.side_words).div_ceil(Line::WORDS)
+    }
+}
+
+/// A rule's first line holds its warmth.
+fn lines(tables: &[Shape; 3]) -> u32 {
+    1 + tables.iter().map(|shape| shape.lines()).sum::<u32>()
+}
+
+impl Place {
+    pub fn lines(&self) -> std::ops::Range<usize> {
+        self.first as usize..(self.first + lines(&self.tables)) as usize
+    }
+
+    pub fn tables(&self) -> [Table; 3] {
+        let mut next = self.first + 1;
+        self.tables.map(|shape @ Shape { sets, side_words }| {
+            let first = next;
+            next += shape.lines();
+            Table { secret: Secret::new(self.secret), first, sets, side: (first + sets) * Line::WORDS, side_words }
+        })
+    }
+
+    pub fn install(&self, rule: &mut kernel::Rule) {
+        [rule.meter.table, rule.shed.visitors, rule.strikes.table] = self.tables();
+        rule.warmup.line = self.first.into();
+    }
+}
+
+/// The tables that a rule would like. No table's slots take more than a sixteenth of the memory, and with their side
+/// words no more than a fifth.
+fn wishes(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> [Shape; 3] {
+    let shape = |sets: u64, side_words: u32| {
+        let most = (memory / 16).min(memory / 5 * 2 / u64::from(2 + side_words)) / LINE_BYTES;
+        Shape { sets: if sets == 0 { 0 } else { 1 << sets.min(most).ilog2() }, side_words }
+    };
+    // With more than the usual memory, every table is larger.
+    let scaled = |sets: u32| u64::from(sets) * (memory >> 26).max(1);
+    let (limit, sheds) = (&rule.limit, compiled.shed.pacer.capacity != 0);
+    let sets = match limit.algorithm.burst() {
+        _ if limit.per.is_total() => 1,
+        Some(_) => ((FLOOD * interval(limit.rate) / 1e9) as u64 / u64::from(WAYS)).max(scaled(SETS_OF_A_FAST_RULE)),
+        None => u64::MAX,
+    };
+    [
+        shape(sets, compiled.meter.window.ring + u32::from(sheds)),
+        shape(if sheds && limit.shed == Some(Shed::Fair) { scaled(VISITOR_SETS) } else { 0 }, 0),
+        shape(if rule.ban.is_some() { scaled(STRIKE_SETS) } else { 0 }, compiled.strikes.window.ring + 1),
+    ]
+}
+
+/// Halves the largest tables until all fit in three quarters of the memory. The rest is room for changes.
+fn shrink(mut all: Vec<[Shape; 3]>, memory: u64) -> Result<Vec<[Shape; 3]>, Problem> {
+    loop {
+        let bytes = all.iter().map(|tables| u64::from(lines(tables)) * LINE_BYTES).sum::<u64>();
+        if bytes <= memory / 4 * 3 {
+            return Ok(all);
+        }
+        let most = all.iter().flatten().map(|shape| shape.sets).max().unwrap_or(0) / 2;
+        if most < MIN_SETS {
+            let needed = (bytes * 4 / 3).div_ceil(1 << 20);
+            return Err(Problem::new(
+                None,
+                format!("these rules need more memory; set memory = \"{needed}MiB\" or more"),
+            ));
+        }
+        all.iter_mut().flatten().for_each(|shape| shape.sets = shape.sets.min(most));
+    }
+}
+
+/// What must happen to the arena before a new layout is used.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Moves {
+    /// The old arena has no room, so there is a new one.
+    pub new_arena: bool,
+    /// The rules that have a new place, and whether they bring their state along.
+    pub rules: Vec<(String, bool)>,
+}
+
+/// Places `rules`. In an arena that stays, nothing new overlaps anything in `old`, which is still in use.
+pub fn plan(rules: &[(&Rule, &kernel::Rule)], memory: u64, old: &Layout) -> Result<(Layout, Moves), Problem> {
+    let shapes = shrink(rules.iter().map(|(rule, compiled)| wishes(rule, compiled, memory)).collect(), memory)?;
+
+    // A number that has just been freed is the last to be given out again, as its old rule may still be counting.
+    let kept: HashSet<_> = rules.iter().filter_map(|(rule, _)| Some(old.rules.get(&rule.name)?.id)).collect();
+    let used: HashSet<_> = old.rules.values().map(|place| place.id).collect();
+    let mut free_ids = (0..RuleId::COUNT).filter(|id| !used.contains(id)).chain(used.difference(&kept).copied());
+
+    let mut layout = Layout { lines: old.lines, rules: BTreeMap::new() };
+    let mut moves = Moves::default();
+    let mut staying = Vec::new();
+    for ((rule, compiled), tables) in rules.iter().zip(shapes) {
+        let ban = (compiled.strikes.window.cell, compiled.strikes.window.ring);
+        let meaning = serde_json::to_string(&(&rule.limit, ban)).expect("plain data");
+        let before = old.rules.get(&rule.name);
+        let same = before.filter(|before| before.meaning == meaning);
+        let id = before.map(|before| before.id).or_else(|| free_ids.next()).expect("no more rules than numbers");
+        let (first, secret) = same.map_or_else(|| (0, super::secret()), |same| (same.first, same.secret));
+        let baseline = before.map(|before| before.baseline).unwrap_or_default();
+        layout.rules.insert(rule.name.clone(), Place { id, meaning, first, tables, secret, baseline });
+        let list = if same.is_some_and(|same| same.tables == tables) { &mut staying } else { &mut moves.rules };
+        list.push((rule.name.clone(), same.is_some()));
+    }
+
+    let mut gaps = gaps(old);
+    let mut fit = |name: &String| {
+        let place = layout.rules.get_mut(name)?;
+        let gap = gaps.iter_mut().find(|gap| gap.len() >= place.lines().len())?;
+        place.first = gap.start as u32;
+        gap.start = place.lines().end;
+        Some(())
+    };
+    let fits = moves.rules.iter().all(|(name, _)| fit(name).is_some());
+    if !fits || old.lines == 0 || u64::from(old.lines) * LINE_BYTES > memory {
+        moves.new_arena = true;
+        moves.rules.append(&mut staying);
+        layout.pack(memory);
+    }
+    Ok((layout, moves))
+}
+
+fn gaps(layout: &Layout) -> Vec<std::ops::Range<usize>> {
+    let mut taken: Vec<_> = layout.rules.values().map(Place::lines).collect();
+    taken.sort_unstable_by_key(|range| range.start);
+    let starts = std::iter::once(0).chain(taken.iter().map(|range| range.end));
+    let ends = taken.iter().map(|range| range.start).chain([layout.lines as usize]);
+    starts.zip(ends).map(|(start, end)| start..end).filter(|gap| !gap.is_empty()).collect()
+}
+
+impl Layout {
+    /// Lays the rules end to end in a new arena, with room to change any one of them.
+    fn pack(&mut self, memory: u64) {
+        let (mut end, mut largest) = (0, 0);
+        for place in self.rules.values_mut() {
+            place.first = end;
+            end += lines(&place.tables);
+            largest = largest.max(lines(&place.tables));
+        }
+        let spare = if self.rules.len() > 1 { largest.max(end / 8) } else { 0 };
+        self.lines = (u64::from(end + spare).max(FIRST_ARENA / LINE_BYTES)).min(memory / LINE_BYTES) as u32;
+    }
+}

@@ -1,0 +1,158 @@
+//! A validated policy to the tables that the packet path reads. No map, clock or socket is touched here.
+
+mod carry;
+mod classify;
+mod layout;
+pub mod lists;
+mod rule;
+mod trie;
+mod words;
+
+use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
+
+use bytemuck::Zeroable;
+use limiter_ebpf::{
+    address::{Family, Prefix, Secret},
+    bans::{BanIndex, MAX_LENGTHS},
+    clock::Clock,
+    counters::RuleId,
+    lists::Listing,
+    rule::{self as kernel, Action},
+    settings::{Flag, Settings},
+    trie::Trie,
+};
+
+use self::{classify::Member, lists::Listed};
+pub use self::{
+    layout::{Layout, Moves, Place},
+    words::Words,
+};
+use crate::config::{AddressRange, Config, Problem, Rule};
+
+/// The machine that a policy is compiled for.
+#[derive(Clone, Debug)]
+pub struct Target {
+    /// Of the coarse clock.
+    pub tick: Duration,
+    pub cpus: u32,
+    /// The indexes of the interfaces that have no Ethernet header.
+    pub bare_interfaces: Vec<u32>,
+    /// Tests set the time themselves.
+    pub manual_clock: bool,
+}
+
+impl Default for Target {
+    /// One CPU with a perfect clock, on which a policy does just what it says.
+    fn default() -> Self {
+        Self { tick: Duration::ZERO, cpus: 1, bare_interfaces: Vec::new(), manual_clock: false }
+    }
+}
+
+/// What comes before the rules.
+#[derive(Clone, Debug, Default)]
+pub struct Screen {
+    /// The trie of a [`lists::BulkList`].
+    pub bulk: Trie,
+    pub recent: Vec<Listed>,
+    /// What bans and unforced blocks spare.
+    pub protected: Vec<AddressRange>,
+    /// By family, the prefix lengths of the bans in force.
+    pub ban_lengths: [BTreeSet<u8>; 2],
+    pub ban_secret: Secret,
+}
+
+#[derive(Clone, Debug)]
+pub struct Compiled {
+    pub settings: Settings,
+    pub policy: Words,
+    /// By [`RuleId`].
+    pub rules: Vec<kernel::Rule>,
+    pub layout: Layout,
+    pub moves: Moves,
+}
+
+pub fn secret() -> [u64; 2] {
+    let mut secret = [0; 2];
+    let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut secret);
+    rustix::rand::getrandom(bytes, rustix::rand::GetRandomFlags::empty()).expect("Linux has had getrandom since 3.17");
+    secret
+}
+
+/// Compiles `config` to follow the policy whose state is laid out as `old`.
+pub fn compile(config: &Config, screen: &Screen, target: &Target, old: &Layout) -> Result<Compiled, Problem> {
+    let mut ordered: Vec<_> = config.rules.iter().collect();
+    ordered.sort_by_key(|rule| breadth(rule));
+    let unplaced: Vec<_> = ordered.iter().map(|rule| rule::compile(rule, target)).collect();
+    let pairs: Vec<_> = ordered.iter().copied().zip(&unplaced).collect();
+    let (layout, moves) = layout::plan(&pairs, config.memory, old)?;
+
+    let highest = layout.rules.values().map(|place| place.id).max().unwrap_or(0);
+    let mut rules = vec![kernel::Rule::zeroed(); highest as usize + 1];
+    let mut members = Vec::new();
+    for (rule, compiled) in pairs {
+        let place = &layout.rules[&rule.name];
+        rules[place.id as usize] = *compiled;
+        place.install(&mut rules[place.id as usize]);
+        members.push(Member { rule, id: RuleId(place.id), plain: rule::is_plain(compiled) });
+    }
+    let classifier = classify::build(&members, &config.management)?;
+    let mut policy = classifier.words;
+
+    let any = |test: fn(&kernel::Rule) -> bool| Flag::from(rules.iter().any(test));
+    let protected = screen.protected.iter().map(|&range| Listed::lasting(range, Listing::ALLOW));
+    let mut settings = Settings {
+        tick: target.tick.as_nanos() as u64,
+        bulk_list: screen.bulk,
+        recent_list: lists::build(&mut policy, screen.recent.clone()),
+        protected: lists::build(&mut policy, protected.collect()),
+        sources: classifier.sources,
+        destinations: classifier.destinations,
+        bans: ban_index(config, screen)?,
+        depth: classifier.depth,
+        cells: rules.iter().map(|rule| rule.meter.window.ring.max(rule.strikes.window.ring)).max().unwrap_or(0),
+        chains: (classifier.depth > 1 || members.iter().any(|member| !member.plain)).into(),
+        fine_clock: any(|rule| rule.clock == Clock::FINE),
+        wide_keys: any(|rule| rule.wide.on()),
+        windows: any(|rule| rule.meter.window.cell != 0),
+        shedding: any(|rule| rule.shed.pacer.capacity != 0),
+        fairness: any(|rule| rule.shed.visitors.sets != 0),
+        leases: any(|rule| rule.lease != 0),
+        warmup: any(|rule| rule.warmup.length != 0),
+        resets: any(|rule| rule.action == Action::REJECT),
+        strikes: any(|rule| rule.bans.on()),
+        manual_clock: target.manual_clock.into(),
+        bare_count: target.bare_interfaces.len() as u32,
+        bare_interfaces: Zeroable::zeroed(),
+    };
+    settings.bare_interfaces[..target.bare_interfaces.len()].copy_from_slice(&target.bare_interfaces);
+    Ok(Compiled { settings, policy, rules, layout, moves })
+}
+
+/// The order in which a packet meets its rules, and so which one a refusal is counted under: the narrowest first.
+/// It does not depend on their order in the file.
+fn breadth(rule: &Rule) -> impl Ord {
+    let per = rule.limit.per;
+    let sources = if per.source || per.subnet { rule.limit.prefixes } else { [0; 2] };
+    let others = u8::from(per.destination) + u8::from(per.port);
+    (!per.source, Reverse((sources, others)), rule.action, rule.ban.is_none(), rule.name.as_str())
+}
+
+fn ban_index(config: &Config, screen: &Screen) -> Result<BanIndex, Problem> {
+    let mut index = BanIndex { secret: screen.ban_secret, ..BanIndex::default() };
+    for family in Family::BOTH {
+        let mut lengths = screen.ban_lengths[family.index()].clone();
+        for rule in config.rules.iter().filter(|rule| rule.ban.is_some()) {
+            lengths.insert(rule.limit.prefixes[family.index()]);
+            if lengths.len() > MAX_LENGTHS {
+                let why =
+                    format!("bans can have {MAX_LENGTHS} prefix lengths in a family, and with this rule they have");
+                return Err(Problem::new(rule.span.clone(), format!("{why} {lengths:?}")));
+            }
+        }
+        for (prefix, &length) in index.prefixes[family.index()].iter_mut().zip(&lengths) {
+            *prefix = Prefix::new(family, length);
+            index.counts[family.index()] += 1;
+        }
+    }
+    Ok(index)
+}

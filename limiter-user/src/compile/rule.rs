@@ -1,0 +1,197 @@
+//! Turns a rule's rates and times into the integers that the packet path works with.
+
+use std::time::Duration;
+
+use bytemuck::Zeroable;
+use limiter_ebpf::{
+    address::{Family, Prefix},
+    bucket::{Bucket, MAX_SKEW},
+    clock::Clock,
+    meter::Meter,
+    rule as kernel,
+    shed::{self, Shed},
+    warmup::Warmup,
+    window::{CELL_SHIFT, Window},
+};
+
+use super::Target;
+use crate::config::{
+    self, Action, Algorithm, BanTerms, FULL_PACKET, HOST_PREFIXES, Limit, Rule,
+    units::{Rate, Unit},
+};
+
+/// The coarse clock serves a bucket that holds this many ticks' worth, and a window that lasts this many ticks.
+const BUCKET_TICKS: f64 = 8.0;
+const WINDOW_TICKS: f64 = 100.0;
+/// A fixed window starts at the first packet, to this fraction of its length.
+const FIXED_CELLS: u32 = 1000;
+const STRIKE_CELLS: u32 = 10;
+/// The most bytes in one packet: generic mode can see several merged.
+const LARGEST_PACKET: u64 = 1 << 19;
+const SMALL_PACKET: u64 = 64;
+
+/// Everything but the places of its tables.
+pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
+    let limit = &rule.limit;
+    let per = limit.per;
+    let prefixes = |lengths: [u8; 2]| Family::BOTH.map(|family| Prefix::new(family, lengths[family.index()]));
+    let keyed = |on: bool, lengths| if on { prefixes(lengths) } else { Default::default() };
+    let by_source = per.source || per.subnet;
+    let clock = clock(limit, target);
+    let meter = meter(limit, if clock == Clock::COARSE { target.tick } else { Duration::ZERO });
+    kernel::Rule {
+        source: keyed(by_source, limit.prefixes),
+        clock,
+        action: match rule.action {
+            Action::Drop => kernel::Action::DROP,
+            Action::Reject => kernel::Action::REJECT,
+            Action::Observe => kernel::Action::OBSERVE,
+        },
+        bytes: (limit.rate.unit == Unit::Bytes).into(),
+        bans: rule.ban.is_some().into(),
+        meter,
+        wide: (per.destination || per.port || by_source && limit.prefixes[1] > 64).into(),
+        port_mask: if per.port { u16::MAX.into() } else { 0 },
+        destination: keyed(per.destination, [32, 128]),
+        lease: lease(limit, &meter.bucket, target),
+        warmup: warmup(limit),
+        shed: shed(limit),
+        visitor: prefixes(if per.subnet { HOST_PREFIXES } else { limit.prefixes }),
+        offender: prefixes(limit.prefixes),
+        strikes: rule.ban.as_ref().map_or_else(Meter::zeroed, strikes),
+    }
+}
+
+/// Whether [`kernel::Rule::charge_plain`] does all that the rule needs.
+pub fn is_plain(rule: &kernel::Rule) -> bool {
+    let extras = [rule.meter.window.cell, rule.warmup.length, rule.shed.pacer.capacity, rule.lease];
+    extras == [0; 4] && rule.action != kernel::Action::OBSERVE
+}
+
+/// What a packet of this size counts for.
+fn amount(rate: Rate, bytes: u64) -> u64 {
+    if rate.unit == Unit::Bytes { bytes } else { 1 }
+}
+
+/// Nanoseconds in which a small packet is paid for.
+pub fn interval(rate: Rate) -> f64 {
+    rate.nanos_for(amount(rate, SMALL_PACKET))
+}
+
+fn cold_factor(limit: &Limit) -> f64 {
+    limit.warmup.map_or(1.0, |warmup| warmup.cold_factor)
+}
+
+/// The coarse clock moves a tick at a time, so a bucket must have room for the tokens of several, beyond the packet
+/// at hand. One that has not, such as a leaky bucket, spaces its packets by the fine clock.
+fn clock(limit: &Limit, target: &Target) -> Clock {
+    let (room, ticks) = match limit.algorithm.burst() {
+        Some(burst) => (limit.rate.nanos_for(burst - amount(limit.rate, FULL_PACKET)), BUCKET_TICKS),
+        None => (limit.rate.period.as_nanos() as f64, WINDOW_TICKS),
+    };
+    if !limit.fine_clock && room >= ticks * target.tick.as_nanos() as f64 { Clock::COARSE } else { Clock::FINE }
+}
+
+fn meter(limit: &Limit, tick: Duration) -> Meter {
+    let Rate { count, period, .. } = limit.rate;
+    let mut meter = Meter::zeroed();
+    match limit.algorithm {
+        Algorithm::TokenBucket { burst } | Algorithm::LeakyBucket { burst } => {
+            meter.bucket = bucket(limit.rate, burst, cold_factor(limit));
+        }
+        Algorithm::FixedWindow => meter.window = window(period / FIXED_CELLS, FIXED_CELLS - 1, 0, count),
+        // A packet counts in its own cell and the `cells` after it, so for more than a whole period. The coarse clock
+        // may put it up to a tick, and an interrupt's delay, too early, so the cells are that much longer.
+        Algorithm::SlidingWindow { cells } => {
+            let cell = (period + 2 * tick).as_nanos().div_ceil(cells.into());
+            meter.window = window(Duration::from_nanos(cell as u64), cells, cells, count);
+        }
+    }
+    meter
+}
+
+fn window(cell: Duration, span: u32, ring: u32, limit: u64) -> Window {
+    let cell = cell.as_nanos() as u64;
+    // A gauge has room for 2^19 cells.
+    let skew = (MAX_SKEW / cell).clamp(1, 1 << 16);
+    Window { cell, limit, horizon: (u64::from(span) + 1 + skew) << CELL_SHIFT, span, ring }
+}
+
+/// A scale up to 1,024 makes the cost exact, and wraps the clock no sooner than every 200 days. A rate that needs
+/// more has its cost rounded up, by a millionth or, for the very fastest, by what 16 bits of fraction leave.
+fn bucket(rate: Rate, burst: u64, cold_factor: f64) -> Bucket {
+    let (count, period) = (u128::from(rate.count), rate.period.as_nanos());
+    let exact = (1..=1024u128).find(|scale| (period * scale).is_multiple_of(count));
+    let scale = exact.unwrap_or(((count << 20) / period).clamp(1, 1 << 16));
+    // No debt may pass 2^58: the burst, and on top of it a largest packet at the cold rate.
+    let largest = (amount(rate, LARGEST_PACKET) as f64 * cold_factor).ceil() as u128;
+    let deepest = ((u128::from(burst) + largest) * period).div_ceil(count) + u128::from(MAX_SKEW);
+    let scale = scale.min((1 << 58) / deepest).max(1);
+    let cost = (period * scale).div_ceil(count);
+    let horizon = (u128::from(burst) + largest) * cost + u128::from(MAX_SKEW) * scale;
+    Bucket {
+        scale: scale as u64,
+        cost: cost as u64,
+        capacity: burst * cost as u64,
+        horizon: horizon.min(1 << 58) as u64,
+    }
+}
+
+/// At most 20 µs of the rate, and for all CPUs together at most a hundredth of the burst.
+fn lease(limit: &Limit, bucket: &Bucket, target: &Target) -> u64 {
+    if !limit.per.is_total() || !matches!(limit.algorithm, Algorithm::TokenBucket { .. }) {
+        return 0;
+    }
+    let units = (20_000 * bucket.scale).min(bucket.capacity / 100 / u64::from(target.cpus)) / bucket.cost;
+    if units >= 2 * amount(limit.rate, FULL_PACKET) { units * bucket.cost } else { 0 }
+}
+
+/// A rule is busy while it sees two thirds of its cold rate, or more.
+fn warmup(limit: &Limit) -> Warmup {
+    let Some(config::Warmup { length, cold_factor }) = limit.warmup else { return Warmup::default() };
+    let credit = |amount| limit.rate.nanos_for(amount) * cold_factor * 1.5;
+    let hold = (length / 4).min(Duration::from_secs(1)).as_nanos() as u64;
+    Warmup {
+        length: length.as_nanos() as u64,
+        cold: (65536.0 / cold_factor).ceil() as u64,
+        credit: (credit(256).ceil() as u64).min(u64::MAX / amount(limit.rate, LARGEST_PACKET)),
+        hold: hold.max(credit(amount(limit.rate, FULL_PACKET)) as u64),
+        line: 0,
+    }
+}
+
+/// The shedding zone is 64 ms of the rate or 16 packets, whichever is more, and must fit in the limit's own burst.
+/// A bucket of one packet has no room to prefer anyone, and does not shed.
+fn shed(limit: &Limit) -> Shed {
+    let (rate, packet) = (limit.rate, amount(limit.rate, FULL_PACKET));
+    let room = limit.algorithm.burst().unwrap_or(rate.count) - packet;
+    let zone = (rate.per_second() * 0.064).max(16.0 * packet as f64).min(room as f64 * 0.75);
+    if limit.shed.is_none() || zone < 0.5 * packet as f64 {
+        return Shed::default();
+    }
+    // In an overload a window is spread out, just under the rate that it can sustain, so that it never runs dry.
+    let stretch = match limit.algorithm {
+        Algorithm::SlidingWindow { cells } => f64::from(cells + 1) / f64::from(cells) * 1.01,
+        Algorithm::FixedWindow => 1.005,
+        _ => 1.0,
+    };
+    let paced = Rate { period: if stretch == 1.0 { rate.period } else { rate.period.mul_f64(stretch) }, ..rate };
+    // Below the zone is as much again, which keeps the pacer in debt while the heaviest source is served.
+    let pacer = bucket(paced, (2.0 * zone + packet as f64 * cold_factor(limit)).ceil() as u64, cold_factor(limit));
+    let floor = shed::level((interval(rate) as u64).min(shed::FULL_LOAD / 256));
+    let levels = shed::level(shed::FULL_LOAD) - floor;
+    Shed {
+        pacer,
+        step: (zone * pacer.cost as f64 / levels as f64) as u64,
+        floor: floor as u32,
+        levels: levels as u32,
+        weight: (rate.nanos_for(256).ceil() as u64).min(shed::FULL_LOAD << 8),
+        visitors: Default::default(),
+    }
+}
+
+/// The window is between nine tenths of `within` and all of it, so no source is reported too soon.
+fn strikes(terms: &BanTerms) -> Meter {
+    let window = window(terms.within / STRIKE_CELLS, STRIKE_CELLS - 1, STRIKE_CELLS - 1, terms.after - 1);
+    Meter { window, ..Meter::zeroed() }
+}

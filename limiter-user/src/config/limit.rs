@@ -1,0 +1,215 @@
+//! How much a rule admits, and of what.
+
+use std::{fmt, time::Duration};
+
+use limiter_ebpf::window::{MAX_CELLS, MAX_LIMIT};
+use serde::Serialize;
+
+use super::{
+    Problem,
+    section::{Section, keyword},
+    units::{self, DAY, Quantity, Rate, Unit},
+};
+use crate::text::grouped;
+
+/// The largest IP packet on a standard Ethernet.
+pub const FULL_PACKET: u64 = 1500;
+
+/// Everything that gives a rule's state its meaning. A rule keeps its state for as long as this stays the same.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Limit {
+    pub rate: Rate,
+    pub algorithm: Algorithm,
+    pub per: Per,
+    /// What counts as one source: the IPv4 and IPv6 prefix lengths.
+    pub prefixes: [u8; 2],
+    /// Only SYNs count.
+    pub connections: bool,
+    /// For a limit that sources share.
+    pub shed: Option<Shed>,
+    pub warmup: Option<Warmup>,
+    /// The user asked for the fine clock.
+    pub fine_clock: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Algorithm {
+    TokenBucket { burst: u64 },
+    LeakyBucket { burst: u64 },
+    FixedWindow,
+    SlidingWindow { cells: u32 },
+}
+
+const ALGORITHMS: [(&str, Algorithm); 4] = [
+    ("token-bucket", Algorithm::TokenBucket { burst: 0 }),
+    ("sliding-window", Algorithm::SlidingWindow { cells: 0 }),
+    ("fixed-window", Algorithm::FixedWindow),
+    ("leaky-bucket", Algorithm::LeakyBucket { burst: 0 }),
+];
+
+impl Algorithm {
+    pub fn name(self) -> &'static str {
+        let same = |other: &Self| std::mem::discriminant(other) == std::mem::discriminant(&self);
+        ALGORITHMS.iter().find(|(_, other)| same(other)).map_or("", |(name, _)| name)
+    }
+
+    pub fn burst(self) -> Option<u64> {
+        match self {
+            Self::TokenBucket { burst } | Self::LeakyBucket { burst } => Some(burst),
+            Self::FixedWindow | Self::SlidingWindow { .. } => None,
+        }
+    }
+}
+
+/// What has an allowance of its own. Nothing set means the total.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Per {
+    pub source: bool,
+    pub subnet: bool,
+    pub destination: bool,
+    pub port: bool,
+}
+
+impl Per {
+    pub fn is_total(self) -> bool {
+        self == Self::default()
+    }
+
+    pub fn names(self) -> Vec<&'static str> {
+        let parts = [
+            ("source", self.source),
+            ("subnet", self.subnet),
+            ("destination", self.destination),
+            ("port", self.port),
+            ("total", self.is_total()),
+        ];
+        parts.into_iter().filter_map(|(name, on)| on.then_some(name)).collect()
+    }
+
+    fn read(section: &Section) -> Result<Self, Problem> {
+        let names = ["source", "subnet", "destination", "port", "total"].map(|name| (name, name));
+        let parts = section.words("per", keyword(&names))?;
+        let has = |name| parts.contains(&name);
+        if has("total") && parts.iter().any(|&part| part != "total") {
+            return Err(section.problem("per", "`total` is one allowance for everything, so it stands alone"));
+        }
+        if has("source") && has("subnet") {
+            return Err(section.problem("per", "choose `source` or `subnet`; to limit both, write two rules"));
+        }
+        let source = has("source") || parts.is_empty();
+        Ok(Self { source, subnet: has("subnet"), destination: has("destination"), port: has("port") })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Shed {
+    Fair,
+    Random,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Warmup {
+    pub length: Duration,
+    pub cold_factor: f64,
+}
+
+/// The prefix lengths of one host: a whole IPv4 address, and the /64 in which an IPv6 host may pick any.
+pub const HOST_PREFIXES: [u8; 2] = [32, 64];
+const SUBNET_PREFIXES: [u8; 2] = [24, 48];
+
+impl Limit {
+    pub(super) fn read(section: &Section) -> Result<Self, Problem> {
+        let rate = section.require("rate", "\"1000/s\"", Rate::parse)?;
+        let per = Per::read(section)?;
+        let defaults = if per.subnet { SUBNET_PREFIXES } else { HOST_PREFIXES };
+        let prefix = |key, bits, default| {
+            let length = section.get(key, |text| units::count(0..=bits)(text.trim_start_matches('/')))?;
+            Ok::<_, Problem>(length.map_or(default, |length| length as u8))
+        };
+        let connections = section.get("count", keyword(&[("packets", false), ("connections", true)]))? == Some(true);
+        if connections && rate.unit == Unit::Bytes {
+            return Err(section.problem("count", "connections cannot be counted in bytes; give a rate like 100/s"));
+        }
+        let shed = section.get("shed", keyword(&[("fair", Shed::Fair), ("random", Shed::Random)]))?;
+        Ok(Self {
+            rate,
+            algorithm: algorithm(section, rate)?,
+            per,
+            prefixes: [prefix("ipv4_prefix", 32, defaults[0])?, prefix("ipv6_prefix", 128, defaults[1])?],
+            connections,
+            shed: (!per.source).then(|| shed.unwrap_or(Shed::Fair)),
+            warmup: warmup(section, rate)?,
+            fine_clock: section.get("clock", keyword(&[("auto", false), ("fine", true)]))? == Some(true),
+        })
+    }
+}
+
+/// For people, like `100/s per source, burst 20`. Defaults go unsaid.
+impl fmt::Display for Limit {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let what = if self.connections { " connections" } else { "" };
+        let per = if self.per.is_total() { "in total".into() } else { format!("per {}", self.per.names().join("+")) };
+        write!(formatter, "{}{what} {per}", self.rate)?;
+        match self.algorithm {
+            Algorithm::TokenBucket { burst } if burst == self.rate.count => Ok(()),
+            Algorithm::TokenBucket { burst } => write!(formatter, ", burst {burst}"),
+            other => write!(formatter, ", {}", other.name()),
+        }
+    }
+}
+
+fn algorithm(section: &Section, rate: Rate) -> Result<Algorithm, Problem> {
+    let bytes = rate.unit == Unit::Bytes;
+    let burst = section.get("burst", |text| match Quantity::parse(text)? {
+        Quantity { unit: Some(unit), .. } if unit != rate.unit => {
+            Err(format!("the rate counts {}, so the burst must too", if bytes { "bytes" } else { "packets" }))
+        }
+        quantity => quantity.whole(1..=Rate::MAX_COUNT),
+    })?;
+    let cells = section.get("cells", units::count(1..=MAX_CELLS.into()))?;
+    let algorithm = match section.get("algorithm", keyword(&ALGORITHMS))?.unwrap_or(ALGORITHMS[0].1) {
+        Algorithm::TokenBucket { .. } => Algorithm::TokenBucket { burst: burst.unwrap_or(rate.count) },
+        Algorithm::LeakyBucket { .. } => {
+            Algorithm::LeakyBucket { burst: burst.unwrap_or(if bytes { FULL_PACKET } else { 1 }) }
+        }
+        Algorithm::FixedWindow => Algorithm::FixedWindow,
+        Algorithm::SlidingWindow { .. } => Algorithm::SlidingWindow { cells: cells.unwrap_or(10) as u32 },
+    };
+
+    let name = algorithm.name();
+    if burst.is_some() && algorithm.burst().is_none() {
+        return Err(section.problem("burst", format!("a {name} has none, as it admits its whole count at once")));
+    }
+    if cells.is_some() && !matches!(algorithm, Algorithm::SlidingWindow { .. }) {
+        return Err(section.problem("cells", format!("a {name} has none; set algorithm to sliding-window")));
+    }
+    let (most, key) = (algorithm.burst().unwrap_or(rate.count), if burst.is_some() { "burst" } else { "rate" });
+    if bytes && most < FULL_PACKET {
+        let fix = if algorithm.burst().is_some() { "give a burst of at least that" } else { "use a longer period" };
+        let why = format!("{most} bytes at a time could never admit a full-size packet of {FULL_PACKET}; {fix}");
+        return Err(section.problem(key, why));
+    }
+    if algorithm.burst().is_none() && most > MAX_LIMIT {
+        let why = format!("a window counts up to {}; use a shorter period or a bucket", grouped(MAX_LIMIT));
+        return Err(section.problem(key, why));
+    }
+    if rate.nanos_for(most) > (366 * DAY).as_nanos() as f64 {
+        return Err(section.problem(key, "at this rate the bucket would take more than a year to fill"));
+    }
+    Ok(algorithm)
+}
+
+fn warmup(section: &Section, rate: Rate) -> Result<Option<Warmup>, Problem> {
+    let cold_factor = section.get("cold_factor", |text| {
+        let factor = text.parse().ok().filter(|factor| (1.0..=100.0).contains(factor));
+        factor.ok_or_else(|| "expected a number from 1 to 100".to_owned())
+    })?;
+    let Some(length) = section.get("warmup", units::duration(Duration::from_millis(10)..=DAY))? else {
+        return cold_factor.map_or(Ok(None), |_| Err(section.problem("cold_factor", "it needs a `warmup`")));
+    };
+    let packet = if rate.unit == Unit::Bytes { FULL_PACKET } else { 1 };
+    if rate.nanos_for(packet) > DAY.as_nanos() as f64 {
+        return Err(section.problem("warmup", "a rate below one packet a day cannot warm up"));
+    }
+    Ok(Some(Warmup { length, cold_factor: cold_factor.unwrap_or(3.0) }))
+}

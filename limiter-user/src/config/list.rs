@@ -1,0 +1,239 @@
+//! Lists of addresses, as feeds publish them and as tools and spreadsheets save them.
+//!
+//! A line holds one address, prefix or range, and perhaps a remark. It may instead be a JSON object or a line of
+//! `ipset save`. Under a header that names an address column, the rest of the file is a table.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+
+use super::AddressRange;
+use crate::{
+    files,
+    text::{grouped, printable, quoted},
+};
+
+/// The most entries in all lists together.
+pub const MAX_ENTRIES: usize = 16_000_000;
+pub const MAX_BYTES: u64 = 1 << 30;
+const MAX_REMARK: usize = 200;
+/// How many lines of title may stand above a header.
+const MAX_TITLE: usize = 10;
+
+const ADDRESS_NAMES: [&str; 16] = [
+    "address",
+    "addresses",
+    "addr",
+    "ip",
+    "ips",
+    "ipaddress",
+    "ipaddr",
+    "ipprefix",
+    "ipv6prefix",
+    "iprange",
+    "cidr",
+    "network",
+    "prefix",
+    "range",
+    "subnet",
+    "host",
+];
+const REMARK_NAMES: [&str; 7] = ["reason", "comment", "description", "note", "notes", "remark", "sblid"];
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    range: AddressRange,
+    line: u32,
+    /// Where its remark ends in the list's text of remarks.
+    remark_end: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct List {
+    pub path: PathBuf,
+    entries: Vec<Entry>,
+    remarks: String,
+}
+
+/// What is wrong, and on which line.
+type Fault = (usize, String);
+
+impl List {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(path, &files::read(path, MAX_BYTES)?)
+    }
+
+    pub fn parse(path: &Path, text: &str) -> Result<Self> {
+        let mut list = Self { path: path.into(), ..Self::default() };
+        list.fill(text).map_err(|(line, why)| anyhow!("{}: line {line}: {why}", path.display()))?;
+        list.entries.shrink_to_fit();
+        Ok(list)
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn ranges(&self) -> impl Iterator<Item = AddressRange> {
+        self.entries.iter().map(|entry| entry.range)
+    }
+
+    /// Each range with its line and its remark, which may be empty.
+    pub fn entries(&self) -> impl Iterator<Item = (AddressRange, u32, &str)> {
+        let starts = std::iter::once(0).chain(self.entries.iter().map(|entry| entry.remark_end as usize));
+        self.entries
+            .iter()
+            .zip(starts)
+            .map(|(entry, start)| (entry.range, entry.line, &self.remarks[start..entry.remark_end as usize]))
+    }
+
+    fn add(&mut self, line: usize, address: &str, remark: &str) -> Result<(), String> {
+        let range = address.parse()?;
+        if self.entries.len() == MAX_ENTRIES {
+            return Err(format!("lists can hold {} entries", grouped(MAX_ENTRIES as u64)));
+        }
+        if !remark.is_empty() {
+            self.remarks += &printable(&remark[..remark.floor_char_boundary(MAX_REMARK)]).replace('\n', " ");
+        }
+        self.entries.push(Entry { range, line: line as u32, remark_end: self.remarks.len() as u32 });
+        Ok(())
+    }
+
+    fn fill(&mut self, text: &str) -> Result<(), Fault> {
+        // Lines that are no entry are a title if a header follows them, and faults if not.
+        let mut title: Vec<Fault> = Vec::new();
+        let mut offset = 0;
+        let end = if text.contains('\n') { '\n' } else { '\r' };
+        for (number, raw) in (1..).zip(text.split_inclusive(end)) {
+            offset += raw.len();
+            // Files that were joined keep their byte order marks.
+            let line = raw.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+            let Err(why) = self.line(number, line) else {
+                if self.is_empty() || title.is_empty() { continue } else { break }
+            };
+            if let Some(header) = Header::of(line).filter(|_| self.is_empty()) {
+                return self.table(&header, &text[offset..], number);
+            }
+            title.push((number, why));
+            if !self.is_empty() || title.len() > MAX_TITLE {
+                break;
+            }
+        }
+        title.into_iter().next().map_or(Ok(()), Err)
+    }
+
+    fn line(&mut self, number: usize, line: &str) -> Result<(), String> {
+        if is_comment(line) {
+            return Ok(());
+        }
+        if line.starts_with('{') {
+            return self.json(number, line);
+        }
+        let line = match line.split_once(char::is_whitespace) {
+            Some(("create" | "flush", _)) => return Ok(()),
+            Some(("add", _)) if line.ends_with(" nomatch") => {
+                return Err("`nomatch` takes an address out of a set; put it under `allow` instead".into());
+            }
+            Some(("add", rest)) => {
+                rest.trim_start().split_once(char::is_whitespace).map_or(rest, |(_set, entry)| entry)
+            }
+            _ => line,
+        };
+        let (address, remark) = split(line);
+        let second = split(remark).0;
+        if second.contains(['.', ':']) && second.parse::<AddressRange>().is_ok() && !line.contains('#') {
+            return Err(format!(
+                "two addresses could be two entries or a range; write {address}-{second}, or one to a line"
+            ));
+        }
+        self.add(number, address, remark.strip_prefix("comment ").unwrap_or(remark).trim_matches('"'))
+    }
+
+    fn json(&mut self, number: usize, line: &str) -> Result<(), String> {
+        let object: serde_json::Map<_, _> =
+            serde_json::from_str(line).map_err(|_| format!("{} is not a JSON object", quoted(line)))?;
+        let field = |names: &[&str]| {
+            object.iter().filter(|(key, _)| is_named(key, names)).find_map(|(_, value)| value.as_str())
+        };
+        match field(&ADDRESS_NAMES) {
+            Some(address) => self.add(number, address, field(&REMARK_NAMES).unwrap_or("")),
+            None if object.get("type").is_some_and(|kind| kind == "metadata") => Ok(()),
+            None => Err("the object has no `cidr`, `ip` or `address`".into()),
+        }
+    }
+
+    /// `text` follows line `above`.
+    fn table(&mut self, header: &Header, text: &str, above: usize) -> Result<(), Fault> {
+        let mut reader = table_reader(header.delimiter, text);
+        let mut record = csv::StringRecord::new();
+        let (mut number, mut counted) = (above + 1, 0);
+        while reader.read_record(&mut record).map_err(|error| (number, error.to_string()))? {
+            // The reader's own count is off where lines are blank or end in CRLF.
+            let start = record.position().map_or(counted, |position| position.byte() as usize);
+            let start = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
+            number += text[counted..start].matches('\n').count();
+            counted = start;
+            let address = record.get(header.address).unwrap_or("").trim();
+            if record.iter().all(|field| field.trim().is_empty())
+                || record[0].starts_with('#')
+                || is_named(address, &ADDRESS_NAMES)
+            {
+                continue;
+            }
+            let remark = header.remark.and_then(|column| record.get(column)).unwrap_or("");
+            self.add(number, address, remark.trim()).map_err(|why| (number, why))?;
+        }
+        Ok(())
+    }
+}
+
+/// Also an empty line, or a spreadsheet's empty row.
+fn is_comment(line: &str) -> bool {
+    line.starts_with(['#', ';'])
+        || line.starts_with("//")
+        || line.chars().all(|c| c.is_whitespace() || ",\"".contains(c))
+}
+
+/// The address at the start of a line, and what follows it.
+fn split(line: &str) -> (&str, &str) {
+    let ends = |c: char| c.is_whitespace() || ",;#|\"".contains(c);
+    let line = line.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
+    let token = |from: usize| line[from..].find(ends).map_or(line.len(), |length| from + length);
+    let mut end = token(0);
+    // A range or a prefix may have spaces in it, and a remark may start with a dash.
+    let joiner = |c: char| c.is_whitespace() || "-–/".contains(c);
+    let next = line.len() - line[end..].trim_start_matches(joiner).len();
+    if line[..next].contains(['-', '–', '/']) && next > end && line[..token(next)].parse::<AddressRange>().is_ok() {
+        end = token(next);
+    }
+    (&line[..end], line[end..].trim_start_matches(|c| ends(c) || joiner(c)))
+}
+
+fn is_named(field: &str, names: &[&str]) -> bool {
+    let letters = || field.bytes().filter(u8::is_ascii_alphanumeric).map(|byte| byte.to_ascii_lowercase());
+    names.iter().any(|name| letters().eq(name.bytes()))
+}
+
+fn table_reader(delimiter: u8, text: &str) -> csv::Reader<&[u8]> {
+    csv::ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text.as_bytes())
+}
+
+struct Header {
+    delimiter: u8,
+    address: usize,
+    remark: Option<usize>,
+}
+
+impl Header {
+    fn of(line: &str) -> Option<Self> {
+        b",;\t|".iter().find_map(|&delimiter| {
+            let names = table_reader(delimiter, line).into_records().next()?.ok()?;
+            let column = |known| names.iter().position(|name| is_named(name, known));
+            Some(Self { delimiter, address: column(&ADDRESS_NAMES)?, remark: column(&REMARK_NAMES) })
+        })
+    }
+}

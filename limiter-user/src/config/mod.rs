@@ -1,0 +1,110 @@
+//! Text to a validated policy. Nothing here knows of maps or programs.
+
+mod addresses;
+pub mod edit;
+mod limit;
+pub mod list;
+mod problem;
+mod rule;
+mod scope;
+pub mod section;
+mod traffic;
+pub mod units;
+
+use std::{collections::HashSet, path::PathBuf};
+
+use limiter_ebpf::{classify::Step, counters::RuleId, settings::MAX_INTERFACES};
+use toml_edit::Document;
+
+use self::section::{Section, label};
+pub use self::{
+    addresses::AddressRange,
+    limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, Shed, Warmup},
+    problem::Problem,
+    rule::{Action, BanTerms, Rule},
+    scope::Scope,
+    traffic::{Protocol, Traffic},
+};
+use crate::text::quoted;
+
+pub const DEFAULT_FILE: &str = "/etc/limiter/limiter.toml";
+pub const MAX_FILE_BYTES: u64 = 16 << 20;
+const FORMAT_VERSION: u64 = 1;
+const DEFAULT_MEMORY: u64 = 64 << 20;
+
+const KEYS: [&str; 9] =
+    ["version", "interfaces", "memory", "allow", "block", "allow_files", "block_files", "management", "rule"];
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub interfaces: Vec<String>,
+    /// The most bytes that the rules' tables take together.
+    pub memory: u64,
+    pub allow: Vec<AddressRange>,
+    pub block: Vec<AddressRange>,
+    /// As written: relative to the configuration file.
+    pub allow_files: Vec<PathBuf>,
+    pub block_files: Vec<PathBuf>,
+    /// What bans spare.
+    pub management: Vec<Traffic>,
+    pub rules: Vec<Rule>,
+}
+
+impl Config {
+    pub fn parse(text: &str) -> Result<Self, Problem> {
+        let document = Document::parse(text)?;
+        let file = Section::new(document.as_table(), None, "file", &KEYS)?;
+        if file.get("version", units::count(1..=u32::MAX.into()))?.is_some_and(|version| version > FORMAT_VERSION) {
+            return Err(file.problem("version", format!("this limiter reads version {FORMAT_VERSION}; upgrade it")));
+        }
+        let path = |text: &str| label(4096)(text).map(PathBuf::from);
+        Ok(Self {
+            interfaces: interfaces(&file)?,
+            memory: file.get("memory", units::size(1_000_000..=4 << 30))?.unwrap_or(DEFAULT_MEMORY),
+            allow: file.words("allow", str::parse)?,
+            block: file.words("block", str::parse)?,
+            allow_files: file.each("allow_files", path)?,
+            block_files: file.each("block_files", path)?,
+            management: management(&file)?,
+            rules: rules(&file)?,
+        })
+    }
+}
+
+fn interfaces(file: &Section) -> Result<Vec<String>, Problem> {
+    let mut names = file.words("interfaces", label(15))?;
+    let mut seen = HashSet::new();
+    names.retain(|name| seen.insert(name.clone()));
+    if names.len() > MAX_INTERFACES {
+        return Err(file.problem("interfaces", format!("one instance takes up to {MAX_INTERFACES}")));
+    }
+    Ok(names)
+}
+
+fn management(file: &Section) -> Result<Vec<Traffic>, Problem> {
+    if !file.has("management") {
+        return Ok(vec![Traffic { protocol: Protocol::Tcp, ports: Some(22..=22) }]);
+    }
+    let ranges = Traffic::list(file, "management")?;
+    if ranges.len() > Step::MANAGEMENT_RANGES {
+        return Err(file.problem("management", format!("up to {} ports or ranges fit", Step::MANAGEMENT_RANGES)));
+    }
+    Ok(ranges)
+}
+
+fn rules(file: &Section) -> Result<Vec<Rule>, Problem> {
+    let sections = file.sections("rule", "rule", &rule::KEYS)?;
+    if let Some(extra) = sections.get(RuleId::COUNT as usize) {
+        let why = format!("there are {} rules, and the limit is {}", sections.len(), RuleId::COUNT);
+        return Err(Problem::new(extra.span(), why + "; with `per`, one rule can serve many ports or destinations"));
+    }
+    let mut names = HashSet::new();
+    let read = |section: &Section| {
+        let rule = Rule::read(section)?;
+        if !names.insert(rule.name.clone()) {
+            return Err(section.problem("name", format!("another rule is already named {}", quoted(&rule.name))));
+        }
+        Ok(rule)
+    };
+    sections.iter().map(read).collect()
+}

@@ -1,0 +1,51 @@
+//! What is wrong with a configuration, and where.
+
+use std::{fmt, ops::Range};
+
+use crate::text::printable;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub message: String,
+    /// The bytes of the text that it concerns.
+    pub span: Option<Range<usize>>,
+}
+
+impl Problem {
+    pub fn new(span: Option<Range<usize>>, message: impl Into<String>) -> Self {
+        Self { message: message.into(), span }
+    }
+
+    /// The message under the file's name, line and column, with the line itself.
+    pub fn in_file(&self, name: impl fmt::Display, text: &str) -> anyhow::Error {
+        const CONTEXT: usize = 60;
+        let Some(span) = &self.span else { return anyhow::anyhow!("{name}: {self}") };
+        let (before, after) = text.split_at(text.floor_char_boundary(span.start));
+        let number = before.matches('\n').count() + 1;
+        let head: Vec<char> = before.rsplit('\n').next().unwrap_or("").chars().collect();
+        let tail: String = after.lines().next().unwrap_or("").chars().take(CONTEXT).collect();
+        let shown = &head[head.len().saturating_sub(CONTEXT)..];
+        let marks = tail.char_indices().take_while(|&(index, _)| index < span.len()).count().max(1);
+        anyhow::anyhow!(
+            "{name}: line {number}, column {}: {self}\n  | {}\n  | {}{}",
+            head.len() + 1,
+            printable(&(String::from_iter(shown) + &tail)),
+            " ".repeat(shown.len()),
+            "^".repeat(marks),
+        )
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.message.fmt(formatter)
+    }
+}
+
+impl std::error::Error for Problem {}
+
+impl From<toml_edit::TomlError> for Problem {
+    fn from(error: toml_edit::TomlError) -> Self {
+        Self::new(error.span(), error.message().trim_end().replace('\n', "; "))
+    }
+}

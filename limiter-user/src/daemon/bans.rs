@@ -1,0 +1,157 @@
+//! Turns the kernel's reports of offenders into bans.
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::Result;
+use limiter_ebpf::{
+    address::{Prefix, Secret},
+    bans::{Ban, BanIndex, MAX_BANS},
+    clock::Nanos,
+};
+
+use super::{Daemon, ledger::Calendar};
+use crate::{
+    compile::{self, Layout},
+    config::{Action, AddressRange, BanTerms, Config},
+    guard::bans::{Bans, Record, Sentence},
+    kernel::Kernel,
+    text::{grouped, quoted, seconds},
+};
+
+/// The most reports that are heard, and bans that are ended, in one turn of the daemon's loop.
+const BATCH: usize = 2048;
+/// The most bans that are logged by name in a second. The rest are counted.
+const LOGGED_A_SECOND: u64 = 20;
+
+/// What a rule does with its offenders.
+struct Statute {
+    name: Arc<str>,
+    terms: BanTerms,
+    prefixes: [u8; 2],
+    observes: bool,
+}
+
+pub struct Court {
+    pub secret: Secret,
+    /// By rule number.
+    statutes: HashMap<u32, Statute>,
+    /// The management ranges that each rule names, and that its bans therefore cover. None before the first policy.
+    management: Option<HashMap<Arc<str>, u16>>,
+    /// Those whom rules that only observe would have banned.
+    pub dry_run: Bans,
+    pub refused: u64,
+    /// Sentences passed in this second, and `refused` when it began.
+    passed: u64,
+    refused_before: u64,
+}
+
+impl Court {
+    pub fn new() -> Self {
+        let secret = Secret::new(compile::secret());
+        Self {
+            secret,
+            statutes: HashMap::new(),
+            management: None,
+            dry_run: Bans::default(),
+            refused: 0,
+            passed: 0,
+            refused_before: 0,
+        }
+    }
+
+    pub fn is_unseated(&self) -> bool {
+        self.management.is_none()
+    }
+
+    /// Takes up a configuration, and writes the bans in force again if it changes what they cover.
+    pub fn seat(&mut self, config: &Config, layout: &Layout, bans: &Bans, kernel: &mut Kernel) -> Result<()> {
+        let mut management = HashMap::new();
+        self.statutes.clear();
+        for (rule, terms) in config.rules.iter().filter_map(|rule| Some((rule, rule.ban?))) {
+            let name: Arc<str> = rule.name.as_str().into();
+            let named = (1..)
+                .zip(&config.management)
+                .filter(|(_, range)| rule.scope.traffic.iter().any(|own| own.shares_a_port(range)));
+            let covered = named.map(|(number, _)| 1u16 << number).sum();
+            management.extend((covered != 0).then(|| (name.clone(), covered)));
+            let statute =
+                Statute { name, terms, prefixes: rule.limit.prefixes, observes: rule.action == Action::Observe };
+            self.statutes.extend(layout.rules.get(&rule.name).map(|place| (place.id, statute)));
+        }
+        if self.management.replace(management) != self.management {
+            let now = kernel.now().coarse;
+            for (range, record) in bans.records().filter(|(_, record)| record.until > now) {
+                self.write(kernel, range, Some(record))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts or ends a ban in the kernel.
+    pub fn write(&self, kernel: &mut Kernel, range: AddressRange, record: Option<&Record>) -> Result<()> {
+        let key = BanIndex::key(&self.secret, &Prefix::new(range.family, range.length().unwrap_or(0)), range.first);
+        let covered = |record: &Record| self.management.as_ref()?.get(&record.rule).copied();
+        kernel.bans()?.set(key, record.map(|record| Ban::new(record.until, covered(record).unwrap_or(0))))
+    }
+
+    /// Once a second: frees the room of bans that the kernel has stopped enforcing, and sums up the log.
+    pub fn tend(&mut self, bans: &mut Bans, kernel: &mut Kernel, now: Nanos) -> Result<()> {
+        let unlogged = std::mem::take(&mut self.passed).saturating_sub(LOGGED_A_SECOND);
+        if unlogged > 0 {
+            log::info!("and {} more bans in that second", grouped(unlogged));
+        }
+        let refused = self.refused - std::mem::replace(&mut self.refused_before, self.refused);
+        if refused > 0 {
+            log::warn!(
+                "no room to ban {} offenders, with up to {} bans in force; their limits still hold",
+                grouped(refused),
+                grouped(MAX_BANS.into())
+            );
+        }
+        while self.dry_run.release(now).is_some() {}
+        std::iter::from_fn(|| bans.release(now)).take(16 * BATCH).try_for_each(|range| self.write(kernel, range, None))
+    }
+}
+
+impl Daemon {
+    /// Hears a batch of reports, and says whether more may be waiting.
+    pub(super) fn hear_offences(&mut self) -> Result<bool> {
+        let calendar = Calendar::new(self.now());
+        let offences: Vec<_> = std::iter::from_fn(|| self.kernel.next_offence()).take(BATCH).collect();
+        let court = &mut self.court;
+        let mut changes = Vec::new();
+        let is_protected = |address| self.protected.as_ref().is_some_and(|protected| protected.contains(address));
+        for offence in offences.iter().filter(|offence| !is_protected(offence.source.ip(offence.family))) {
+            let Some(statute) = court.statutes.get(&offence.rule.0) else { continue };
+            let range = AddressRange::prefix(offence.family, offence.source, statute.prefixes[offence.family.index()]);
+            let bans = if statute.observes { &mut court.dry_run } else { &mut self.ledger.bans };
+            let record = match bans.sentence(range, &statute.name, &statute.terms, calendar.now) {
+                Sentence::Banned(record) => record,
+                refusal => {
+                    court.refused += u64::from(refusal == Sentence::NoRoom && !statute.observes);
+                    continue;
+                }
+            };
+            if !statute.observes {
+                if court.write(&mut self.kernel, range, Some(&record)).is_err() {
+                    self.ledger.bans.pardon(&range);
+                    court.refused += 1;
+                    continue;
+                }
+                changes.push(calendar.ban(range, &record));
+            }
+            court.passed += 1;
+            if court.passed <= LOGGED_A_SECOND {
+                let verb = if statute.observes { "would ban" } else { "banned" };
+                let (length, rule, after) =
+                    (seconds(record.length), quoted(&statute.name), grouped(statute.terms.after));
+                log::info!("{verb} {range} for {length}: rule {rule} refused {after} of its packets");
+            }
+        }
+        // The bans are in force whether or not the disk takes them.
+        if !changes.is_empty() {
+            self.ledger.store.append(&changes)?;
+        }
+        Ok(offences.len() == BATCH)
+    }
+}

@@ -1,0 +1,78 @@
+//! The control socket. Each connection has a task of its own, so a client that stalls holds up nobody.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{UnixListener, UnixStream},
+    sync::{Semaphore, mpsc},
+    time::timeout,
+};
+
+use crate::protocol::{MAX_REQUEST_BYTES, Request, Response};
+
+const MAX_CLIENTS: usize = 256;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A request, and the connection that waits for its answer.
+pub struct Call {
+    pub request: Request,
+    pub caller: Caller,
+}
+
+pub struct Caller(UnixStream);
+
+impl Caller {
+    /// The future that sends the answer.
+    pub fn answer<T: Serialize>(mut self, result: Result<T>) -> impl Future<Output = ()> + use<T> {
+        let response = result.map_or_else(|error| Response::Error(format!("{error:#}")), Response::Ok);
+        let mut line = serde_json::to_vec(&response).expect("plain data");
+        line.push(b'\n');
+        async move { _ = timeout(PATIENCE, self.0.write_all(&line)).await }
+    }
+}
+
+/// The caller holds the instance's lock, so any socket at `path` is a dead daemon's.
+pub fn listen(path: &Path) -> Result<mpsc::Receiver<Call>> {
+    _ = fs::remove_file(path);
+    let listener = UnixListener::bind(path).with_context(|| format!("cannot listen at {}", path.display()))?;
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    let (calls, receiver) = mpsc::channel(MAX_CLIENTS);
+    let places = Arc::new(Semaphore::new(MAX_CLIENTS));
+    tokio::spawn(async move {
+        while let Ok(place) = places.clone().acquire_owned().await {
+            let Ok((mut stream, _)) = listener.accept().await else {
+                // Out of descriptors, most likely.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let calls = calls.clone();
+            tokio::spawn(async move {
+                match read(&mut stream).await {
+                    Ok(request) => _ = calls.send(Call { request, caller: Caller(stream) }).await,
+                    Err(error) => Caller(stream).answer::<()>(Err(error)).await,
+                }
+                drop(place);
+            });
+        }
+    });
+    Ok(receiver)
+}
+
+async fn read(stream: &mut UnixStream) -> Result<Request> {
+    // The socket's mode and folder say the same. This holds even if someone loosens those.
+    let user = stream.peer_cred()?.uid();
+    ensure!(user == 0 || user == rustix::process::geteuid().as_raw(), "permission denied\n  fix: run it with sudo");
+    let mut line = Vec::new();
+    let mut reader = BufReader::with_capacity(1 << 16, stream.take(MAX_REQUEST_BYTES));
+    timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await.context("the request did not arrive")??;
+    serde_json::from_slice(&line).context("the daemon does not understand the request; after an upgrade, restart it")
+}

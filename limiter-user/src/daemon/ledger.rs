@@ -1,0 +1,148 @@
+//! The blocks, allows and bans that outlive the daemon, kept in step with their store.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Result, bail};
+use limiter_ebpf::clock::Nanos;
+
+use crate::{
+    compile::lists::FOR_EVER,
+    config::AddressRange,
+    guard::{
+        bans::{Bans, Record},
+        entries::{Entries, Kind, Terms},
+        sources::Sources,
+    },
+    store::{Change, Store, WallTime},
+};
+
+/// The wall clock and the kernel's coarse clock at one moment. Deadlines run on the second, which nobody can set.
+#[derive(Clone, Copy, Debug)]
+pub struct Calendar {
+    wall: WallTime,
+    pub now: Nanos,
+}
+
+impl Calendar {
+    pub fn new(now: Nanos) -> Self {
+        let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self { wall: WallTime(wall.as_millis() as u64), now }
+    }
+
+    pub fn wall(self, time: Nanos) -> WallTime {
+        WallTime(self.wall.0.saturating_add_signed((time.0 as i64 - self.now.0 as i64) / Nanos::MILLISECOND as i64))
+    }
+
+    fn coarse(self, time: WallTime) -> Nanos {
+        // Half a century either way is as good as any longer time, and cannot overflow.
+        let ahead = (i128::from(time.0) - i128::from(self.wall.0)).clamp(-1 << 41, 1 << 41) as i64;
+        Nanos(self.now.0.saturating_add_signed(ahead * Nanos::MILLISECOND as i64))
+    }
+
+    pub fn addition(self, kind: Kind, ranges: Vec<AddressRange>, terms: &Terms) -> Change {
+        let until = (terms.until != FOR_EVER).then(|| self.wall(terms.until));
+        Change::Add { kind, ranges, until, reason: terms.reason.clone(), forced: terms.forced }
+    }
+
+    pub fn ban(self, range: AddressRange, record: &Record) -> Change {
+        let (until, forgotten) = (self.wall(record.until), self.wall(record.forgotten));
+        Change::Ban {
+            range,
+            rule: record.rule.to_string(),
+            length_ms: record.length.as_millis() as u64,
+            until,
+            forgotten,
+        }
+    }
+}
+
+pub struct Ledger {
+    pub entries: Entries,
+    pub bans: Bans,
+    /// The list files that had entries when they were last in force.
+    filled_lists: Vec<PathBuf>,
+    pub store: Store,
+    /// How the clocks stood when the stored times were worked out.
+    calendar: Calendar,
+}
+
+impl Ledger {
+    pub fn open(folder: &Path, now: Nanos) -> Result<Self> {
+        let calendar = Calendar::new(now);
+        let (mut entries, mut bans, mut filled_lists) = (Entries::default(), Bans::default(), Vec::new());
+        let store = Store::open(folder, |change| match change {
+            Change::Add { kind, ranges, until, reason, forced } => {
+                let until = until.map_or(FOR_EVER, |until| calendar.coarse(until));
+                entries.restore(kind, &ranges, Some(Terms { until, reason, forced }));
+            }
+            Change::Remove { kind, ranges, pardons } => {
+                entries.restore(kind, &ranges, None);
+                pardons.iter().for_each(|range| bans.pardon(range));
+            }
+            Change::Ban { range, rule, length_ms, until, forgotten } => {
+                let (until, forgotten) = (calendar.coarse(until), calendar.coarse(forgotten));
+                bans.restore(
+                    range,
+                    Record { rule: rule.into(), length: Duration::from_millis(length_ms), until, forgotten },
+                );
+            }
+            Change::Lists(paths) => filled_lists = paths,
+        })?;
+        entries.sweep(now);
+        entries.regroup();
+        while bans.release(now).is_some() {}
+        Ok(Self { entries, bans, filled_lists, store, calendar })
+    }
+
+    /// Refuses a list that has lost all its entries.
+    pub fn check_lists(&self, sources: &Sources) -> Result<()> {
+        let emptied = sources.files.iter().find(|(_, list)| list.is_empty() && self.filled_lists.contains(&list.path));
+        if let Some((kind, list)) = emptied {
+            bail!(
+                "{} had entries and now has none, which looks like a failed download\n  \
+                 fix: fetch it again\n   or: take it out of {}_files",
+                list.path.display(),
+                kind.name()
+            );
+        }
+        Ok(())
+    }
+
+    /// Remembers which lists have entries.
+    pub fn note_lists(&mut self, sources: &Sources) -> Result<()> {
+        let filled =
+            sources.files.iter().map(|(_, list)| list).filter(|list| !list.is_empty() && list.path.to_str().is_some());
+        let filled: Vec<_> = filled.map(|list| list.path.clone()).collect();
+        if filled == self.filled_lists {
+            return Ok(());
+        }
+        self.filled_lists.clone_from(&filled);
+        self.store.commit(&[Change::Lists(filled)])
+    }
+
+    /// Syncs new bans, and rewrites the store if it is mostly out of date or the wall clock has been set.
+    pub fn tend(&mut self, now: Nanos) -> Result<()> {
+        let calendar = Calendar::new(now);
+        let jumped = self.calendar.wall(now).0.abs_diff(calendar.wall.0) > 2000;
+        if jumped {
+            self.calendar = calendar;
+        }
+        if self.store.is_empty() || !jumped && !self.store.is_bloated() {
+            return self.store.sync();
+        }
+        self.entries.sweep(now);
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for kind in Kind::BOTH {
+            self.entries
+                .iter(kind, now)
+                .for_each(|(range, terms)| groups.entry((kind, terms)).or_default().push(range));
+        }
+        let entries = groups.into_iter().map(|((kind, terms), ranges)| calendar.addition(kind, ranges, terms));
+        let bans = self.bans.records().map(|(range, record)| calendar.ban(range, record));
+        self.store.rewrite(entries.chain(bans).chain([Change::Lists(self.filled_lists.clone())]))
+    }
+}

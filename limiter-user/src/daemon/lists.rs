@@ -1,0 +1,173 @@
+//! `block`, `unblock`, `allow`, `disallow` and `list`.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use limiter_ebpf::clock::Nanos;
+
+use super::{Daemon, Next, ledger::Calendar};
+use crate::{
+    compile::lists::FOR_EVER,
+    config::{AddressRange, list::MAX_ENTRIES, section::label, units::LONGEST},
+    guard::entries::{Kind, Terms},
+    host::protected::{Protected, Role},
+    protocol::{Addition, Done, Row},
+    store::Change,
+    text::{grouped, seconds},
+};
+
+/// A file with more entries than this is one row of `list`, unless all are asked for.
+const LISTED_IN_FULL: usize = 1000;
+/// After removing up to this many entries, each is checked for others that still cover it.
+const CHECKED: usize = 10;
+
+fn describe(ranges: &[AddressRange]) -> String {
+    match ranges {
+        [range] => range.to_string(),
+        _ => format!("{} entries", grouped(ranges.len() as u64)),
+    }
+}
+
+impl Daemon {
+    pub(super) fn add(&mut self, addition: Addition) -> Result<Done> {
+        let Addition { kind, mut ranges, lasting, reason, force, ssh_clients } = addition;
+        ranges.sort_unstable();
+        ranges.dedup();
+        let held = Kind::BOTH.map(|kind| self.sources.len(kind) + self.ledger.entries.len(kind)).iter().sum::<usize>();
+        ensure!(held + ranges.len() <= MAX_ENTRIES, "the lists can hold {} entries", grouped(MAX_ENTRIES as u64));
+        let reason = reason.filter(|reason| !reason.is_empty());
+        let reason = reason.map(|reason| label(200)(&reason)).transpose().map_err(|why| anyhow!("--reason: {why}"))?;
+        if kind == Kind::Block && !force {
+            let ssh = ssh_clients.into_iter().map(|address| (address, Role::SshClient)).collect();
+            for protected in [ssh, Protected::discover()?] {
+                if let Some((range, (address, role))) =
+                    ranges.iter().find_map(|range| Some((range, protected.within(range).next()?)))
+                {
+                    bail!(
+                        "to block {range} would cut off {role}, {address}\n  fix: leave that address out\n   or: add --force"
+                    );
+                }
+            }
+        }
+
+        let calendar = Calendar::new(self.now());
+        let until = lasting.map_or(FOR_EVER, |lasting| calendar.now.after(lasting.min(LONGEST)));
+        let terms = Terms { until, reason, forced: force };
+        let verb = if kind == Kind::Block { "blocked" } else { "allowed" };
+        let time = lasting.map(|lasting| format!(" for {}", seconds(lasting))).unwrap_or_default();
+        let mut done = Done::new(format!("{verb} {}{time}", describe(&ranges)));
+        if let (Kind::Block, [range]) = (kind, ranges.as_slice()) {
+            let allowed = self.covering(Kind::Allow, |allow| allow.overlaps(range));
+            done.warnings
+                .extend(allowed.map(|(allow, origin)| format!("{allow} is allowed by {origin}, and that wins")));
+        }
+        self.change_entries(kind, &ranges, Some(terms.clone()), calendar.addition(kind, ranges.clone(), &terms))?;
+        Ok(done)
+    }
+
+    pub(super) fn remove(&mut self, kind: Kind, mut ranges: Vec<AddressRange>) -> Result<Done> {
+        let now = self.now();
+        let asked: Vec<_> = ranges.iter().copied().take(CHECKED).collect();
+        let (mut pardons, mut lifted) = (Vec::new(), Vec::new());
+        for (range, record) in
+            ranges.iter().filter(|_| kind == Kind::Block).flat_map(|&range| self.ledger.bans.overlapping(range))
+        {
+            pardons.push(range);
+            lifted.extend((record.until > now).then_some(range));
+        }
+        ranges.retain(|range| self.ledger.entries.get(kind, range, now).is_some());
+        let change = Change::Remove { kind, ranges: ranges.clone(), pardons: pardons.clone() };
+        if !ranges.is_empty() {
+            self.change_entries(kind, &ranges, None, change)?;
+        } else if !pardons.is_empty() {
+            self.ledger.store.commit(&[change])?;
+        }
+        for range in pardons {
+            self.ledger.bans.pardon(&range);
+            self.court.write(&mut self.kernel, range, None)?;
+        }
+        ranges.append(&mut lifted);
+
+        let state = if kind == Kind::Block { "blocked" } else { "allowed" };
+        let remaining = asked.iter().filter_map(|range| {
+            let (entry, origin) = self.covering(kind, |entry| entry.contains(range))?;
+            Some(format!("{range} is still {state}, as part of {entry} from {origin}"))
+        });
+        let warnings: Vec<_> = remaining.collect();
+        let message = match (ranges.is_empty(), warnings.first()) {
+            (true, Some(why)) => bail!(
+                "{why}\n  fix: remove that entry{}",
+                if kind == Kind::Block { "\n   or: `allow` the address" } else { "" }
+            ),
+            (true, None) => format!("nothing to remove: no such {} is in force", kind.name()),
+            (false, _) => format!("no longer {state}: {}", describe(&ranges)),
+        };
+        Ok(Done { message, warnings })
+    }
+
+    fn change_entries(
+        &mut self,
+        kind: Kind,
+        ranges: &[AddressRange],
+        terms: Option<Terms>,
+        stored: Change,
+    ) -> Result<()> {
+        let change = self.ledger.entries.set(kind, ranges, terms);
+        let next = Next { new_bulk: change.alters_bulk, ..Next::default() };
+        self.enforce(next, |ledger| ledger.store.commit(&[stored])).inspect_err(|_| self.ledger.entries.undo(change))
+    }
+
+    /// The first entry of a kind that passes `test`, and where it came from.
+    fn covering(&self, kind: Kind, test: impl Fn(&AddressRange) -> bool + Copy) -> Option<(AddressRange, String)> {
+        let commands = self.ledger.entries.iter(kind, self.now()).filter(|(range, _)| test(range));
+        commands.map(|(range, _)| (range, "a command".to_owned())).chain(self.sources.find(kind, test)).next()
+    }
+
+    pub(super) fn list(&self, all: bool) -> Vec<Row> {
+        let calendar = Calendar::new(self.now());
+        let row = |kind: &str, range, origin: String, reason: Option<&str>, until: Nanos| {
+            let until = Some(until).filter(|&until| until != FOR_EVER);
+            let wall = |until| SystemTime::UNIX_EPOCH + Duration::from_millis(calendar.wall(until).0);
+            Row {
+                kind: kind.into(),
+                address: range,
+                entries: 1,
+                origin,
+                reason: reason.filter(|reason| !reason.is_empty()).map(Into::into),
+                expires_in: until.map(|until| until.since(calendar.now).as_secs_f64()),
+                expires_at: until.map(|until| humantime::format_rfc3339_seconds(wall(until)).to_string()),
+            }
+        };
+        let mut rows = Vec::new();
+        for (kind, bans) in [("ban", &self.ledger.bans), ("would-ban", &self.court.dry_run)] {
+            let serving = bans.records().filter(|(_, record)| record.until > calendar.now);
+            rows.extend(
+                serving
+                    .map(|(range, record)| row(kind, Some(range), format!("rule {}", record.rule), None, record.until)),
+            );
+        }
+        for kind in Kind::BOTH {
+            let commands = self.ledger.entries.iter(kind, calendar.now);
+            rows.extend(commands.map(|(range, terms)| {
+                row(kind.name(), Some(range), "command".into(), terms.reason.as_deref(), terms.until)
+            }));
+        }
+        rows.extend(
+            self.sources
+                .inline
+                .iter()
+                .map(|&(kind, range)| row(kind.name(), Some(range), "configuration".into(), None, FOR_EVER)),
+        );
+        for (kind, list) in &self.sources.files {
+            let path = list.path.display();
+            if list.len() > LISTED_IN_FULL && !all {
+                rows.push(Row { entries: list.len(), ..row(kind.name(), None, path.to_string(), None, FOR_EVER) });
+            } else {
+                rows.extend(list.entries().map(|(range, line, remark)| {
+                    row(kind.name(), Some(range), format!("{path}:{line}"), Some(remark), FOR_EVER)
+                }));
+            }
+        }
+        rows
+    }
+}

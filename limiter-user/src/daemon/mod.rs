@@ -1,0 +1,230 @@
+//! The daemon: it holds the running configuration, and makes each change in the kernel whole or not at all.
+//!
+//! This file has the state and the one way to change what is in force. [`service`] is the loop that drives it.
+
+mod bans;
+mod control;
+mod interfaces;
+mod ledger;
+mod lists;
+mod rates;
+mod rules;
+pub mod service;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use limiter_ebpf::{clock::Nanos, trie::Trie};
+
+pub use self::rules::Origin;
+use self::{bans::Court, interfaces::Bindings, ledger::Ledger, rates::Samples, rules::Running};
+use crate::{
+    compile::{self, Layout, Screen, lists::BulkList},
+    config::edit::Keys,
+    files,
+    guard::{entries::Kind, sources::Sources},
+    host::{Mode, protected::Protected},
+    instance::Instance,
+    kernel::Kernel,
+    protocol::Done,
+    status::{ListStatus, Status},
+    text::{quoted, seconds},
+};
+
+pub struct Daemon {
+    mode: Option<Mode>,
+    running: Running,
+    sources: Sources,
+    ledger: Ledger,
+    court: Court,
+    /// Not looked for while nothing can block or ban.
+    protected: Option<Protected>,
+    bindings: Bindings,
+    /// The trie of the bulk list in force.
+    bulk: Trie,
+    kernel: Kernel,
+    samples: Samples,
+}
+
+/// What a change brings. What it leaves out stays as it is, and is compiled again with the ledger as it stands.
+#[derive(Default)]
+struct Next {
+    running: Option<Running>,
+    sources: Option<Sources>,
+    /// Entries of the ledger have moved into or out of the bulk list.
+    new_bulk: bool,
+}
+
+impl Daemon {
+    /// Puts a configuration in force, in place of whatever the instance had left there.
+    fn start(instance: &Instance, running: Running, sources: Sources, mode: Option<Mode>) -> Result<Self> {
+        let mut kernel = Kernel::open(&instance.pins())?;
+        if !kernel.attachments().is_empty() {
+            log::info!("taking over the limits that were left in force");
+        }
+        let mut daemon = Self {
+            mode,
+            running,
+            sources: Sources::default(),
+            ledger: Ledger::open(&instance.store(), kernel.now().coarse)?,
+            court: Court::new(),
+            protected: None,
+            bindings: Bindings::default(),
+            bulk: Trie::default(),
+            samples: Samples::new(kernel.totals()?),
+            kernel,
+        };
+        daemon.enforce_lists(None, sources)?.iter().for_each(|warning| log::warn!("{warning}"));
+        Ok(daemon)
+    }
+
+    fn now(&self) -> Nanos {
+        self.kernel.now().coarse
+    }
+
+    /// Makes a change. `save` runs once the kernel has accepted it, and may still call it off.
+    fn enforce(&mut self, next: Next, save: impl FnOnce(&mut Ledger) -> Result<()>) -> Result<()> {
+        let now = self.now();
+        let (running, sources) =
+            (next.running.as_ref().unwrap_or(&self.running), next.sources.as_ref().unwrap_or(&self.sources));
+        let (config, entries) = (&running.config, &self.ledger.entries);
+        let bindings = self.bindings.rebind(&config.interfaces, self.kernel.attachments())?;
+        let interfaces = bindings.present();
+
+        let blocks = sources.len(Kind::Block) + entries.len(Kind::Block) + self.ledger.bans.serving();
+        let guarded = blocks > 0 || config.rules.iter().any(|rule| rule.ban.is_some());
+        let protected = guarded.then(Protected::discover).transpose()?;
+        let bulk = (next.new_bulk || next.sources.is_some())
+            .then(|| BulkList::new(sources.listed().chain(entries.bulk(now)).collect()));
+        let screen = Screen {
+            bulk: bulk.as_ref().map_or(self.bulk, |bulk| bulk.trie),
+            recent: entries.recent(now),
+            protected: protected.as_ref().map(Protected::ranges).unwrap_or_default(),
+            ban_lengths: self.ledger.bans.lengths(),
+            ban_secret: self.court.secret,
+        };
+
+        let target = self.kernel.target(&interfaces);
+        // What is set for a while must be able to undo itself.
+        if let Some(lasting) = running.without_overrides() {
+            compile::compile(&lasting?, &Screen::default(), &target, &Layout::default())?;
+        }
+        let compiled = compile::compile(config, &screen, &target, self.kernel.layout())
+            .map_err(|problem| running.explain(&problem))?;
+        let prepared = self.kernel.prepare(compiled, bulk.map(|bulk| bulk.words))?;
+        if self.court.is_unseated() {
+            self.court.seat(config, &Layout::default(), &self.ledger.bans, &mut self.kernel)?;
+        }
+        save(&mut self.ledger)?;
+        let before = self.bindings.status(self.kernel.attachments());
+        self.kernel.commit(prepared, &interfaces, self.mode)?;
+
+        (self.bindings, self.protected, self.bulk) = (bindings, protected, screen.bulk);
+        if let Some(running) = next.running {
+            self.running = running;
+        }
+        if let Some(sources) = next.sources {
+            self.sources = sources;
+        }
+        for interface in
+            self.bindings.status(self.kernel.attachments()).iter().filter(|interface| !before.contains(interface))
+        {
+            match &interface.note {
+                None => log::info!("limiting {} in {} mode", interface.name, interface.mode),
+                Some(why) if interface.mode == "generic" => {
+                    log::warn!("{} fell back to generic mode, which is slower: {why}", interface.name)
+                }
+                Some(_) => {}
+            }
+        }
+        let layout = self.kernel.layout().clone();
+        self.court.seat(&self.running.config, &layout, &self.ledger.bans, &mut self.kernel)
+    }
+
+    /// Makes a change that brings new lists, and gives the warnings about them.
+    fn enforce_lists(&mut self, running: Option<Running>, sources: Sources) -> Result<Vec<String>> {
+        self.ledger.check_lists(&sources)?;
+        self.enforce(Next { running, sources: Some(sources), new_bulk: true }, |_| Ok(()))?;
+        let mut warnings =
+            self.protected.as_ref().map(|protected| self.sources.lock_outs(protected)).unwrap_or_default();
+        warnings.extend(self.ledger.note_lists(&self.sources).err().map(|error| format!("{error:#}")));
+        Ok(warnings)
+    }
+
+    fn reload(&mut self) -> Result<Done> {
+        let running = self.running.reloaded()?;
+        let sources = Sources::read(&running.config, running.folder())?;
+        let warnings = self.enforce_lists(Some(running), sources)?;
+        Ok(Done { message: format!("reloaded: {}", self.sources.summary(&self.running.config)), warnings })
+    }
+
+    /// `set`, or with no keys `unset`.
+    fn edit(&mut self, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) -> Result<Done> {
+        let (running, save) = self.running.edited(name, keys, lasting)?;
+        let write =
+            |_: &mut Ledger| save.as_ref().map_or(Ok(()), |save| files::replace(&save.path, save.text.as_bytes()));
+        self.enforce(Next { running: Some(running), ..Next::default() }, write)?;
+
+        let rule = self.running.config.rules.iter().find(|rule| rule.name == name.trim());
+        let what = rule.map_or("removed".into(), |rule| format!("{} at {}", rule.scope.summary(), rule.limit));
+        let kept = match (lasting, &save) {
+            (Some(lasting), _) => format!("for {}", seconds(lasting)),
+            (None, Some(save)) => format!("saved to {}", save.path.display()),
+            (None, None) => "not saved, as the daemon has no configuration file".into(),
+        };
+        Ok(Done::new(format!("rule {}: {what} ({kept})", quoted(name))))
+    }
+
+    /// Undoes each `--for` that has run out.
+    fn expire_overrides(&mut self) -> Result<()> {
+        let (running, names) = self.running.expired(Instant::now())?;
+        self.enforce(Next { running: Some(running), ..Next::default() }, |_| Ok(()))?;
+        names.iter().for_each(|name| log::info!("the change to rule {} has run out", quoted(name)));
+        Ok(())
+    }
+
+    /// Catches up with a change to the host's interfaces, addresses, gateways or resolvers, and says whether it mattered.
+    fn follow_host(&mut self) -> Result<bool> {
+        let attached = self.kernel.attachments();
+        let bindings = self.bindings.rebind(&self.running.config.interfaces, attached)?;
+        let unattached =
+            bindings.present().iter().any(|interface| attached.iter().all(|link| link.index != interface.index));
+        if unattached || self.is_guarded() && self.protected != Some(Protected::discover()?) {
+            return self.enforce(Next::default(), |_| Ok(())).map(|()| true);
+        }
+        for name in bindings.missing().iter().filter(|name| !self.bindings.missing().contains(name)) {
+            log::warn!("{name} is gone; it will be limited again when it is back");
+        }
+        self.bindings = bindings;
+        Ok(false)
+    }
+
+    /// Whether there are blocks or bans to protect addresses from.
+    fn is_guarded(&self) -> bool {
+        self.protected.is_some()
+    }
+
+    /// Once a second.
+    fn tick(&mut self) -> Result<()> {
+        self.samples.push(self.kernel.totals()?);
+        let now = self.now();
+        self.court.tend(&mut self.ledger.bans, &mut self.kernel, now)?;
+        self.ledger.tend(now)
+    }
+
+    fn status(&mut self) -> Result<Status> {
+        let (totals, now) = (self.kernel.totals()?, self.now());
+        let mut status = Status::new(&self.running.config, self.kernel.layout(), self.samples.reading(&totals));
+        for rule in &mut status.rules {
+            rule.expires_in = self
+                .running
+                .expiry(&rule.name)
+                .map(|until| until.saturating_duration_since(Instant::now()).as_secs_f64());
+        }
+        status.interfaces = self.bindings.status(self.kernel.attachments());
+        let [allows, blocks] = Kind::BOTH.map(|kind| self.sources.len(kind) + self.ledger.entries.count(kind, now));
+        status.lists =
+            ListStatus { allows, blocks, bans: self.ledger.bans.serving(), bans_refused: self.court.refused };
+        Ok(status)
+    }
+}

@@ -1,0 +1,24 @@
+//! Recent readings of the counters, from which `status` works out the present rates.
+
+use std::time::Instant;
+
+use crate::{status::Reading, totals::Totals};
+
+/// The last two, a second apart. A rate is taken from the older, so over one to two seconds.
+pub struct Samples([(Instant, Totals); 2]);
+
+impl Samples {
+    pub fn new(totals: Totals) -> Self {
+        Self([(Instant::now(), totals.clone()), (Instant::now(), totals)])
+    }
+
+    pub fn push(&mut self, totals: Totals) {
+        self.0.swap(0, 1);
+        self.0[1] = (Instant::now(), totals);
+    }
+
+    pub fn reading<'a>(&'a self, now: &'a Totals) -> Reading<'a> {
+        let (taken, before) = &self.0[0];
+        Reading { now, before, elapsed: taken.elapsed() }
+    }
+}

@@ -1,0 +1,214 @@
+//! The running configuration: a file's text, the flags of `run`, and the changes made since.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use toml_edit::{Array, DocumentMut, Table};
+
+use crate::{
+    config::{
+        Config, MAX_FILE_BYTES, Problem,
+        edit::{self, Keys},
+    },
+    files,
+    text::{nearest, quoted},
+};
+
+/// The name of the rule that the flags of `run` make.
+const FLAG_RULE: &str = "default";
+
+/// What `run` was given.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    /// Absolute.
+    pub file: Option<PathBuf>,
+    /// In place of the file's.
+    pub interfaces: Vec<String>,
+    pub flags: Keys,
+}
+
+/// A `set --for` or an `unset --for`.
+#[derive(Clone, Debug)]
+struct Override {
+    rule: Option<Table>,
+    until: Instant,
+}
+
+/// Every change makes a new value, so one that fails further on leaves nothing behind.
+#[derive(Clone, Debug)]
+pub struct Running {
+    pub config: Config,
+    origin: Origin,
+    /// The text without the overrides, and with them.
+    lasting: String,
+    text: String,
+    overrides: BTreeMap<String, Override>,
+}
+
+/// The file's next contents.
+#[derive(Debug)]
+pub struct Save {
+    pub path: PathBuf,
+    pub text: String,
+}
+
+fn document(text: &str) -> Result<DocumentMut, Problem> {
+    Ok(text.parse()?)
+}
+
+fn changed(text: &str, name: &str, old: Option<&Table>, new: Option<&Table>) -> Result<String, Problem> {
+    let mut document = document(text)?;
+    edit::change(&mut document, name, old, new);
+    // toml_edit writes bare line feeds.
+    Ok(if text.contains("\r\n") {
+        document.to_string().replace("\r\n", "\n").replace('\n', "\r\n")
+    } else {
+        document.to_string()
+    })
+}
+
+impl Running {
+    pub fn load(origin: Origin) -> Result<Self> {
+        Self::read(origin, BTreeMap::new())
+    }
+
+    /// Reads the file again. What was set for a while stays for that while.
+    pub fn reloaded(&self) -> Result<Self> {
+        if self.origin.file.is_none() {
+            bail!(
+                "there is no file to reload, as the daemon was started with flags alone\n  fix: change its rules with `set`"
+            );
+        }
+        Self::read(self.origin.clone(), self.overrides.clone())
+    }
+
+    fn read(origin: Origin, overrides: BTreeMap<String, Override>) -> Result<Self> {
+        let mut text = String::new();
+        if let Some(path) = &origin.file {
+            text = files::read(path, MAX_FILE_BYTES)?;
+            if origin.flags == Keys::default() && overrides.is_empty() {
+                return Self::new(origin.clone(), text.clone(), overrides)
+                    .map_err(|problem| problem.in_file(path.display(), &text));
+            }
+            Config::parse(&text).map_err(|problem| problem.in_file(path.display(), &text))?;
+        }
+        if origin.flags != Keys::default() {
+            let old = edit::rule(&mut document(&text)?, FLAG_RULE);
+            text = changed(&text, FLAG_RULE, old.as_ref(), Some(&origin.flags.over(FLAG_RULE, old.as_ref())))?;
+        }
+        Ok(Self::new(origin, text, overrides)?)
+    }
+
+    fn new(origin: Origin, lasting: String, overrides: BTreeMap<String, Override>) -> Result<Self, Problem> {
+        let mut text = lasting.clone();
+        if !overrides.is_empty() {
+            let mut document = document(&lasting)?;
+            overrides
+                .iter()
+                .for_each(|(name, Override { rule, .. })| edit::change(&mut document, name, None, rule.as_ref()));
+            text = document.to_string();
+        }
+        let mut config = Config::parse(&text)?;
+        if !origin.interfaces.is_empty() {
+            config.interfaces.clone_from(&origin.interfaces);
+        }
+        Ok(Self { config, origin, lasting, text, overrides })
+    }
+
+    /// Lays `keys` over the rule as it runs, or with none removes it. A lasting change saves the whole of that rule.
+    pub fn edited(&self, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) -> Result<(Self, Option<Save>)> {
+        let name = name.trim();
+        let saved = edit::rule(&mut document(&self.lasting)?, name);
+        let current = self.overrides.get(name).and_then(|change| change.rule.clone()).or_else(|| saved.clone());
+        if keys.is_none() && current.is_none() {
+            let hint = nearest(name, self.config.rules.iter().map(|rule| rule.name.as_str()));
+            bail!(
+                "there is no rule named {}{}",
+                quoted(name),
+                hint.map(|hint| format!("; did you mean {}?", quoted(hint))).unwrap_or_default()
+            );
+        }
+        let rule = keys.map(|keys| keys.over(name, current.as_ref()));
+
+        let (mut origin, mut overrides) = (self.origin.clone(), self.overrides.clone());
+        if let Some(lasting) = lasting {
+            let until = Instant::now().checked_add(lasting).context("that is too long a time")?;
+            overrides.insert(name.into(), Override { rule, until });
+            return Ok((Self::new(origin, self.lasting.clone(), overrides)?, None));
+        }
+        overrides.remove(name);
+        // Once the flags' rule is saved, the file speaks for it.
+        let flags = if name == FLAG_RULE { std::mem::take(&mut origin.flags) } else { Keys::default() };
+        let next = Self::new(origin, changed(&self.lasting, name, saved.as_ref(), rule.as_ref())?, overrides)?;
+        let save = |path: &PathBuf| {
+            let on_disk = files::read(path, MAX_FILE_BYTES)?;
+            if on_disk == self.lasting {
+                return Ok(Save { path: path.clone(), text: next.lasting.clone() });
+            }
+            let old = saved.as_ref().filter(|_| flags == Keys::default());
+            let located = |problem: Problem, text: &str| {
+                problem.in_file(path.display(), text).context("the change cannot be saved")
+            };
+            let text = changed(&on_disk, name, old, rule.as_ref()).map_err(|problem| located(problem, &on_disk))?;
+            Config::parse(&text).map_err(|problem| located(problem, &text))?;
+            anyhow::Ok(Save { path: path.clone(), text })
+        };
+        let save = self.origin.file.as_ref().map(save).transpose()?;
+        Ok((next, save))
+    }
+
+    /// When the first override runs out.
+    pub fn next_expiry(&self) -> Option<Instant> {
+        self.overrides.values().map(|change| change.until).min()
+    }
+
+    pub fn expiry(&self, name: &str) -> Option<Instant> {
+        self.overrides.get(name).map(|change| change.until)
+    }
+
+    /// Without the overrides that have run out by `now`, and their names.
+    pub fn expired(&self, now: Instant) -> Result<(Self, Vec<String>)> {
+        let (kept, gone): (BTreeMap<_, _>, _) =
+            self.overrides.clone().into_iter().partition(|(_, change)| change.until > now);
+        Ok((Self::new(self.origin.clone(), self.lasting.clone(), kept)?, gone.into_keys().collect()))
+    }
+
+    /// The configuration that will be left when every override has run out, if that is another.
+    pub fn without_overrides(&self) -> Option<Result<Config, Problem>> {
+        (!self.overrides.is_empty()).then(|| Config::parse(&self.lasting))
+    }
+
+    /// What list files are relative to.
+    pub fn folder(&self) -> &Path {
+        self.origin.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"))
+    }
+
+    /// A problem that was found after parsing, with its place in the file if the text is the file's.
+    pub fn explain(&self, problem: &Problem) -> anyhow::Error {
+        match &self.origin.file {
+            Some(path) if files::read(path, MAX_FILE_BYTES).is_ok_and(|text| text == self.text) => {
+                problem.in_file(path.display(), &self.text)
+            }
+            _ => anyhow!("{problem}"),
+        }
+    }
+
+    /// Text that loads as this configuration, from any folder.
+    pub fn printed(&self) -> Result<String> {
+        let mut document = document(&self.text)?;
+        if !self.origin.interfaces.is_empty() {
+            edit::assign(&mut document, "interfaces", Array::from_iter(&self.origin.interfaces).into());
+        }
+        for (key, paths) in [("allow_files", &self.config.allow_files), ("block_files", &self.config.block_files)] {
+            if paths.iter().any(|path| path.is_relative()) {
+                let absolute = paths.iter().map(|path| self.folder().join(path).to_string_lossy().into_owned());
+                edit::assign(&mut document, key, Array::from_iter(absolute).into());
+            }
+        }
+        Ok(document.to_string())
+    }
+}

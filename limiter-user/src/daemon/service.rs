@@ -1,0 +1,212 @@
+//! The daemon's life: start, the loop, and the two ways to end.
+
+use std::{
+    fs,
+    os::fd::OwnedFd,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, anyhow};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    signal::unix::{SignalKind, signal},
+    time::{MissedTickBehavior, interval, sleep_until},
+};
+
+use super::{
+    Daemon, Origin, Running,
+    control::{self, Call, Caller},
+};
+use crate::{
+    guard::sources::Sources,
+    host::{self, Interface, Mode, protected, requirements},
+    instance::Instance,
+    kernel,
+    protocol::{Done, Request},
+};
+
+/// The pause between batches of offences. It bounds the daemon's work in a flood, and adds this much to a ban's delay.
+const OFFENCE_PAUSE: Duration = Duration::from_millis(10);
+
+enum Ending {
+    /// Take the limits away, and then tell whoever asked.
+    Detach(Option<Caller>),
+    /// Leave them in force for the next daemon.
+    HandOver,
+}
+
+pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()> {
+    let running = Running::load(origin)?;
+    running.config.interfaces.iter().try_for_each(|name| Interface::require(name).map(drop))?;
+    requirements::kernel()?;
+    requirements::privileges()?;
+    let lock = instance.lock()?.ok_or_else(|| {
+        let command = instance.command();
+        anyhow!(
+            "a daemon is already running for instance {instance}\n  \
+             fix: change its rules with `{command} set`, or stop it with `{command} detach`\n   \
+             or: give this one a name of its own with --instance"
+        )
+    })?;
+    let sources = Sources::read(&running.config, running.folder())?;
+    requirements::bpf_file_system()?;
+
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let ending = serve(instance, running, sources, mode).await;
+        _ = fs::remove_file(instance.socket());
+        match ending {
+            Ok(Ending::HandOver) => log::info!("leaving the limits in force for the next daemon"),
+            Ok(Ending::Detach(caller)) => {
+                kernel::detach(&instance.pins())?;
+                log::info!("detached");
+                drop(lock);
+                if let Some(caller) = caller {
+                    caller.answer(Ok(Done::new("detached, and stopped the daemon"))).await;
+                }
+            }
+            // What was in force stays so. If nothing was, nothing is left behind.
+            Err(error) => {
+                if kernel::in_force(&instance.pins())? == 0 {
+                    kernel::detach(&instance.pins())?;
+                }
+                return Err(error);
+            }
+        }
+        Ok(())
+    })
+}
+
+async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Option<Mode>) -> Result<Ending> {
+    // Before anything is attached, so that a signal during the start is not lost.
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut hang_up, mut hand_over) = (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
+    let host_changes = readable(host::changes()?)?;
+
+    let mut daemon = Daemon::start(instance, running, sources, mode)?;
+    log::info!("running with {}", daemon.sources.summary(&daemon.running.config));
+    let mut calls = control::listen(&instance.socket())?;
+    let [offences, messages] = daemon.kernel.signals()?.map(readable);
+    let (offences, messages) = (offences?, messages?);
+    release_memory();
+
+    let mut second = interval(Duration::from_secs(1));
+    second.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut resolvers = protected::resolvers();
+    // Each kind of work that the outside can cause waits a while after its last turn.
+    let [mut next_offences, mut next_host, mut next_expiry] = [Instant::now(); 3];
+    let mut complaints = Complaints::default();
+    loop {
+        let expiry = daemon.running.next_expiry().map(|expiry| expiry.max(next_expiry));
+        let outcome = tokio::select! {
+            _ = interrupt.recv() => return Ok(Ending::Detach(None)),
+            _ = terminate.recv() => return Ok(Ending::Detach(None)),
+            _ = hand_over.recv() => return daemon.ledger.store.sync().map(|()| Ending::HandOver),
+            _ = hang_up.recv() => {
+                _ = logged(daemon.reload()).inspect_err(|error| log::error!("the running rules stay: {error:#}"));
+                Ok(())
+            }
+            Some(call) = calls.recv() => match answer(&mut daemon, call) {
+                Some(ending) => return Ok(ending),
+                None => Ok(()),
+            },
+            ready = async { pause(next_offences).await; offences.readable().await } => {
+                next_offences = Instant::now() + OFFENCE_PAUSE;
+                let heard = daemon.hear_offences();
+                if matches!(heard, Ok(false)) {
+                    ready?.clear_ready();
+                }
+                heard.map(drop)
+            }
+            ready = messages.readable() => {
+                ready?.clear_ready();
+                daemon.kernel.flush_log();
+                Ok(())
+            }
+            ready = async { pause(next_host).await; host_changes.readable().await } => {
+                ready?.clear_ready();
+                while rustix::io::read(host_changes.get_ref(), &mut [0; 1]).is_ok() {}
+                let started = Instant::now();
+                let followed = daemon.follow_host();
+                // A router's table is slow to read and never still, so looking in vain takes a fiftieth of the time.
+                if !matches!(followed, Ok(true)) {
+                    next_host = Instant::now() + 50 * started.elapsed();
+                }
+                followed.map(drop)
+            }
+            () = pause(expiry.unwrap_or(next_expiry)), if expiry.is_some() => {
+                daemon.expire_overrides().inspect_err(|_| next_expiry = Instant::now() + Duration::from_secs(1))
+            }
+            _ = second.tick() => {
+                let changed = daemon.is_guarded() && std::mem::replace(&mut resolvers, protected::resolvers()) != resolvers;
+                daemon.tick().and_then(|()| if changed { daemon.follow_host().map(drop) } else { Ok(()) })
+            }
+        };
+        outcome.unwrap_or_else(|error| complaints.log(&error));
+    }
+}
+
+fn readable(source: OwnedFd) -> Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and the same until it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) }.map_err(std::io::Error::from)?)
+}
+
+async fn pause(until: Instant) {
+    if until > Instant::now() {
+        sleep_until(until.into()).await;
+    }
+}
+
+fn answer(daemon: &mut Daemon, Call { request, caller }: Call) -> Option<Ending> {
+    let done = match request {
+        Request::Detach => return Some(Ending::Detach(Some(caller))),
+        Request::Status => return send(caller, daemon.status()),
+        Request::Config => return send(caller, daemon.running.printed()),
+        Request::List { all } => return send(caller, Ok(daemon.list(all))),
+        Request::Set { name, keys, lasting } => daemon.edit(&name, Some(&keys), lasting),
+        Request::Unset { name, lasting } => daemon.edit(&name, None, lasting),
+        Request::Reload => daemon.reload(),
+        Request::Add(addition) => daemon.add(addition),
+        Request::Remove { kind, ranges } => daemon.remove(kind, ranges),
+    };
+    send(caller, logged(done))
+}
+
+/// Answers in the background, and goes on.
+fn send<T: serde::Serialize + 'static>(caller: Caller, result: Result<T>) -> Option<Ending> {
+    let sent = caller.answer(result);
+    tokio::spawn(async {
+        sent.await;
+        release_memory();
+    });
+    None
+}
+
+fn logged(done: Result<Done>) -> Result<Done> {
+    done.inspect(|done| {
+        log::info!("{}", done.message);
+        done.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+    })
+}
+
+/// Gives back what compiling a policy or reading a list has freed, which glibc would keep.
+fn release_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and leaves every live allocation alone.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// Logs a fault of the background work, but the same one only once a minute.
+#[derive(Default)]
+struct Complaints(Option<(String, Instant)>);
+
+impl Complaints {
+    fn log(&mut self, error: &anyhow::Error) {
+        let text = format!("{error:#}");
+        if self.0.as_ref().is_none_or(|(last, at)| *last != text || at.elapsed() > Duration::from_secs(60)) {
+            log::error!("{text}");
+            self.0 = Some((text, Instant::now()));
+        }
+    }
+}

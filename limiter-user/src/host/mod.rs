@@ -1,0 +1,11 @@
+//! What this host is like: its interfaces, its own addresses, and whether it can run the program.
+
+mod interface;
+mod netlink;
+pub mod protected;
+pub mod requirements;
+
+pub use self::{
+    interface::{Framing, Interface, Mode},
+    netlink::changes,
+};

@@ -1,0 +1,63 @@
+//! What the host must have before anything is loaded. Each error names its fix.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use rustix::{
+    mount::{MountFlags, mount},
+    thread::{CapabilitySet, capabilities},
+};
+
+use crate::instance::BPF_FILE_SYSTEM;
+
+const OLDEST_KERNEL: [u32; 2] = [6, 1];
+
+pub fn kernel() -> Result<()> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let version = release.split(|c: char| !c.is_ascii_digit()).map_while(|part| part.parse::<u32>().ok());
+    let [major, minor] = OLDEST_KERNEL;
+    ensure!(
+        version.ge(OLDEST_KERNEL),
+        "this kernel is Linux {release}, and limiter needs {major}.{minor} or later\n  \
+         fix: upgrade the kernel (Debian 12 and Ubuntu 24.04 have one that is new enough)"
+    );
+    Ok(())
+}
+
+pub fn privileges() -> Result<()> {
+    let held = capabilities(None).context("cannot read this process's capabilities")?.effective;
+    let loads = held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON) || held.contains(CapabilitySet::SYS_ADMIN);
+    ensure!(
+        loads && held.contains(CapabilitySet::NET_ADMIN),
+        "permission denied: loading an XDP program needs root, or CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN\n  \
+         fix: run it with sudo"
+    );
+    Ok(())
+}
+
+pub fn has_bpf_file_system() -> bool {
+    rustix::fs::statfs(BPF_FILE_SYSTEM).is_ok_and(|stats| stats.f_type as u32 == libc::BPF_FS_MAGIC as u32)
+}
+
+/// Mounts the BPF file system, if nothing has.
+pub fn bpf_file_system() -> Result<()> {
+    // A second mount would hide the first one's pins, so instances that start together take turns.
+    let turn = fs::File::open("/sys/fs").context("cannot open /sys/fs")?;
+    turn.lock().context("cannot lock /sys/fs")?;
+    if has_bpf_file_system() {
+        return Ok(());
+    }
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount("bpf", BPF_FILE_SYSTEM, "bpf", flags, c"mode=0700").map_err(|error| {
+        anyhow::anyhow!("cannot mount the BPF file system: {error}\n  fix: sudo mount -t bpf bpf {BPF_FILE_SYSTEM}")
+    })?;
+    let mounts = |process: &str| fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
+    let parent = rustix::process::getppid().and_then(|parent| mounts(&parent.as_raw_nonzero().to_string()));
+    if parent.is_some() && parent != mounts("self") {
+        log::warn!(
+            "the BPF file system is private to this process, so the limits would not outlive a crash; \
+             in place of `ip netns exec NAME`, use `nsenter --net=/run/netns/NAME`"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,110 @@
+//! The maps that outlive a change of policy, and a daemon.
+//!
+//! They are pinned in a folder named for the layout's version and for the program that uses them, with a manifest
+//! that says what lies where. The next daemon asks a link for its program, and so finds the very state that is in use,
+//! wherever in a change its predecessor was killed.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::{Map, MapData, PerCpuArray};
+use aya_obj::generated::bpf_map_type;
+use limiter_ebpf::{
+    counters::Page,
+    machine::Shared,
+    word::{Line, Word},
+};
+use serde::{Deserialize, Serialize};
+
+use super::maps::{self, Mapped};
+use crate::{compile::Layout, totals::Totals};
+
+/// Goes up with any change to [`Manifest`], to the values of these maps, or to what a state word means. A daemon that
+/// finds another version replaces the program without a gap, and starts with fresh buckets and counters.
+pub const VERSION: u32 = 1;
+const PINNED: [&str; 3] = ["ARENA", "SHARED", "COUNTERS"];
+const MANIFEST: &str = "MANIFEST";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Manifest {
+    pub layout: Layout,
+    /// How many pages of counters have ever been used.
+    pub pages: u32,
+}
+
+#[derive(Clone)]
+pub struct State {
+    pub manifest: Manifest,
+    pub arena: Rc<MapData>,
+    pub shared: Rc<MapData>,
+    pub counters: Rc<MapData>,
+}
+
+pub fn folder(pins: &Path, program: u32) -> PathBuf {
+    pins.join(format!("v{VERSION}-{program}"))
+}
+
+impl State {
+    pub fn new() -> Result<Self> {
+        let per_cpu = bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY;
+        Ok(Self {
+            manifest: Manifest::default(),
+            arena: maps::array::<Line>("limiter_arena", 1)?.into(),
+            shared: maps::array::<Shared>("limiter_shared", 1)?.into(),
+            counters: maps::create::<u32, Page>("limiter_counts", per_cpu, Page::COUNT as usize, 0)?.into(),
+        })
+    }
+
+    pub fn open(folder: &Path) -> Result<Self> {
+        let bytes: Vec<_> = Mapped::<Word>::new(&MapData::from_pin(folder.join(MANIFEST))?)?
+            .iter()
+            .flat_map(|word| word.get().to_ne_bytes())
+            .collect();
+        let manifest: Manifest = serde_json::from_slice(&bytes)?;
+        // aya would take a pinned map of any shape.
+        let open = |name: &str, value_size: usize, entries: u32| {
+            let map = MapData::from_pin(folder.join(name))?;
+            let info = map.info()?;
+            ensure!(
+                (info.value_size() as usize, info.max_entries()) == (value_size, entries),
+                "{name} has another shape"
+            );
+            Ok(Rc::new(map))
+        };
+        Ok(Self {
+            arena: open(PINNED[0], size_of::<Line>(), manifest.layout.lines)?,
+            shared: open(PINNED[1], size_of::<Shared>(), 1)?,
+            counters: open(PINNED[2], size_of::<Page>(), Page::COUNT)?,
+            manifest,
+        })
+    }
+
+    pub fn maps(&self) -> impl Iterator<Item = (&'static str, &MapData)> {
+        PINNED.into_iter().zip([&*self.arena, &self.shared, &self.counters])
+    }
+
+    /// Turns the folder that the maps were loaded through into `folder`, by one rename.
+    pub fn publish(&self, stage: &Path, folder: &Path) -> Result<()> {
+        for entry in
+            fs::read_dir(stage)?.flatten().filter(|entry| !PINNED.iter().any(|name| entry.file_name() == *name))
+        {
+            fs::remove_file(entry.path())?;
+        }
+        let mut json = serde_json::to_vec(&self.manifest)?;
+        json.resize(json.len().next_multiple_of(8), b' ');
+        maps::filled("limiter_layout", json.as_chunks::<8>().0)?.pin(stage.join(MANIFEST))?;
+        fs::rename(stage, folder).with_context(|| format!("cannot create {}", folder.display()))
+    }
+
+    pub fn totals(&self) -> Result<Totals> {
+        use std::os::fd::AsFd;
+        let map = Map::PerCpuArray(MapData::from_fd(self.counters.fd().as_fd().try_clone_to_owned()?)?);
+        let counters = PerCpuArray::<_, [u8; size_of::<Page>()]>::try_from(map)?;
+        let page = |page| Ok(counters.get(&page, 0)?.iter().map(|bytes| bytemuck::cast(*bytes)).collect::<Vec<Page>>());
+        (0..self.manifest.pages).map(page).collect()
+    }
+}

@@ -1,0 +1,202 @@
+//! The packet path on the host: the source that XDP runs, over vectors and a clock that the caller sets.
+
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
+
+use bytemuck::Zeroable;
+use limiter_ebpf::{
+    Machine,
+    bans::{Ban, Offence},
+    clock::{Moment, Nanos},
+    counters::{Page, RuleId},
+    machine::Shared,
+    packet::{Frame, Header},
+    reset::{self, Reply},
+    rule::Rule,
+    settings::Settings,
+    verdict::{self, Subject, Verdict},
+    word::Line,
+};
+use rustc_hash::FxHashMap;
+
+use crate::{
+    compile::{Compiled, Words},
+    totals::Totals,
+};
+
+/// A frame in memory.
+#[derive(Debug)]
+pub struct HostFrame<'a> {
+    /// As much of it as is at hand. After a rejection, the reset.
+    pub bytes: &'a mut [u8],
+    /// Its length on the wire.
+    pub length: usize,
+    /// It starts at the IP header.
+    pub bare: bool,
+}
+
+impl<'a> HostFrame<'a> {
+    pub fn ethernet(bytes: &'a mut [u8]) -> Self {
+        Self { length: bytes.len(), bytes, bare: false }
+    }
+}
+
+impl Frame for HostFrame<'_> {
+    fn at<T: Header>(&self, offset: usize) -> Option<&T> {
+        let bytes = self.bytes.get(offset..)?.get(..size_of::<T>())?;
+        // SAFETY: there are enough bytes, and any bytes at any address are a `Header`.
+        Some(unsafe { &*bytes.as_ptr().cast() })
+    }
+
+    fn holds(&self, length: usize) -> bool {
+        length <= self.length
+    }
+
+    fn length(&self) -> usize {
+        self.length
+    }
+
+    fn is_bare(&self) -> bool {
+        self.bare
+    }
+}
+
+impl Reply for HostFrame<'_> {
+    fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()> {
+        *self.bytes.get_mut(offset..)?.first_chunk_mut()? = *bytes;
+        Some(())
+    }
+
+    fn truncate(&mut self, length: usize) -> Option<()> {
+        self.length = length;
+        Some(())
+    }
+}
+
+impl Subject for HostFrame<'_> {
+    fn answer(&mut self, machine: &impl Machine) -> bool {
+        reset::answer(machine, self).is_some()
+    }
+}
+
+pub struct Simulator {
+    compiled: Compiled,
+    list: Words,
+    arena: Vec<Line>,
+    shared: Shared,
+    pages: RefCell<Vec<Page>>,
+    now: Cell<Nanos>,
+    bans: FxHashMap<u64, Ban>,
+    offences: RefCell<Vec<Offence>>,
+}
+
+impl Simulator {
+    /// `list` holds the words of the bulk list that `compiled` was given, if any.
+    pub fn new(compiled: Compiled, list: Words) -> Self {
+        Self {
+            arena: arena(&compiled),
+            compiled,
+            list,
+            shared: Shared::default(),
+            pages: RefCell::new(vec![Page::zeroed(); Page::COUNT as usize]),
+            now: Cell::default(),
+            bans: FxHashMap::default(),
+            offences: RefCell::default(),
+        }
+    }
+
+    pub fn compiled(&self) -> &Compiled {
+        &self.compiled
+    }
+
+    /// Goes over to a policy that was compiled to follow the present one.
+    pub fn change(&mut self, next: Compiled) {
+        let fresh = next.moves.new_arena.then(|| arena(&next));
+        let now = Moment { coarse: self.coarse_now(), fine: self.fine_now() };
+        next.carry(&self.compiled.layout, &self.arena, fresh.as_ref().unwrap_or(&self.arena), now);
+        if let Some(fresh) = fresh {
+            self.arena = fresh;
+        }
+        self.compiled = next;
+    }
+
+    /// Decides on a frame that arrives at `time`.
+    pub fn judge(&self, time: Duration, frame: &mut HostFrame) -> Verdict {
+        self.now.set(Nanos(time.as_nanos() as u64));
+        verdict::judge(self, frame)
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.pages.borrow().iter().map(std::slice::from_ref).collect()
+    }
+
+    /// The offences reported since the last call.
+    pub fn offences(&self) -> Vec<Offence> {
+        self.offences.take()
+    }
+
+    pub fn set_ban(&mut self, key: u64, ban: Option<Ban>) {
+        match ban {
+            Some(ban) => self.bans.insert(key, ban),
+            None => self.bans.remove(&key),
+        };
+    }
+}
+
+fn arena(compiled: &Compiled) -> Vec<Line> {
+    (0..compiled.layout.lines).map(|_| Line::default()).collect()
+}
+
+impl Machine for Simulator {
+    fn settings(&self) -> &Settings {
+        &self.compiled.settings
+    }
+
+    fn coarse_now(&self) -> Nanos {
+        let Nanos(now) = self.now.get();
+        Nanos(now - now.checked_rem(self.settings().tick).unwrap_or(0))
+    }
+
+    fn fine_now(&self) -> Nanos {
+        self.now.get()
+    }
+
+    fn policy(&self, index: u32) -> u64 {
+        self.compiled.policy.0.get(index as usize).copied().unwrap_or(0)
+    }
+
+    fn list(&self, index: u32) -> u64 {
+        self.list.0.get(index as usize).copied().unwrap_or(0)
+    }
+
+    fn rule(&self, id: RuleId) -> Option<&Rule> {
+        self.compiled.rules.get(id.0 as usize)
+    }
+
+    fn line(&self, index: u32) -> Option<&Line> {
+        self.arena.get(index as usize)
+    }
+
+    fn shared(&self) -> Option<&Shared> {
+        Some(&self.shared)
+    }
+
+    fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R> {
+        self.pages.borrow_mut().get_mut(page as usize).map(change)
+    }
+
+    fn ban_filter(&self, _: u32) -> u64 {
+        u64::MAX
+    }
+
+    fn ban(&self, key: u64) -> Option<Ban> {
+        self.bans.get(&key).copied()
+    }
+
+    fn report(&self, offence: &Offence) -> bool {
+        self.offences.borrow_mut().push(*offence);
+        true
+    }
+}

@@ -1,0 +1,80 @@
+//! Text for people.
+
+use std::time::Duration;
+
+/// Whether a character could move a terminal's cursor, start a line in a log, or reorder what is shown.
+pub fn is_disruptive(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// `text` with every disruptive character but the line feed replaced.
+pub fn printable(text: &str) -> String {
+    let shown = |character| match character {
+        '\t' => ' ',
+        _ if character != '\n' && is_disruptive(character) => char::REPLACEMENT_CHARACTER,
+        _ => character,
+    };
+    text.chars().map(shown).collect()
+}
+
+/// Users' text inside a message: in quotes, escaped, and cut short.
+pub fn quoted(text: &str) -> String {
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{:?}…", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
+/// The nearest of `known` to a word that is none of them.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.to_lowercase().chars().take(80).collect();
+    let likeness = |known| strsim::jaro_winkler(&word, known) + strsim::normalized_damerau_levenshtein(&word, known);
+    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// `1234567` as `1,234,567`.
+pub fn grouped(number: u64) -> String {
+    let digits = number.to_string();
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    groups.join(",")
+}
+
+/// `1 rule`, `2 rules`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(count as u64), if count == 1 { "" } else { "s" })
+}
+
+/// `1234567` as `1.23M`.
+pub fn short(number: u64) -> String {
+    let mut value = number as f64;
+    for suffix in ["", "k", "M", "G", "T", "P"] {
+        if value < 999.5 {
+            let decimals = if suffix.is_empty() { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
+            return format!("{value:.decimals$}{suffix}");
+        }
+        value /= 1000.0;
+    }
+    format!("{value:.1}E")
+}
+
+/// A duration, rounded up to whole seconds.
+pub fn seconds(duration: Duration) -> String {
+    humantime::format_duration(Duration::from_secs(duration.as_secs_f64().ceil() as u64)).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_read_at_a_glance() {
+        assert_eq!([0, 999, 1000, 1_234_567].map(grouped), ["0", "999", "1,000", "1,234,567"]);
+        assert_eq!([999, 1000, 12_345, 999_499, 999_500].map(short), ["999", "1.00k", "12.3k", "999k", "1.00M"]);
+    }
+
+    #[test]
+    fn escapes_do_not_reach_a_terminal() {
+        assert_eq!(printable("a\x1b[2J\u{202e}\nb"), "a\u{fffd}[2J\u{fffd}\nb");
+        assert_eq!(quoted("a\n\x1b"), r#""a\n\u{1b}""#);
+    }
+}
