@@ -12,7 +12,7 @@ fn wrong_usage_exits_with_2() -> Result<()> {
         ("frobnicate", "frobnicate"),
         ("status --frobnicate", "--frobnicate"),
         ("set", "name"),
-        ("check", "file"),
+        ("unset", "name"),
         ("run veth0 --rate 1/s --mode sideways", "generic"),
     ];
     for (words, hint) in wrong {

@@ -11,7 +11,9 @@ use limiter_tests::{
 
 use crate::lab::{Lab, PORT, config, rule, ten_a_day};
 
-/// A good change to `main`, and then a bad rate at line 11, column 8.
+const BAD_RATE_AT: &str = "line 11, column 8";
+
+/// A good change to `main`, and then a bad rate.
 fn half_good() -> String {
     config(&(rule("main", "udp/9000", "20/day") + &rule("bad", "udp/53", "fast")))
 }
@@ -42,7 +44,7 @@ fn reload_follows_the_list_of_interfaces() -> Result<()> {
 fn a_bad_file_is_refused_whole_with_its_line_and_column() -> Result<()> {
     let (lab, _daemon) = Lab::running(&ten_a_day())?;
     lab.limiter.write(CONFIG, &half_good())?;
-    lab.limiter.attempt("reload")?.assert_fails(1, &["limiter.toml:11:8", "fast"]);
+    lab.limiter.attempt("reload")?.assert_fails(1, &[CONFIG, BAD_RATE_AT, "fast"]);
     assert_eq!(lab.send(CLIENT_V4, 30)?, 10);
     Ok(())
 }
@@ -62,7 +64,7 @@ fn sighup_reloads_and_a_bad_file_does_not_end_the_daemon() -> Result<()> {
     let (lab, mut daemon) = Lab::running(&ten_a_day())?;
     lab.limiter.write(CONFIG, &half_good())?;
     daemon.signal(Signal::HUP)?;
-    wait_for("the error in the log", || Ok(daemon.log()?.contains(":11:8").then_some(())))?;
+    wait_for("the error in the log", || Ok(daemon.log()?.contains(BAD_RATE_AT).then_some(())))?;
     assert_eq!(lab.send(CLIENT_V4, 30)?, 10);
 
     lab.limiter.write(CONFIG, &config(&rule("new", "udp/9000", "20/day")))?;
@@ -77,9 +79,9 @@ fn check_needs_no_daemon_and_points_at_the_fault() -> Result<()> {
     let lab = Lab::new()?;
     let check = |text: &str| lab.limiter.write(CONFIG, text).and_then(|()| lab.limiter.attempt("check limiter.toml"));
     check(&config(&ten_a_day()))?.success()?;
-    check(&half_good())?.assert_fails(1, &["limiter.toml:11:8"]);
-    check(&config(&(ten_a_day() + "brust = 5")))?.assert_fails(1, &["limiter.toml:7:1", "burst"]);
-    check("interfaces = [\"eth0\"\n[[rule]]")?.assert_fails(1, &["limiter.toml:"]);
+    check(&half_good())?.assert_fails(1, &[CONFIG, BAD_RATE_AT]);
+    check(&config(&(ten_a_day() + "brust = 5")))?.assert_fails(1, &["line 7, column 1", "burst"]);
+    check("interfaces = [\"eth0\"\n[[rule]]")?.assert_fails(1, &[CONFIG, "line ", "column "]);
     lab.limiter.attempt("check absent.toml")?.assert_fails(1, &["absent.toml"]);
     assert!(!lab.is_attached()?);
     Ok(())

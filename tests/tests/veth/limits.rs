@@ -108,7 +108,7 @@ fn an_ipv6_source_is_a_64_unless_the_rule_says_otherwise() -> Result<()> {
 
 #[test]
 fn two_senders_at_once_share_the_allowance_of_their_address() -> Result<()> {
-    let (lab, _daemon) = Lab::running(&(rule("main", "udp/9000", "1/day") + "burst = 5000"))?;
+    let (lab, _daemon) = Lab::running(&(rule("main", "udp/9000", "20/day") + "burst = 5000"))?;
     let frame = Packet::udp(CLIENT_V4, PORT).bytes();
     thread::scope(|scope| {
         let senders = [(); 2].map(|()| scope.spawn(|| lab.wire.send(&frame, 10_000)));
