@@ -34,14 +34,14 @@ pub struct Address {
 
 impl Address {
     #[inline(always)]
-    pub fn v4(octets: [u8; 4]) -> Self {
-        Self { high: u64::from(u32::from_be_bytes(octets)) << 32, low: 0 }
+    pub fn v4(octets: &[u8; 4]) -> Self {
+        Self { high: u64::from(u32::from_be_bytes(*octets)) << 32, low: 0 }
     }
 
     #[inline(always)]
-    pub fn v6(octets: [u8; 16]) -> Self {
-        let [high, low] = bytemuck::cast::<_, [[u8; 8]; 2]>(octets).map(u64::from_be_bytes);
-        Self { high, low }
+    pub fn v6(octets: &[u8; 16]) -> Self {
+        let [high, low] = bytemuck::cast_ref::<_, [[u8; 8]; 2]>(octets);
+        Self { high: u64::from_be_bytes(*high), low: u64::from_be_bytes(*low) }
     }
 
     pub fn from_bits(bits: u128) -> Self {
@@ -63,8 +63,8 @@ impl Address {
 impl From<IpAddr> for Address {
     fn from(address: IpAddr) -> Self {
         match address {
-            IpAddr::V4(v4) => Self::v4(v4.octets()),
-            IpAddr::V6(v6) => Self::v6(v6.octets()),
+            IpAddr::V4(v4) => Self::v4(&v4.octets()),
+            IpAddr::V6(v6) => Self::v6(&v6.octets()),
         }
     }
 }

@@ -71,7 +71,7 @@ impl BanIndex {
         self.prefixes[family].iter().take(self.counts[family] as usize).any(|prefix| {
             let key = Self::key(&self.secret, prefix, packet.source);
             let bit = Self::filter_bit(key);
-            machine.ban_filter(bit / 64) >> (bit % 64) & 1 != 0
+            machine.ban_filter(bit / 64).is_some_and(|word| word >> (bit % 64) & 1 != 0)
                 && machine
                     .ban(key)
                     .is_some_and(|ban| ban.0 >> first.management() & 1 != 0 && machine.coarse_now().0 < ban.0)

@@ -7,6 +7,7 @@ use crate::{
     counters::{self, RuleId},
     packet::Packet,
     rule::{Action, Rule},
+    word::blur,
 };
 
 /// The most rules that may match one packet.
@@ -18,11 +19,11 @@ pub const MAX_DEPTH: u32 = 16;
 pub struct Outcome(pub u32);
 
 impl Outcome {
-    pub const ADMITTED: Self = Self(RuleId::COUNT);
+    pub const ADMITTED: Self = Self(u32::MAX);
 
     #[inline(always)]
     pub fn refuser(self) -> Option<RuleId> {
-        (self.0 < RuleId::COUNT).then_some(RuleId(self.0))
+        (self != Self::ADMITTED).then_some(RuleId(self.0))
     }
 }
 
@@ -53,13 +54,12 @@ pub fn charge(machine: &impl Machine, packet: &Packet, first: Step, paid: u32) -
     let depth = machine.settings().depth.min(MAX_DEPTH);
     let mut clocks = Clocks { fine: Nanos(0) };
     let mut outcome = Outcome::ADMITTED;
-    // A bit for each place in the list: the rules that took the packet's worth. It is read from memory in the second
-    // loop, so that the verifier does not follow that loop once for each of its values.
+    // A bit for each place in the list: the rules that took the packet's worth.
     let mut charged = paid;
 
-    let mut step = if paid == 0 { first } else { first.next(machine) };
+    let mut step = if paid == 0 { Some(first) } else { first.next(machine) };
     for place in 0..depth {
-        let Some(id) = step.rule() else { break };
+        let Some((here, id)) = step.and_then(|step| Some((step, step.rule()?))) else { break };
         let Some(rule) = machine.rule(id) else { break };
         if rule.charge(machine, id, packet, clocks.read(machine, rule)) != Some(false) {
             charged |= (1 + paid) << place;
@@ -72,9 +72,12 @@ pub fn charge(machine: &impl Machine, packet: &Packet, first: Step, paid: u32) -
             outcome = Outcome(id.0);
             break;
         }
-        step = step.next(machine);
+        step = here.next(machine);
     }
 
+    // Else the verifier would follow this loop once for each value of the bits.
+    let mut charged = blur(charged.into());
+    let outcome = Outcome(blur(outcome.0.into()) as u32);
     let mut step = first;
     for _ in 0..depth {
         let Some(id) = step.rule().filter(|_| charged != 0) else { break };
@@ -85,8 +88,8 @@ pub fn charge(machine: &impl Machine, packet: &Packet, first: Step, paid: u32) -
                 rule.refund(machine, packet, clocks.read(machine, rule));
             }
         }
-        charged >>= 1;
-        step = step.next(machine);
+        let Some(next) = step.next(machine) else { break };
+        (step, charged) = (next, charged >> 1);
     }
     outcome
 }

@@ -5,7 +5,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Machine, counters::RuleId, packet::Packet};
+use crate::{
+    Machine,
+    counters::RuleId,
+    packet::Packet,
+    policy::{Policy, Small},
+};
 
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -22,6 +27,7 @@ impl Step {
     const BY_DESTINATION: u64 = 1 << 18;
     const BY_SOURCE: u64 = 1 << 19;
     const MANAGEMENT_SHIFT: u32 = 20;
+    const TOO_BIG: u64 = 1 << 24;
 
     /// `rule`, and then the step at word `next`, unless that is zero.
     pub fn link(rule: RuleId, plain: bool, next: u32) -> Self {
@@ -47,25 +53,28 @@ impl Step {
         (self.0 >> Self::MANAGEMENT_SHIFT) as u32 & 15
     }
 
+    /// Marks a first step as that of a "packet too big" error.
+    pub fn too_big(self) -> Self {
+        Self(self.0 | Self::TOO_BIG)
+    }
+
     #[inline(always)]
-    pub fn first(machine: &impl Machine, packet: &Packet) -> Self {
-        Self(machine.policy(packet.selector.0))
+    pub fn is_too_big(self) -> bool {
+        self.0 & Self::TOO_BIG != 0
     }
 
     /// Follows the tables of addresses, if there are any, to the list of rules.
     #[inline(always)]
-    pub fn narrow(mut self, machine: &impl Machine, packet: &Packet) -> Self {
-        let settings = machine.settings();
-        let word = |index| machine.policy(index);
-        if !settings.destinations.is_empty() && self.0 & Self::BY_DESTINATION != 0 {
-            let class = settings.destinations.find(packet.family, packet.destination, word);
-            self = Self(word(self.target().wrapping_add(class)));
-        }
-        if !settings.sources.is_empty() && self.0 & Self::BY_SOURCE != 0 {
-            let class = settings.sources.find(packet.family, packet.source, word);
-            self = Self(word(self.target().wrapping_add(class)));
-        }
-        self
+    pub fn narrow(self, machine: &impl Machine, policy: Policy, packet: &Packet) -> Option<Self> {
+        let follow = |step: Self, kind: u64, trie: Small, address| {
+            if machine.settings().depths[trie as usize] == 0 || step.0 & kind == 0 {
+                return Some(step);
+            }
+            let class = policy.find(machine, trie, packet, address)?;
+            machine.policy(step.target().wrapping_add(class)).map(Self)
+        };
+        let step = follow(self, Self::BY_DESTINATION, Small::Destinations, &packet.destination)?;
+        follow(step, Self::BY_SOURCE, Small::Sources, &packet.source)
     }
 
     #[inline(always)]
@@ -85,8 +94,8 @@ impl Step {
     }
 
     #[inline(always)]
-    pub fn next(self, machine: &impl Machine) -> Self {
-        if self.is_last() { Self::END } else { Self(machine.policy(self.target())) }
+    pub fn next(self, machine: &impl Machine) -> Option<Self> {
+        if self.is_last() { None } else { machine.policy(self.target()).map(Self) }
     }
 
     #[inline(always)]

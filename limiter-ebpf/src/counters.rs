@@ -2,10 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Machine;
+use crate::{Machine, policy::Bank};
 
 /// Why a packet was passed or dropped. The numbers index the pinned counters.
-#[repr(u8)]
+#[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
     Unmatched = 0,
@@ -44,17 +44,28 @@ impl Reason {
     }
 }
 
-/// A rule's place among the rules and the counters. It stays the same for as long as the rule keeps its name.
+/// A rule's number, and in the lowest bit the bank of the policy that it belongs to. The number places its counters,
+/// and stays the same for as long as the rule keeps its name.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
 pub struct RuleId(pub u32);
 
 impl RuleId {
+    /// The most rules.
     pub const COUNT: u32 = 4096;
+
+    pub fn new(number: u32, bank: Bank) -> Self {
+        Self(number << 1 | bank.number)
+    }
+
+    #[inline(always)]
+    pub fn number(self) -> u32 {
+        self.0 >> 1
+    }
 
     #[inline(always)]
     pub fn page(self) -> u32 {
-        self.0 / Page::RULES
+        self.number() / Page::RULES
     }
 }
 
@@ -114,7 +125,7 @@ impl Page {
 
     #[inline(always)]
     pub fn tally(&mut self, rule: RuleId) -> &mut Tally {
-        &mut self.rules[(rule.0 % Self::RULES) as usize]
+        &mut self.rules[(rule.number() % Self::RULES) as usize]
     }
 }
 

@@ -6,7 +6,7 @@
 //!
 //! Three rules of the BPF target shape the code. Nothing may panic, so there is no unchecked index or division. Every
 //! loop has a bound that the verifier can see. A call costs as much as a whole token bucket, so everything is inlined
-//! but the few functions that [`Machine`] names.
+//! but the few functions that [`Machine`] and [`frame::Frame`] name.
 #![no_std]
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch, core_intrinsics))]
 #![cfg_attr(target_arch = "bpf", expect(internal_features, reason = "BPF has no stable compare-and-swap"))]
@@ -18,10 +18,13 @@ pub mod chain;
 pub mod classify;
 pub mod clock;
 pub mod counters;
+pub mod frame;
 pub mod lists;
 pub mod machine;
 pub mod meter;
 pub mod packet;
+pub mod parse;
+pub mod policy;
 pub mod reset;
 pub mod rule;
 pub mod settings;

@@ -1,6 +1,11 @@
 //! Allows and blocks.
 
-use crate::{Machine, packet::Packet, trie::Trie};
+use crate::{
+    Machine,
+    packet::Packet,
+    policy::{Policy, Small},
+    word::below,
+};
 
 /// What the lists say of an address: a trie's value, with a bit for each kind of entry that holds for ever. Above the
 /// bits is the word, if any, at which a deadline on the coarse clock follows for each kind.
@@ -15,37 +20,31 @@ impl Listing {
     pub const FORCED_BLOCK: u32 = 2;
 
     #[inline(always)]
-    pub fn of(machine: &impl Machine, packet: &Packet) -> Self {
-        let settings = machine.settings();
-        let bulk = Self::find(machine, &settings.bulk_list, packet, |index| machine.list(index));
-        Self(bulk | Self::find(machine, &settings.recent_list, packet, |index| machine.policy(index)))
+    pub fn of(machine: &impl Machine, policy: Policy, packet: &Packet) -> Option<Self> {
+        let recent = policy.find(machine, Small::Recent, packet, &packet.source)?;
+        let mut kinds = Self::in_force(machine, recent, |index| machine.policy(index))?;
+        let bulk = &machine.settings().bulk_list;
+        if bulk.depth != 0 {
+            let word = |index| machine.list(index);
+            kinds |= Self::in_force(machine, bulk.find(packet.family, &packet.source, word)?, word)?;
+        }
+        Some(Self(kinds))
     }
 
     #[inline(always)]
-    fn find(machine: &impl Machine, trie: &Trie, packet: &Packet, word: impl Fn(u32) -> u64) -> u32 {
-        if trie.is_empty() {
-            return 0;
-        }
-        let mut value = trie.find(packet.family, packet.source, &word);
+    fn in_force(machine: &impl Machine, mut value: u32, word: impl Fn(u32) -> Option<u64>) -> Option<u32> {
         let deadlines = value >> Self::KINDS;
         if deadlines != 0 {
             let now = machine.coarse_now().0;
             for kind in 0..Self::KINDS {
-                value |= crate::word::below(now, word(deadlines + kind)) as u32 & 1 << kind;
+                value |= below(now, word(deadlines + kind)?) as u32 & 1 << kind;
             }
         }
-        value
+        Some(value)
     }
 
     #[inline(always)]
     pub fn has(self, kind: u32) -> bool {
         self.0 & 1 << kind != 0
     }
-}
-
-/// Whether the source is this host, or one of its gateways or resolvers.
-#[inline(always)]
-pub fn is_protected(machine: &impl Machine, packet: &Packet) -> bool {
-    let trie = &machine.settings().protected;
-    !trie.is_empty() && trie.find(packet.family, packet.source, |index| machine.policy(index)) != 0
 }

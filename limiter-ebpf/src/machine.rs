@@ -28,16 +28,16 @@ pub struct Shared {
 
 /// Memory and clocks: maps and helpers in the kernel, vectors on the host.
 ///
-/// An index out of range gives `None` or zero. The daemon compiles none, and the verdict passes the packet.
+/// An index out of range gives `None`. The daemon compiles none, and the verdict passes the packet.
 pub trait Machine: Sized {
     fn settings(&self) -> &Settings;
     fn coarse_now(&self) -> Nanos;
     fn fine_now(&self) -> Nanos;
 
-    /// A word of the classifier and the small tries.
-    fn policy(&self, index: u32) -> u64;
+    /// A word of [`crate::policy`].
+    fn policy(&self, index: u32) -> Option<u64>;
     /// A word of the bulk list.
-    fn list(&self, index: u32) -> u64;
+    fn list(&self, index: u32) -> Option<u64>;
     fn rule(&self, id: RuleId) -> Option<&Rule>;
 
     fn line(&self, index: u32) -> Option<&Line>;
@@ -45,7 +45,7 @@ pub trait Machine: Sized {
     /// Lends a page of this CPU's counters.
     fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R>;
 
-    fn ban_filter(&self, index: u32) -> u64;
+    fn ban_filter(&self, index: u32) -> Option<u64>;
     fn ban(&self, key: u64) -> Option<Ban>;
     /// Tells the daemon, unless the queue is full.
     fn report(&self, offence: &Offence) -> bool;

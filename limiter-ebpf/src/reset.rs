@@ -1,5 +1,6 @@
 //! The TCP reset that answers a refused SYN.
 
+use bytemuck::Zeroable;
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 use crate::{
@@ -7,7 +8,10 @@ use crate::{
     address::{Address, Family},
     bucket::Bucket,
     clock::Nanos,
-    packet::{self, ACK, Frame, Packet, SYN, TCP},
+    frame::Frame,
+    packet::{ACK, Packet, SYN, TCP},
+    parse,
+    word::opaque,
 };
 
 /// Resets a second, from all rules together. A reset is never larger than its SYN, and past this budget there is
@@ -20,12 +24,6 @@ const RST: u8 = 0x04;
 const TCP_LENGTH: usize = 20;
 const HOP_LIMIT: u8 = 64;
 
-/// A frame that can be turned into its answer.
-pub trait Reply: Frame {
-    fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()>;
-    fn truncate(&mut self, length: usize) -> Option<()>;
-}
-
 /// Whether there may be room for a reset. It only reads, so a flood past the budget is dropped at full speed.
 #[inline(always)]
 pub fn has_budget(machine: &impl Machine) -> bool {
@@ -35,31 +33,34 @@ pub fn has_budget(machine: &impl Machine) -> bool {
 
 /// Rewrites a bare SYN between two hosts into its reset, keeping any VLAN tags. Other frames are left alone.
 #[inline(always)]
-pub fn answer(machine: &impl Machine, frame: &mut impl Reply) -> Option<()> {
-    let (packet, offsets) = packet::parse(frame).ok()?;
+pub fn answer(machine: &impl Machine, frame: &mut impl Frame) -> Option<()> {
+    let mut packet = Packet::zeroed();
+    let offsets = parse::any(frame, &mut packet).ok()?;
     let unicast = is_unicast(packet.family, packet.source) && is_unicast(packet.family, packet.destination);
     if !packet.selector.is_syn() || packet.fragment != 0 || !unicast {
         return None;
     }
-    let syn = *frame.at::<[u8; TCP_LENGTH]>(offsets.transport)?;
+    let syn = frame.at::<[u8; TCP_LENGTH]>(opaque(offsets.transport as u64) as usize % (1 << 15))?;
     let header_length = usize::from(syn[12] >> 4) * 4;
     let data = (offsets.ip + packet.length as usize).checked_sub(offsets.transport + header_length)?;
     if syn[13] & (SYN | ACK | RST | FIN) != SYN || header_length < TCP_LENGTH {
         return None;
     }
+    let segment = segment(&packet, syn, data as u32);
     if offsets.ip != 0 {
-        let [to, from]: [[u8; 6]; 2] = bytemuck::cast(*frame.at::<[u8; 12]>(0)?);
-        if (to[0] | from[0]) & 1 != 0 {
+        // In halves, since the stack takes no unaligned word.
+        let macs = bytemuck::cast_ref::<_, [[u8; 2]; 6]>(frame.at::<[u8; 12]>(0)?);
+        if (macs[0][0] | macs[3][0]) & 1 != 0 {
             return None;
         }
-        frame.write(0, &from)?;
-        frame.write(from.len(), &to)?;
+        let swapped = [3, 4, 5, 0, 1, 2].map(|half| opaque(u16::from_ne_bytes(macs[half]).into()) as u16);
+        frame.write::<12>(0, bytemuck::cast_ref(&swapped))?;
     }
     if !BUDGET.admit(&machine.shared()?.resets, machine.coarse_now()) {
         return None;
     }
     let transport = offsets.ip + write_ip(frame, offsets.ip, &packet)?;
-    frame.write(transport, &segment(&packet, &syn, data as u32))?;
+    frame.write(transport, bytemuck::cast_ref::<_, [u8; TCP_LENGTH]>(&segment))?;
     frame.truncate(transport + TCP_LENGTH)
 }
 
@@ -72,7 +73,7 @@ fn is_unicast(family: Family, address: Address) -> bool {
 
 /// Writes the IP header of the answer, and gives its length.
 #[inline(always)]
-fn write_ip(frame: &mut impl Reply, offset: usize, packet: &Packet) -> Option<usize> {
+fn write_ip(frame: &mut impl Frame, offset: usize, packet: &Packet) -> Option<usize> {
     let (from, to) = (packet.destination, packet.source);
     if packet.family == Family::V4 {
         const DONT_FRAGMENT: u32 = 0x4000;
@@ -80,27 +81,27 @@ fn write_ip(frame: &mut impl Reply, offset: usize, packet: &Packet) -> Option<us
         let hops = u32::from(HOP_LIMIT) << 24 | u32::from(TCP) << 16;
         let mut header = [0x4500_0000 | length, DONT_FRAGMENT, hops, (from.high >> 32) as u32, (to.high >> 32) as u32];
         header[2] |= checksum(header.iter().map(|&word| u64::from(word)).sum());
-        frame.write::<{ Ipv4Hdr::LEN }>(offset, &bytemuck::cast(header.map(u32::to_be)))?;
+        frame.write::<{ Ipv4Hdr::LEN }>(offset, bytemuck::cast_ref(&header.map(u32::to_be)))?;
         Some(Ipv4Hdr::LEN)
     } else {
         let start = 6 << 60 | (TCP_LENGTH as u64) << 16 | u64::from(TCP) << 8 | u64::from(HOP_LIMIT);
         let header = [start, from.high, from.low, to.high, to.low];
-        frame.write::<{ Ipv6Hdr::LEN }>(offset, &bytemuck::cast(header.map(u64::to_be)))?;
+        frame.write::<{ Ipv6Hdr::LEN }>(offset, bytemuck::cast_ref(&header.map(u64::to_be)))?;
         Some(Ipv6Hdr::LEN)
     }
 }
 
 /// Sequence number zero, acknowledging the SYN and its data (RFC 9293, 3.10.7.1).
 #[inline(always)]
-fn segment(packet: &Packet, syn: &[u8; TCP_LENGTH], data: u32) -> [u8; TCP_LENGTH] {
-    let [ports, sequence, ..] = bytemuck::cast::<_, [u32; 5]>(*syn).map(u32::from_be);
+fn segment(packet: &Packet, syn: &[u8; TCP_LENGTH], data: u32) -> [u32; 5] {
+    let [ports, sequence] = [0, 4].map(|at| u32::from_be_bytes([syn[at], syn[at + 1], syn[at + 2], syn[at + 3]]));
     let flags = (TCP_LENGTH as u32 / 4) << 28 | u32::from(RST | ACK) << 16;
     let mut words = [ports.rotate_left(16), 0, sequence.wrapping_add(data).wrapping_add(1), flags, 0];
     let halves = |word: u64| (word >> 32) + (word & 0xffff_ffff);
     let address = |address: Address| halves(address.high) + halves(address.low);
     let pseudo = address(packet.source) + address(packet.destination) + u64::from(TCP) + TCP_LENGTH as u64;
     words[4] = checksum(pseudo + words.iter().map(|&word| u64::from(word)).sum::<u64>()) << 16;
-    bytemuck::cast(words.map(u32::to_be))
+    words.map(u32::to_be)
 }
 
 /// The Internet checksum of words that add up to `sum`, which is not zero.

@@ -83,16 +83,16 @@ impl Rule {
 
     /// [`Self::charge`] for a bucket with no shedding or warm-up.
     #[inline(always)]
-    pub fn charge_plain(&self, machine: &impl Machine, id: RuleId, packet: &Packet) -> bool {
+    pub fn charge_plain(&self, machine: &impl Machine, id: RuleId, packet: &Packet) -> Option<bool> {
         let bucket = &self.meter.bucket;
         let (key, cost) = (self.key(machine, packet), self.amount(packet).wrapping_mul(bucket.cost));
         let gauge = bucket.gauge(self.clock.read(machine));
-        let Some(slot) = self.slot(machine, id, key, gauge) else { return true };
+        let slot = self.slot(machine, id, key, gauge)?;
         let fits = bucket.take(slot.state, gauge.now, cost);
         if !fits {
             slot.note_refusal();
         }
-        fits
+        Some(fits)
     }
 
     /// Uses up the packet's worth of this rule, or says that it does not fit.

@@ -1,11 +1,11 @@
 //! The part of a policy that is read-only data of the program.
 //!
 //! The verifier knows these values, so it removes the code of every feature that is off and follows no loop further
-//! than the policy needs.
+//! than the policy needs. A policy with other settings needs a new program.
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{bans::BanIndex, trie::Trie};
+use crate::{bans::BanIndex, policy::Small, trie::Trie};
 
 /// The most interfaces that one instance attaches to.
 pub const MAX_INTERFACES: usize = 64;
@@ -33,14 +33,10 @@ pub struct Settings {
     /// Nanoseconds in a tick of the coarse clock.
     pub tick: u64,
 
-    /// Allows and blocks: the large trie that outlives a change of policy, and the small one that is rebuilt.
+    /// The large list of allows and blocks, which has an array of its own.
     pub bulk_list: Trie,
-    pub recent_list: Trie,
-    /// This host's own addresses, gateways and resolvers.
-    pub protected: Trie,
-    /// The classes of address that rules tell apart.
-    pub sources: Trie,
-    pub destinations: Trie,
+    /// For each of the [`Small`] tries, at least its depth. Zero leaves it out.
+    pub depths: [u32; Small::COUNT],
     pub bans: BanIndex,
 
     /// The most rules that one packet matches.
@@ -59,8 +55,12 @@ pub struct Settings {
     pub warmup: Flag,
     pub resets: Flag,
     pub strikes: Flag,
+    /// Some dropped frames are described in the log.
+    pub diagnostics: Flag,
     /// Both clocks read [`crate::machine::Shared::time`], for tests of the loaded program.
     pub manual_clock: Flag,
+
+    pub spare: u32,
 
     /// How many of `bare_interfaces` are filled.
     pub bare_count: u32,

@@ -6,7 +6,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::address::{Address, Family};
+use crate::{
+    address::{Address, Family},
+    word::opaque,
+};
 
 /// A child of a node: nothing, another node, a leaf, or a value that holds for every address that gets there.
 #[repr(transparent)]
@@ -14,7 +17,6 @@ use crate::address::{Address, Family};
 pub struct Entry(pub u64);
 
 impl Entry {
-    pub const MAX_VALUE: u32 = (1 << 30) - 1;
     const NODE: u64 = 1;
     const LEAF: u64 = 2;
 
@@ -38,11 +40,12 @@ impl Entry {
         (self.0 >> 32) as u32
     }
 
+    /// Which of a node's children `address` belongs to.
     #[inline(always)]
-    fn child(self, address: Address) -> u32 {
-        let half = if self.0 & 64 << 2 != 0 { address.high } else { address.low };
-        let choice = (half >> (self.0 >> 2 & 63)) as u32 & !(u32::MAX << (self.0 >> 9 & 31));
-        self.target().wrapping_add(choice)
+    fn choice(self, address: &Address) -> u32 {
+        let upper = opaque(((self.0 as i64) << 55 >> 63) as u64);
+        let half = address.low ^ (address.high ^ address.low) & upper;
+        (half >> (self.0 >> 2 & 63)) as u32 & !(u32::MAX << (self.0 >> 9 & 31))
     }
 }
 
@@ -58,45 +61,52 @@ pub struct Trie {
     pub depth: u64,
 }
 
+/// A node uses at least three bits, but for the last in each half of the address.
+const MAX_DEPTH: u32 = 46;
+
 impl Trie {
-    /// A node uses at least three bits, but for the last in each half of the address.
-    pub const MAX_DEPTH: u64 = 46;
-
     #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.depth == 0
-    }
-
-    /// The value of the range that holds `address`, or zero.
-    #[inline(always)]
-    pub fn find(&self, family: Family, address: Address, word: impl Fn(u32) -> u64) -> u32 {
+    pub fn find(&self, family: Family, address: &Address, word: impl Fn(u32) -> Option<u64>) -> Option<u32> {
         let filter = self.filters[family.index()];
         if filter.0 != 0 {
-            let bit = filter.child(address).wrapping_sub(filter.target());
-            if word(filter.target().wrapping_add(bit / 64)) >> (bit % 64) & 1 == 0 {
-                return 0;
+            let bit = filter.choice(address);
+            if word(filter.target().wrapping_add(bit / 64))? >> (bit % 64) & 1 == 0 {
+                return Some(0);
             }
         }
-        let mut entry = self.roots[family.index()];
-        for _ in 1..self.depth.min(Self::MAX_DEPTH) {
-            if entry.0 & Entry::NODE == 0 {
-                break;
-            }
-            entry = Entry(word(entry.child(address)));
-        }
-        if entry.0 & Entry::LEAF != 0 {
-            let bound = |index: u32| word(entry.target().wrapping_add(index));
-            let inside = if family == Family::V4 {
-                let bounds = bound(0);
-                (bounds & !0 << 32..=bounds << 32).contains(&address.high)
-            } else {
-                let at = |index| Address { high: bound(index), low: bound(index + 1) };
-                at(0) <= address && address <= at(2)
-            };
-            if !inside {
-                return 0;
-            }
-        }
-        entry.0 as u32 >> 2
+        find(self.roots[family.index()], self.depth as u32, family, address, word)
     }
+}
+
+/// The value of the range that holds `address`, or zero.
+#[inline(always)]
+pub fn find(
+    root: Entry,
+    depth: u32,
+    family: Family,
+    address: &Address,
+    word: impl Fn(u32) -> Option<u64>,
+) -> Option<u32> {
+    let mut entry = root;
+    for _ in 1..depth.min(MAX_DEPTH) {
+        if entry.0 & Entry::NODE == 0 {
+            break;
+        }
+        entry = Entry(word(entry.target().wrapping_add(entry.choice(address)))?);
+    }
+    if entry.0 & Entry::LEAF != 0 {
+        let bound = |index: u32| word(entry.target().wrapping_add(index));
+        let outside = if family == Family::V4 {
+            let bounds = bound(0)?;
+            address.high < bounds & !0 << 32 || address.high > bounds << 32
+        } else {
+            let before = |a: &Address, b: &Address| a.high < b.high || a.high == b.high && a.low < b.low;
+            before(address, &Address { high: bound(0)?, low: bound(1)? })
+                || before(&Address { high: bound(2)?, low: bound(3)? }, address)
+        };
+        if outside {
+            return Some(0);
+        }
+    }
+    Some(entry.0 as u32 >> 2)
 }

@@ -1,13 +1,17 @@
 //! A packet's path, from frame to verdict.
 
+use bytemuck::Zeroable;
+
 use crate::{
     Machine,
     bucket::Bucket,
-    classify::Step,
     clock::Nanos,
     counters::{Reason, RuleId},
-    lists::{self, Listing},
-    packet::{self, Frame, Packet, Selector},
+    frame::Frame,
+    lists::Listing,
+    packet::Packet,
+    parse,
+    policy::{Policy, Small},
     reset,
     rule::Action,
 };
@@ -15,12 +19,6 @@ use crate::{
 /// "Packet too big" errors a second that pass without meeting a rule. Any more are ordinary ICMP.
 pub const TOO_BIG_PER_SECOND: u64 = 100;
 const TOO_BIG: Bucket = Bucket::every(Nanos::SECOND / TOO_BIG_PER_SECOND, TOO_BIG_PER_SECOND);
-
-/// A frame as the verdict sees it.
-pub trait Subject: Frame {
-    /// Runs [`reset::answer`] on the frame, and says whether it is now a reset.
-    fn answer(&mut self, machine: &impl Machine) -> bool;
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Verdict {
@@ -31,82 +29,81 @@ pub struct Verdict {
 
 /// Decides what happens to a frame, and counts it.
 #[inline(always)]
-pub fn judge(machine: &impl Machine, frame: &mut impl Subject) -> Verdict {
-    let packet = match packet::parse(frame) {
-        Ok((packet, _)) => packet,
-        Err(settled) if settled.length == 0 => return settle(machine, settled.reason, frame.length() as u32),
-        Err(settled) => return settle(machine, settled.reason, settled.length),
-    };
-    let step = Step::first(machine, &packet);
-    if let Some(reason) = screen(machine, &packet, step) {
-        return settle(machine, reason, packet.length);
+pub fn judge(machine: &impl Machine, frame: &mut impl Frame) -> Verdict {
+    let mut packet = Packet::zeroed();
+    if parse::plain(frame, &mut packet).is_none()
+        && let Err(reason) = frame.parse(&mut packet)
+    {
+        return settle(machine, reason, &packet);
+    }
+    decide(machine, frame, &packet).unwrap_or(Verdict { reason: Reason::Unmatched, refuser: None })
+}
+
+/// `None` only for an index that is out of range.
+#[inline(always)]
+fn decide(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet) -> Option<Verdict> {
+    let policy = Policy::current(machine)?;
+    let step = policy.first_step(machine, packet)?;
+
+    let listing = Listing::of(machine, policy, packet)?;
+    if listing.has(Listing::ALLOW) {
+        return Some(settle(machine, Reason::Allowed, packet));
+    }
+    let forced = listing.has(Listing::FORCED_BLOCK);
+    let blocked = forced || listing.has(Listing::BLOCK);
+    if (blocked || machine.settings().bans.covers(machine, packet, step))
+        && (forced || policy.find(machine, Small::Protected, packet, &packet.source)? == 0)
+    {
+        return Some(settle(machine, if blocked { Reason::Blocked } else { Reason::Banned }, packet));
+    }
+    if step.is_too_big() && TOO_BIG.admit(&machine.shared()?.too_big, machine.coarse_now()) {
+        return Some(settle(machine, Reason::PacketTooBig, packet));
     }
 
-    let step = step.narrow(machine, &packet);
-    let Some(id) = step.rule() else { return settle(machine, Reason::Unmatched, packet.length) };
-    let mut paid = 0;
+    let step = step.narrow(machine, policy, packet)?;
+    let Some(id) = step.rule() else { return Some(settle(machine, Reason::Unmatched, packet)) };
+    let mut refuser = None;
     if step.is_plain() {
-        if machine.rule(id).is_some_and(|rule| !rule.charge_plain(machine, id, &packet)) {
-            return refuse(machine, frame, &packet, id);
-        }
-        if step.is_last() {
+        if !machine.rule(id)?.charge_plain(machine, id, packet)? {
+            refuser = Some(id);
+        } else if step.is_last() {
             machine.counters(id.page(), |page| {
                 page.tally(id).passed.record(packet.length);
                 page.reason(Reason::WithinLimits).record(packet.length);
             });
-            return Verdict { reason: Reason::WithinLimits, refuser: None };
+            return Some(Verdict { reason: Reason::WithinLimits, refuser: None });
         }
-        paid = 1;
     }
-    // A copy, so that only this path keeps the packet in memory.
-    if machine.settings().chains.on()
-        && let Some(id) = machine.charge_chain(&{ packet }, step, paid).refuser()
-    {
-        return refuse(machine, frame, &packet, id);
+    if refuser.is_none() && machine.settings().chains.on() {
+        refuser = machine.charge_chain(packet, step, step.is_plain().into()).refuser();
     }
-    settle(machine, Reason::WithinLimits, packet.length)
-}
-
-/// What comes before the rules: allows, then blocks and bans, then the allowance for path MTU discovery.
-#[inline(always)]
-fn screen(machine: &impl Machine, packet: &Packet, first: Step) -> Option<Reason> {
-    let listing = Listing::of(machine, packet);
-    if listing.has(Listing::ALLOW) {
-        return Some(Reason::Allowed);
+    match refuser {
+        Some(id) => refuse(machine, frame, packet, id),
+        None => Some(settle(machine, Reason::WithinLimits, packet)),
     }
-    if listing.has(Listing::FORCED_BLOCK) {
-        return Some(Reason::Blocked);
-    }
-    let blocked = listing.has(Listing::BLOCK);
-    if (blocked || machine.settings().bans.covers(machine, packet, first)) && !lists::is_protected(machine, packet) {
-        return Some(if blocked { Reason::Blocked } else { Reason::Banned });
-    }
-    let spared =
-        packet.selector >= Selector::TOO_BIG_V4 && TOO_BIG.admit(&machine.shared()?.too_big, machine.coarse_now());
-    spared.then_some(Reason::PacketTooBig)
 }
 
 #[inline(always)]
-fn settle(machine: &impl Machine, reason: Reason, length: u32) -> Verdict {
-    machine.counters(0, |page| page.reason(reason).record(length));
+fn settle(machine: &impl Machine, reason: Reason, packet: &Packet) -> Verdict {
+    machine.counters(0, |page| page.reason(reason).record(packet.length));
     Verdict { reason, refuser: None }
 }
 
 #[inline(always)]
-fn refuse(machine: &impl Machine, frame: &mut impl Subject, packet: &Packet, id: RuleId) -> Verdict {
+fn refuse(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet, id: RuleId) -> Option<Verdict> {
     let settings = machine.settings();
-    if settings.strikes.on() && machine.rule(id).is_some_and(|rule| rule.bans.on()) {
-        machine.strike(&{ *packet }, id);
+    if settings.strikes.on() && machine.rule(id)?.bans.on() {
+        machine.strike(packet, id);
     }
     let answered = settings.resets.on()
-        && packet.selector.is_syn()
-        && machine.rule(id).is_some_and(|rule| rule.action == Action::REJECT)
+        && machine.rule(id)?.action == Action::REJECT
         && reset::has_budget(machine)
+        && packet.selector.is_syn()
         && frame.answer(machine);
     let reason = if answered { Reason::Rejected } else { Reason::Limited };
     machine.counters(id.page(), |page| {
         page.tally(id).limited.record(packet.length);
         page.reason(reason).record(packet.length);
     });
-    Verdict { reason, refuser: Some(id) }
+    Some(Verdict { reason, refuser: Some(id) })
 }

@@ -92,3 +92,16 @@ pub fn opaque(value: u64) -> u64 {
     };
     value
 }
+
+/// Hides a value from the verifier. It tracks the range of each value along every path, and can merge two paths only
+/// where those ranges agree.
+#[inline(always)]
+pub fn blur(value: u64) -> u64 {
+    #[cfg(target_arch = "bpf")]
+    let value = {
+        // SAFETY: the helper takes nothing. The verifier turns it into a load, and knows nothing of the result.
+        let unknown = unsafe { aya_ebpf::helpers::generated::bpf_jiffies64() };
+        opaque(value ^ unknown) ^ unknown
+    };
+    value
+}

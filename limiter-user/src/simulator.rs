@@ -11,12 +11,11 @@ use limiter_ebpf::{
     bans::{Ban, Offence},
     clock::{Moment, Nanos},
     counters::{Page, RuleId},
+    frame::{Frame, Header},
     machine::Shared,
-    packet::{Frame, Header},
-    reset::{self, Reply},
     rule::Rule,
     settings::Settings,
-    verdict::{self, Subject, Verdict},
+    verdict::{self, Verdict},
     word::Line,
 };
 use rustc_hash::FxHashMap;
@@ -50,7 +49,7 @@ impl Frame for HostFrame<'_> {
         Some(unsafe { &*bytes.as_ptr().cast() })
     }
 
-    fn holds(&self, length: usize) -> bool {
+    fn shows(&self, length: usize) -> bool {
         length <= self.length
     }
 
@@ -61,9 +60,7 @@ impl Frame for HostFrame<'_> {
     fn is_bare(&self) -> bool {
         self.bare
     }
-}
 
-impl Reply for HostFrame<'_> {
     fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()> {
         *self.bytes.get_mut(offset..)?.first_chunk_mut()? = *bytes;
         Some(())
@@ -72,12 +69,6 @@ impl Reply for HostFrame<'_> {
     fn truncate(&mut self, length: usize) -> Option<()> {
         self.length = length;
         Some(())
-    }
-}
-
-impl Subject for HostFrame<'_> {
-    fn answer(&mut self, machine: &impl Machine) -> bool {
-        reset::answer(machine, self).is_some()
     }
 }
 
@@ -163,16 +154,16 @@ impl Machine for Simulator {
         self.now.get()
     }
 
-    fn policy(&self, index: u32) -> u64 {
-        self.compiled.policy.0.get(index as usize).copied().unwrap_or(0)
+    fn policy(&self, index: u32) -> Option<u64> {
+        if index == 0 { Some(self.compiled.bank.start.into()) } else { self.compiled.policy.get(index) }
     }
 
-    fn list(&self, index: u32) -> u64 {
-        self.list.0.get(index as usize).copied().unwrap_or(0)
+    fn list(&self, index: u32) -> Option<u64> {
+        self.list.get(index)
     }
 
     fn rule(&self, id: RuleId) -> Option<&Rule> {
-        self.compiled.rules.get(id.0 as usize)
+        self.compiled.rules.get(id.number() as usize)
     }
 
     fn line(&self, index: u32) -> Option<&Line> {
@@ -187,8 +178,8 @@ impl Machine for Simulator {
         self.pages.borrow_mut().get_mut(page as usize).map(change)
     }
 
-    fn ban_filter(&self, _: u32) -> u64 {
-        u64::MAX
+    fn ban_filter(&self, _: u32) -> Option<u64> {
+        Some(u64::MAX)
     }
 
     fn ban(&self, key: u64) -> Option<Ban> {

@@ -90,6 +90,8 @@ impl Builder {
             "-Clink-arg=--btf".to_owned(),
             // Else an address is read a byte at a time. The kernel allows it on x86-64 and arm64.
             "-Clink-arg=--cpu-features=+allows-misaligned-mem-access".to_owned(),
+            // Closures and iterators too. A BPF function takes five arguments, and a call is dear.
+            "-Clink-arg=--llvm-args=--inline-threshold=100000".to_owned(),
             format!("-Clinker={}", self.toolchain.linker.display()),
             // Cargo hashes the path of `core`, relative to the sysroot, into every symbol's name.
             format!("--sysroot={}", source_root.display()),

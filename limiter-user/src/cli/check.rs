@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::{
-    compile::{Layout, Screen, Target, compile},
+    compile::{self, Target},
     config::{Config, DEFAULT_FILE, MAX_FILE_BYTES, Problem},
     files,
     guard::{entries::Kind, sources::Sources},
@@ -26,7 +26,7 @@ impl Check {
         let text = files::read(&self.file, MAX_FILE_BYTES)?;
         let located = |problem: Problem| problem.in_file(self.file.display(), &text);
         let config = Config::parse(&text).map_err(located)?;
-        compile(&config, &Screen::default(), &Target::default(), &Layout::default()).map_err(located)?;
+        compile::alone(&config, &Target::default()).map_err(located)?;
         let sources = Sources::read(&config, self.file.parent().unwrap_or(Path::new("")))?;
         let warnings =
             if sources.len(Kind::Block) == 0 { Vec::new() } else { sources.lock_outs(&Protected::discover()?) };

@@ -12,6 +12,7 @@ use limiter_ebpf::{
     classify::Step,
     counters::RuleId,
     packet::{self, Selector},
+    policy::Policy,
     trie::Trie,
 };
 use rustc_hash::FxHashMap;
@@ -23,7 +24,7 @@ use super::{
 use crate::config::{AddressRange, Problem, Protocol, Rule, Scope, Traffic};
 
 /// 64 MiB of tables. A thousand rules that each have their own port, source and destination need a quarter of it.
-const MAX_WORDS: u32 = 8 << 20;
+const MAX_WORDS: usize = 8 << 20;
 
 /// A rule, in the order in which a packet meets them.
 pub struct Member<'a> {
@@ -41,8 +42,8 @@ pub struct Classifier {
     pub depth: u32,
 }
 
-pub fn build(members: &[Member], management: &[Traffic]) -> Result<Classifier, Problem> {
-    let mut words = Words(vec![Step::END.0; Selector::COUNT as usize]);
+pub fn build(members: &[Member], management: &[Traffic], start: u32) -> Result<Classifier, Problem> {
+    let mut words = Words { start, words: vec![Step::END.0; Policy::HEADER as usize] };
     let destinations = Classes::new(&mut words, members, |scope| (&scope.to, &[]));
     let sources = Classes::new(&mut words, members, |scope| (&scope.from, &scope.except));
     let (source_trie, destination_trie) = (sources.trie, destinations.trie);
@@ -68,15 +69,19 @@ pub fn build(members: &[Member], management: &[Traffic]) -> Result<Classifier, P
     sweep(marks, vec![0; members.len()], |first, last, set| runs.push((first, last, builder.step(set.clone(), 0))));
     for (first, last, step) in runs {
         let end = last.min((Selector::COUNT - 1).into()) as usize + 1;
-        builder.words.0[first as usize..end].fill(step?.0);
+        builder.words.words[first as usize..end].fill(step?.0);
     }
 
     for (number, traffic) in (1..).zip(management) {
         for range in selectors(traffic) {
-            for word in &mut builder.words.0[range.start().0 as usize..=range.end().0 as usize] {
+            for word in &mut builder.words.words[range.start().0 as usize..=range.end().0 as usize] {
                 *word = Step(*word).in_management(number).0;
             }
         }
+    }
+    for selector in [Selector::TOO_BIG_V4, Selector::TOO_BIG_V6] {
+        let word = &mut builder.words.words[selector.0 as usize];
+        *word = Step(*word).too_big().0;
     }
     Ok(Classifier { words: builder.words, sources: source_trie, destinations: destination_trie, depth: builder.depth })
 }
@@ -211,7 +216,7 @@ impl Builder<'_> {
         }
         let step = match self.sides.get(side) {
             None => self.list(&set)?,
-            Some(classes) if classes.trie.is_empty() || set.and(&classes.choosy).all(|word| word == 0) => {
+            Some(classes) if classes.trie.depth == 0 || set.and(&classes.choosy).all(|word| word == 0) => {
                 self.step(Set(set.and(&classes.matching[0]).collect()), side + 1)?
             }
             Some(classes) => [Step::by_destination, Step::by_source][side](self.table(&set, classes, side)?),
@@ -222,7 +227,7 @@ impl Builder<'_> {
 
     fn table(&mut self, set: &Set, classes: &Classes, side: usize) -> Result<u32, Problem> {
         let table = self.words.zeroes(classes.matching.len());
-        if self.words.end() > MAX_WORDS {
+        if self.words.words.len() > MAX_WORDS {
             let why = "the rules' ports, sources and destinations combine in too many ways for 64 MiB of tables";
             return Err(Problem::new(
                 None,
@@ -230,13 +235,13 @@ impl Builder<'_> {
             ));
         }
         let mut previous: Option<(&Set, Step)> = None;
-        for (place, class) in (table as usize..).zip(&classes.matching) {
+        for (place, class) in (table..).zip(&classes.matching) {
             let step = match previous {
                 Some((before, step)) if set.and(before).eq(set.and(class)) => step,
                 _ => self.step(Set(set.and(class).collect()), side + 1)?,
             };
             previous = Some((class, step));
-            self.words.0[place] = step.0;
+            self.words.set(place, step.0);
         }
         Ok(table)
     }

@@ -42,7 +42,7 @@ pub struct BulkList {
 
 impl BulkList {
     pub fn new(entries: Vec<Listed>) -> Self {
-        let mut words = Words::new();
+        let mut words = Words::default();
         Self { trie: build(&mut words, entries), words }
     }
 }

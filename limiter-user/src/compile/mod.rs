@@ -17,6 +17,7 @@ use limiter_ebpf::{
     clock::Clock,
     counters::RuleId,
     lists::Listing,
+    policy::{Bank, Small},
     rule::{self as kernel, Action},
     settings::{Flag, Settings},
     trie::Trie,
@@ -29,6 +30,8 @@ pub use self::{
 };
 use crate::config::{AddressRange, Config, Problem, Rule};
 
+const DEPTH_STEP: u32 = 6;
+
 /// The machine that a policy is compiled for.
 #[derive(Clone, Debug)]
 pub struct Target {
@@ -37,6 +40,7 @@ pub struct Target {
     pub cpus: u32,
     /// The indexes of the interfaces that have no Ethernet header.
     pub bare_interfaces: Vec<u32>,
+    pub diagnostics: bool,
     /// Tests set the time themselves.
     pub manual_clock: bool,
 }
@@ -44,7 +48,7 @@ pub struct Target {
 impl Default for Target {
     /// One CPU with a perfect clock, on which a policy does just what it says.
     fn default() -> Self {
-        Self { tick: Duration::ZERO, cpus: 1, bare_interfaces: Vec::new(), manual_clock: false }
+        Self { tick: Duration::ZERO, cpus: 1, bare_interfaces: Vec::new(), diagnostics: false, manual_clock: false }
     }
 }
 
@@ -64,8 +68,9 @@ pub struct Screen {
 #[derive(Clone, Debug)]
 pub struct Compiled {
     pub settings: Settings,
+    pub bank: Bank,
     pub policy: Words,
-    /// By [`RuleId`].
+    /// By number.
     pub rules: Vec<kernel::Rule>,
     pub layout: Layout,
     pub moves: Moves,
@@ -78,8 +83,19 @@ pub fn secret() -> [u64; 2] {
     secret
 }
 
-/// Compiles `config` to follow the policy whose state is laid out as `old`.
-pub fn compile(config: &Config, screen: &Screen, target: &Target, old: &Layout) -> Result<Compiled, Problem> {
+/// Compiles `config` with nothing before it and nothing around it.
+pub fn alone(config: &Config, target: &Target) -> Result<Compiled, Problem> {
+    compile(config, &Screen::default(), target, &Layout::default(), Bank::FIRST)
+}
+
+/// Compiles `config` for `bank`, to follow the policy whose state is laid out as `old`.
+pub fn compile(
+    config: &Config,
+    screen: &Screen,
+    target: &Target,
+    old: &Layout,
+    bank: Bank,
+) -> Result<Compiled, Problem> {
     let mut ordered: Vec<_> = config.rules.iter().collect();
     ordered.sort_by_key(|rule| breadth(rule));
     let unplaced: Vec<_> = ordered.iter().map(|rule| rule::compile(rule, target)).collect();
@@ -93,20 +109,29 @@ pub fn compile(config: &Config, screen: &Screen, target: &Target, old: &Layout) 
         let place = &layout.rules[&rule.name];
         rules[place.id as usize] = *compiled;
         place.install(&mut rules[place.id as usize]);
-        members.push(Member { rule, id: RuleId(place.id), plain: rule::is_plain(compiled) });
+        members.push(Member { rule, id: RuleId::new(place.id, bank), plain: rule::is_plain(compiled) });
     }
-    let classifier = classify::build(&members, &config.management)?;
+    let classifier = classify::build(&members, &config.management, bank.start)?;
     let mut policy = classifier.words;
 
     let any = |test: fn(&kernel::Rule) -> bool| Flag::from(rules.iter().any(test));
     let protected = screen.protected.iter().map(|&range| Listed::lasting(range, Listing::ALLOW));
+    let tries = [
+        (Small::Recent, lists::build(&mut policy, screen.recent.clone())),
+        (Small::Protected, lists::build(&mut policy, protected.collect())),
+        (Small::Sources, classifier.sources),
+        (Small::Destinations, classifier.destinations),
+    ];
+    let depths = tries.map(|(kind, trie)| {
+        (bank.start + kind.roots()..).zip(trie.roots).for_each(|(index, root)| policy.set(index, root.0));
+        // Generous, and at the ready beside a bulk list, so that one more entry seldom needs a new program.
+        let wanted = trie.depth != 0 || screen.bulk.depth != 0 && matches!(kind, Small::Recent | Small::Protected);
+        if wanted { (trie.depth as u32).max(1).next_multiple_of(DEPTH_STEP) } else { 0 }
+    });
     let mut settings = Settings {
         tick: target.tick.as_nanos() as u64,
         bulk_list: screen.bulk,
-        recent_list: lists::build(&mut policy, screen.recent.clone()),
-        protected: lists::build(&mut policy, protected.collect()),
-        sources: classifier.sources,
-        destinations: classifier.destinations,
+        depths,
         bans: ban_index(config, screen)?,
         depth: classifier.depth,
         cells: rules.iter().map(|rule| rule.meter.window.ring.max(rule.strikes.window.ring)).max().unwrap_or(0),
@@ -120,12 +145,14 @@ pub fn compile(config: &Config, screen: &Screen, target: &Target, old: &Layout) 
         warmup: any(|rule| rule.warmup.length != 0),
         resets: any(|rule| rule.action == Action::REJECT),
         strikes: any(|rule| rule.bans.on()),
+        diagnostics: target.diagnostics.into(),
+        spare: 0,
         manual_clock: target.manual_clock.into(),
         bare_count: target.bare_interfaces.len() as u32,
         bare_interfaces: Zeroable::zeroed(),
     };
     settings.bare_interfaces[..target.bare_interfaces.len()].copy_from_slice(&target.bare_interfaces);
-    Ok(Compiled { settings, policy, rules, layout, moves })
+    Ok(Compiled { settings, bank, policy, rules, layout, moves })
 }
 
 /// The order in which a packet meets its rules, and so which one a refusal is counted under: the narrowest first.

@@ -116,7 +116,7 @@ impl Builder<'_> {
                 _ => self.entry(inside, Cell { first, last, exact }, depth + 1),
             };
             previous = covered.then_some((span, entry));
-            self.words.0[table as usize + index] = entry.0;
+            self.words.set(table + index as u32, entry.0);
             next = index + 1;
             rest = &rest[inside.iter().take_while(|span| *cut.children(span).end() < next).count()..];
         }

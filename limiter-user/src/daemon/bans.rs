@@ -122,7 +122,7 @@ impl Daemon {
         let mut changes = Vec::new();
         let is_protected = |address| self.protected.as_ref().is_some_and(|protected| protected.contains(address));
         for offence in offences.iter().filter(|offence| !is_protected(offence.source.ip(offence.family))) {
-            let Some(statute) = court.statutes.get(&offence.rule.0) else { continue };
+            let Some(statute) = court.statutes.get(&offence.rule.number()) else { continue };
             let range = AddressRange::prefix(offence.family, offence.source, statute.prefixes[offence.family.index()]);
             let bans = if statute.observes { &mut court.dry_run } else { &mut self.ledger.bans };
             let record = match bans.sentence(range, &statute.name, &statute.terms, calendar.now) {

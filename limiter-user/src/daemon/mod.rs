@@ -22,7 +22,10 @@ use crate::{
     compile::{self, Layout, Screen, lists::BulkList},
     config::edit::Keys,
     files,
-    guard::{entries::Kind, sources::Sources},
+    guard::{
+        entries::{Kind, MAX_RECENT},
+        sources::Sources,
+    },
     host::{Mode, protected::Protected},
     instance::Instance,
     kernel::Kernel,
@@ -51,7 +54,7 @@ pub struct Daemon {
 struct Next {
     running: Option<Running>,
     sources: Option<Sources>,
-    /// Entries of the ledger have moved into or out of the bulk list.
+    /// The bulk list must be built again.
     new_bulk: bool,
 }
 
@@ -94,11 +97,14 @@ impl Daemon {
         let blocks = sources.len(Kind::Block) + entries.len(Kind::Block) + self.ledger.bans.serving();
         let guarded = blocks > 0 || config.rules.iter().any(|rule| rule.ban.is_some());
         let protected = guarded.then(Protected::discover).transpose()?;
-        let bulk = (next.new_bulk || next.sources.is_some())
-            .then(|| BulkList::new(sources.listed().chain(entries.bulk(now)).collect()));
+        // Small lists join the recent entries, which saves each packet a lookup and each reload a new program.
+        let small = Kind::BOTH.map(|kind| sources.len(kind)).iter().sum::<usize>() <= MAX_RECENT;
+        let listed = |wanted: bool| sources.listed().take(if wanted { usize::MAX } else { 0 });
+        let bulk = next.new_bulk.then(|| BulkList::new(listed(!small).chain(entries.bulk(now)).collect()));
+        let bulk = bulk.filter(|bulk| bulk.trie.depth + self.bulk.depth != 0);
         let screen = Screen {
             bulk: bulk.as_ref().map_or(self.bulk, |bulk| bulk.trie),
-            recent: entries.recent(now),
+            recent: listed(small).chain(entries.recent(now)).collect(),
             protected: protected.as_ref().map(Protected::ranges).unwrap_or_default(),
             ban_lengths: self.ledger.bans.lengths(),
             ban_secret: self.court.secret,
@@ -107,11 +113,12 @@ impl Daemon {
         let target = self.kernel.target(&interfaces);
         // What is set for a while must be able to undo itself.
         if let Some(lasting) = running.without_overrides() {
-            compile::compile(&lasting?, &Screen::default(), &target, &Layout::default())?;
+            compile::alone(&lasting?, &target)?;
         }
-        let compiled = compile::compile(config, &screen, &target, self.kernel.layout())
-            .map_err(|problem| running.explain(&problem))?;
-        let prepared = self.kernel.prepare(compiled, bulk.map(|bulk| bulk.words))?;
+        let compile = |old: &Layout, bank| {
+            compile::compile(config, &screen, &target, old, bank).map_err(|problem| running.explain(&problem))
+        };
+        let prepared = self.kernel.prepare(compile, bulk.map(|bulk| bulk.words))?;
         if self.court.is_unseated() {
             self.court.seat(config, &Layout::default(), &self.ledger.bans, &mut self.kernel)?;
         }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{compile::lists::Listed, config::AddressRange};
 
 /// Up to this many entries are compiled anew with every change, in a few milliseconds. More join the bulk list.
-const MAX_RECENT: usize = 8192;
+pub const MAX_RECENT: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

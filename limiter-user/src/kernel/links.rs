@@ -2,7 +2,7 @@
 
 use std::{
     fs, io,
-    os::fd::BorrowedFd,
+    os::fd::{AsRawFd, BorrowedFd},
     path::{Path, PathBuf},
 };
 
@@ -110,7 +110,7 @@ impl Links {
                 }
             }
             for attachment in &self.attached[..old] {
-                if stays(attachment) {
+                if stays(attachment) && previous.is_none_or(|previous| previous.as_raw_fd() != program.as_raw_fd()) {
                     attachment.link.update(program).context("the driver refused the new program")?;
                 }
                 updated += 1;

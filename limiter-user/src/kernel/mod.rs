@@ -1,8 +1,9 @@
 //! A compiled policy to maps and links, and counters and reports back. Only this module touches aya.
 //!
-//! A policy is never edited in the kernel. Each change loads a new program beside the old one, over the same state,
-//! and one update of each link puts it in force.
+//! A policy in force is never edited. The next one is written to the spare bank, and one store puts it in force. If it
+//! needs other settings or larger maps, a new program is loaded over the same state, and one update of each link does.
 
+mod banks;
 mod bans;
 mod links;
 mod maps;
@@ -12,7 +13,7 @@ mod sys;
 
 use std::{
     fs,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
     rc::Rc,
 };
@@ -28,14 +29,21 @@ use bytemuck::Zeroable;
 use limiter_ebpf::{
     bans::Offence,
     clock::{Moment, Nanos},
-    counters::RuleId,
+    counters::Page,
     machine::Shared,
+    policy::Bank,
     settings::Settings,
     word::Line,
 };
 
+use self::{
+    banks::Banks,
+    links::Links,
+    maps::Mapped,
+    program::Loader,
+    state::{Manifest, State},
+};
 pub use self::{bans::BanTable, links::Attachment, program::Clocks};
-use self::{links::Links, maps::Mapped, program::Loader, state::State};
 use crate::{
     compile::{Compiled, Layout, Target, Words},
     host::{Framing, Interface, Mode},
@@ -56,16 +64,24 @@ pub struct Kernel {
     /// Made when the first policy needs it.
     bans: Option<BanTable>,
     /// What this daemon last put in force.
-    object: Option<Ebpf>,
+    loaded: Option<Loaded>,
+}
+
+struct Loaded {
+    object: Ebpf,
+    settings: Settings,
+    banks: Banks,
+    /// Where its state is pinned.
+    folder: PathBuf,
 }
 
 /// A policy that the kernel has accepted, and that no packet meets yet.
 pub struct Prepared {
-    object: Ebpf,
+    /// None if the policy is in the spare bank of the program in force.
+    loaded: Option<Loaded>,
     compiled: Compiled,
     state: State,
     list: Rc<MapData>,
-    folder: PathBuf,
 }
 
 impl Kernel {
@@ -97,7 +113,7 @@ impl Kernel {
             logger: EbpfLogger::init(&mut object)?,
             loader,
             bans: None,
-            object: None,
+            loaded: None,
         })
     }
 
@@ -107,6 +123,7 @@ impl Kernel {
             tick: self.clocks.tick,
             cpus: aya::util::nr_cpus().map_or(1, |cpus| cpus as u32),
             bare_interfaces: bare.map(|interface| interface.index).collect(),
+            diagnostics: log::log_enabled!(log::Level::Trace),
             manual_clock: false,
         }
     }
@@ -125,52 +142,82 @@ impl Kernel {
         &self.links.attached
     }
 
-    /// Loads a policy that was compiled to follow [`Self::layout`]. `list` replaces the bulk list.
-    pub fn prepare(&mut self, mut compiled: Compiled, list: Option<Words>) -> Result<Prepared> {
+    /// Readies the policy that `compile` makes to follow a layout, in a bank. `list` replaces the bulk list.
+    pub fn prepare(
+        &mut self,
+        compile: impl Fn(&Layout, Bank) -> Result<Compiled>,
+        list: Option<Words>,
+    ) -> Result<Prepared> {
+        let banks = self.loaded.as_ref().map(|loaded| &loaded.banks);
+        let mut compiled = compile(self.layout(), banks.map_or(Bank::FIRST, Banks::spare))?;
+        if compiled.bank != Bank::FIRST && banks.is_some_and(|banks| !banks.has_words_for(&compiled)) {
+            compiled = compile(self.layout(), Bank::FIRST)?;
+        }
+        if let Some(loaded) = &mut self.loaded {
+            loaded.banks.drain();
+        }
+
         let totals = self.totals()?;
         for (_, place) in compiled.layout.rules.iter_mut().filter(|(name, _)| !self.layout().rules.contains_key(*name))
         {
             place.baseline = totals.rule(place.id);
         }
-        let mut state = self.state.clone();
-        state.manifest.layout = compiled.layout.clone();
-        state.manifest.pages = state.manifest.pages.max(RuleId(compiled.rules.len() as u32 - 1).page() + 1);
+        let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(Page::RULES));
+        let mut state = State { manifest: Manifest { layout: compiled.layout.clone(), pages }, ..self.state.clone() };
         if compiled.moves.new_arena {
             state.arena = maps::array::<Line>("limiter_arena", compiled.layout.lines as usize)?.into();
         }
-        let list = list.map_or(Ok(self.list.clone()), |list| maps::filled("limiter_list", &list.0).map(Rc::new))?;
-        let policy = maps::filled("limiter_policy", &std::mem::take(&mut compiled.policy).0)?;
-        let rules = maps::filled("limiter_rules", &compiled.rules)?;
+        let same_maps = list.is_none() && !compiled.moves.new_arena;
+        let list = list.map_or(Ok(self.list.clone()), |list| maps::filled("limiter_list", &list.words).map(Rc::new))?;
+
+        if let Some(loaded) = &mut self.loaded
+            && same_maps
+            && bytemuck::bytes_of(&loaded.settings) == bytemuck::bytes_of(&compiled.settings)
+            && loaded.banks.stage(&compiled)?
+        {
+            state.describe(&loaded.folder, compiled.bank)?;
+            return Ok(Prepared { loaded: None, compiled, state, list });
+        }
+        Ok(Prepared { loaded: Some(self.load(&compiled, &state, &list)?), compiled, state, list })
+    }
+
+    fn load(&mut self, compiled: &Compiled, state: &State, list: &MapData) -> Result<Loaded> {
+        let banks = Banks::new(compiled)?;
         if compiled.settings.bans.counts != [0; 2] {
             self.bans()?;
         }
-
-        let mut maps = vec![("POLICY", &policy), ("RULES", &rules), ("LIST", &list)];
+        let mut maps = vec![("POLICY", &banks.policy), ("RULES", &banks.rules), ("LIST", list)];
         maps.extend(state.maps().chain(self.rings.iter().map(|(name, map)| (*name, map))));
         maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
         let mut object = self.loader.load(&compiled.settings, &maps)?;
         let folder = state::folder(&self.pins, program::verify(&mut object, "limiter")?.info()?.id());
-        state.publish(self.loader.stage(), &folder)?;
-        Ok(Prepared { object, compiled, state, list, folder })
+        state.publish(self.loader.stage(), &folder, compiled.bank)?;
+        Ok(Loaded { object, settings: compiled.settings, banks, folder })
     }
 
     /// Puts a policy in force on just these interfaces. After a failure the old one still is.
     pub fn commit(&mut self, prepared: Prepared, interfaces: &[Interface], mode: Option<Mode>) -> Result<()> {
-        let Prepared { object, compiled, state, list, folder } = prepared;
-        // As late as can be: what the old program admits after this copy, the new one does not know of.
+        let Prepared { loaded, compiled, state, list } = prepared;
+        // As late as can be: what the old policy admits after a table is copied, the new one does not know of.
         if compiled.moves.rules.iter().any(|(_, keeps_state)| *keeps_state || !compiled.moves.new_arena) {
             let now = if compiled.settings.manual_clock.on() { self.manual_time()? } else { self.now() };
             compiled.carry(self.layout(), &Mapped::new(&self.state.arena)?, &Mapped::new(&state.arena)?, now);
         }
-        let previous = self.object.as_ref().map(|object| anyhow::Ok(entry(object)?.fd()?.as_fd())).transpose()?;
-        // The commit point, for each interface.
-        self.links.switch(entry(&object)?.fd()?.as_fd(), previous, interfaces, mode)?;
-        (self.state, self.list, self.object) = (state, list, Some(object));
+        let previous = self.loaded.as_ref().map(Loaded::descriptor).transpose()?;
+        let next = loaded.as_ref().map(Loaded::descriptor).transpose()?.or(previous).context("no program is loaded")?;
+        // The commit point: for each interface with a new program, and for all at once with a flip.
+        self.links.switch(next, previous, interfaces, mode)?;
+        let loaded = match (loaded, &mut self.loaded) {
+            (None, Some(current)) => current.banks.flip().map(|()| current)?,
+            (new, current) => current.insert(new.context("no program is loaded")?),
+        };
+        (self.state, self.list) = (state, list);
 
         // Earlier states, those of other versions, and any that was prepared in vain.
-        for entry in fs::read_dir(&self.pins)?.flatten().filter(|entry| entry.path().is_dir() && entry.path() != folder)
-        {
-            _ = fs::remove_dir_all(entry.path());
+        for entry in fs::read_dir(&self.pins).into_iter().flatten().flatten() {
+            if entry.path().is_dir() && entry.path() != loaded.folder {
+                _ = fs::remove_dir_all(entry.path());
+            }
         }
         Ok(())
     }
@@ -202,7 +249,7 @@ impl Kernel {
 
     /// The program in force, for test runs.
     pub fn program(&self) -> Result<&Xdp> {
-        entry(self.object.as_ref().context("no policy is in force")?)
+        self.loaded.as_ref().context("no policy is in force")?.program()
     }
 
     /// Sets both clocks of a policy that was compiled with [`Target::manual_clock`].
@@ -216,8 +263,14 @@ impl Kernel {
     }
 }
 
-fn entry(object: &Ebpf) -> Result<&Xdp> {
-    Ok(object.program("limiter").context("the BPF object is out of date")?.try_into()?)
+impl Loaded {
+    fn program(&self) -> Result<&Xdp> {
+        Ok(self.object.program("limiter").context("the BPF object is out of date")?.try_into()?)
+    }
+
+    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.program()?.fd()?.as_fd())
+    }
 }
 
 /// On how many interfaces the instance with these pins is in force.

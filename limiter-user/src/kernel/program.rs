@@ -73,7 +73,12 @@ impl Loader {
 /// Has the kernel verify one program of a loaded object.
 pub fn verify<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
     let program: &mut Xdp = object.program_mut(name).context("the BPF object is out of date")?.try_into()?;
-    match program.load() {
+    let started = Instant::now();
+    let loaded = program.load();
+    if let Some(count) = program.info().ok().and_then(|info| info.verified_instruction_count()) {
+        log::debug!("the verifier followed {count} instructions of {name} in {:.1?}", started.elapsed());
+    }
+    match loaded {
         Err(ProgramError::LoadError { io_error, verifier_log }) => {
             let log = verifier_log.to_string();
             let mut last: Vec<_> = log.lines().rev().take(12).collect();

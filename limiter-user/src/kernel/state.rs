@@ -1,8 +1,8 @@
 //! The maps that outlive a change of policy, and a daemon.
 //!
 //! They are pinned in a folder named for the layout's version and for the program that uses them, with a manifest
-//! that says what lies where. The next daemon asks a link for its program, and so finds the very state that is in use,
-//! wherever in a change its predecessor was killed.
+//! for each bank that says what lies where. The next daemon asks a link for its program and the policy for its active
+//! bank, and so finds the very state that is in use, wherever in a change its predecessor was killed.
 
 use std::{
     fs,
@@ -16,18 +16,22 @@ use aya_obj::generated::bpf_map_type;
 use limiter_ebpf::{
     counters::Page,
     machine::Shared,
+    policy::Bank,
     word::{Line, Word},
 };
 use serde::{Deserialize, Serialize};
 
-use super::maps::{self, Mapped};
+use super::{
+    banks,
+    maps::{self, Mapped},
+};
 use crate::{compile::Layout, totals::Totals};
 
 /// Goes up with any change to [`Manifest`], to the values of these maps, or to what a state word means. A daemon that
 /// finds another version replaces the program without a gap, and starts with fresh buckets and counters.
 pub const VERSION: u32 = 1;
 const PINNED: [&str; 3] = ["ARENA", "SHARED", "COUNTERS"];
-const MANIFEST: &str = "MANIFEST";
+const POLICY: &str = "POLICY";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
@@ -48,6 +52,10 @@ pub fn folder(pins: &Path, program: u32) -> PathBuf {
     pins.join(format!("v{VERSION}-{program}"))
 }
 
+fn manifest(folder: &Path, bank: u32) -> PathBuf {
+    folder.join(format!("MANIFEST{bank}"))
+}
+
 impl State {
     pub fn new() -> Result<Self> {
         let per_cpu = bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY;
@@ -60,7 +68,8 @@ impl State {
     }
 
     pub fn open(folder: &Path) -> Result<Self> {
-        let bytes: Vec<_> = Mapped::<Word>::new(&MapData::from_pin(folder.join(MANIFEST))?)?
+        let bank = banks::active_in(&MapData::from_pin(folder.join(POLICY))?)?;
+        let bytes: Vec<_> = Mapped::<Word>::new(&MapData::from_pin(manifest(folder, bank))?)?
             .iter()
             .flat_map(|word| word.get().to_ne_bytes())
             .collect();
@@ -87,16 +96,23 @@ impl State {
         PINNED.into_iter().zip([&*self.arena, &self.shared, &self.counters])
     }
 
-    /// Turns the folder that the maps were loaded through into `folder`, by one rename.
-    pub fn publish(&self, stage: &Path, folder: &Path) -> Result<()> {
-        for entry in
-            fs::read_dir(stage)?.flatten().filter(|entry| !PINNED.iter().any(|name| entry.file_name() == *name))
-        {
-            fs::remove_file(entry.path())?;
-        }
+    /// Pins the manifest of a bank that is not yet active.
+    pub fn describe(&self, folder: &Path, bank: Bank) -> Result<()> {
         let mut json = serde_json::to_vec(&self.manifest)?;
         json.resize(json.len().next_multiple_of(8), b' ');
-        maps::filled("limiter_layout", json.as_chunks::<8>().0)?.pin(stage.join(MANIFEST))?;
+        let path = manifest(folder, bank.number);
+        _ = fs::remove_file(&path);
+        Ok(maps::filled("limiter_layout", json.as_chunks::<8>().0)?.pin(path)?)
+    }
+
+    /// Turns the folder that a new program's maps were loaded through into `folder`, by one rename.
+    pub fn publish(&self, stage: &Path, folder: &Path, bank: Bank) -> Result<()> {
+        for entry in fs::read_dir(stage)?.flatten() {
+            if !PINNED.iter().chain([&POLICY]).any(|name| entry.file_name() == *name) {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        self.describe(stage, bank)?;
         fs::rename(stage, folder).with_context(|| format!("cannot create {}", folder.display()))
     }
 

@@ -7,9 +7,10 @@ use aya_ebpf::{
 };
 use limiter_ebpf::{
     Machine,
-    packet::{Frame, Header},
-    reset::{self, Reply},
-    verdict::Subject,
+    counters::Reason,
+    frame::{Frame, Header},
+    packet::Packet,
+    parse, reset,
     word::opaque,
 };
 
@@ -32,12 +33,15 @@ impl Frame for XdpFrame {
         let start = opaque((self.context().data() + offset) as u64) as usize;
         let inside = opaque((start + size_of::<T>()) as u64) as usize <= self.context().data_end();
         // SAFETY: the bytes lie inside the buffer, and any bytes at any address are a `Header`.
-        inside.then(|| unsafe { &*(start as *const T) })
+        inside.then(|| unsafe {
+            core::hint::assert_unchecked(start != 0);
+            &*(start as *const T)
+        })
     }
 
     #[inline(always)]
-    fn holds(&self, length: usize) -> bool {
-        self.context().data() + length <= self.context().data_end() || length <= self.length()
+    fn shows(&self, length: usize) -> bool {
+        self.context().data() + length <= self.context().data_end()
     }
 
     #[inline(always)]
@@ -52,9 +56,7 @@ impl Frame for XdpFrame {
         let mut bare = settings.bare_interfaces.iter().take(settings.bare_count as usize);
         bare.any(|&index| index as usize == self.context().ingress_ifindex())
     }
-}
 
-impl Reply for XdpFrame {
     #[inline(always)]
     fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()> {
         // SAFETY: the context is the kernel's, and the helper only reads the `N` bytes.
@@ -68,13 +70,33 @@ impl Reply for XdpFrame {
         let error = unsafe { bpf_xdp_adjust_tail(self.0, length as i32 - self.length() as i32) };
         (error == 0).then_some(())
     }
-}
 
-impl Subject for XdpFrame {
+    #[inline(always)]
+    fn parse(&self, packet: &mut Packet) -> Result<(), Reason> {
+        let code = limiter_parse(self.0, packet);
+        let settled = [Reason::NotIp, Reason::NeighbourDiscovery, Reason::Malformed, Reason::TooDeep];
+        if code == PARSED {
+            Ok(())
+        } else {
+            settled.into_iter().find(|&reason| reason as u32 == code).map_or(Ok(()), Err)
+        }
+    }
+
     #[inline(always)]
     fn answer(&mut self, _: &impl Machine) -> bool {
         limiter_answer(self.0) != 0
     }
+}
+
+/// No reason to settle a frame has this number.
+const PARSED: u32 = Reason::Unmatched as u32;
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_parse(context: *mut xdp_md, packet: *mut Packet) -> u32 {
+    // SAFETY: the verifier lets a caller pass only null or a whole packet.
+    let Some(packet) = (unsafe { packet.as_mut() }) else { return Reason::NotIp as u32 };
+    parse::any(&XdpFrame(context), packet).map_or_else(|reason| reason as u32, |_| PARSED)
 }
 
 #[unsafe(no_mangle)]

@@ -75,13 +75,13 @@ impl Machine for Kernel {
     }
 
     #[inline(always)]
-    fn policy(&self, index: u32) -> u64 {
-        POLICY.get(index).copied().unwrap_or(0)
+    fn policy(&self, index: u32) -> Option<u64> {
+        POLICY.get(index).copied()
     }
 
     #[inline(always)]
-    fn list(&self, index: u32) -> u64 {
-        LIST.get(index).copied().unwrap_or(0)
+    fn list(&self, index: u32) -> Option<u64> {
+        LIST.get(index).copied()
     }
 
     #[inline(always)]
@@ -106,8 +106,8 @@ impl Machine for Kernel {
     }
 
     #[inline(always)]
-    fn ban_filter(&self, index: u32) -> u64 {
-        BAN_FILTER.get(index).copied().unwrap_or(0)
+    fn ban_filter(&self, index: u32) -> Option<u64> {
+        BAN_FILTER.get(index).copied()
     }
 
     #[inline(always)]

@@ -10,14 +10,13 @@ use aya_ebpf::{
     macros::xdp,
     programs::XdpContext,
 };
-use aya_log_ebpf::warn;
+use aya_log_ebpf::debug;
 use limiter_ebpf::{
     Machine,
     bucket::Bucket,
     clock::{Moment, Nanos},
     counters::Reason,
-    packet::{Frame, MAX_EXTENSIONS},
-    reset::Reply,
+    frame::Frame,
     verdict,
 };
 
@@ -28,8 +27,8 @@ fn limiter(context: XdpContext) -> u32 {
     match verdict::judge(&Kernel, &mut XdpFrame(context.ctx)).reason {
         reason if reason.passes() => xdp_action::XDP_PASS,
         Reason::Rejected => xdp_action::XDP_TX,
-        Reason::TooDeep => {
-            limiter_notice(context.ctx);
+        reason @ (Reason::Malformed | Reason::TooDeep) if Kernel.settings().diagnostics.on() => {
+            limiter_notice(context.ctx, reason as u32);
             xdp_action::XDP_DROP
         }
         _ => xdp_action::XDP_DROP,
@@ -40,24 +39,25 @@ fn limiter(context: XdpContext) -> u32 {
 #[xdp]
 fn limiter_clocks(context: XdpContext) -> u32 {
     let moment = Moment { coarse: Kernel.coarse_now(), fine: Kernel.fine_now() };
-    XdpFrame(context.ctx).write::<{ size_of::<Moment>() }>(0, &bytemuck::cast(moment));
+    XdpFrame(context.ctx).write::<{ size_of::<Moment>() }>(0, bytemuck::cast_ref(&moment));
     xdp_action::XDP_PASS
 }
 
-/// Logs, at most once a minute, the one kind of drop that hits well-formed packets and that no rule asked for.
+/// Describes, at most once a second, a frame that was dropped for its shape. tcpdump cannot see those.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_notice(context: *mut xdp_md) -> u32 {
-    const BUDGET: Bucket = Bucket::every(60 * Nanos::SECOND, 1);
-    let due = Kernel.shared().is_some_and(|shared| BUDGET.admit(&shared.notices, Kernel.coarse_now()));
+extern "C" fn limiter_notice(context: *mut xdp_md, reason: u32) -> u32 {
+    const BUDGET: Bucket = Bucket::every(Nanos::SECOND, 1);
+    let shared = Kernel.shared().filter(|_| Kernel.settings().diagnostics.on());
+    let due = shared.is_some_and(|shared| BUDGET.admit(&shared.notices, Kernel.coarse_now()));
     if due {
-        let length = XdpFrame(context).length();
-        warn!(
-            &XdpContext::new(context),
-            "dropped a frame of {} bytes whose ports lie deeper than is parsed ({} IPv6 extension headers)",
-            length,
-            MAX_EXTENSIONS
-        );
+        let (length, context) = (XdpFrame(context).length(), XdpContext::new(context));
+        let interface = context.ingress_ifindex();
+        if reason == Reason::TooDeep as u32 {
+            debug!(&context, target: "limiter", "interface {}: {} bytes hide their ports", interface, length);
+        } else {
+            debug!(&context, target: "limiter", "interface {}: {} bytes are malformed", interface, length);
+        }
     }
     due.into()
 }

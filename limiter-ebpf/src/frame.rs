@@ -1,0 +1,43 @@
+//! The bytes of a frame, wherever they are.
+
+use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
+
+use crate::{Machine, counters::Reason, packet::Packet, parse, reset};
+
+pub trait Frame: Sized {
+    /// The `T` at `offset`, if it lies in the part of the frame that can be read directly.
+    fn at<T: Header>(&self, offset: usize) -> Option<&T>;
+    /// Whether the part that can be read directly is at least this long.
+    fn shows(&self, length: usize) -> bool;
+    /// With any parts in further buffers.
+    fn length(&self) -> usize;
+    /// Whether it starts at the IP header.
+    fn is_bare(&self) -> bool;
+
+    fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()>;
+    fn truncate(&mut self, length: usize) -> Option<()>;
+
+    // The XDP program overrides the rest with global functions, as it does for `Machine`.
+
+    #[inline(always)]
+    fn parse(&self, packet: &mut Packet) -> Result<(), Reason> {
+        parse::any(self, packet).map(drop)
+    }
+
+    #[inline(always)]
+    fn answer(&mut self, machine: &impl Machine) -> bool {
+        reset::answer(machine, self).is_some()
+    }
+}
+
+/// # Safety
+///
+/// The type has an alignment of one, and any bytes are a valid value of it.
+pub unsafe trait Header {}
+// SAFETY: bytes.
+unsafe impl<const N: usize> Header for [u8; N] {}
+// SAFETY: a struct of bytes.
+unsafe impl Header for Ipv4Hdr {}
+// SAFETY: a struct of bytes.
+unsafe impl Header for Ipv6Hdr {}
+const _: () = assert!(align_of::<(Ipv4Hdr, Ipv6Hdr)>() == 1);

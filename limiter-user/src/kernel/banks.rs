@@ -1,0 +1,103 @@
+//! The two banks of the policy and its rules.
+
+use std::{
+    sync::atomic::{Ordering, fence},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use anyhow::Result;
+use aya::maps::MapData;
+use limiter_ebpf::{counters::RuleId, policy::Bank, rule::Rule, word::Word};
+use rustix::thread::{MembarrierCommand, membarrier};
+
+use super::maps::{self, Mapped};
+use crate::compile::Compiled;
+
+const RULE_WORDS: usize = size_of::<Rule>() / size_of::<Word>();
+
+pub struct Banks {
+    pub policy: MapData,
+    pub rules: MapData,
+    /// The room in each bank.
+    words: u32,
+    rule_count: usize,
+    active: Bank,
+    /// Ends when no packet is left in the other bank.
+    draining: Option<JoinHandle<()>>,
+}
+
+impl Banks {
+    /// Banks with room for `compiled` to grow, in which it is active.
+    pub fn new(compiled: &Compiled) -> Result<Self> {
+        let length = compiled.policy.words.len() as u32;
+        let words = match compiled.bank {
+            Bank::FIRST => length + length / 4,
+            second => second.start - Bank::FIRST.start,
+        };
+        let rule_count = (compiled.rules.len() + 32).next_power_of_two();
+        let banks = Self {
+            policy: maps::array::<u64>("limiter_policy", (Bank::FIRST.start + 2 * words) as usize)?,
+            rules: maps::array::<Rule>("limiter_rules", 2 * rule_count)?,
+            words,
+            rule_count,
+            active: compiled.bank,
+            draining: None,
+        };
+        banks.write(compiled)?;
+        Mapped::<Word>::new(&banks.policy)?[0].set(compiled.bank.start.into());
+        Ok(banks)
+    }
+
+    pub fn spare(&self) -> Bank {
+        if self.active == Bank::FIRST { Bank { number: 1, start: Bank::FIRST.start + self.words } } else { Bank::FIRST }
+    }
+
+    pub fn has_words_for(&self, compiled: &Compiled) -> bool {
+        compiled.policy.words.len() <= self.words as usize
+    }
+
+    /// Writes `compiled` into the spare bank, if it was compiled for that and fits. No packet sees it yet.
+    pub fn stage(&mut self, compiled: &Compiled) -> Result<bool> {
+        if compiled.bank != self.spare() || !self.has_words_for(compiled) || compiled.rules.len() > self.rule_count {
+            return Ok(false);
+        }
+        self.write(compiled).map(|()| true)
+    }
+
+    fn write(&self, compiled: &Compiled) -> Result<()> {
+        let fill = |to: &[Word], from: &[u64]| to.iter().zip(from).for_each(|(word, &value)| word.set(value));
+        fill(&Mapped::new(&self.policy)?[compiled.bank.start as usize..], &compiled.policy.words);
+        let rules = Mapped::new(&self.rules)?;
+        for (number, rule) in (0..).zip(&compiled.rules) {
+            fill(
+                &rules[RuleId::new(number, compiled.bank).0 as usize * RULE_WORDS..],
+                bytemuck::cast_slice(bytemuck::bytes_of(rule)),
+            );
+        }
+        Ok(())
+    }
+
+    /// Turns every packet to the staged bank.
+    pub fn flip(&mut self) -> Result<()> {
+        let policy = Mapped::<Word>::new(&self.policy)?;
+        self.active = self.spare();
+        fence(Ordering::SeqCst);
+        policy[0].set(self.active.start.into());
+        // XDP runs under RCU, and this waits for a grace period. A kernel with tickless CPUs refuses it.
+        let wait =
+            || membarrier(MembarrierCommand::Global).unwrap_or_else(|_| thread::sleep(Duration::from_millis(20)));
+        self.draining = thread::Builder::new().spawn(wait).inspect_err(|_| wait()).ok();
+        Ok(())
+    }
+
+    /// Waits until no packet is judged by the policy before this one, so that its bank and its tables are free.
+    pub fn drain(&mut self) {
+        _ = self.draining.take().map(JoinHandle::join);
+    }
+}
+
+/// The number of the bank that is active in a pinned policy.
+pub fn active_in(policy: &MapData) -> Result<u32> {
+    Ok((Mapped::<Word>::new(policy)?[0].get() != u64::from(Bank::FIRST.start)).into())
+}
