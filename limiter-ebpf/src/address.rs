@@ -104,10 +104,16 @@ const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The key of a hash, so that a sender cannot aim at a set or at another source's slot.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Secret {
     whitener: u64,
     multiplier: u64,
+}
+
+impl Default for Secret {
+    fn default() -> Self {
+        Self::new([0, GOLDEN])
+    }
 }
 
 impl Secret {

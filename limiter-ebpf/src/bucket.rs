@@ -8,11 +8,13 @@ use crate::{clock::Nanos, table::Gauge, word::Word};
 /// How long a CPU may be held up between reading the clock and reading a state that another CPU has since written.
 pub const MAX_SKEW: u64 = 4 * Nanos::SECOND;
 
-/// Time is counted in `1 / scale` nanoseconds, chosen so that a token costs a whole number of them.
+/// Time is counted in `2^shift / scale` nanoseconds, chosen so that a token costs a whole number of them and the
+/// largest debt fits.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Bucket {
-    pub scale: u64,
+    pub scale: u32,
+    pub shift: u32,
     /// Of one packet or byte.
     pub cost: u64,
     pub capacity: u64,
@@ -23,12 +25,12 @@ pub struct Bucket {
 impl Bucket {
     /// One packet every `interval` nanoseconds.
     pub const fn every(interval: u64, burst: u64) -> Self {
-        Self { scale: 1, cost: interval, capacity: interval * burst, horizon: interval * burst + MAX_SKEW }
+        Self { scale: 1, shift: 0, cost: interval, capacity: interval * burst, horizon: interval * burst + MAX_SKEW }
     }
 
     #[inline(always)]
     pub fn gauge(&self, now: Nanos) -> Gauge {
-        Gauge { now: now.0.wrapping_mul(self.scale), horizon: self.horizon, debt: u64::MAX }
+        Gauge { now: now.0.wrapping_shr(self.shift).wrapping_mul(self.scale.into()), horizon: self.horizon, debt: u64::MAX }
     }
 
     #[inline(always)]

@@ -102,8 +102,12 @@ impl Simulator {
         &self.compiled
     }
 
-    /// Goes over to a policy that was compiled to follow the present one.
-    pub fn change(&mut self, next: Compiled) {
+    /// Goes over to a policy that was compiled to follow the present one. `list` replaces the bulk list.
+    pub fn change(&mut self, mut next: Compiled, list: Option<Words>) {
+        next.start_counting(&self.compiled.layout, &self.totals());
+        if let Some(list) = list {
+            self.list = list;
+        }
         let fresh = next.moves.new_arena.then(|| arena(&next));
         let now = Moment { coarse: self.coarse_now(), fine: self.fine_now() };
         next.carry(&self.compiled.layout, &self.arena, fresh.as_ref().unwrap_or(&self.arena), now);

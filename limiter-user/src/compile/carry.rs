@@ -9,8 +9,16 @@ use limiter_ebpf::{
 };
 
 use super::{Compiled, Layout};
+use crate::totals::Totals;
 
 impl Compiled {
+    /// Has each rule that `old` lacks count from where its number's counters stand.
+    pub fn start_counting(&mut self, old: &Layout, totals: &Totals) {
+        for (_, place) in self.layout.rules.iter_mut().filter(|(name, _)| !old.rules.contains_key(*name)) {
+            place.baseline = totals.rule(place.id);
+        }
+    }
+
     /// Readies the places of the rules that move. `from` and `to` are the old and new arenas, which may be the same.
     pub fn carry(&self, old: &Layout, from: &[Line], to: &[Line], now: Moment) {
         for (name, keeps_state) in &self.moves.rules {

@@ -127,14 +127,11 @@ fn bucket(rate: Rate, burst: u64, cold_factor: f64) -> Bucket {
     let largest = (amount(rate, LARGEST_PACKET) as f64 * cold_factor).ceil() as u128;
     let deepest = ((u128::from(burst) + largest) * period).div_ceil(count) + u128::from(MAX_SKEW);
     let scale = scale.min((1 << 58) / deepest).max(1);
-    let cost = (period * scale).div_ceil(count);
-    let horizon = (u128::from(burst) + largest) * cost + u128::from(MAX_SKEW) * scale;
-    Bucket {
-        scale: scale as u64,
-        cost: cost as u64,
-        capacity: burst * cost as u64,
-        horizon: horizon.min(1 << 58) as u64,
-    }
+    let shift = (deepest.ilog2() + 1).saturating_sub(58) * u32::from(scale == 1);
+    let cost = (period * scale).div_ceil(count << shift);
+    let horizon = (u128::from(burst) + largest) * cost + (u128::from(MAX_SKEW) * scale >> shift);
+    let horizon = horizon.min((1 << 59) - 1) as u64;
+    Bucket { scale: scale as u32, shift, cost: cost as u64, capacity: burst * cost as u64, horizon }
 }
 
 /// At most 20 µs of the rate, and for all CPUs together at most a hundredth of the burst.
@@ -142,7 +139,7 @@ fn lease(limit: &Limit, bucket: &Bucket, target: &Target) -> u64 {
     if !limit.per.is_total() || !matches!(limit.algorithm, Algorithm::TokenBucket { .. }) {
         return 0;
     }
-    let units = (20_000 * bucket.scale).min(bucket.capacity / 100 / u64::from(target.cpus)) / bucket.cost;
+    let units = (20_000 * u64::from(bucket.scale) >> bucket.shift).min(bucket.capacity / 100 / u64::from(target.cpus)) / bucket.cost;
     if units >= 2 * amount(limit.rate, FULL_PACKET) { units * bucket.cost } else { 0 }
 }
 

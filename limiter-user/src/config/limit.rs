@@ -193,8 +193,8 @@ fn algorithm(section: &Section, rate: Rate) -> Result<Algorithm, Problem> {
         let why = format!("a window counts up to {}; use a shorter period or a bucket", grouped(MAX_LIMIT));
         return Err(section.problem(key, why));
     }
-    if rate.nanos_for(most) > (366 * DAY).as_nanos() as f64 {
-        return Err(section.problem(key, "at this rate the bucket would take more than a year to fill"));
+    if rate.nanos_for(most) > 366e6 * DAY.as_nanos() as f64 {
+        return Err(section.problem(key, "at this rate the bucket would take more than a million years to fill"));
     }
     Ok(algorithm)
 }

@@ -146,6 +146,7 @@ impl List {
         let (address, remark) = split(line);
         let second = split(remark).0;
         if second.contains(['.', ':']) && second.parse::<AddressRange>().is_ok() && !line.contains('#') {
+            address.parse::<AddressRange>()?;
             return Err(format!(
                 "two addresses could be two entries or a range; write {address}-{second}, or one to a line"
             ));

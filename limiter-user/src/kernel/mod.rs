@@ -157,11 +157,7 @@ impl Kernel {
             loaded.banks.drain();
         }
 
-        let totals = self.totals()?;
-        for (_, place) in compiled.layout.rules.iter_mut().filter(|(name, _)| !self.layout().rules.contains_key(*name))
-        {
-            place.baseline = totals.rule(place.id);
-        }
+        compiled.start_counting(self.layout(), &self.totals()?);
         let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(Page::RULES));
         let mut state = State { manifest: Manifest { layout: compiled.layout.clone(), pages }, ..self.state.clone() };
         if compiled.moves.new_arena {
@@ -200,7 +196,7 @@ impl Kernel {
         let Prepared { loaded, compiled, state, list } = prepared;
         // As late as can be: what the old policy admits after a table is copied, the new one does not know of.
         if compiled.moves.rules.iter().any(|(_, keeps_state)| *keeps_state || !compiled.moves.new_arena) {
-            let now = if compiled.settings.manual_clock.on() { self.manual_time()? } else { self.now() };
+            let now = if compiled.settings.manual_clock.on() { self.manual_clock()?.now() } else { self.now() };
             compiled.carry(self.layout(), &Mapped::new(&self.state.arena)?, &Mapped::new(&state.arena)?, now);
         }
         let previous = self.loaded.as_ref().map(Loaded::descriptor).transpose()?;
@@ -252,14 +248,22 @@ impl Kernel {
         self.loaded.as_ref().context("no policy is in force")?.program()
     }
 
-    /// Sets both clocks of a policy that was compiled with [`Target::manual_clock`].
-    pub fn set_time(&self, time: Nanos) -> Result<()> {
-        Mapped::<Shared>::new(&self.state.shared).map(|shared| shared[0].time.set(time.0))
+    pub fn manual_clock(&self) -> Result<ManualClock> {
+        Mapped::new(&self.state.shared).map(ManualClock)
+    }
+}
+
+/// Both clocks of a policy that was compiled with [`Target::manual_clock`].
+pub struct ManualClock(Mapped<Shared>);
+
+impl ManualClock {
+    pub fn set(&self, time: Nanos) {
+        self.0[0].time.set(time.0);
     }
 
-    fn manual_time(&self) -> Result<Moment> {
-        let time = Nanos(Mapped::<Shared>::new(&self.state.shared)?[0].time.get());
-        Ok(Moment { coarse: time, fine: time })
+    fn now(&self) -> Moment {
+        let time = Nanos(self.0[0].time.get());
+        Moment { coarse: time, fine: time }
     }
 }
 

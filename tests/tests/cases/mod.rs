@@ -1,0 +1,17 @@
+//! Cases that both the host build and the loaded program must pass. The clock is set, so nothing sleeps.
+//!
+//! The `host` and `kernel` test binaries each include this module, and supply the `Engine` under it.
+
+mod buckets;
+mod changes;
+mod keys;
+mod lists;
+mod model;
+pub mod random;
+mod resets;
+pub mod rig;
+mod shapes;
+mod shedding;
+mod tables;
+mod warmup;
+mod windows;

@@ -1,0 +1,122 @@
+//! A policy in force, and a clock to set.
+
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
+
+use limiter::{
+    compile::{self, Screen, Target, Words},
+    config::Config,
+    status::{Reading, RuleStatus, Status},
+};
+use limiter_tests::packet::Packet;
+
+use crate::Engine;
+
+/// When each test begins: a whole number of days, so that cells start on round times.
+const EPOCH: Duration = Duration::from_secs(200 * 24 * 3600);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Pass,
+    Drop,
+    Reset(Vec<u8>),
+}
+
+pub struct Rig {
+    pub engine: Engine,
+    pub target: Target,
+    pub screen: Screen,
+    config: Config,
+}
+
+/// Source number `n`, for up to four million.
+pub fn source(n: u32) -> IpAddr {
+    Ipv4Addr::from_bits(0x6440_0000 + n).into()
+}
+
+pub fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+/// A datagram from source number `n` to port 53.
+pub fn from(n: u32) -> Packet {
+    Packet::udp(source(n), 53)
+}
+
+pub fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// Rules named `a`, `b` and so on, from keys with `;` between them.
+pub fn rules(all: &[&str]) -> String {
+    let rule = |(name, keys): (char, &&str)| format!("[[rule]]\nname = '{name}'\n{}\n", keys.replace(';', "\n"));
+    ('a'..).zip(all).map(rule).collect()
+}
+
+impl Rig {
+    pub fn new(all: &[&str]) -> Self {
+        Self::with(&rules(all), Target::default())
+    }
+
+    pub fn with(text: &str, target: Target) -> Self {
+        let target = Target { manual_clock: true, ..target };
+        let config = Config::parse(text).unwrap();
+        let mut rig = Self { engine: Engine::new(), target, screen: Screen::default(), config };
+        rig.at(Duration::ZERO).apply(None);
+        rig
+    }
+
+    pub fn change(&mut self, text: &str) {
+        self.config = Config::parse(text).unwrap();
+        self.apply(None);
+    }
+
+    /// Compiles again, with the screen as it is now.
+    pub fn apply(&mut self, list: Option<Words>) {
+        self.engine.apply(|old, bank| compile::compile(&self.config, &self.screen, &self.target, old, bank).unwrap(), list);
+    }
+
+    pub fn clock(time: Duration) -> Duration {
+        EPOCH + time
+    }
+
+    pub fn at(&mut self, time: Duration) -> &mut Self {
+        self.engine.set_time(Self::clock(time));
+        self
+    }
+
+    pub fn fate(&mut self, frame: &[u8]) -> Fate {
+        self.engine.judge(frame)
+    }
+
+    pub fn passes(&mut self, packet: &Packet) -> bool {
+        self.fate(&packet.bytes()) == Fate::Pass
+    }
+
+    /// How many of `count` copies pass.
+    pub fn burst(&mut self, packet: &Packet, count: usize) -> usize {
+        let frame = packet.bytes();
+        (0..count).filter(|_| self.fate(&frame) == Fate::Pass).count()
+    }
+
+    /// `P` or `D` for a packet at each of these milliseconds.
+    pub fn trace(&mut self, packet: &Packet, times: &[u64]) -> String {
+        times.iter().map(|&time| if self.at(ms(time)).passes(packet) { 'P' } else { 'D' }).collect()
+    }
+
+    pub fn status(&self) -> Status {
+        let totals = self.engine.totals();
+        Status::new(&self.config, self.engine.layout(), Reading { now: &totals, before: &totals, elapsed: Duration::ZERO })
+    }
+
+    pub fn rule(&self, name: &str) -> RuleStatus {
+        self.status().rules.into_iter().find(|rule| rule.name == name).unwrap()
+    }
+
+    /// Packets counted under a reason.
+    pub fn counted(&self, reason: &str) -> u64 {
+        self.status().reasons[reason].packets
+    }
+}

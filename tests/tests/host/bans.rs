@@ -1,0 +1,60 @@
+use std::time::Duration;
+
+use limiter::{
+    config::{AddressRange, BanTerms},
+    guard::bans::{Bans, Sentence},
+};
+use limiter_ebpf::{bans::MAX_BANS, clock::Nanos};
+
+use crate::cases::rig::source;
+
+const TERMS: BanTerms =
+    BanTerms { after: 10, within: Duration::from_secs(10), first: Duration::from_secs(60), max: Duration::from_secs(300) };
+
+/// The length in seconds of the ban for an offence at this second.
+fn offend(bans: &mut Bans, range: AddressRange, second: u64) -> Result<u64, Sentence> {
+    let now = Nanos(second * Nanos::SECOND);
+    while bans.release(now).is_some() {}
+    match bans.sentence(range, &"dns".into(), &TERMS, now) {
+        Sentence::Banned(record) => Ok(record.length.as_secs()),
+        other => Err(other),
+    }
+}
+
+#[test]
+fn repeats_double_a_ban_up_to_its_max_and_good_behaviour_brings_it_down() {
+    let mut bans = Bans::default();
+    let lengths = [0, 59, 60, 180, 420, 720, 1020 + 1200, 100_000].map(|second| offend(&mut bans, source(1).into(), second));
+    assert_eq!(lengths, [Ok(60), Err(Sentence::AlreadyBanned), Ok(120), Ok(240), Ok(300), Ok(300), Ok(150), Ok(60)]);
+}
+
+#[test]
+fn a_clean_record_takes_no_memory() {
+    let mut bans = Bans::default();
+    offend(&mut bans, source(1).into(), 0).unwrap();
+    for second in [60, 180] {
+        while bans.release(Nanos(second * Nanos::SECOND)).is_some() {}
+        assert_eq!((bans.serving(), bans.records().count()), (0, usize::from(second == 60)));
+    }
+    assert_eq!(bans.lengths(), <[_; 2]>::default());
+}
+
+#[test]
+fn a_full_table_refuses_a_new_ban_and_keeps_the_old_ones() {
+    let mut bans = Bans::default();
+    assert!((0..MAX_BANS).all(|n| offend(&mut bans, source(n).into(), 0).is_ok()));
+    assert_eq!(offend(&mut bans, source(MAX_BANS).into(), 1), Err(Sentence::NoRoom));
+    assert_eq!(offend(&mut bans, source(0).into(), 1), Err(Sentence::AlreadyBanned));
+    assert_eq!(offend(&mut bans, source(MAX_BANS).into(), 60), Ok(60));
+}
+
+#[test]
+fn a_pardon_finds_the_bans_around_and_inside_a_range() {
+    let mut bans = Bans::default();
+    for range in ["2001:db8::/48", "2001:db8:0:5::/64", "2001:db8:1::/64", "10.0.0.0/24", "10.0.0.0", "10.0.1.1"] {
+        offend(&mut bans, range.parse().unwrap(), 0).unwrap();
+    }
+    let found = |range: &str| bans.overlapping(range.parse().unwrap()).iter().map(|(range, _)| range.to_string()).collect::<Vec<_>>();
+    assert_eq!(found("2001:db8:0:5::9"), ["2001:db8::/48", "2001:db8:0:5::/64"]);
+    assert_eq!(found("10.0.0.0/23"), ["10.0.0.0", "10.0.0.0/24", "10.0.1.1"]);
+}

@@ -1,0 +1,115 @@
+use limiter::{
+    compile::{self, Target},
+    config::{AddressRange, Config, Traffic, units::Rate},
+};
+
+use crate::cases::{random, rig::rules};
+
+/// What `check` says of a file that it refuses.
+fn refusal(text: &str) -> String {
+    let problem = Config::parse(text).and_then(|config| compile::alone(&config, &Target::default())).unwrap_err();
+    problem.in_file("f.toml", text).to_string()
+}
+
+#[test]
+fn rates_are_read_as_other_tools_spell_them() {
+    let spellings: [(&str, &[&str]); 8] = [
+        ("1000/s", &["1000/second", "1000/sec", "1000 pps", "1k/s", "1K/S", "1,000/s", "1_000 / s", "1000r/s", "1kpps", "1000 packets per second"]),
+        ("100/min", &["100/m", "100r/m", "100/1m", "100/minute", "100/60s"]),
+        ("5/10s", &["5/10 s", "5 per 10 seconds"]),
+        ("1/day", &["1/d", "1/24h"]),
+        ("1100/s", &["1.1k/s"]),
+        ("1/2s", &["0.5/s"]),
+        ("1250kB/s", &["10Mbit/s", "10 Mbps", "10mbit", "1.25MB/s", "1250 kbytes/second"]),
+        ("1048576B/s", &["1MiB/s"]),
+    ];
+    for (canonical, others) in spellings {
+        for text in others.iter().chain([&canonical]) {
+            assert_eq!(Rate::parse(text).map(|rate| rate.to_string()).as_deref(), Ok(canonical), "{text}");
+        }
+    }
+}
+
+#[test]
+fn traffic_and_addresses_are_read_as_people_type_them() {
+    let traffic = |text| Traffic::parse(text).unwrap().iter().map(Traffic::to_string).collect::<Vec<_>>().join(" ");
+    for text in ["UDP/53", "53/udp", "udp 53", "udp:53", "udp / 53"] {
+        assert_eq!(traffic(text), "udp/53");
+    }
+    assert_eq!(traffic("tcp/80, 443,udp/1:3, icmp"), "tcp/80 tcp/443 udp/1-3 icmp");
+    for (text, canonical) in [
+        ("10.1.2.3/8", "10.0.0.0/8"),
+        ("10.0.0.0/255.255.0.0", "10.0.0.0/16"),
+        ("::ffff:192.0.2.1", "192.0.2.1"),
+        ("[2001:DB8::1]", "2001:db8::1"),
+        ("192.0.2.0 - 192.0.2.255", "192.0.2.0/24"),
+        ("192.0.2.1-192.0.2.6", "192.0.2.1-192.0.2.6"),
+        ("0.0.0.0/0", "0.0.0.0/0"),
+    ] {
+        assert_eq!(text.parse::<AddressRange>().unwrap().to_string(), canonical);
+    }
+}
+
+#[test]
+fn a_refusal_says_what_is_wrong_and_what_to_write() {
+    let cases: [(&str, &[&str]); 21] = [
+        ("rate = 1000", &["line 3, column 8", "1000/s", "1000/min"]),
+        ("rate = '10mb/s'", &["10Mbit", "10MB"]),
+        ("rate = '1.000/s'", &["1 or 1000"]),
+        ("rate = '1,5k/s'", &["1.5"]),
+        ("rate = '0/s'", &["block"]),
+        ("rate = '-1/s'", &["positive"]),
+        ("rate = '1e30/s'", &["unit"]),
+        ("rate = '99999G/s'", &["10G/s"]),
+        ("rate = '1000B/s'", &["1500", "burst"]),
+        ("rate = '1/s'; brust = 1", &["line 4", "`burst`"]),
+        ("rate = '1/s'; allow = '10.0.0.1'", &["top of the file"]),
+        ("rate = '1/s'; match = '53'", &["udp/53", "tcp/53"]),
+        ("rate = '1/s'; match = 'udp/70000'", &["65535"]),
+        ("rate = '1/s'; from = []", &["empty"]),
+        ("rate = '1/s'; from = ['10.0.0.1',; '010.0.0.2']", &["line 5", "leading zeros"]),
+        ("rate = '1/s'; warmup = 10", &["10s", "10min"]),
+        ("rate = '1/s'; algorithm = 'fixed-window'; burst = 3", &["fixed-window has none"]),
+        ("rate = '1/s'; match = 'udp'; count = 'connections'", &["no TCP"]),
+        ("rate = '1/s'; ban = { after = 1 }", &["forged"]),
+        ("match = 'udp'", &["line 1", "needs `rate`"]),
+        ("rate = '1/s", &["line 3"]),
+    ];
+    for (keys, words) in cases {
+        let message = refusal(&rules(&[keys]));
+        assert!(words.iter().all(|word| message.contains(word)), "{keys}: {message}");
+    }
+}
+
+#[test]
+fn past_the_limits_the_refusal_says_which() {
+    assert!(refusal(&rules(&["rate = '1/s'"; 17])).contains("17 rules can match one packet, and the limit is 16"));
+    let many = |count| (0..count).map(|n| format!("[[rule]]\nname = {n}\nmatch = 'udp/{n}'\nrate = '1/s'\n")).collect::<String>();
+    assert!(refusal(&many(4097)).contains("the limit is 4096"));
+    assert!(refusal(&format!("memory = '1MB'\n{}", many(4000))).contains("need more memory"));
+    assert!(refusal(&rules(&["rate = '1/s'"]).repeat(2)).contains("already named"));
+    assert!(refusal("version = 2").contains("upgrade"));
+}
+
+#[test]
+fn control_characters_stay_out_of_names_and_messages() {
+    let message = refusal("[[rule]]\nname = \"a\\u001b[2J\" # \u{202e}\nrate = '1/s'");
+    assert!(message.contains("control character") && !message.contains(['\x1b', '\u{202e}']), "{message}");
+}
+
+#[test]
+fn no_mangled_file_panics() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let scraps = ["9999999999999999999", "0", ".", "-", "'", "[", "\n", "é", "k", "G", "/", "day", "1e9", " ", "warmup = '1s'\n"];
+    let mut accepted = 0;
+    for _ in 0..4000 {
+        let mut text = rules(&[&random::rule(&mut random)]);
+        let place = random.usize(..text.len());
+        text.replace_range(place..(place + random.usize(..3)).min(text.len()), scraps[random.usize(..scraps.len())]);
+        match Config::parse(&text).and_then(|config| compile::alone(&config, &Target::default())) {
+            Ok(_) => accepted += 1,
+            Err(problem) => assert!(problem.in_file("f", &text).to_string().starts_with("f: ")),
+        }
+    }
+    assert!(accepted > 50, "{accepted}");
+}

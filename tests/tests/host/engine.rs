@@ -1,0 +1,66 @@
+//! The simulator, as the cases drive it.
+
+use std::time::Duration;
+
+use limiter::{
+    compile::{self, Compiled, Layout, Target, Words},
+    config::Config,
+    simulator::{HostFrame, Simulator},
+    totals::Totals,
+};
+use limiter_ebpf::{
+    bans::{Ban, Offence},
+    counters::Reason,
+    policy::Bank,
+};
+
+use crate::cases::rig::Fate;
+
+pub struct Engine {
+    simulator: Simulator,
+    layout: Layout,
+    time: Duration,
+}
+
+impl Engine {
+    pub fn new() -> Self {
+        let empty = compile::alone(&Config::parse("memory = '1MB'").unwrap(), &Target::default()).unwrap();
+        Self { simulator: Simulator::new(empty, Words::default()), layout: Layout::default(), time: Duration::ZERO }
+    }
+
+    pub fn apply(&mut self, compile: impl Fn(&Layout, Bank) -> Compiled, list: Option<Words>) {
+        self.simulator.change(compile(&self.layout, Bank::FIRST), list);
+        self.layout = self.simulator.compiled().layout.clone();
+    }
+
+    pub fn set_time(&mut self, time: Duration) {
+        self.time = time;
+    }
+
+    pub fn judge(&self, frame: &[u8]) -> Fate {
+        let mut bytes = frame.to_vec();
+        let bare = self.simulator.compiled().settings.bare_count != 0;
+        let mut frame = HostFrame { bare, ..HostFrame::ethernet(&mut bytes) };
+        match self.simulator.judge(self.time, &mut frame).reason {
+            Reason::Rejected => Fate::Reset(frame.bytes[..frame.length].to_vec()),
+            reason if reason.passes() => Fate::Pass,
+            _ => Fate::Drop,
+        }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.simulator.totals()
+    }
+
+    pub fn offences(&mut self) -> Vec<Offence> {
+        self.simulator.offences()
+    }
+
+    pub fn set_ban(&mut self, key: u64, ban: Option<Ban>) {
+        self.simulator.set_ban(key, ban);
+    }
+}

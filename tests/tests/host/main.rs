@@ -1,0 +1,17 @@
+//! The first tier: the packet path built for the host, and the daemon's logic. None of it needs root.
+
+mod bans;
+#[path = "../cases/mod.rs"]
+mod cases;
+mod config;
+mod edits;
+mod engine;
+mod lists;
+mod parser;
+mod store;
+
+use engine::Engine;
+
+/// How many sources a flood forges, and how many policies meet the model.
+const FORGED: u32 = 1_000_000;
+const SEEDS: u64 = 400;

@@ -1,0 +1,22 @@
+use bytemuck::{Zeroable, bytes_of};
+use limiter::simulator::HostFrame;
+use limiter_ebpf::{packet::Packet, parse};
+
+use crate::cases::random::mutant;
+
+#[test]
+fn what_the_short_cut_accepts_the_full_parser_reads_alike() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut accepted = 0;
+    for _ in 0..200_000 {
+        let mut bytes = mutant(&mut random);
+        let frame = HostFrame::ethernet(&mut bytes);
+        let [mut short, mut full] = [Packet::zeroed(); 2];
+        let outcome = parse::any(&frame, &mut full);
+        if parse::plain(&frame, &mut short).is_some() {
+            assert!(outcome.is_ok() && bytes_of(&short) == bytes_of(&full), "{bytes:02x?}");
+            accepted += 1;
+        }
+    }
+    assert!((20_000..180_000).contains(&accepted), "{accepted}");
+}

@@ -1,0 +1,81 @@
+//! The loaded program and the host build are one source, and must give one verdict.
+
+use std::time::Duration;
+
+use limiter::{
+    compile::{self, Layout, Screen, Target, Words, lists::{BulkList, Listed}},
+    config::Config,
+    simulator::{HostFrame, Simulator},
+};
+use limiter_ebpf::{counters::Reason, lists::Listing, policy::Bank};
+
+use crate::{
+    Engine,
+    cases::{random::mutant, rig::{Fate, Rig, from, rules}},
+};
+
+/// Every feature, and as many rules on one packet as there may be.
+fn largest_policy() -> String {
+    let features = [
+        "rate = '40/s'; action = 'reject'; ban = { after = 50 }; except = '10.0.0.2'",
+        "rate = '90/s'; per = 'subnet'; algorithm = 'sliding-window'; cells = 100; warmup = '5s'; to = '192.0.2.0/24'",
+        "rate = '10M/s'; per = 'total'",
+        "rate = '900/s'; per = 'destination, port'; algorithm = 'fixed-window'",
+        "rate = '20kB/s'; per = 'source, port'; algorithm = 'leaky-bucket'; action = 'observe'; ipv6_prefix = 128",
+    ];
+    rules(&features.into_iter().chain(["rate = '500/s'"; 11]).collect::<Vec<_>>())
+}
+
+#[test]
+fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
+    let frames = std::env::var("LIMITER_MUTANTS").map_or(30_000, |count| count.parse().unwrap());
+    let listed = |range: &str, kind| Listed::lasting(range.parse().unwrap(), kind);
+    // Ranges that part at every third bit, for the deepest trie that there can be.
+    let deep = (0..43).map(|step| format!("{}", std::net::Ipv6Addr::from_bits(1 << (3 * step))));
+    let deep: Vec<_> = deep.map(|address| listed(&address, Listing::BLOCK)).collect();
+    let bulk = BulkList::new([&deep[..], &[listed("10.9.0.0/16", Listing::BLOCK)]].concat());
+    let screen = Screen {
+        bulk: bulk.trie,
+        recent: [&deep[..], &[listed("2001:db8:9::/48", Listing::ALLOW)]].concat(),
+        protected: vec!["10.9.0.9".parse().unwrap()],
+        ban_lengths: [[32, 24, 16].into(), [64, 48, 32].into()],
+        ..Screen::default()
+    };
+    let target = Target { tick: Duration::from_millis(4), manual_clock: true, diagnostics: true, ..Target::default() };
+    let config = Config::parse(&largest_policy()).unwrap();
+    let compiled = compile::compile(&config, &screen, &target, &Layout::default(), Bank::FIRST).unwrap();
+    let mut engine = Engine::new();
+    engine.apply(|_, _| compiled.clone(), Some(Words::clone(&bulk.words)));
+    let simulator = Simulator::new(compiled, bulk.words);
+
+    // One CPU, since each has its own lease.
+    crate::concurrency::pin_to_cpu(0);
+    let mut random = fastrand::Rng::with_seed(2);
+    for step in 0..frames {
+        let (frame, time) = (mutant(&mut random), Rig::clock(Duration::from_millis(step / 8 * 4)));
+        engine.set_time(time);
+        let mut bytes = frame.clone();
+        let mut host = HostFrame::ethernet(&mut bytes);
+        let expected = match simulator.judge(time, &mut host).reason {
+            Reason::Rejected => Fate::Reset(host.bytes[..host.length].to_vec()),
+            reason if reason.passes() => Fate::Pass,
+            _ => Fate::Drop,
+        };
+        assert_eq!(engine.judge(&frame), expected, "step {step}: {frame:02x?}");
+    }
+    let (kernel, host) = (engine.totals(), simulator.totals());
+    for (reason, name) in Reason::ALL {
+        assert_eq!(kernel.reason(reason), host.reason(reason), "{name}");
+    }
+    assert!((0..16).all(|rule| kernel.rule(rule) == host.rule(rule)));
+    assert!([Reason::Rejected, Reason::Malformed, Reason::Blocked, Reason::Allowed].iter().all(|&reason| host.reason(reason).packets > 0));
+}
+
+#[test]
+fn a_jumbo_frame_in_several_buffers_counts_whole() {
+    let (mut rig, jumbo) = (Rig::new(&["rate = '20kB/s'"]), from(1).payload(9000 - 28));
+    assert_eq!(rig.burst(&jumbo, 3), 2);
+    assert_eq!(rig.rule("a").passed.bytes, 18_000);
+    assert_eq!(rig.fate(&jumbo.bytes()[..8000]), Fate::Drop);
+    assert_eq!(rig.counted("malformed"), 1);
+}

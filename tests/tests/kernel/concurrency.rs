@@ -1,0 +1,94 @@
+//! Two CPUs at once on one allowance.
+
+use std::{sync::Barrier, thread, time::{Duration, Instant}};
+
+use aya::{TestRun, TestRunOptions, programs::Xdp};
+use limiter::compile::Target;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::cases::rig::{Rig, from, ms, rules};
+
+/// Keeps this thread on the `nth` CPU that it may use.
+pub fn pin_to_cpu(nth: usize) {
+    let allowed = sched_getaffinity(None).unwrap();
+    let mut only = CpuSet::new();
+    only.set((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).nth(nth).expect("these tests need two CPUs"));
+    sched_setaffinity(None, &only).unwrap();
+}
+
+/// Both CPUs run `work` at once.
+fn on_two_cpus(rig: &Rig, work: impl Fn(&Xdp, u32) + Sync) {
+    let (program, start) = (rig.engine.kernel.program().unwrap(), Barrier::new(2));
+    thread::scope(|scope| {
+        for cpu in 0..2 {
+            let (work, start) = (&work, &start);
+            scope.spawn(move || {
+                pin_to_cpu(cpu as usize);
+                start.wait();
+                work(program, cpu);
+            });
+        }
+    });
+}
+
+fn send(program: &Xdp, frame: &[u8], repeat: u32) {
+    program.test_run(TestRunOptions { data_in: Some(frame), repeat, ..TestRunOptions::new() }).unwrap();
+}
+
+fn two_cpus(keys: &[&str]) -> Rig {
+    Rig::with(&rules(keys), Target { cpus: 2, ..Target::default() })
+}
+
+#[test]
+fn one_source_on_two_cpus_gets_one_allowance_and_every_packet_is_counted() {
+    let mut rig = two_cpus(&[]);
+    let algorithms = ["", "algorithm = 'sliding-window'", "algorithm = 'fixed-window'", "per = 'total'"];
+    for (name, keys) in algorithms.into_iter().enumerate() {
+        rig.change(&format!("[rule]\nname = {name}\nrate = '200k/s'\n{keys}"));
+        for round in 1..=2 {
+            on_two_cpus(rig.at(ms(2000 * round)), |program, _| send(program, &from(1).bytes(), 150_000));
+            let rule = rig.rule(&name.to_string());
+            let slack = if keys.contains("total") { 8 } else { 0 };
+            assert!((200_000 * round - slack..=200_000 * round).contains(&rule.passed.packets), "{keys}: {rule:?}");
+            assert_eq!(rule.passed.packets + rule.limited.packets, 300_000 * round);
+        }
+    }
+}
+
+#[test]
+fn two_cpus_that_meet_a_source_at_once_give_it_at_most_one_packet_more() {
+    let rig = two_cpus(&["rate = '2/min'"]);
+    let (frames, step): (Vec<_>, _) = ((0..3000).map(|n| from(n).bytes()).collect(), Barrier::new(2));
+    on_two_cpus(&rig, |program, _| {
+        for batch in frames.chunks(20) {
+            step.wait();
+            batch.iter().for_each(|frame| (0..3).for_each(|_| send(program, frame, 1)));
+        }
+    });
+    assert!((6000..6030).contains(&rig.rule("a").passed.packets), "{:?}", rig.rule("a"));
+}
+
+#[test]
+fn a_refusal_on_one_cpu_takes_nothing_from_the_other() {
+    let rig = two_cpus(&["rate = '100k/min'; per = 'total'", "rate = '10/min'; from = '100.64.0.0'"]);
+    on_two_cpus(&rig, |program, cpu| send(program, &from(cpu).bytes(), 99_990));
+    assert_eq!((rig.rule("a").passed.packets, rig.rule("a").limited.packets), (100_000, 0));
+}
+
+#[test]
+fn on_the_real_clocks_two_cpus_get_no_more_than_the_burst_and_the_rate() {
+    let tick = limiter::kernel::Clocks::tick();
+    for (keys, slack) in [("clock = 'fine'", Duration::ZERO), ("", 2 * tick), ("per = 'total'", 2 * tick)] {
+        let mut rig = two_cpus(&[]);
+        rig.target = Target { tick, manual_clock: false, ..rig.target };
+        rig.change(&rules(&[&format!("rate = '5000/s'; burst = 2000; {keys}")]));
+        let (frame, started) = (from(1).bytes(), Instant::now());
+        on_two_cpus(&rig, |program, _| {
+            while started.elapsed() < ms(600) {
+                send(program, &frame, 5000);
+            }
+        });
+        let (most, passed) = (2001.0 + 5000.0 * (started.elapsed() + slack).as_secs_f64(), rig.rule("a").passed.packets);
+        assert!(passed > 2000 && passed as f64 <= most, "{keys}: {passed} passed, of at most {most}");
+    }
+}

@@ -1,0 +1,89 @@
+//! The loaded program, as the cases drive it.
+
+use std::{
+    path::PathBuf,
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
+
+use aya::{TestRun, TestRunOptions};
+use limiter::{
+    compile::{Compiled, Layout, Words},
+    host::requirements,
+    instance::Instance,
+    kernel::{self, Kernel, ManualClock},
+    totals::Totals,
+};
+use limiter_ebpf::{
+    bans::{Ban, Offence},
+    clock::Nanos,
+    policy::Bank,
+};
+
+use crate::cases::rig::Fate;
+
+/// The verifier's limit is a million. Half of that leaves room for older and stricter ones.
+const MAX_VERIFIED: u32 = 500_000;
+
+pub struct Engine {
+    pub kernel: Kernel,
+    clock: ManualClock,
+    pins: PathBuf,
+}
+
+impl Engine {
+    pub fn new() -> Self {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        requirements::privileges().and_then(|()| requirements::bpf_file_system()).unwrap();
+        let name = format!("test-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
+        let pins = name.parse::<Instance>().unwrap().pins();
+        let kernel = Kernel::open(&pins).unwrap();
+        Self { clock: kernel.manual_clock().unwrap(), kernel, pins }
+    }
+
+    pub fn apply(&mut self, compile: impl Fn(&Layout, Bank) -> Compiled, list: Option<Words>) {
+        let prepared = self.kernel.prepare(|old, bank| Ok(compile(old, bank)), list).unwrap_or_else(|error| panic!("{error:#}"));
+        self.kernel.commit(prepared, &[], None).unwrap();
+        let verified = self.kernel.program().unwrap().info().unwrap().verified_instruction_count().unwrap();
+        assert!(verified < MAX_VERIFIED, "the verifier followed {verified} instructions");
+    }
+
+    pub fn set_time(&mut self, time: Duration) {
+        self.clock.set(Nanos(0).after(time));
+    }
+
+    pub fn judge(&self, frame: &[u8]) -> Fate {
+        let mut out = vec![0; frame.len()];
+        let options = TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), ..TestRunOptions::new() };
+        let result = self.kernel.program().unwrap().test_run(options).unwrap();
+        out.truncate(result.data_size_out as usize);
+        match result.return_value {
+            1 => Fate::Drop,
+            2 if out == frame => Fate::Pass,
+            3 => Fate::Reset(out),
+            other => panic!("action {other} for {frame:02x?}, which became {out:02x?}"),
+        }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        self.kernel.layout()
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.kernel.totals().unwrap()
+    }
+
+    pub fn offences(&mut self) -> Vec<Offence> {
+        std::iter::from_fn(|| self.kernel.next_offence()).collect()
+    }
+
+    pub fn set_ban(&mut self, key: u64, ban: Option<Ban>) {
+        self.kernel.bans().unwrap().set(key, ban).unwrap();
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        kernel::detach(&self.pins).unwrap();
+    }
+}

@@ -1,0 +1,13 @@
+//! The second tier: the loaded program, under test runs. It needs root, and no network.
+
+mod agreement;
+#[path = "../cases/mod.rs"]
+mod cases;
+mod concurrency;
+mod engine;
+
+use engine::Engine;
+
+/// Fewer than on the host, since these tests also run under emulation.
+const FORGED: u32 = 20_000;
+const SEEDS: u64 = 12;
