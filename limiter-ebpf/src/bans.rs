@@ -67,6 +67,10 @@ impl BanIndex {
 
     #[inline(always)]
     pub fn covers(&self, machine: &impl Machine, packet: &Packet, first: Step) -> bool {
+        // The verifier cannot tell which family's count the loop reads, so it needs this to remove the loop.
+        if self.counts[0] | self.counts[1] == 0 {
+            return false;
+        }
         let family = packet.family.index();
         self.prefixes[family].iter().take(self.counts[family] as usize).any(|prefix| {
             let key = Self::key(&self.secret, prefix, packet.source);
@@ -87,7 +91,7 @@ pub fn strike(machine: &impl Machine, packet: &Packet, id: RuleId) -> Option<()>
     let key = table.key(rule.offender[packet.family.index()].digest(packet.source, &table.secret));
     let now = machine.coarse_now();
     let gauge = window.gauge(now);
-    let slot = table.claim(machine, key, gauge)?.merged(machine, table)?;
+    let slot = table.find(machine, key, gauge)?;
     let quiet_until = || machine.word(table.side_of(slot.index).wrapping_add(window.ring));
     if slot.was_refused() && now.0 < quiet_until()?.get()
         || window.take(machine, table, &slot, gauge.now, 1, window.limit)

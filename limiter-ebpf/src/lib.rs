@@ -25,6 +25,7 @@ pub mod meter;
 pub mod packet;
 pub mod parse;
 pub mod policy;
+pub mod quick;
 pub mod reset;
 pub mod rule;
 pub mod settings;

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use network_types::ip::IpProto;
 
-use crate::address::{Address, Family};
+use crate::{address::{Address, Family}, word::opaque};
 
 pub const ICMP: u8 = IpProto::Icmp as u8;
 pub const TCP: u8 = IpProto::Tcp as u8;
@@ -80,4 +80,12 @@ pub struct Packet {
     pub length: u32,
     /// Nonzero for any piece of a fragmented packet.
     pub fragment: u32,
+}
+
+impl Packet {
+    /// All zeroes. Given plain ones, the compiler would call `memset`, which on BPF writes a byte at a time.
+    #[inline(always)]
+    pub fn blank() -> Self {
+        bytemuck::cast([opaque(0); size_of::<Self>() / 8])
+    }
 }

@@ -40,16 +40,17 @@ pub struct Offsets {
 /// A short cut for nearly all traffic: whole TCP or UDP packets with no tag, option or extension, whose every offset
 /// is a constant. What it accepts, [`any`] reads alike.
 #[inline(always)]
-pub fn plain(frame: &impl Frame, packet: &mut Packet) -> Option<()> {
+pub fn plain(frame: &impl Frame) -> Option<Packet> {
     const IP: usize = EthHdr::LEN;
+    let packet = &mut Packet::blank();
     let finish = |packet: &mut Packet, protocol, header_length, length: usize| {
         packet.selector = match protocol {
             UDP if length >= header_length + 8 => Selector::of_udp(frame.at(IP + header_length)?),
             TCP if length >= header_length + 20 => Selector::of_tcp(frame.at(IP + header_length)?),
             _ => return None,
         };
-        (packet.length, packet.fragment) = (length as u32, 0);
-        frame.shows(IP + length).then_some(())
+        packet.length = length as u32;
+        frame.shows(IP + length).then_some(*packet)
     };
     let header = frame.at::<Ipv4Hdr>(IP).filter(|_| !frame.is_bare())?;
     let ether_type = type_before(frame, IP).ok()?;

@@ -1,6 +1,5 @@
 //! The TCP reset that answers a refused SYN.
 
-use bytemuck::Zeroable;
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 use crate::{
@@ -34,7 +33,7 @@ pub fn has_budget(machine: &impl Machine) -> bool {
 /// Rewrites a bare SYN between two hosts into its reset, keeping any VLAN tags. Other frames are left alone.
 #[inline(always)]
 pub fn answer(machine: &impl Machine, frame: &mut impl Frame) -> Option<()> {
-    let mut packet = Packet::zeroed();
+    let mut packet = Packet::blank();
     let offsets = parse::any(frame, &mut packet).ok()?;
     let unicast = is_unicast(packet.family, packet.source) && is_unicast(packet.family, packet.destination);
     if !packet.selector.is_syn() || packet.fragment != 0 || !unicast {

@@ -10,9 +10,10 @@ use crate::{
     counters::{self, Lease, RuleId},
     meter::{Demand, Meter},
     packet::Packet,
+    quick,
     settings::Flag,
     shed::{Shed, Visitor},
-    table::{Arrival, Gauge, Slot},
+    table::{Arrival, Slot},
     warmup::Warmup,
     word::Word,
 };
@@ -37,6 +38,8 @@ pub struct Rule {
     pub action: Action,
     pub bytes: Flag,
     pub bans: Flag,
+    /// See [`quick::admit`].
+    pub forgivable: u64,
     pub meter: Meter,
 
     /// The key has more than the upper half of the source address.
@@ -72,27 +75,24 @@ impl Rule {
         table.key(table.secret.chain(table.secret.chain(source, destination), port.into()))
     }
 
+    /// [`Self::charge`] for a bucket with no shedding or warm-up. Also gives the number of evictions, for the caller
+    /// to count.
     #[inline(always)]
-    fn slot<'a>(&self, machine: &'a impl Machine, id: RuleId, key: u64, gauge: Gauge) -> Option<Slot<'a>> {
-        let slot = self.meter.table.claim(machine, key, gauge)?;
-        if slot.arrival == Arrival::Displacing {
-            counters::tally(machine, id, |tally| tally.evicted += 1);
+    pub fn charge_plain(&self, machine: &impl Machine, packet: &Packet) -> Option<(bool, u64)> {
+        let Meter { table, bucket, .. } = &self.meter;
+        let now = self.clock.read(machine);
+        let key = self.key(machine, packet);
+        let near = table.near(machine, key)?;
+        let (gauge, cost) = (bucket.gauge(now), self.amount(packet).wrapping_mul(bucket.cost));
+        if let Some(evicted) = quick::admit(near, key, bucket, gauge.now, cost, self.forgivable) {
+            return Some((true, evicted));
         }
-        Some(slot)
-    }
-
-    /// [`Self::charge`] for a bucket with no shedding or warm-up.
-    #[inline(always)]
-    pub fn charge_plain(&self, machine: &impl Machine, id: RuleId, packet: &Packet) -> Option<bool> {
-        let bucket = &self.meter.bucket;
-        let (key, cost) = (self.key(machine, packet), self.amount(packet).wrapping_mul(bucket.cost));
-        let gauge = bucket.gauge(self.clock.read(machine));
-        let slot = self.slot(machine, id, key, gauge)?;
+        let slot = table.claim(machine, near, key, gauge)?;
         let fits = bucket.take(slot.state, gauge.now, cost);
         if !fits {
             slot.note_refusal();
         }
-        Some(fits)
+        Some((fits, (slot.arrival == Arrival::Displacing).into()))
     }
 
     /// Uses up the packet's worth of this rule, or says that it does not fit.
@@ -101,7 +101,10 @@ impl Rule {
         let amount = self.amount(packet);
         let demand = Demand { amount, chill: self.warmup.feed(machine, now, amount) };
         let (key, gauge) = (self.key(machine, packet), self.meter.gauge(machine, now));
-        let slot = self.slot(machine, id, key, gauge)?.merged(machine, &self.meter.table)?;
+        let slot = self.meter.table.find(machine, key, gauge)?;
+        if slot.arrival == Arrival::Displacing {
+            counters::tally(machine, id, |tally| tally.evicted += 1);
+        }
         let take = || {
             self.take_leased(machine, id, &slot, gauge.now, demand)
                 || self.meter.take(machine, &slot, gauge.now, demand)
@@ -119,7 +122,7 @@ impl Rule {
             let visitors = &self.shed.visitors;
             let source = self.visitor[packet.family.index()].digest(packet.source, &visitors.secret);
             let gauge = Visitor::gauge(now);
-            let state = visitors.claim(machine, visitors.key(source ^ key), gauge)?.merged(machine, visitors)?.state;
+            let state = visitors.find(machine, visitors.key(source ^ key), gauge)?.state;
             visit = Some((state, Visitor::recall(state.get(), gauge, overloaded)));
         }
 

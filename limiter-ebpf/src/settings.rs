@@ -60,7 +60,8 @@ pub struct Settings {
     /// Both clocks read [`crate::machine::Shared::time`], for tests of the loaded program.
     pub manual_clock: Flag,
 
-    pub spare: u32,
+    /// Every feature above is off, so a copy of the packet path that was compiled without them can run.
+    pub lean: Flag,
 
     /// How many of `bare_interfaces` are filled.
     pub bare_count: u32,

@@ -1,6 +1,6 @@
 //! A fixed table of one word of state for each key.
 //!
-//! A cache line is a set of four slots, and a key may live in either of two sets. A slot whose time has passed is
+//! A cache line is a set of four slots, and a key lives in its first set or, if that was full, in its second. A slot whose time has passed is
 //! free, so nothing is ever collected. When all eight are in use, the newcomer takes the one that owes least, and a
 //! key that has been refused outranks any that has not. So forged sources displace each other, not a flooder.
 
@@ -15,6 +15,9 @@ use crate::{
 pub const WAYS: u32 = 4;
 /// The bit of a slot's key that says it has been refused.
 pub const REFUSED: u64 = 1;
+/// The bit of a set's first key that says some key of this set has gone to its second. It is never cleared.
+const SPILLED: u64 = 2;
+pub const FLAGS: u64 = REFUSED | SPILLED;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -70,13 +73,6 @@ pub enum Arrival {
 }
 
 impl<'a> Slot<'a> {
-    #[inline(always)]
-    fn new(line: &'a Line, number: u32, way: u32, arrival: Arrival) -> Self {
-        let word = way % WAYS * 2;
-        let index = number.wrapping_mul(Line::WORDS).wrapping_add(word);
-        Self { index, key: &line.0[word as usize], state: &line.0[word as usize + 1], arrival }
-    }
-
     /// The same slot, by a pointer whose offset the verifier cannot know. The nine ways to reach a slot then meet
     /// in one state, and the code that follows is checked once.
     #[inline(always)]
@@ -84,7 +80,8 @@ impl<'a> Slot<'a> {
         // Zero, as a table is smaller than 2^31 lines.
         let unknown = (table.sets as i32 >> 31) as u32;
         let index = self.index ^ unknown;
-        Some(Self::new(machine.line(index / Line::WORDS)?, index / Line::WORDS, index / 2, self.arrival))
+        let number = index / Line::WORDS;
+        Some(Set { line: machine.line(number)?, number }.slot(index / 2, self.arrival))
     }
 
     #[inline(always)]
@@ -105,14 +102,7 @@ impl<'a> Slot<'a> {
 impl Table {
     #[inline(always)]
     pub fn key(&self, digest: u64) -> u64 {
-        self.secret.hash(digest) & !REFUSED
-    }
-
-    /// The line of a key's first (0) or second (1) set.
-    #[inline(always)]
-    pub fn set(&self, key: u64, choice: u32) -> u32 {
-        let half = if choice == 0 { key >> 32 } else { key & 0xffff_ffff };
-        self.first.wrapping_add(((half * u64::from(self.sets)) >> 32) as u32)
+        self.secret.hash(digest) & !FLAGS
     }
 
     /// The first side word of the slot whose key is at word `slot`.
@@ -125,43 +115,73 @@ impl Table {
     /// The slot of `key`, if it has one.
     #[inline(always)]
     pub fn get<'a>(&self, machine: &'a impl Machine, key: u64) -> Option<Slot<'a>> {
-        let search = |choice| {
-            let number = self.set(key, choice);
-            holder(machine.line(number)?, number, key)
-        };
-        search(0).or_else(|| search(1))
+        let near = self.near(machine, key)?;
+        near.holder(key).or_else(|| self.far(machine, key).filter(|_| near.has_spilled())?.holder(key))
     }
 
-    /// The slot of `key`, which is claimed if it has none. A new slot owes nothing.
-    ///
-    /// CPUs that claim for one key at once pick the same slot, unless the set changes between their reads. Then
-    /// each is charged one packet in a slot of its own, and later packets all find the first of those.
     #[inline(always)]
-    pub fn claim<'a>(&self, machine: &'a impl Machine, key: u64, gauge: Gauge) -> Option<Slot<'a>> {
-        let near_number = self.set(key, 0);
-        let near = machine.line(near_number)?;
-        if let Some(slot) = holder(near, near_number, key) {
+    pub fn near<'a>(&self, machine: &'a impl Machine, key: u64) -> Option<Set<'a>> {
+        self.set(key >> 32, |number| machine.line(number))
+    }
+
+    #[inline(always)]
+    fn far<'a>(&self, machine: &'a impl Machine, key: u64) -> Option<Set<'a>> {
+        self.set(key & 0xffff_ffff, |number| machine.line(number))
+    }
+
+    #[inline(always)]
+    fn set<'a>(&self, half: u64, line: impl Fn(u32) -> Option<&'a Line>) -> Option<Set<'a>> {
+        let number = self.first.wrapping_add(((half * u64::from(self.sets)) >> 32) as u32);
+        Some(Set { line: line(number)?, number })
+    }
+
+    /// Puts a key of another table into an empty slot of this one, which no packet reads yet, and gives its index.
+    pub fn adopt(&self, arena: &[Line], stored: u64) -> Option<u32> {
+        let [near, far] = [stored >> 32, stored & 0xffff_ffff & !FLAGS].map(|half| self.set(half, |number| arena.get(number as usize)));
+        let empty = |set: Set<'_>| (0..WAYS).find(|&way| set.key(way) == 0);
+        let slot = match empty(near?) {
+            Some(way) => near?.slot(way, Arrival::New),
+            None => far?.slot(empty(far?).inspect(|_| near.into_iter().for_each(Set::note_spill))?, Arrival::New),
+        };
+        slot.key.set(stored & !SPILLED);
+        Some(slot.index)
+    }
+
+    /// [`Self::claim`], for a caller with much still to do: see [`Slot::merged`].
+    #[inline(always)]
+    pub fn find<'a>(&self, machine: &'a impl Machine, key: u64, gauge: Gauge) -> Option<Slot<'a>> {
+        self.claim(machine, self.near(machine, key)?, key, gauge)?.merged(machine, self)
+    }
+
+    /// The slot of `key`, whose first set is `near`. One is claimed if it has none, and a new slot owes nothing.
+    #[inline(always)]
+    pub fn claim<'a>(&self, machine: &'a impl Machine, near: Set<'a>, key: u64, gauge: Gauge) -> Option<Slot<'a>> {
+        if let Some(slot) = near.holder(key) {
             return Some(slot);
         }
-        let far_number = self.set(key, 1);
-        let far = machine.line(far_number)?;
-        if let Some(slot) = holder(far, far_number, key) {
+        if near.has_spilled()
+            && let Some(slot) = self.far(machine, key)?.holder(key)
+        {
             return Some(slot);
         }
 
-        // The low three bits say which slot. They break ties towards the start of the first set, where a search
-        // ends soonest.
-        let mut best = cheapest(near, &gauge);
-        if best >> 3 != 0 {
-            best = least(best, cheapest(far, &gauge) | u64::from(WAYS));
+        let (mut set, mut bid) = (near, near.cheapest(&gauge));
+        if bid.rank() != 0 {
+            let far = self.far(machine, key)?;
+            let other = far.cheapest(&gauge);
+            if other.rank() < bid.rank() {
+                near.note_spill();
+                (set, bid) = (far, other);
+            }
         }
-        let (line, number) = if best & u64::from(WAYS) == 0 { (near, near_number) } else { (far, far_number) };
-        let arrival = if best >> 3 == 0 { Arrival::New } else { Arrival::Displacing };
-        let slot = Slot::new(line, number, best as u32, arrival);
-
+        // Another CPU may have claimed for this key since the search, and so made its slot look taken.
+        if let Some(slot) = set.holder(key) {
+            return Some(slot);
+        }
+        let slot = set.slot(bid.0 as u32, if bid.rank() == 0 { Arrival::New } else { Arrival::Displacing });
         let (owner, state) = (slot.key.get(), slot.state.get());
         // If another key wins the slot, this one packet is charged to it.
-        if !same(owner, key) && slot.key.replace(owner, key) && arrival == Arrival::Displacing {
+        if !same(owner, key) && slot.key.replace(owner, key | owner & SPILLED) && bid.rank() != 0 {
             slot.state.replace(state, gauge.now);
         }
         Some(slot)
@@ -170,17 +190,70 @@ impl Table {
 
 #[inline(always)]
 fn same(stored: u64, key: u64) -> bool {
-    stored ^ key <= REFUSED
+    stored ^ key <= FLAGS
 }
 
-#[inline(always)]
-fn holder(line: &Line, number: u32, key: u64) -> Option<Slot<'_>> {
-    let way = (0..WAYS).find(|&way| same(line.0[way as usize * 2].get(), key))?;
-    Some(Slot::new(line, number, way, Arrival::Known))
+/// A slot's rank, and in the low three bits what breaks a tie: free slots that keep a stale mark go first, and then
+/// those that a search reaches soonest.
+#[derive(Clone, Copy)]
+struct Bid(u64);
+
+impl Bid {
+    #[inline(always)]
+    fn rank(self) -> u64 {
+        self.0 >> 3
+    }
 }
 
-#[inline(always)]
-fn cheapest(line: &Line, gauge: &Gauge) -> u64 {
-    let bid = |way: usize| gauge.rank(line.0[way * 2].get(), line.0[way * 2 + 1].get()) << 3 | way as u64;
-    least(least(bid(0), bid(1)), least(bid(2), bid(3)))
+#[derive(Clone, Copy, Debug)]
+pub struct Set<'a> {
+    line: &'a Line,
+    number: u32,
+}
+
+impl<'a> Set<'a> {
+    #[inline(always)]
+    pub fn slot(self, way: u32, arrival: Arrival) -> Slot<'a> {
+        let word = way % WAYS * 2;
+        let index = self.number.wrapping_mul(Line::WORDS).wrapping_add(word);
+        Slot { index, key: &self.line.0[word as usize], state: &self.line.0[word as usize + 1], arrival }
+    }
+
+    #[inline(always)]
+    pub fn key(self, way: u32) -> u64 {
+        self.slot(way, Arrival::Known).key.get()
+    }
+
+    #[inline(always)]
+    pub fn state(self, way: u32) -> u64 {
+        self.slot(way, Arrival::Known).state.get()
+    }
+
+    #[inline(always)]
+    fn has_spilled(self) -> bool {
+        self.key(0) & SPILLED != 0
+    }
+
+    /// A key that goes far and loses this race is forgotten at once, which costs its one packet.
+    #[inline(always)]
+    fn note_spill(self) {
+        let key = self.key(0);
+        if key & SPILLED == 0 {
+            self.line.0[0].replace(key, key | SPILLED);
+        }
+    }
+
+    #[inline(always)]
+    fn holder(self, key: u64) -> Option<Slot<'a>> {
+        (0..WAYS).find(|&way| same(self.key(way), key)).map(|way| self.slot(way, Arrival::Known))
+    }
+
+    #[inline(always)]
+    fn cheapest(self, gauge: &Gauge) -> Bid {
+        let bid = |way| {
+            let key = self.key(way);
+            gauge.rank(key, self.state(way)) << 3 | (!key & REFUSED) << 2 | u64::from(way)
+        };
+        Bid(least(least(bid(0), bid(1)), least(bid(2), bid(3))))
+    }
 }

@@ -1,12 +1,10 @@
 //! A packet's path, from frame to verdict.
 
-use bytemuck::Zeroable;
-
 use crate::{
     Machine,
     bucket::Bucket,
     clock::Nanos,
-    counters::{Reason, RuleId},
+    counters::{self, Reason, RuleId},
     frame::Frame,
     lists::Listing,
     packet::Packet,
@@ -30,12 +28,16 @@ pub struct Verdict {
 /// Decides what happens to a frame, and counts it.
 #[inline(always)]
 pub fn judge(machine: &impl Machine, frame: &mut impl Frame) -> Verdict {
-    let mut packet = Packet::zeroed();
-    if parse::plain(frame, &mut packet).is_none()
-        && let Err(reason) = frame.parse(&mut packet)
-    {
-        return settle(machine, reason, &packet);
-    }
+    let packet = match parse::plain(frame) {
+        Some(packet) => packet,
+        None => {
+            let mut packet = Packet::blank();
+            if let Err(reason) = frame.parse(&mut packet) {
+                return settle(machine, reason, &packet);
+            }
+            packet
+        }
+    };
     decide(machine, frame, &packet).unwrap_or(Verdict { reason: Reason::Unmatched, refuser: None })
 }
 
@@ -62,25 +64,29 @@ fn decide(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet) -> Op
 
     let step = step.narrow(machine, policy, packet)?;
     let Some(id) = step.rule() else { return Some(settle(machine, Reason::Unmatched, packet)) };
-    let mut refuser = None;
     if step.is_plain() {
-        if !machine.rule(id)?.charge_plain(machine, id, packet)? {
-            refuser = Some(id);
-        } else if step.is_last() {
+        let (fits, evicted) = machine.rule(id)?.charge_plain(machine, packet)?;
+        if fits && step.is_last() {
             machine.counters(id.page(), |page| {
                 page.tally(id).passed.record(packet.length);
+                page.tally(id).evicted += evicted;
                 page.reason(Reason::WithinLimits).record(packet.length);
             });
             return Some(Verdict { reason: Reason::WithinLimits, refuser: None });
         }
+        if evicted != 0 {
+            counters::tally(machine, id, |tally| tally.evicted += evicted);
+        }
+        if !fits {
+            return refuse(machine, frame, packet, id);
+        }
     }
-    if refuser.is_none() && machine.settings().chains.on() {
-        refuser = machine.charge_chain(packet, step, step.is_plain().into()).refuser();
+    if machine.settings().chains.on()
+        && let Some(id) = machine.charge_chain(packet, step, step.is_plain().into()).refuser()
+    {
+        return refuse(machine, frame, packet, id);
     }
-    match refuser {
-        Some(id) => refuse(machine, frame, packet, id),
-        None => Some(settle(machine, Reason::WithinLimits, packet)),
-    }
+    Some(settle(machine, Reason::WithinLimits, packet))
 }
 
 #[inline(always)]

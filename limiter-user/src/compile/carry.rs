@@ -4,7 +4,7 @@ use limiter_ebpf::{
     clock::Moment,
     rule::Rule,
     shed::Visitor,
-    table::{Gauge, REFUSED, Table, WAYS},
+    table::{Gauge, Table, WAYS},
     word::{Line, Word},
 };
 
@@ -62,11 +62,9 @@ fn rehash((old, from): (&Table, &[Line]), (new, to): (&Table, &[Line]), gauge: G
         (old.first..old.first + old.sets).flat_map(slots).map(rank).filter(|slot| slot.0 != 0).collect();
     live.sort_unstable_by(|a, b| b.cmp(a));
     for (_, slot) in live {
-        let key = word(from, slot).get() & !REFUSED;
-        let mut candidates = [0, 1].into_iter().flat_map(|choice| slots(new.set(key, choice)));
-        let Some(free) = candidates.find(|&candidate| word(to, candidate).get() == 0) else { continue };
+        let Some(free) = new.adopt(to, word(from, slot).get()) else { continue };
         let side = (0..old.side_words).map(|index| (old.side_of(slot) + index, new.side_of(free) + index));
-        for (source, target) in [(slot, free), (slot + 1, free + 1)].into_iter().chain(side) {
+        for (source, target) in [(slot + 1, free + 1)].into_iter().chain(side) {
             word(to, target).set(word(from, source).get());
         }
     }

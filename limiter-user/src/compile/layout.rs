@@ -11,7 +11,7 @@ use limiter_ebpf::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::rule::interval;
+use super::rule::{SMALL_PACKET, interval};
 use crate::{
     config::{Problem, Rule, Shed},
     totals::RuleTotals,
@@ -82,6 +82,13 @@ impl Place {
     pub fn install(&self, rule: &mut kernel::Rule) {
         [rule.meter.table, rule.shed.visitors, rule.strikes.table] = self.tables();
         rule.warmup.line = self.first.into();
+        // A table with room for any flood is full only of debts that would be paid within a tick or so. Two packets
+        // of a large burst are then not worth a second cache line.
+        let bucket = &rule.meter.bucket;
+        let packet = bucket.cost * if rule.bytes.on() { SMALL_PACKET } else { 1 };
+        let interval = packet as f64 * 2f64.powi(bucket.shift as i32) / f64::from(bucket.scale.max(1));
+        let roomy = f64::from(self.tables[0].sets * WAYS) >= FLOOD * interval / 1e9;
+        rule.forgivable = if roomy && bucket.capacity / 32 >= packet { 2 * packet } else { 0 };
     }
 }
 

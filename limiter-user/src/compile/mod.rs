@@ -146,11 +146,15 @@ pub fn compile(
         resets: any(|rule| rule.action == Action::REJECT),
         strikes: any(|rule| rule.bans.on()),
         diagnostics: target.diagnostics.into(),
-        spare: 0,
+        lean: false.into(),
         manual_clock: target.manual_clock.into(),
         bare_count: target.bare_interfaces.len() as u32,
         bare_interfaces: Zeroable::zeroed(),
     };
+    let Settings { tick, depth, manual_clock, bare_count, .. } = settings;
+    let bans = BanIndex { secret: settings.bans.secret, ..BanIndex::zeroed() };
+    let lean = Settings { tick, depth, manual_clock, bare_count, bans, ..Settings::zeroed() };
+    settings.lean = (bytemuck::bytes_of(&settings) == bytemuck::bytes_of(&lean)).into();
     settings.bare_interfaces[..target.bare_interfaces.len()].copy_from_slice(&target.bare_interfaces);
     Ok(Compiled { settings, bank, policy, rules, layout, moves })
 }

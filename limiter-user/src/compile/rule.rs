@@ -28,7 +28,7 @@ const FIXED_CELLS: u32 = 1000;
 const STRIKE_CELLS: u32 = 10;
 /// The most bytes in one packet: generic mode can see several merged.
 const LARGEST_PACKET: u64 = 1 << 19;
-const SMALL_PACKET: u64 = 64;
+pub const SMALL_PACKET: u64 = 64;
 
 /// Everything but the places of its tables.
 pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
@@ -49,6 +49,7 @@ pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
         },
         bytes: (limit.rate.unit == Unit::Bytes).into(),
         bans: rule.ban.is_some().into(),
+        forgivable: 0,
         meter,
         wide: (per.destination || per.port || by_source && limit.prefixes[1] > 64).into(),
         port_mask: if per.port { u16::MAX.into() } else { 0 },

@@ -1,4 +1,4 @@
-use bytemuck::{Zeroable, bytes_of};
+use bytemuck::bytes_of;
 use limiter::simulator::HostFrame;
 use limiter_ebpf::{packet::Packet, parse};
 
@@ -11,9 +11,9 @@ fn what_the_short_cut_accepts_the_full_parser_reads_alike() {
     for _ in 0..200_000 {
         let mut bytes = mutant(&mut random);
         let frame = HostFrame::ethernet(&mut bytes);
-        let [mut short, mut full] = [Packet::zeroed(); 2];
+        let mut full = Packet::blank();
         let outcome = parse::any(&frame, &mut full);
-        if parse::plain(&frame, &mut short).is_some() {
+        if let Some(short) = parse::plain(&frame) {
             assert!(outcome.is_ok() && bytes_of(&short) == bytes_of(&full), "{bytes:02x?}");
             accepted += 1;
         }

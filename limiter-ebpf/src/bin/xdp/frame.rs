@@ -14,7 +14,7 @@ use limiter_ebpf::{
     word::opaque,
 };
 
-use crate::kernel::Kernel;
+use crate::kernel::{KERNEL, settings};
 
 /// Holds the context that the kernel passed to the program.
 pub struct XdpFrame(pub *mut xdp_md);
@@ -41,7 +41,7 @@ impl Frame for XdpFrame {
 
     #[inline(always)]
     fn shows(&self, length: usize) -> bool {
-        self.context().data() + length <= self.context().data_end()
+        length <= self.context().data_end() - self.context().data()
     }
 
     #[inline(always)]
@@ -52,7 +52,7 @@ impl Frame for XdpFrame {
 
     #[inline(always)]
     fn is_bare(&self) -> bool {
-        let settings = Kernel.settings();
+        let settings = settings();
         let mut bare = settings.bare_interfaces.iter().take(settings.bare_count as usize);
         bare.any(|&index| index as usize == self.context().ingress_ifindex())
     }
@@ -102,5 +102,5 @@ extern "C" fn limiter_parse(context: *mut xdp_md, packet: *mut Packet) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn limiter_answer(context: *mut xdp_md) -> u32 {
-    (Kernel.settings().resets.on() && reset::answer(&Kernel, &mut XdpFrame(context)).is_some()).into()
+    (settings().resets.on() && reset::answer(&KERNEL, &mut XdpFrame(context)).is_some()).into()
 }

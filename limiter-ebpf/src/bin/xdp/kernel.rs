@@ -23,8 +23,9 @@ use limiter_ebpf::{
 /// Mutable only so that the compiler does not fold the zeroes in. The daemon fills it, and the kernel freezes it.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".rodata.settings")]
+static mut SETTINGS: Settings = ALL_OFF;
 // SAFETY: `Settings` is plain data.
-static mut SETTINGS: Settings = unsafe { core::mem::zeroed() };
+const ALL_OFF: Settings = unsafe { core::mem::zeroed() };
 
 #[map]
 static POLICY: Array<u64> = Array::with_max_entries(1, 0);
@@ -45,27 +46,36 @@ static BANS: HashMap<u64, Ban> = HashMap::with_max_entries(1, 0);
 #[map]
 static OFFENCES: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
 
-pub struct Kernel;
+#[inline(always)]
+pub fn settings() -> &'static Settings {
+    let settings = &raw const SETTINGS;
+    // SAFETY: nothing writes it once the program is loaded.
+    unsafe { &*settings }
+}
 
-impl Kernel {
+/// The verifier removes the branches of a feature that is off, but leaves the loads and spills around them. When
+/// `LEAN`, the compiler knows that all are off, and leaves nothing.
+pub struct Maps<const LEAN: bool>;
+
+pub const KERNEL: Maps<false> = Maps;
+
+impl<const LEAN: bool> Maps<LEAN> {
     #[inline(always)]
     fn manual_time(&self) -> Option<Nanos> {
-        self.settings().manual_clock.on().then(|| Nanos(self.shared().map_or(0, |shared| shared.time.get())))
+        settings().manual_clock.on().then(|| Nanos(self.shared().map_or(0, |shared| shared.time.get())))
     }
 }
 
-impl Machine for Kernel {
+impl<const LEAN: bool> Machine for Maps<LEAN> {
     #[inline(always)]
     fn settings(&self) -> &Settings {
-        let settings = &raw const SETTINGS;
-        // SAFETY: nothing writes it once the program is loaded.
-        unsafe { &*settings }
+        if LEAN { &ALL_OFF } else { settings() }
     }
 
     #[inline(always)]
     fn coarse_now(&self) -> Nanos {
         // SAFETY: the helper takes nothing. The verifier turns it into a load.
-        self.manual_time().unwrap_or_else(|| Nanos(unsafe { bpf_jiffies64() }.wrapping_mul(self.settings().tick)))
+        self.manual_time().unwrap_or_else(|| Nanos(unsafe { bpf_jiffies64() }.wrapping_mul(settings().tick)))
     }
 
     #[inline(always)]
@@ -145,7 +155,7 @@ impl Machine for Kernel {
 extern "C" fn limiter_chain(packet: *const Packet, first: u64, paid: u32) -> u32 {
     // SAFETY: the verifier lets a caller pass only null or a whole packet.
     match unsafe { packet.as_ref() } {
-        Some(packet) if Kernel.settings().chains.on() => chain::charge(&Kernel, packet, Step(first), paid).0,
+        Some(packet) if settings().chains.on() => chain::charge(&KERNEL, packet, Step(first), paid).0,
         _ => Outcome::ADMITTED.0,
     }
 }
@@ -153,13 +163,13 @@ extern "C" fn limiter_chain(packet: *const Packet, first: u64, paid: u32) -> u32
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn limiter_roll(head: u32, ring: u32, cells: u32, now: u64) -> u32 {
-    (Kernel.settings().cells != 0 && window::roll(&Kernel, head, ring, cells, now).is_some()).into()
+    (settings().cells != 0 && window::roll(&KERNEL, head, ring, cells, now).is_some()).into()
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn limiter_strike(packet: *const Packet, rule: u32) -> u32 {
     // SAFETY: the verifier lets a caller pass only null or a whole packet.
-    let packet = unsafe { packet.as_ref() }.filter(|_| Kernel.settings().strikes.on());
-    packet.and_then(|packet| bans::strike(&Kernel, packet, RuleId(rule))).is_some().into()
+    let packet = unsafe { packet.as_ref() }.filter(|_| settings().strikes.on());
+    packet.and_then(|packet| bans::strike(&KERNEL, packet, RuleId(rule))).is_some().into()
 }

@@ -20,14 +20,19 @@ use limiter_ebpf::{
     verdict,
 };
 
-use crate::{frame::XdpFrame, kernel::Kernel};
+use crate::{frame::XdpFrame, kernel::{KERNEL, Maps, settings}};
 
 #[xdp(frags)]
 fn limiter(context: XdpContext) -> u32 {
-    match verdict::judge(&Kernel, &mut XdpFrame(context.ctx)).reason {
+    if settings().lean.on() { act(&Maps::<true>, &context) } else { act(&KERNEL, &context) }
+}
+
+#[inline(always)]
+fn act(machine: &impl Machine, context: &XdpContext) -> u32 {
+    match verdict::judge(machine, &mut XdpFrame(context.ctx)).reason {
         reason if reason.passes() => xdp_action::XDP_PASS,
         Reason::Rejected => xdp_action::XDP_TX,
-        reason @ (Reason::Malformed | Reason::TooDeep) if Kernel.settings().diagnostics.on() => {
+        reason @ (Reason::Malformed | Reason::TooDeep) if machine.settings().diagnostics.on() => {
             limiter_notice(context.ctx, reason as u32);
             xdp_action::XDP_DROP
         }
@@ -38,7 +43,7 @@ fn limiter(context: XdpContext) -> u32 {
 /// Never attached. The daemon test-runs it to read the kernel's clocks, which its own may be offset from.
 #[xdp]
 fn limiter_clocks(context: XdpContext) -> u32 {
-    let moment = Moment { coarse: Kernel.coarse_now(), fine: Kernel.fine_now() };
+    let moment = Moment { coarse: KERNEL.coarse_now(), fine: KERNEL.fine_now() };
     XdpFrame(context.ctx).write::<{ size_of::<Moment>() }>(0, bytemuck::cast_ref(&moment));
     xdp_action::XDP_PASS
 }
@@ -48,8 +53,8 @@ fn limiter_clocks(context: XdpContext) -> u32 {
 #[inline(never)]
 extern "C" fn limiter_notice(context: *mut xdp_md, reason: u32) -> u32 {
     const BUDGET: Bucket = Bucket::every(Nanos::SECOND, 1);
-    let shared = Kernel.shared().filter(|_| Kernel.settings().diagnostics.on());
-    let due = shared.is_some_and(|shared| BUDGET.admit(&shared.notices, Kernel.coarse_now()));
+    let shared = KERNEL.shared().filter(|_| settings().diagnostics.on());
+    let due = shared.is_some_and(|shared| BUDGET.admit(&shared.notices, KERNEL.coarse_now()));
     if due {
         let (length, context) = (XdpFrame(context).length(), XdpContext::new(context));
         let interface = context.ingress_ifindex();
