@@ -32,7 +32,7 @@ pub fn admit(set: Set, key: u64, bucket: &Bucket, now: u64, cost: u64, forgivabl
 
     // The slot that is full again soonest. Times wrap, so this may be wrong for a very old one, which fails below.
     let sooner = |(a, a_way): (u64, u64), (b, b_way): (u64, u64)| {
-        let second = opaque(below(b, a));
+        let second = below(b, a);
         (a.wrapping_add(b.wrapping_sub(a) & second), a_way ^ (a_way ^ b_way) & second)
     };
     let bid = |way: u32| (set.state(way), u64::from(way));
@@ -40,7 +40,7 @@ pub fn admit(set: Set, key: u64, bucket: &Bucket, now: u64, cost: u64, forgivabl
 
     let slot = set.slot((spare ^ (spare ^ own) & known) as u32, Arrival::Known);
     let full_at = slot.state.get();
-    let debt = full_at.wrapping_sub(now) & !opaque(below(full_at, now));
+    let debt = full_at.wrapping_sub(now) & !below(full_at, now);
     let (kept, lost) = (debt & known, debt & !known);
     if lost > forgivable || kept.wrapping_add(cost) > bucket.capacity {
         return None;

@@ -17,7 +17,7 @@ use crate::{
     clock::Nanos,
     table::{Gauge, Table},
     window::CELL_SHIFT,
-    word::{Word, below, opaque},
+    word::{Word, below},
 };
 
 /// A source's load halves, and its standing changes, once in 2^28 ns, about a quarter of a second.
@@ -51,7 +51,7 @@ pub struct Shed {
 pub fn level(load: u64) -> u64 {
     let (mut rest, mut halvings) = (load, 0);
     for shift in [16, 8, 4, 2, 1] {
-        let by = opaque(below(0, rest >> (shift + 4))) & shift;
+        let by = below(0, rest >> (shift + 4)) & shift;
         rest >>= by;
         halvings += by;
     }

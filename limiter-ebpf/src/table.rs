@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     Machine,
     address::Secret,
-    word::{Line, Word, below, least, opaque},
+    word::{Line, Word, below, least},
 };
 
 pub const WAYS: u32 = 4;
@@ -49,7 +49,7 @@ impl Gauge {
     pub fn rank(&self, key: u64, state: u64) -> u64 {
         let lead = state.wrapping_sub(self.now);
         // The lead is 1 to `horizon`, halved so that `below` holds for any state.
-        let live = opaque(below(lead.wrapping_sub(1) >> 1, self.horizon >> 1));
+        let live = below(lead.wrapping_sub(1) >> 1, self.horizon >> 1);
         (lead & self.debt | (key & REFUSED) << 59) & live
     }
 }

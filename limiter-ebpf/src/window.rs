@@ -10,7 +10,7 @@ use crate::{
     Machine,
     clock::Nanos,
     table::{Gauge, Slot, Table},
-    word::{Word, below, opaque},
+    word::{Word, below},
 };
 
 pub const MAX_CELLS: u32 = 100;
@@ -105,7 +105,7 @@ pub fn roll(machine: &impl Machine, head: u32, ring: u32, cells: u32, now: u64) 
             word.set(0);
         }
         let cell = word.get();
-        let counts_at = |time: u64| opaque(below(cell.wrapping_sub(time) >> 1, span >> 1));
+        let counts_at = |time: u64| below(cell.wrapping_sub(time) >> 1, span >> 1);
         let count = cell & USED & counts_at(then);
         closed = closed.wrapping_add(count);
         expired = expired.wrapping_add(count & !counts_at(now));

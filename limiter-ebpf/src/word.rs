@@ -70,13 +70,13 @@ impl Line {
 /// the verifier one path to follow.
 #[inline(always)]
 pub fn below(a: u64, b: u64) -> u64 {
-    (opaque(a.wrapping_sub(b)) as i64 >> 63) as u64
+    opaque((a.wrapping_sub(b) as i64 >> 63) as u64)
 }
 
 /// The lesser of two values below 2^63, without a branch.
 #[inline(always)]
 pub fn least(a: u64, b: u64) -> u64 {
-    b.wrapping_add(a.wrapping_sub(b) & opaque(below(a, b)))
+    b.wrapping_add(a.wrapping_sub(b) & below(a, b))
 }
 
 /// Hides a value from the optimiser, which would turn masks back into branches.
