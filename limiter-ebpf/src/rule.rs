@@ -84,10 +84,13 @@ impl Rule {
         let key = self.key(machine, packet);
         let near = table.near(machine, key)?;
         let (gauge, cost) = (bucket.gauge(now), self.amount(packet).wrapping_mul(bucket.cost));
-        if let Some(evicted) = quick::admit(near, key, bucket, gauge.now, cost, self.forgivable) {
-            return Some((true, evicted));
-        }
-        let slot = table.claim(machine, near, key, gauge)?;
+        let slot = match near.holder(key) {
+            Some(slot) => slot,
+            None => match quick::admit(near, key, gauge.now, cost, self.forgivable) {
+                Some(evicted) => return Some((true, evicted)),
+                None => table.claim(machine, near, key, gauge)?,
+            },
+        };
         let fits = bucket.take(slot.state, gauge.now, cost);
         if !fits {
             slot.note_refusal();
@@ -122,7 +125,7 @@ impl Rule {
             let visitors = &self.shed.visitors;
             let source = self.visitor[packet.family.index()].digest(packet.source, &visitors.secret);
             let gauge = Visitor::gauge(now);
-            let state = visitors.find(machine, visitors.key(source ^ key), gauge)?.state;
+            let state = visitors.find(machine, visitors.key(source), gauge)?.state;
             visit = Some((state, Visitor::recall(state.get(), gauge, overloaded)));
         }
 

@@ -244,7 +244,7 @@ impl<'a> Set<'a> {
     }
 
     #[inline(always)]
-    fn holder(self, key: u64) -> Option<Slot<'a>> {
+    pub fn holder(self, key: u64) -> Option<Slot<'a>> {
         (0..WAYS).find(|&way| same(self.key(way), key)).map(|way| self.slot(way, Arrival::Known))
     }
 

@@ -21,8 +21,8 @@ const LINE_BYTES: u64 = size_of::<Line>() as u64;
 /// Room for a few rules to come, since to grow the arena is to copy it.
 const FIRST_ARENA: u64 = 12 << 20;
 /// A bucket's table has a slot for every source that can be in debt at this many packets a second.
-const FLOOD: f64 = 32e6;
-const SETS_OF_A_FAST_RULE: u32 = 8192;
+const FLOOD: f64 = 16e6;
+const SETS_OF_A_FAST_RULE: u32 = 4096;
 const VISITOR_SETS: u32 = 16384;
 const STRIKE_SETS: u32 = 8192;
 const MIN_SETS: u32 = 16;
@@ -97,7 +97,7 @@ impl Place {
 fn wishes(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> [Shape; 3] {
     let shape = |sets: u64, side_words: u32| {
         let most = (memory / 16).min(memory / 5 * 2 / u64::from(2 + side_words)) / LINE_BYTES;
-        Shape { sets: if sets == 0 { 0 } else { 1 << sets.min(most).ilog2() }, side_words }
+        Shape { sets: if sets == 0 { 0 } else { 1 << (sets.saturating_mul(2) - 1).min(most).ilog2() }, side_words }
     };
     // With more than the usual memory, every table is larger.
     let scaled = |sets: u32| u64::from(sets) * (memory >> 26).max(1);
