@@ -30,7 +30,11 @@ impl Bucket {
 
     #[inline(always)]
     pub fn gauge(&self, now: Nanos) -> Gauge {
-        Gauge { now: now.0.wrapping_shr(self.shift).wrapping_mul(self.scale.into()), horizon: self.horizon, debt: u64::MAX }
+        Gauge {
+            now: now.0.wrapping_shr(self.shift).wrapping_mul(self.scale.into()),
+            horizon: self.horizon,
+            debt: u64::MAX,
+        }
     }
 
     #[inline(always)]

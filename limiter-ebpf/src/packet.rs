@@ -3,7 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 use network_types::ip::IpProto;
 
-use crate::{address::{Address, Family}, word::opaque};
+use crate::{
+    address::{Address, Family},
+    word::opaque,
+};
 
 pub const ICMP: u8 = IpProto::Icmp as u8;
 pub const TCP: u8 = IpProto::Tcp as u8;

@@ -137,7 +137,8 @@ impl Table {
 
     /// Puts a key of another table into an empty slot of this one, which no packet reads yet, and gives its index.
     pub fn adopt(&self, arena: &[Line], stored: u64) -> Option<u32> {
-        let [near, far] = [stored >> 32, stored & 0xffff_ffff & !FLAGS].map(|half| self.set(half, |number| arena.get(number as usize)));
+        let [near, far] = [stored >> 32, stored & 0xffff_ffff & !FLAGS]
+            .map(|half| self.set(half, |number| arena.get(number as usize)));
         let empty = |set: Set<'_>| (0..WAYS).find(|&way| set.key(way) == 0);
         let slot = match empty(near?) {
             Some(way) => near?.slot(way, Arrival::New),

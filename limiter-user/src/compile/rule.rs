@@ -140,7 +140,8 @@ fn lease(limit: &Limit, bucket: &Bucket, target: &Target) -> u64 {
     if !limit.per.is_total() || !matches!(limit.algorithm, Algorithm::TokenBucket { .. }) {
         return 0;
     }
-    let units = (20_000 * u64::from(bucket.scale) >> bucket.shift).min(bucket.capacity / 100 / u64::from(target.cpus)) / bucket.cost;
+    let units = (20_000 * u64::from(bucket.scale) >> bucket.shift).min(bucket.capacity / 100 / u64::from(target.cpus))
+        / bucket.cost;
     if units >= 2 * amount(limit.rate, FULL_PACKET) { units * bucket.cost } else { 0 }
 }
 

@@ -91,7 +91,8 @@ impl FromStr for AddressRange {
 
     fn from_str(text: &str) -> Result<Self, String> {
         range(text).map_err(|why| {
-            let padded = !text.contains(':') && text.split(['.', '/', '-']).any(|part| part.len() > 1 && part.starts_with('0'));
+            let padded =
+                !text.contains(':') && text.split(['.', '/', '-']).any(|part| part.len() > 1 && part.starts_with('0'));
             let why = if padded { "has leading zeros, which could be decimal or octal; leave them out" } else { why };
             format!("{} {why}", quoted(text))
         })

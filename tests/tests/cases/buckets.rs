@@ -35,7 +35,8 @@ fn a_packet_must_fit_every_rule_and_a_refused_one_uses_up_nothing() {
             let rule = |name, keys: &str| format!("[[rule]]\nname = '{name}'\n{keys}\n");
             let daily = rule(slow, &format!("rate = '10/day'\nalgorithm = '{algorithm}'"));
             rig.change(&(daily + &rule(fast, "rate = '2/s'")));
-            let passed: Vec<_> = seconds.by_ref().take(7).map(|second| rig.at(ms(1000 * second)).burst(&from(2), 50)).collect();
+            let passed: Vec<_> =
+                seconds.by_ref().take(7).map(|second| rig.at(ms(1000 * second)).burst(&from(2), 50)).collect();
             assert_eq!(passed, [2, 2, 2, 2, 2, 0, 0], "{algorithm}");
         }
     }
@@ -51,7 +52,9 @@ fn extreme_rates_are_exact() {
     assert_eq!([0, DAY - 1, DAY].map(|time| rig.at(ms(time)).burst(&from(1), 8001)), [8000, 0, 1]);
 
     // Offered twice as fast as they refill, for 2,000 tokens' time.
-    for (keys, interval, burst) in [("rate = '25000/s'; burst = 20", 40_000, 20), ("rate = '10M/s'; burst = 50", 100, 50)] {
+    for (keys, interval, burst) in
+        [("rate = '25000/s'; burst = 20", 40_000, 20), ("rate = '10M/s'; burst = 50", 100, 50)]
+    {
         rig.change(&rules(&[keys]));
         let passed = (0..=4000).filter(|step| rig.at(Duration::from_nanos(step * interval / 2)).passes(&from(1)));
         assert_eq!(passed.count(), burst + 2000, "{keys}");
@@ -75,7 +78,11 @@ fn bytes_count_by_ip_length() {
     let packet = from(1).payload(1000 - 28);
     assert_eq!(rig.burst(&packet.clone().vlans(1), 20), 10);
     assert_eq!(rig.at(ms(500)).burst(&packet, 20), 5);
-    assert_eq!(rig.at(ms(550)).burst(&from(1).payload(100 - 28), 20), 5, "smaller packets fit where a large one would not");
+    assert_eq!(
+        rig.at(ms(550)).burst(&from(1).payload(100 - 28), 20),
+        5,
+        "smaller packets fit where a large one would not"
+    );
 }
 
 #[test]
@@ -88,11 +95,14 @@ fn a_dry_run_counts_the_excess_and_passes_it() {
 
 #[test]
 fn sixteen_rules_can_match_one_packet_among_four_thousand() {
-    let rule = |name: usize, port: usize, count: usize| format!("[[rule]]\nname = {name}\nmatch = 'udp/{port}'\nrate = '{count}/min'\n");
+    let rule = |name: usize, port: usize, count: usize| {
+        format!("[[rule]]\nname = {name}\nmatch = 'udp/{port}'\nrate = '{count}/min'\n")
+    };
     let text: String = (0..4096).map(|n| if n < 16 { rule(n, 53, 40 - n) } else { rule(n, 10_000 + n, 1) }).collect();
     let mut rig = Rig::with(&text, Target::default());
     assert_eq!(rig.burst(&from(1), 50), 25);
     assert_eq!(rig.burst(&limiter_tests::packet::Packet::udp(super::rig::source(1), 14_095), 3), 1);
-    let counts = ["0", "15", "16", "4095"].map(|name| rig.rule(name)).map(|rule| (rule.passed.packets, rule.limited.packets));
+    let counts =
+        ["0", "15", "16", "4095"].map(|name| rig.rule(name)).map(|rule| (rule.passed.packets, rule.limited.packets));
     assert_eq!(counts, [(25, 0), (25, 25), (0, 0), (1, 2)]);
 }

@@ -17,7 +17,8 @@ fn a_changed_rule_obeys_its_new_limit_at_once_and_keeps_its_counters() {
 
 #[test]
 fn untouched_rules_keep_their_state_while_the_arena_grows_and_their_tables_shrink() {
-    let kept = rules(&["match = 'udp/53'; rate = '2/min'", "match = 'udp/54'; rate = '3/min'; algorithm = 'sliding-window'"]);
+    let kept =
+        rules(&["match = 'udp/53'; rate = '2/min'", "match = 'udp/54'; rate = '3/min'; algorithm = 'sliding-window'"]);
     let other = |n| format!("[[rule]]\nname = {n}\nmatch = 'tcp/{n}'\nrate = '1/min'\n");
     let mut rig = Rig::with(&kept, Default::default());
     let packets: Vec<_> = (0..50).flat_map(|n| [from(n), Packet::udp(source(n), 54)]).collect();

@@ -42,7 +42,9 @@ fn only_syns_count_as_connections() {
 
 #[test]
 fn a_thousand_customers_each_meet_their_own_rule() {
-    let rule = |n: u32| format!("[[rule]]\nname = {n}\nmatch = 'udp/53'\nfrom = '{}/24'\nrate = '{}/min'\n", source(n << 8), 1 + n % 3);
+    let rule = |n: u32| {
+        format!("[[rule]]\nname = {n}\nmatch = 'udp/53'\nfrom = '{}/24'\nrate = '{}/min'\n", source(n << 8), 1 + n % 3)
+    };
     let mut rig = Rig::with(&(0..1000).map(rule).collect::<String>(), Default::default());
     for n in (0..1000).step_by(37) {
         assert_eq!(rig.burst(&from(n << 8 | 9), 4), 1 + n as usize % 3);

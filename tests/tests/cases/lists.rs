@@ -33,9 +33,17 @@ fn an_allow_wins_and_a_block_covers_every_protocol_but_spares_the_gateway() {
     rig.screen.protected = vec!["192.0.2.253-192.0.2.254".parse().unwrap()];
     rig.apply(None);
     let udp = |address| Packet::udp(ip(address), 53);
-    assert_eq!(["192.0.2.10", "192.0.2.11", "192.0.2.253", "192.0.2.254"].map(|address| rig.burst(&udp(address), 3)), [3, 0, 0, 1]);
+    assert_eq!(
+        ["192.0.2.10", "192.0.2.11", "192.0.2.253", "192.0.2.254"].map(|address| rig.burst(&udp(address), 3)),
+        [3, 0, 0, 1]
+    );
     let blocked = ip("192.0.2.11");
-    for packet in [Packet::syn(blocked, 22), Packet::icmp(blocked, 3, 4), Packet::other(blocked, 47), udp("192.0.2.11").payload(8).later_fragment()] {
+    for packet in [
+        Packet::syn(blocked, 22),
+        Packet::icmp(blocked, 3, 4),
+        Packet::other(blocked, 47),
+        udp("192.0.2.11").payload(8).later_fragment(),
+    ] {
         assert_eq!(rig.fate(&packet.bytes()), Fate::Drop);
     }
     assert_eq!((rig.counted("allowed"), rig.counted("blocked")), (3, 10));
@@ -59,7 +67,10 @@ fn crowd(random: &mut fastrand::Rng, count: usize) -> (Vec<Listed>, Vec<(Family,
         let until = if random.bool() { FOR_EVER } else { deadline(ms(random.u64(1..4) * 1000)) };
         entries.push(Listed { range, kind: random.u32(..Listing::KINDS), until });
         let (first, last) = (range.first.bits(), range.last.bits());
-        probes.extend([first.wrapping_sub(1), first, last, last.wrapping_add(1), first ^ 1 << random.u32(..128)].map(|at| (family, at)));
+        probes.extend(
+            [first.wrapping_sub(1), first, last, last.wrapping_add(1), first ^ 1 << random.u32(..128)]
+                .map(|at| (family, at)),
+        );
     }
     (entries, probes)
 }
@@ -76,7 +87,8 @@ fn nested_entries_with_deadlines_agree_with_a_plain_search() {
         random.shuffle(&mut probes);
         for &(family, bits) in probes.iter().take(1500) {
             let (address, time) = (Address::from_bits(bits).ip(family), ms(random.u64(..4000)));
-            let covering = entries.iter().filter(|entry| entry.range.contains(&address.into()) && entry.until > deadline(time));
+            let covering =
+                entries.iter().filter(|entry| entry.range.contains(&address.into()) && entry.until > deadline(time));
             let kinds: BTreeSet<_> = covering.map(|entry| entry.kind).collect();
             let expected = kinds.is_empty() || kinds.contains(&Listing::ALLOW);
             assert_eq!(rig.at(time).passes(&Packet::udp(address, 53)), expected, "{address} at {time:?} among {count}");
@@ -110,7 +122,10 @@ fn an_offender_is_reported_at_its_threshold_and_not_before() {
 
 #[test]
 fn forged_sources_are_never_reported_and_do_not_hide_an_offender() {
-    let mut rig = Rig::with("memory = '1MB'\n[rule]\nname = 'a'\nrate = '1/day'\nper = 'total'\nban = { after = 50 }", Default::default());
+    let mut rig = Rig::with(
+        "memory = '1MB'\n[rule]\nname = 'a'\nrate = '1/day'\nper = 'total'\nban = { after = 50 }",
+        Default::default(),
+    );
     for n in 0..20_000 {
         rig.passes(&from(if n % 300 == 1 { 0 } else { 1 + n }));
     }

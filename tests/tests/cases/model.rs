@@ -28,9 +28,12 @@ impl Model {
             Kind::Tcp | Kind::Syn => Protocol::Tcp,
             Kind::Icmp => Protocol::Icmp,
         };
-        let holds = |ranges: &[AddressRange], address: std::net::IpAddr| ranges.iter().any(|range| range.contains(&address.into()));
+        let holds = |ranges: &[AddressRange], address: std::net::IpAddr| {
+            ranges.iter().any(|range| range.contains(&address.into()))
+        };
         let named = scope.traffic.iter().any(|traffic| {
-            traffic.protocol == protocol && traffic.ports.as_ref().is_none_or(|ports| arrival.port.is_some_and(|port| ports.contains(&port)))
+            traffic.protocol == protocol
+                && traffic.ports.as_ref().is_none_or(|ports| arrival.port.is_some_and(|port| ports.contains(&port)))
         });
         let matches = (named || scope.traffic.is_empty())
             && (!limit.connections || arrival.kind == Kind::Syn)
@@ -40,7 +43,13 @@ impl Model {
         let source = AddressRange::from(arrival.source);
         let source = AddressRange::prefix(source.family, source.first, limit.prefixes[source.family.index()]);
         let per = limit.per;
-        matches.then(|| ((per.source || per.subnet).then_some(source), per.destination.then_some(arrival.destination), arrival.port.filter(|_| per.port)))
+        matches.then(|| {
+            (
+                (per.source || per.subnet).then_some(source),
+                per.destination.then_some(arrival.destination),
+                arrival.port.filter(|_| per.port),
+            )
+        })
     }
 
     fn amount(&self, arrival: &Arrival) -> u64 {
@@ -82,7 +91,8 @@ fn random_rules_and_traffic_agree_with_the_model() {
     for seed in 0..crate::SEEDS {
         let mut random = fastrand::Rng::with_seed(seed);
         let keys: Vec<_> = (0..random.u32(1..6)).map(|_| random::rule(&mut random)).collect();
-        let text = rules(&keys.iter().map(String::as_str).collect::<Vec<_>>()).replace("name = '", &format!("name = '{seed}"));
+        let text =
+            rules(&keys.iter().map(String::as_str).collect::<Vec<_>>()).replace("name = '", &format!("name = '{seed}"));
         rig.change(&text);
         let model = |rule| Model { rule, logs: HashMap::new(), was_full: HashSet::new(), passed: 0 };
         let mut models: Vec<_> = Config::parse(&text).unwrap().rules.into_iter().map(model).collect();

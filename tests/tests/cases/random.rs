@@ -18,7 +18,8 @@ fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
 /// The keys of one rule, with `;` between them.
 pub fn rule(random: &mut Rng) -> String {
     let bytes = random.u32(..3) == 0;
-    let amount = |random: &mut Rng| if bytes { format!("{}B", 100 * random.u32(15..60)) } else { random.u32(1..12).to_string() };
+    let amount =
+        |random: &mut Rng| if bytes { format!("{}B", 100 * random.u32(15..60)) } else { random.u32(1..12).to_string() };
     let mut keys = vec![format!("rate = '{}/{}'", amount(random), pick(random, &["s", "500ms", "3s"]))];
     keys.push(match random.u32(..5) {
         0 => format!("burst = '{}'", amount(random)),
@@ -30,7 +31,15 @@ pub fn rule(random: &mut Rng) -> String {
     let traffic = ["match = 'udp/1'", "match = ['udp/1-2', 'icmp']", "match = 'udp'", "match = 'tcp/2,3'", "", ""];
     keys.push(if !bytes && random.u32(..6) == 0 { "count = 'connections'" } else { pick(random, &traffic) }.into());
     let options: [&[&str]; 6] = [
-        &["per = 'subnet'", "per = 'destination'", "per = 'port'", "per = 'total'", "per = 'source, port'", "per = 'source, destination'", "per = 'subnet, destination, port'"],
+        &[
+            "per = 'subnet'",
+            "per = 'destination'",
+            "per = 'port'",
+            "per = 'total'",
+            "per = 'source, port'",
+            "per = 'source, destination'",
+            "per = 'subnet, destination, port'",
+        ],
         &["ipv4_prefix = 16; ipv6_prefix = 128", "ipv6_prefix = 32"],
         &["from = '10.0.0.0/16'", "from = ['10.0.0.2', '2001:db8::/48']"],
         &["to = '192.0.2.1'", "to = ['192.0.2.2', '2001:db8:f::2']"],
@@ -65,7 +74,8 @@ pub struct Arrival {
 pub fn arrival(random: &mut Rng) -> Arrival {
     let source = ip(pick(random, &SOURCES));
     let destination = ip(DESTINATIONS[2 * usize::from(source.is_ipv6()) + random.usize(..2)]);
-    let (kind, port) = (pick(random, &[Kind::Udp, Kind::Udp, Kind::Tcp, Kind::Syn, Kind::Icmp, Kind::UdpTail]), random.u16(1..4));
+    let (kind, port) =
+        (pick(random, &[Kind::Udp, Kind::Udp, Kind::Tcp, Kind::Syn, Kind::Icmp, Kind::UdpTail]), random.u16(1..4));
     let packet = match kind {
         Kind::Udp => Packet::udp(source, port),
         Kind::Tcp => Packet::tcp(source, port),
@@ -77,7 +87,8 @@ pub fn arrival(random: &mut Rng) -> Arrival {
     let packet = match random.u32(..6) {
         0 => packet.vlans(random.usize(1..=4)),
         1 if source.is_ipv4() => packet.options(random.usize(1..=10)),
-        1 => packet.extensions(&[Extension::HopByHop, Extension::Routing, Extension::Authentication][..random.usize(1..=3)]),
+        1 => packet
+            .extensions(&[Extension::HopByHop, Extension::Routing, Extension::Authentication][..random.usize(1..=3)]),
         _ => packet,
     };
     Arrival { source, destination, kind, port: (!matches!(kind, Kind::Icmp | Kind::UdpTail)).then_some(port), packet }

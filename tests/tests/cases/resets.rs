@@ -34,7 +34,10 @@ fn a_refused_syn_is_answered_with_a_valid_reset() {
                 (tcp.calc_checksum_ipv4(header.source(), header.destination()), 40)
             }
             NetSlice::Ipv6(net) => {
-                assert_eq!((net.header().source_addr(), ip("2001:db8:1::1")), (SERVER_V6, net.header().destination_addr().into()));
+                assert_eq!(
+                    (net.header().source_addr(), ip("2001:db8:1::1")),
+                    (SERVER_V6, net.header().destination_addr().into())
+                );
                 (tcp.calc_checksum_ipv6(net.header().source(), net.header().destination()), 60)
             }
             NetSlice::Arp(_) => panic!("not IP"),

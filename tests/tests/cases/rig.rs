@@ -75,7 +75,8 @@ impl Rig {
 
     /// Compiles again, with the screen as it is now.
     pub fn apply(&mut self, list: Option<Words>) {
-        self.engine.apply(|old, bank| compile::compile(&self.config, &self.screen, &self.target, old, bank).unwrap(), list);
+        self.engine
+            .apply(|old, bank| compile::compile(&self.config, &self.screen, &self.target, old, bank).unwrap(), list);
     }
 
     pub fn clock(time: Duration) -> Duration {
@@ -108,7 +109,11 @@ impl Rig {
 
     pub fn status(&self) -> Status {
         let totals = self.engine.totals();
-        Status::new(&self.config, self.engine.layout(), Reading { now: &totals, before: &totals, elapsed: Duration::ZERO })
+        Status::new(
+            &self.config,
+            self.engine.layout(),
+            Reading { now: &totals, before: &totals, elapsed: Duration::ZERO },
+        )
     }
 
     pub fn rule(&self, name: &str) -> RuleStatus {

@@ -17,7 +17,11 @@ fn every_form_of_a_packet_meets_the_bucket_of_the_plain_form() {
         ("a first fragment", from(1), from(1).payload(64).first_fragment()),
         ("a tagged IPv6 packet", v6(), v6().vlans(2)),
         ("two extensions", v6(), v6().extensions(&[HopByHop, DestinationOptions])),
-        ("every extension", v6(), v6().extensions(&[HopByHop, DestinationOptions, Routing, Fragment, Authentication, DestinationOptions])),
+        (
+            "every extension",
+            v6(),
+            v6().extensions(&[HopByHop, DestinationOptions, Routing, Fragment, Authentication, DestinationOptions]),
+        ),
         ("eight extensions", v6(), v6().extensions(&[DestinationOptions; 8])),
         ("a first IPv6 fragment", v6(), v6().payload(64).first_fragment()),
     ];
@@ -51,7 +55,9 @@ fn later_fragments_meet_only_the_rules_that_name_no_port() {
 fn a_packet_that_is_cut_short_or_too_deep_is_dropped_under_its_own_reason() {
     let mut rig = Rig::new(&[]);
     let mut cuts = 0;
-    for packet in [from(1), Packet::syn(source(1), 80).options(2), v6().extensions(&[Routing]), Packet::icmp(source(1), 8, 0)] {
+    for packet in
+        [from(1), Packet::syn(source(1), 80).options(2), v6().extensions(&[Routing]), Packet::icmp(source(1), 8, 0)]
+    {
         let frame = packet.bytes();
         for length in 14..14 + packet.ip_len() {
             assert_eq!(rig.fate(&frame[..length]), Fate::Drop, "{length} bytes of {packet:?}");

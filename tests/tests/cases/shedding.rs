@@ -56,7 +56,9 @@ fn heavy_sources_get_about_equal_shares_however_hard_they_push() {
 
 #[test]
 fn a_regular_client_keeps_its_packets_through_a_flood_of_forged_sources() {
-    for (keys, total) in [("", 5000), ("burst = 100", 4100), ("algorithm = 'fixed-window'", 0), ("algorithm = 'sliding-window'", 0)] {
+    for (keys, total) in
+        [("", 5000), ("burst = 100", 4100), ("algorithm = 'fixed-window'", 0), ("algorithm = 'sliding-window'", 0)]
+    {
         let flood = Sender(None, u64::from(FORGED) / 4, 5000..9000);
         let senders = [Sender(Some(1), 20, 0..9000), Sender(Some(2), 300, 0..9000), flood];
         // A window that a flood has used up is shut until it moves on. From then on it is shared like a bucket.

@@ -11,7 +11,12 @@ fn cramped(keys: &[&str]) -> Rig {
 
 #[test]
 fn forged_sources_neither_free_a_flooder_nor_shut_out_a_client_nor_touch_another_rule() {
-    for keys in ["rate = '5/min'", "rate = '1/min'", "rate = '5/min'; algorithm = 'sliding-window'", "rate = '5/min'; algorithm = 'fixed-window'"] {
+    for keys in [
+        "rate = '5/min'",
+        "rate = '1/min'",
+        "rate = '5/min'; algorithm = 'sliding-window'",
+        "rate = '5/min'; algorithm = 'fixed-window'",
+    ] {
         let mut rig = cramped(&[&format!("match = 'udp/53'; {keys}"), "match = 'udp/54'; rate = '1/min'"]);
         let elsewhere = Packet::udp(source(0), 54);
         assert!(rig.passes(&elsewhere));

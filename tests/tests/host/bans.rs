@@ -8,8 +8,12 @@ use limiter_ebpf::{bans::MAX_BANS, clock::Nanos};
 
 use crate::cases::rig::source;
 
-const TERMS: BanTerms =
-    BanTerms { after: 10, within: Duration::from_secs(10), first: Duration::from_secs(60), max: Duration::from_secs(300) };
+const TERMS: BanTerms = BanTerms {
+    after: 10,
+    within: Duration::from_secs(10),
+    first: Duration::from_secs(60),
+    max: Duration::from_secs(300),
+};
 
 /// The length in seconds of the ban for an offence at this second.
 fn offend(bans: &mut Bans, range: AddressRange, second: u64) -> Result<u64, Sentence> {
@@ -24,7 +28,8 @@ fn offend(bans: &mut Bans, range: AddressRange, second: u64) -> Result<u64, Sent
 #[test]
 fn repeats_double_a_ban_up_to_its_max_and_good_behaviour_brings_it_down() {
     let mut bans = Bans::default();
-    let lengths = [0, 59, 60, 180, 420, 720, 1020 + 1200, 100_000].map(|second| offend(&mut bans, source(1).into(), second));
+    let lengths =
+        [0, 59, 60, 180, 420, 720, 1020 + 1200, 100_000].map(|second| offend(&mut bans, source(1).into(), second));
     assert_eq!(lengths, [Ok(60), Err(Sentence::AlreadyBanned), Ok(120), Ok(240), Ok(300), Ok(300), Ok(150), Ok(60)]);
 }
 
@@ -54,7 +59,9 @@ fn a_pardon_finds_the_bans_around_and_inside_a_range() {
     for range in ["2001:db8::/48", "2001:db8:0:5::/64", "2001:db8:1::/64", "10.0.0.0/24", "10.0.0.0", "10.0.1.1"] {
         offend(&mut bans, range.parse().unwrap(), 0).unwrap();
     }
-    let found = |range: &str| bans.overlapping(range.parse().unwrap()).iter().map(|(range, _)| range.to_string()).collect::<Vec<_>>();
+    let found = |range: &str| {
+        bans.overlapping(range.parse().unwrap()).iter().map(|(range, _)| range.to_string()).collect::<Vec<_>>()
+    };
     assert_eq!(found("2001:db8:0:5::9"), ["2001:db8::/48", "2001:db8:0:5::/64"]);
     assert_eq!(found("10.0.0.0/23"), ["10.0.0.0", "10.0.0.0/24", "10.0.1.1"]);
 }

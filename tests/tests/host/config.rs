@@ -14,7 +14,21 @@ fn refusal(text: &str) -> String {
 #[test]
 fn rates_are_read_as_other_tools_spell_them() {
     let spellings: [(&str, &[&str]); 8] = [
-        ("1000/s", &["1000/second", "1000/sec", "1000 pps", "1k/s", "1K/S", "1,000/s", "1_000 / s", "1000r/s", "1kpps", "1000 packets per second"]),
+        (
+            "1000/s",
+            &[
+                "1000/second",
+                "1000/sec",
+                "1000 pps",
+                "1k/s",
+                "1K/S",
+                "1,000/s",
+                "1_000 / s",
+                "1000r/s",
+                "1kpps",
+                "1000 packets per second",
+            ],
+        ),
         ("100/min", &["100/m", "100r/m", "100/1m", "100/minute", "100/60s"]),
         ("5/10s", &["5/10 s", "5 per 10 seconds"]),
         ("1/day", &["1/d", "1/24h"]),
@@ -84,7 +98,9 @@ fn a_refusal_says_what_is_wrong_and_what_to_write() {
 #[test]
 fn past_the_limits_the_refusal_says_which() {
     assert!(refusal(&rules(&["rate = '1/s'"; 17])).contains("17 rules can match one packet, and the limit is 16"));
-    let many = |count| (0..count).map(|n| format!("[[rule]]\nname = {n}\nmatch = 'udp/{n}'\nrate = '1/s'\n")).collect::<String>();
+    let many = |count| {
+        (0..count).map(|n| format!("[[rule]]\nname = {n}\nmatch = 'udp/{n}'\nrate = '1/s'\n")).collect::<String>()
+    };
     assert!(refusal(&many(4097)).contains("the limit is 4096"));
     assert!(refusal(&format!("memory = '1MB'\n{}", many(4000))).contains("need more memory"));
     assert!(refusal(&rules(&["rate = '1/s'"]).repeat(2)).contains("already named"));
@@ -100,7 +116,23 @@ fn control_characters_stay_out_of_names_and_messages() {
 #[test]
 fn no_mangled_file_panics() {
     let mut random = fastrand::Rng::with_seed(5);
-    let scraps = ["9999999999999999999", "0", ".", "-", "'", "[", "\n", "é", "k", "G", "/", "day", "1e9", " ", "warmup = '1s'\n"];
+    let scraps = [
+        "9999999999999999999",
+        "0",
+        ".",
+        "-",
+        "'",
+        "[",
+        "\n",
+        "é",
+        "k",
+        "G",
+        "/",
+        "day",
+        "1e9",
+        " ",
+        "warmup = '1s'\n",
+    ];
     let mut accepted = 0;
     for _ in 0..4000 {
         let mut text = rules(&[&random::rule(&mut random)]);

@@ -49,7 +49,10 @@ fn a_new_algorithm_drops_the_settings_that_it_has_no_use_for() {
 
 #[test]
 fn rules_that_are_written_inline_can_be_changed() {
-    for text in ["rule = [{ name = 'a', rate = '1/s' }]\nallow = '10.0.0.1'", "allow = '10.0.0.1'\n[rule]\nname = 'a'\nrate = '1/s'"] {
+    for text in [
+        "rule = [{ name = 'a', rate = '1/s' }]\nallow = '10.0.0.1'",
+        "allow = '10.0.0.1'\n[rule]\nname = 'a'\nrate = '1/s'",
+    ] {
         let config = limiter::config::Config::parse(&edited(text, "a", &[("rate", "2/s")])).unwrap();
         assert_eq!((config.rules.len(), config.rules[0].limit.rate.count, config.allow.len()), (1, 2, 1));
     }

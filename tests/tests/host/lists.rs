@@ -22,8 +22,14 @@ fn every_form_of_feed_gives_the_same_entries() {
             "create x hash:net family inet\nadd x 10.1.0.0/16 comment \"old\"\nadd y 2001:db8::7\n",
             ["2 10.1.0.0/16 old", "3 2001:db8::7"],
         ),
-        ("address,reason\r\n10.1.0.0-10.1.255.255,\"a, b\"\r\n,\r\n\r\n2001:db8::7,\r\n", ["2 10.1.0.0/16 a, b", "5 2001:db8::7"]),
-        ("Export of May\n\n\"Note\";\"IP Address\"\n\"x\ny\";10.1.0.0/16\n;2001:db8::7\n", ["4 10.1.0.0/16 x y", "6 2001:db8::7"]),
+        (
+            "address,reason\r\n10.1.0.0-10.1.255.255,\"a, b\"\r\n,\r\n\r\n2001:db8::7,\r\n",
+            ["2 10.1.0.0/16 a, b", "5 2001:db8::7"],
+        ),
+        (
+            "Export of May\n\n\"Note\";\"IP Address\"\n\"x\ny\";10.1.0.0/16\n;2001:db8::7\n",
+            ["4 10.1.0.0/16 x y", "6 2001:db8::7"],
+        ),
     ];
     for (text, expected) in feeds {
         assert_eq!(read(text).unwrap(), expected, "{text}");
@@ -50,7 +56,10 @@ fn a_bad_line_is_named() {
 #[test]
 fn no_mangled_feed_panics_or_puts_an_escape_in_a_remark() {
     let mut random = fastrand::Rng::with_seed(9);
-    let scraps = ["10.0.0.1", "::1", "/8", "-", "–", " ", "\n", "\r", ",", ";", "\"", "#", "ip", "add ", "{", "\x1b", "é", "\u{feff}"];
+    let scraps = [
+        "10.0.0.1", "::1", "/8", "-", "–", " ", "\n", "\r", ",", ";", "\"", "#", "ip", "add ", "{", "\x1b", "é",
+        "\u{feff}",
+    ];
     let mut entries = 0;
     for _ in 0..100_000 {
         let text: String = (0..random.u32(..10)).map(|_| scraps[random.usize(..scraps.len())]).collect();

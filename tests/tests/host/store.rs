@@ -43,7 +43,10 @@ fn format_1_opens_whole() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("store.jsonl"), text).unwrap();
     let (mut store, changes) = open(folder.path());
-    assert!(matches!(changes[..], [Change::Add { until: Some(WallTime(1_800_000_000_000)), .. }, _, _, Change::Lists(_)]));
+    assert!(matches!(
+        changes[..],
+        [Change::Add { until: Some(WallTime(1_800_000_000_000)), .. }, _, _, Change::Lists(_)]
+    ));
     store.rewrite(changes).unwrap();
     assert_eq!(fs::read_to_string(folder.path().join("store.jsonl")).unwrap(), text);
 }

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use limiter::{
-    compile::{self, Layout, Screen, Target, Words, lists::{BulkList, Listed}},
+    compile::{
+        self, Layout, Screen, Target, Words,
+        lists::{BulkList, Listed},
+    },
     config::Config,
     simulator::{HostFrame, Simulator},
 };
@@ -11,7 +14,10 @@ use limiter_ebpf::{counters::Reason, lists::Listing, policy::Bank};
 
 use crate::{
     Engine,
-    cases::{random::mutant, rig::{Fate, Rig, from, rules}},
+    cases::{
+        random::mutant,
+        rig::{Fate, Rig, from, rules},
+    },
 };
 
 /// Every feature, and as many rules on one packet as there may be.
@@ -68,7 +74,11 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
         assert_eq!(kernel.reason(reason), host.reason(reason), "{name}");
     }
     assert!((0..16).all(|rule| kernel.rule(rule) == host.rule(rule)));
-    assert!([Reason::Rejected, Reason::Malformed, Reason::Blocked, Reason::Allowed].iter().all(|&reason| host.reason(reason).packets > 0));
+    assert!(
+        [Reason::Rejected, Reason::Malformed, Reason::Blocked, Reason::Allowed]
+            .iter()
+            .all(|&reason| host.reason(reason).packets > 0)
+    );
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! Two CPUs at once on one allowance.
 
-use std::{sync::Barrier, thread, time::{Duration, Instant}};
+use std::{
+    sync::Barrier,
+    thread,
+    time::{Duration, Instant},
+};
 
 use aya::{TestRun, TestRunOptions, programs::Xdp};
 use limiter::compile::Target;
@@ -88,7 +92,8 @@ fn on_the_real_clocks_two_cpus_get_no_more_than_the_burst_and_the_rate() {
                 send(program, &frame, 5000);
             }
         });
-        let (most, passed) = (2001.0 + 5000.0 * (started.elapsed() + slack).as_secs_f64(), rig.rule("a").passed.packets);
+        let (most, passed) =
+            (2001.0 + 5000.0 * (started.elapsed() + slack).as_secs_f64(), rig.rule("a").passed.packets);
         assert!(passed > 2000 && passed as f64 <= most, "{keys}: {passed} passed, of at most {most}");
     }
 }

@@ -42,7 +42,8 @@ impl Engine {
     }
 
     pub fn apply(&mut self, compile: impl Fn(&Layout, Bank) -> Compiled, list: Option<Words>) {
-        let prepared = self.kernel.prepare(|old, bank| Ok(compile(old, bank)), list).unwrap_or_else(|error| panic!("{error:#}"));
+        let prepared =
+            self.kernel.prepare(|old, bank| Ok(compile(old, bank)), list).unwrap_or_else(|error| panic!("{error:#}"));
         self.kernel.commit(prepared, &[], None).unwrap();
         let verified = self.kernel.program().unwrap().info().unwrap().verified_instruction_count().unwrap();
         assert!(verified < MAX_VERIFIED, "the verifier followed {verified} instructions");

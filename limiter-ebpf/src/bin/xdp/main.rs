@@ -20,7 +20,10 @@ use limiter_ebpf::{
     verdict,
 };
 
-use crate::{frame::XdpFrame, kernel::{KERNEL, Maps, settings}};
+use crate::{
+    frame::XdpFrame,
+    kernel::{KERNEL, Maps, settings},
+};
 
 #[xdp(frags)]
 fn limiter(context: XdpContext) -> u32 {
