@@ -7,7 +7,7 @@ use crate::{
     counters::{self, RuleId},
     packet::Packet,
     rule::{Action, Rule},
-    word::blur,
+    word::{blur, turns},
 };
 
 /// The most rules that may match one packet.
@@ -58,7 +58,7 @@ pub fn charge(machine: &impl Machine, packet: &Packet, first: Step, paid: u32) -
     let mut charged = paid;
 
     let mut step = if paid == 0 { Some(first) } else { first.next(machine) };
-    for place in 0..depth {
+    for place in turns(0, depth) {
         let Some((here, id)) = step.and_then(|step| Some((step, step.rule()?))) else { break };
         let Some(rule) = machine.rule(id) else { break };
         if rule.charge(machine, id, packet, clocks.read(machine, rule)) != Some(false) {
@@ -79,7 +79,7 @@ pub fn charge(machine: &impl Machine, packet: &Packet, first: Step, paid: u32) -
     let mut charged = blur(charged.into());
     let outcome = Outcome(blur(outcome.0.into()) as u32);
     let mut step = first;
-    for _ in 0..depth {
+    for _ in turns(0, depth) {
         let Some(id) = step.rule().filter(|_| charged != 0) else { break };
         if charged & 1 != 0 {
             if outcome == Outcome::ADMITTED {

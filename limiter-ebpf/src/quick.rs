@@ -5,7 +5,7 @@
 
 use crate::{
     table::{Arrival, FLAGS, Set},
-    word::below,
+    word::{below, opaque},
 };
 
 /// Admits a packet of a key that its first set lacks, and gives 1 if that displaced a debt, else 0. `None` changes nothing.
@@ -27,7 +27,7 @@ pub fn admit(set: Set, key: u64, now: u64, cost: u64, forgivable: u64) -> Option
 
     // Whoever moves the state owns the slot. Another CPU with the same key may meanwhile claim a second one, which
     // admits one packet more.
-    let slot = set.slot(spare as u32, Arrival::New);
+    let slot = set.slot(opaque(spare) as u32, Arrival::New);
     let lost = full_at.wrapping_sub(now) & !below(full_at, now);
     if lost > forgivable || !slot.state.replace(full_at, now.wrapping_add(cost)) {
         return None;

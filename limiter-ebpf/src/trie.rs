@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     address::{Address, Family},
-    word::opaque,
+    word::{opaque, turns},
 };
 
 /// A child of a node: nothing, another node, a leaf, or a value that holds for every address that gets there.
@@ -88,7 +88,7 @@ pub fn find(
     word: impl Fn(u32) -> Option<u64>,
 ) -> Option<u32> {
     let mut entry = root;
-    for _ in 1..depth.min(MAX_DEPTH) {
+    for _ in turns(1, depth.min(MAX_DEPTH)) {
         if entry.0 & Entry::NODE == 0 {
             break;
         }

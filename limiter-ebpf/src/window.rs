@@ -10,7 +10,7 @@ use crate::{
     Machine,
     clock::Nanos,
     table::{Gauge, Slot, Table},
-    word::{Word, below},
+    word::{Word, below, turns},
 };
 
 pub const MAX_CELLS: u32 = 100;
@@ -99,7 +99,9 @@ pub fn roll(machine: &impl Machine, head: u32, ring: u32, cells: u32, now: u64) 
     }
     let then = (old & CELL).wrapping_sub(span);
     let (mut closed, mut expired) = (0u64, 0u64);
-    for index in (0..machine.settings().cells.min(MAX_CELLS)).take_while(|&index| index < cells) {
+    for index in
+        turns(0, machine.settings().cells.min(MAX_CELLS)).map(|index| index as u32).take_while(|&index| index < cells)
+    {
         let word = machine.word(ring.wrapping_add(index))?;
         if old & HAS_RING == 0 {
             word.set(0);

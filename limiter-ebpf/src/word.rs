@@ -105,3 +105,9 @@ pub fn blur(value: u64) -> u64 {
     };
     value
 }
+
+/// Counts a loop in 64 bits. Linux 6.1 forgets a narrower counter that is spilled, and takes the loop to be endless.
+#[inline(always)]
+pub fn turns(first: u32, end: u32) -> core::ops::Range<u64> {
+    first.into()..opaque(end.into())
+}
