@@ -2,14 +2,11 @@
 
 use crate::{
     bans::{self, Ban, Offence},
-    chain::{self, Outcome},
-    classify::Step,
     clock::Nanos,
     counters::{Page, RuleId},
     packet::Packet,
-    rule::Rule,
+    rule::{self, Rule},
     settings::Settings,
-    window,
     word::{Line, Word},
 };
 
@@ -57,16 +54,16 @@ pub trait Machine: Sized {
     }
 
     // The XDP program overrides the rest with global functions that call the same code. The verifier checks a global
-    // function once, however many paths lead to it.
+    // function once, however many paths lead to it. None calls another, as all share 512 bytes of stack.
 
     #[inline(always)]
-    fn charge_chain(&self, packet: &Packet, first: Step, paid: u32) -> Outcome {
-        chain::charge(self, packet, first, paid)
+    fn charge(&self, packet: &Packet, id: RuleId) -> bool {
+        rule::charge(self, packet, id)
     }
 
     #[inline(always)]
-    fn roll(&self, head: u32, ring: u32, cells: u32, now: u64) {
-        window::roll(self, head, ring, cells, now);
+    fn refund(&self, packet: &Packet, id: RuleId) {
+        rule::refund(self, packet, id);
     }
 
     #[inline(always)]

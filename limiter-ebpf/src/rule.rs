@@ -57,6 +57,18 @@ pub struct Rule {
     pub strikes: Meter,
 }
 
+/// Uses up the packet's worth of a rule, or says that it does not fit.
+#[inline(always)]
+pub fn charge(machine: &impl Machine, packet: &Packet, id: RuleId) -> bool {
+    machine.rule(id).and_then(|rule| rule.charge(machine, id, packet, rule.clock.read(machine))) != Some(false)
+}
+
+/// Gives back what [`charge`] took, since a later rule has refused the packet.
+#[inline(always)]
+pub fn refund(machine: &impl Machine, packet: &Packet, id: RuleId) -> Option<()> {
+    machine.rule(id).and_then(|rule| rule.refund(machine, packet, rule.clock.read(machine)))
+}
+
 impl Rule {
     #[inline(always)]
     fn amount(&self, packet: &Packet) -> u64 {
@@ -75,7 +87,7 @@ impl Rule {
         table.key(table.secret.chain(table.secret.chain(source, destination), port.into()))
     }
 
-    /// [`Self::charge`] for a bucket with no shedding or warm-up. Also gives the number of evictions, for the caller
+    /// [`charge`] for a bucket with no shedding or warm-up. Also gives the number of evictions, for the caller
     /// to count.
     #[inline(always)]
     pub fn charge_plain(&self, machine: &impl Machine, packet: &Packet) -> Option<(bool, u64)> {
@@ -98,9 +110,8 @@ impl Rule {
         Some((fits, (slot.arrival == Arrival::Displacing).into()))
     }
 
-    /// Uses up the packet's worth of this rule, or says that it does not fit.
     #[inline(always)]
-    pub fn charge(&self, machine: &impl Machine, id: RuleId, packet: &Packet, now: Nanos) -> Option<bool> {
+    fn charge(&self, machine: &impl Machine, id: RuleId, packet: &Packet, now: Nanos) -> Option<bool> {
         let amount = self.amount(packet);
         let demand = Demand { amount, chill: self.warmup.feed(machine, now, amount) };
         let (key, gauge) = (self.key(machine, packet), self.meter.gauge(machine, now));
@@ -156,9 +167,8 @@ impl Rule {
         Some(fits)
     }
 
-    /// Gives back what [`Self::charge`] took, since a later rule has refused the packet.
     #[inline(always)]
-    pub fn refund(&self, machine: &impl Machine, packet: &Packet, now: Nanos) -> Option<()> {
+    fn refund(&self, machine: &impl Machine, packet: &Packet, now: Nanos) -> Option<()> {
         let demand = Demand { amount: self.amount(packet), chill: self.warmup.feed(machine, now, 0) };
         let table = &self.meter.table;
         let slot = table.get(machine, self.key(machine, packet))?.merged(machine, table)?;

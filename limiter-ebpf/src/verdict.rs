@@ -3,6 +3,7 @@
 use crate::{
     Machine,
     bucket::Bucket,
+    chain,
     clock::Nanos,
     counters::{self, Reason, RuleId},
     frame::Frame,
@@ -82,7 +83,7 @@ fn decide(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet) -> Op
         }
     }
     if machine.settings().chains.on()
-        && let Some(id) = machine.charge_chain(packet, step, step.is_plain().into()).refuser()
+        && let Some(id) = chain::charge(machine, packet, step)
     {
         return refuse(machine, frame, packet, id);
     }

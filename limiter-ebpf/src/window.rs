@@ -10,7 +10,7 @@ use crate::{
     Machine,
     clock::Nanos,
     table::{Gauge, Slot, Table},
-    word::{Word, below, turns},
+    word::{Word, below, blur, turns},
 };
 
 pub const MAX_CELLS: u32 = 100;
@@ -51,6 +51,9 @@ impl Window {
     #[inline(always)]
     pub fn take(&self, machine: &impl Machine, table: &Table, slot: &Slot, now: u64, amount: u64, limit: u64) -> bool {
         let span = u64::from(self.span) << CELL_SHIFT;
+        if machine.settings().cells != 0 && self.ring != 0 {
+            roll(machine, slot.state, table.side_of(slot.index), self.ring, now);
+        }
         for _ in 0..TRIES {
             let head = slot.state.get();
             let lead = head.wrapping_sub(now);
@@ -62,7 +65,7 @@ impl Window {
                     return true;
                 }
             } else if lead < span && self.ring != 0 {
-                machine.roll(slot.index.wrapping_add(1), table.side_of(slot.index), self.ring, now);
+                return false;
             } else {
                 // When CPUs race for the last place, the loser's amount stays counted. To take it back could take it
                 // from a later cell, and let the window overflow.
@@ -85,25 +88,26 @@ impl Window {
     }
 }
 
-/// Closes the cell of the head at word `head`, and takes off the closed cells that have expired by `now`.
+/// Closes a head's cell if a later one has begun, and takes off the closed cells that have expired by `now`.
 ///
 /// Only the CPU that moves the head writes the closed cell. Whatever the ring lacks is taken to belong to the newest
 /// cell, so a late or lost write makes the window stricter, never looser.
 #[inline(always)]
-pub fn roll(machine: &impl Machine, head: u32, ring: u32, cells: u32, now: u64) -> Option<()> {
-    let state = machine.word(head)?;
+fn roll(machine: &impl Machine, state: &Word, ring: u32, cells: u32, now: u64) -> Option<()> {
     let old = state.get();
     let span = u64::from(cells) << CELL_SHIFT;
-    if old.wrapping_sub(now) >= span {
+    if old.wrapping_sub(now) >= span || old & USED == 0 {
         return None;
     }
     let then = (old & CELL).wrapping_sub(span);
     let (mut closed, mut expired) = (0u64, 0u64);
-    for index in
-        turns(0, machine.settings().cells.min(MAX_CELLS)).map(|index| index as u32).take_while(|&index| index < cells)
-    {
-        let word = machine.word(ring.wrapping_add(index))?;
-        if old & HAS_RING == 0 {
+    for index in turns(0, machine.settings().cells.min(MAX_CELLS)) {
+        // Blurred, or the verifier would learn `cells` from each way out of the loop, and keep them all apart.
+        if index >= blur(cells.into()) {
+            break;
+        }
+        let word = machine.word(ring.wrapping_add(index as u32))?;
+        if blur(old) & HAS_RING == 0 {
             word.set(0);
         }
         let cell = word.get();
@@ -112,10 +116,17 @@ pub fn roll(machine: &impl Machine, head: u32, ring: u32, cells: u32, now: u64) 
         closed = closed.wrapping_add(count);
         expired = expired.wrapping_add(count & !counts_at(now));
     }
-    let used = old & USED;
-    if state.replace(old, now.wrapping_add(span) | HAS_RING | used.saturating_sub(expired)) {
-        let place = ((old >> CELL_SHIFT) as u32).checked_rem(cells)?;
-        machine.word(ring.wrapping_add(place))?.set(old & CELL | used.saturating_sub(closed));
+    let (closed, expired) = (blur(closed), blur(expired));
+    for _ in 0..TRIES {
+        let head = state.get();
+        if (head ^ old) & CELL != 0 {
+            break;
+        }
+        if state.replace(head, now.wrapping_add(span) | HAS_RING | (head & USED).saturating_sub(expired)) {
+            let place = ((old >> CELL_SHIFT) as u32).checked_rem(cells)?;
+            machine.word(ring.wrapping_add(place))?.set(old & CELL | (head & USED).saturating_sub(closed));
+            break;
+        }
     }
     Some(())
 }

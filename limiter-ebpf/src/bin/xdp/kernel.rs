@@ -8,15 +8,12 @@ use aya_ebpf::{
 use limiter_ebpf::{
     Machine,
     bans::{self, Ban, Offence},
-    chain::{self, Outcome},
-    classify::Step,
     clock::Nanos,
     counters::{Page, RuleId},
     machine::Shared,
     packet::Packet,
-    rule::Rule,
-    settings::Settings,
-    window,
+    rule::{self, Rule},
+    settings::{Flag, Settings},
     word::Line,
 };
 
@@ -132,13 +129,13 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
     }
 
     #[inline(always)]
-    fn charge_chain(&self, packet: &Packet, first: Step, paid: u32) -> Outcome {
-        Outcome(limiter_chain(packet, first.0, paid))
+    fn charge(&self, packet: &Packet, id: RuleId) -> bool {
+        limiter_charge(packet, id.0) != 0
     }
 
     #[inline(always)]
-    fn roll(&self, head: u32, ring: u32, cells: u32, now: u64) {
-        limiter_roll(head, ring, cells, now);
+    fn refund(&self, packet: &Packet, id: RuleId) {
+        limiter_refund(packet, id.0);
     }
 
     #[inline(always)]
@@ -150,26 +147,26 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
 // A global function takes scalars and pointers that may be null, and returns an integer. Linux 6.1 verifies one even
 // when nothing calls it, so each begins by asking whether its feature is on.
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn limiter_chain(packet: *const Packet, first: u64, paid: u32) -> u32 {
-    // SAFETY: the verifier lets a caller pass only null or a whole packet.
-    match unsafe { packet.as_ref() } {
-        Some(packet) if settings().chains.on() => chain::charge(&KERNEL, packet, Step(first), paid).0,
-        _ => Outcome::ADMITTED.0,
-    }
+#[inline(always)]
+fn when<'a>(feature: Flag, packet: *const Packet) -> Option<&'a Packet> {
+    // SAFETY: the verifier lets a caller pass only null or a whole packet, which outlives the call.
+    unsafe { packet.as_ref() }.filter(|_| feature.on())
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_roll(head: u32, ring: u32, cells: u32, now: u64) -> u32 {
-    (settings().cells != 0 && window::roll(&KERNEL, head, ring, cells, now).is_some()).into()
+extern "C" fn limiter_charge(packet: *const Packet, id: u32) -> u32 {
+    when(settings().chains, packet).is_none_or(|packet| rule::charge(&KERNEL, packet, RuleId(id))).into()
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_strike(packet: *const Packet, rule: u32) -> u32 {
-    // SAFETY: the verifier lets a caller pass only null or a whole packet.
-    let packet = unsafe { packet.as_ref() }.filter(|_| settings().strikes.on());
-    packet.and_then(|packet| bans::strike(&KERNEL, packet, RuleId(rule))).is_some().into()
+extern "C" fn limiter_refund(packet: *const Packet, id: u32) -> u32 {
+    when(settings().chains, packet).and_then(|packet| rule::refund(&KERNEL, packet, RuleId(id))).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_strike(packet: *const Packet, id: u32) -> u32 {
+    when(settings().strikes, packet).and_then(|packet| bans::strike(&KERNEL, packet, RuleId(id))).is_some().into()
 }
