@@ -46,7 +46,6 @@ impl Engine {
             self.kernel.prepare(|old, bank| Ok(compile(old, bank)), list).unwrap_or_else(|error| panic!("{error:#}"));
         self.kernel.commit(prepared, &[], None).unwrap();
         let verified = self.kernel.program().unwrap().info().unwrap().verified_instruction_count().unwrap();
-        println!("the verifier followed {verified} instructions");
         assert!(verified < MAX_VERIFIED, "the verifier followed {verified} instructions");
     }
 
