@@ -1,10 +1,12 @@
 //! A running `limiter run`.
 
-use anyhow::{Result, bail};
+use std::{fs, process::Command, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     instance::Instance,
-    process::{Outcome, Process, Signal, wait_for},
+    process::{Outcome, Process, Signal, field, wait_for},
 };
 
 /// Killed on drop, which leaves its limits in force until the instance is dropped.
@@ -12,8 +14,8 @@ use crate::{
 pub struct Daemon(Process);
 
 impl Daemon {
-    pub(crate) fn start(instance: &Instance, words: &str) -> Result<Self> {
-        let mut process = Process::spawn(&mut instance.command(&format!("run {words}")))?;
+    pub(crate) fn start(instance: &Instance, mut command: Command) -> Result<Self> {
+        let mut process = Process::spawn(&mut command)?;
         wait_for("the daemon to answer", || {
             if !process.is_running()? {
                 bail!("the daemon ended: {}", process.wait()?);
@@ -30,6 +32,23 @@ impl Daemon {
 
     pub fn log(&self) -> Result<String> {
         self.0.stderr()
+    }
+
+    /// A number in its `/proc/PID/status`.
+    pub fn statistic(&self, name: &str) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
+        field(&status, name).with_context(|| format!("the daemon has no {name}"))
+    }
+
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: each call writes only to the local that it is given.
+        let read = unsafe {
+            libc::clock_getcpuclockid(self.pid().cast_signed(), &raw mut clock) == 0
+                && libc::clock_gettime(clock, &raw mut time) == 0
+        };
+        ensure!(read, "cannot read the daemon's CPU time");
+        Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
     }
 
     pub fn signal(&mut self, signal: Signal) -> Result<()> {

@@ -7,13 +7,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
 use crate::{
     daemon::Daemon,
     namespace::Namespace,
     process::{Outcome, run},
-    status::Status,
+    status::{Row, Status},
 };
 
 /// The configuration file, in the instance's folder.
@@ -53,6 +54,10 @@ impl Instance {
         format!("/run/limiter/{}.sock", self.name).into()
     }
 
+    pub fn store(&self) -> PathBuf {
+        Path::new("/var/lib/limiter").join(&self.name)
+    }
+
     pub fn write(&self, file: &str, text: &str) -> Result<()> {
         Ok(fs::write(self.folder().join(file), text)?)
     }
@@ -63,7 +68,17 @@ impl Instance {
 
     /// `limiter --instance NAME`, then these words.
     pub fn command(&self, words: &str) -> Command {
-        let mut command = self.namespace.command(&self.binary);
+        self.complete(self.namespace.command(&self.binary), words)
+    }
+
+    /// A shell script in which `"$@"` is that command. What the script mounts, only it and its children see.
+    pub fn script(&self, script: &str, words: &str) -> Command {
+        let mut command = self.namespace.command("unshare");
+        command.args(["--mount", "--propagation=slave", "sh", "-ec", script, "sh"]).arg(&self.binary);
+        self.complete(command, words)
+    }
+
+    fn complete(&self, mut command: Command, words: &str) -> Command {
         command.args(["--instance", &self.name]).args(words.split_whitespace());
         command.current_dir(self.folder()).env_remove("RUST_BACKTRACE");
         command
@@ -80,13 +95,26 @@ impl Instance {
     }
 
     pub fn status(&self) -> Result<Status> {
-        let json = self.cli("status --json")?;
-        serde_json::from_str(&json).with_context(|| format!("cannot read this status: {json}"))
+        self.json("status")
+    }
+
+    pub fn list(&self) -> Result<Vec<Row>> {
+        self.json("list")
+    }
+
+    fn json<T: DeserializeOwned>(&self, verb: &str) -> Result<T> {
+        let json = self.cli(&format!("{verb} --json"))?;
+        serde_json::from_str(&json).with_context(|| format!("cannot read this {verb}: {json}"))
     }
 
     /// Starts `limiter run` with these words, and waits until it enforces.
     pub fn start(&self, words: &str) -> Result<Daemon> {
-        Daemon::start(self, words)
+        Daemon::start(self, self.command(&format!("run {words}")))
+    }
+
+    /// Starts the daemon on `CONFIG`, after a script that sets up its own view of the mounts.
+    pub fn restart_after(&self, script: &str) -> Result<Daemon> {
+        Daemon::start(self, self.script(&format!("{script}\nexec \"$@\""), &format!("run --config {CONFIG}")))
     }
 
     /// Writes `text` to `CONFIG`, and starts the daemon on that.
@@ -105,7 +133,7 @@ impl Drop for Instance {
     fn drop(&mut self) {
         let _ = self.attempt("detach");
         let _ = fs::remove_dir_all(self.pins());
-        let _ = fs::remove_dir_all(Path::new("/var/lib/limiter").join(&self.name));
+        let _ = fs::remove_dir_all(self.store());
         for extension in ["sock", "lock"] {
             let _ = fs::remove_file(self.socket().with_extension(extension));
         }

@@ -123,3 +123,9 @@ impl fmt::Display for Outcome {
         write!(f, "{} ({})\n{}{}", self.line, self.status, self.stdout, self.stderr)
     }
 }
+
+/// The number after `name:` in a file of /proc.
+pub fn field(text: &str, name: &str) -> Option<u64> {
+    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    value.split_whitespace().next()?.parse().ok()
+}

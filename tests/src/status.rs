@@ -1,4 +1,4 @@
-//! The output of `limiter status --json`, as an outside program would read it.
+//! The output of `limiter status --json` and `limiter list --json`, as an outside program would read it.
 
 use std::collections::BTreeMap;
 
@@ -11,6 +11,26 @@ pub struct Status {
     pub interfaces: Vec<Interface>,
     pub rules: Vec<Rule>,
     pub reasons: BTreeMap<String, Count>,
+    pub lists: Lists,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Lists {
+    pub allows: u64,
+    pub blocks: u64,
+    pub bans: u64,
+}
+
+/// A line of `list`.
+#[derive(Debug, Deserialize)]
+pub struct Row {
+    pub kind: String,
+    pub address: Option<String>,
+    pub entries: u64,
+    pub origin: String,
+    pub reason: Option<String>,
+    pub expires_in: Option<f64>,
+    pub expires_at: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]

@@ -33,7 +33,7 @@ pub fn demo() -> Result<()> {
 }
 
 pub fn bench(arguments: &[OsString]) -> Result<()> {
-    packages::install(&[packages::NETWORK])?;
+    packages::install(&[packages::NETWORK, packages::RIVALS])?;
     let object = ebpf::Builder::new()?.build("limiter-bench")?;
     let limiter = Built::release()?.program("limiter")?;
     let bench = Built::dev(&["--bin", "bench"])?.program("bench")?;

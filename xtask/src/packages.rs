@@ -1,8 +1,14 @@
 //! The system's programs that the tasks use, and the Debian packages that hold them.
 
-use anyhow::{Result, ensure};
+use std::{fs, path::Path, process::Command};
 
-use crate::process::{Run, as_root, find, step};
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use crate::{
+    folders,
+    process::{Run, as_root, find, step},
+};
 
 #[derive(Clone, Copy)]
 pub struct Tool {
@@ -18,6 +24,10 @@ const fn tool(program: &'static str, package: &'static str) -> Tool {
 pub const NETWORK: &[Tool] = &[tool("ip", "iproute2")];
 /// To send real traffic in the tests.
 pub const TRAFFIC: &[Tool] = &[tool("ping", "iputils-ping"), tool("iperf3", "iperf3")];
+/// To run fail2ban.
+pub const PYTHON: &[Tool] = &[tool("python3", "python3")];
+/// The block lists that the benchmark compares with.
+pub const RIVALS: &[Tool] = &[tool("xdp-filter", "xdp-tools"), tool("nft", "nftables")];
 /// To boot another kernel.
 pub const VM: &[Tool] = &[tool("qemu-system-x86_64", "qemu-system-x86"), tool("busybox", "busybox")];
 
@@ -40,6 +50,31 @@ pub fn install(groups: &[&[Tool]]) -> Result<()> {
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "--yes"])
         .arg("--no-install-recommends")
         .args(packages)
+        .run()
+}
+
+/// Puts Debian's fail2ban in `target/fail2ban`. To install it would start a service that guards this machine.
+pub fn unpack_fail2ban() -> Result<()> {
+    let target = folders::workspace().join("target");
+    if target.join("fail2ban").exists() {
+        return Ok(());
+    }
+    refresh()?;
+    fs::create_dir_all(&target)?;
+    let scratch = TempDir::new_in(&target)?;
+    download("fail2ban", scratch.path())?;
+    let package = fs::read_dir(&scratch)?.next().context("apt-get downloaded nothing")??.path();
+    let unpacked = scratch.path().join("unpacked");
+    Command::new("dpkg-deb").arg("--extract").arg(package).arg(&unpacked).run()?;
+    Ok(fs::rename(unpacked, target.join("fail2ban"))?)
+}
+
+pub fn download(package: &str, folder: &Path) -> Result<()> {
+    step("Downloading", package);
+    Command::new("apt-get")
+        // As root, apt would otherwise warn that its own user cannot write to the folder.
+        .args(["download", "-qq", "-oAPT::Sandbox::User=root", package])
+        .current_dir(folder)
         .run()
 }
 

@@ -4,16 +4,25 @@
 //! machine of any speed.
 
 mod atomic;
+mod bans;
+mod blocks;
 mod changes;
 mod clients;
 mod devices;
 mod errors;
+mod fail2ban;
 mod files;
 mod foreign;
 mod harness;
 mod lab;
 mod lifecycle;
 mod limits;
+mod lists;
+mod lockouts;
 mod packets;
 mod privilege;
+mod rejects;
 mod smoke;
+mod store;
+mod totals;
+mod versions;

@@ -9,11 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use crate::{
-    folders::Cache,
-    packages,
-    process::{Run, step},
-};
+use crate::{folders::Cache, packages, process::Run};
 
 #[derive(clap::Args)]
 pub struct Kernel {
@@ -61,12 +57,7 @@ fn download(series: &str, folder: &Path) -> Result<PathBuf> {
              fix: download Debian's linux-image-{series}.*-cloud-amd64, and pass --kernel FILE.deb"
         )
     })?;
-    step("Downloading", package);
-    Command::new("apt-get")
-        // As root, apt would otherwise warn that its own user cannot write to the folder.
-        .args(["download", "-qq", "-oAPT::Sandbox::User=root", package])
-        .current_dir(folder)
-        .run()?;
+    packages::download(package, folder)?;
     only(folder, "linux-image")
 }
 

@@ -8,9 +8,11 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use aya::maps::MapInfo;
-use limiter_tests::{figures::Summary, instance::Instance, interrupt, namespace::Namespace, network::Network};
+use limiter_tests::{
+    figures::Summary, instance::Instance, interrupt, namespace::Namespace, network::Network, process::field,
+};
 
 use crate::{
     programs::attached,
@@ -47,8 +49,7 @@ fn measure(rule_count: u16) -> Result<[f64; 5]> {
     let text = config(&rules(rule_count));
     let (daemon, start) = timed(|| instance.start_with(&text))?;
 
-    let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid()))?;
-    let resident = field(&status, "VmRSS").context("the daemon has no resident size")? * 1024;
+    let resident = daemon.statistic("VmRSS")? * 1024;
     let maps = map_memory(&network.server, daemon.pid())?;
 
     // `Instance::cli` polls for the end of the command, which would round the time up.
@@ -79,10 +80,4 @@ fn map_memory(server: &Namespace, daemon: u32) -> Result<u64> {
     descriptions.extend(held.filter_map(|entry| fs::read_to_string(entry.path()).ok()));
     let size = |text: &String| Some((field(text, "map_id")?, field(text, "memlock")?));
     Ok(descriptions.iter().filter_map(size).collect::<BTreeMap<_, _>>().values().sum())
-}
-
-/// The number after `name:` in a file of /proc.
-fn field(text: &str, name: &str) -> Option<u64> {
-    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
-    value.split_whitespace().next()?.parse().ok()
 }
