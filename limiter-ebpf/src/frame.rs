@@ -2,7 +2,7 @@
 
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
-use crate::{Machine, counters::Reason, packet::Packet, parse, reset};
+use crate::{Machine, counters::Reason, packet::Packet, parse, reset, verdict::Verdict};
 
 pub trait Frame: Sized {
     /// The `T` at `offset`, if it lies in the part of the frame that can be read directly.
@@ -16,6 +16,10 @@ pub trait Frame: Sized {
 
     fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()>;
     fn truncate(&mut self, length: usize) -> Option<()>;
+
+    /// Offers the frame, as it arrived, to [`crate::sample`]. Only the XDP program has anyone to send samples to.
+    #[inline(always)]
+    fn sample(&self, _: &Packet, _: Verdict) {}
 
     // The XDP program overrides the rest with global functions, as it does for `Machine`.
 

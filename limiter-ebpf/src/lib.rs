@@ -28,6 +28,7 @@ pub mod policy;
 pub mod quick;
 pub mod reset;
 pub mod rule;
+pub mod sample;
 pub mod settings;
 pub mod shed;
 pub mod table;

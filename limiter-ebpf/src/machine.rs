@@ -20,7 +20,10 @@ pub struct Shared {
     pub notices: Word,
     /// The time, when the clock is set by hand.
     pub time: Word,
-    pub spare: [Word; 4],
+    /// A [`crate::sample::Order`], and the time on the coarse clock at which it lapses.
+    pub order: Word,
+    pub watched_until: Word,
+    pub spare: [Word; 2],
 }
 
 /// Memory and clocks: maps and helpers in the kernel, vectors on the host.

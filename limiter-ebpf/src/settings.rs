@@ -55,6 +55,8 @@ pub struct Settings {
     pub warmup: Flag,
     pub resets: Flag,
     pub strikes: Flag,
+    /// Someone runs `top` or `capture`.
+    pub sampling: Flag,
     /// Some dropped frames are described in the log.
     pub diagnostics: Flag,
     /// Both clocks read [`crate::machine::Shared::time`], for tests of the loaded program.
@@ -67,4 +69,5 @@ pub struct Settings {
     pub bare_count: u32,
     /// The indexes of the interfaces whose frames start at the IP header.
     pub bare_interfaces: [u32; MAX_INTERFACES],
+    pub padding: u32,
 }

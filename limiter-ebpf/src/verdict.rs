@@ -34,12 +34,22 @@ pub fn judge(machine: &impl Machine, frame: &mut impl Frame) -> Verdict {
         None => {
             let mut packet = Packet::blank();
             if let Err(reason) = frame.parse(&mut packet) {
-                return settle(machine, reason, &packet);
+                return offer(machine, frame, &packet, settle(machine, reason, &packet));
             }
             packet
         }
     };
-    decide(machine, frame, &packet).unwrap_or(Verdict { reason: Reason::Unmatched, refuser: None })
+    let verdict = decide(machine, frame, &packet).unwrap_or(Verdict { reason: Reason::Unmatched, refuser: None });
+    // A refusal is offered earlier, before a reset can overwrite the frame.
+    if verdict.refuser.is_none() { offer(machine, frame, &packet, verdict) } else { verdict }
+}
+
+#[inline(always)]
+fn offer(machine: &impl Machine, frame: &impl Frame, packet: &Packet, verdict: Verdict) -> Verdict {
+    if machine.settings().sampling.on() {
+        frame.sample(packet, verdict);
+    }
+    verdict
 }
 
 /// `None` only for an index that is out of range.
@@ -102,12 +112,13 @@ fn refuse(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet, id: R
     if settings.strikes.on() && machine.rule(id)?.bans.on() {
         machine.strike(packet, id);
     }
-    let answered = settings.resets.on()
+    let rejects = settings.resets.on()
         && machine.rule(id)?.action == Action::REJECT
         && reset::has_budget(machine)
-        && packet.selector.is_syn()
-        && frame.answer(machine);
-    let reason = if answered { Reason::Rejected } else { Reason::Limited };
+        && packet.selector.is_syn();
+    let reason = |rejected| if rejected { Reason::Rejected } else { Reason::Limited };
+    offer(machine, frame, packet, Verdict { reason: reason(rejects), refuser: Some(id) });
+    let reason = reason(rejects && frame.answer(machine));
     machine.counters(id.page(), |page| {
         page.tally(id).limited.record(packet.length);
         page.reason(reason).record(packet.length);

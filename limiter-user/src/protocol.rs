@@ -1,12 +1,14 @@
-//! The control socket's messages: one line of JSON each way, for each connection.
+//! The control socket's messages: one line of JSON each way, for each connection. A stream then goes on.
 
-use std::{net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
+use limiter_ebpf::sample::Sample;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     config::{AddressRange, edit::Keys},
     guard::entries::Kind,
+    why::Question,
 };
 
 /// Room for the largest list, given on standard input.
@@ -22,6 +24,21 @@ pub enum Request {
     /// Answered with [`Row`]s.
     List {
         all: bool,
+    },
+    /// Answered with [`Row`]s: up to this many bans, and as many blocks from commands.
+    Sanctions {
+        most: usize,
+    },
+    /// Answered with [`crate::why::Answer`].
+    Why(Question),
+
+    /// Answered with nothing, and then with a line for each [`Event`].
+    Events {
+        recent: usize,
+    },
+    /// Answered with nothing, and then with [`Batch`]es.
+    Samples {
+        frames: bool,
     },
 
     // These are answered with `Done`.
@@ -88,4 +105,51 @@ pub struct Row {
     /// Seconds left, and the time in RFC 3339.
     pub expires_in: Option<f64>,
     pub expires_at: Option<String>,
+}
+
+/// One line of `limiter events`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    /// In RFC 3339.
+    pub time: String,
+    pub kind: String,
+    /// The address, rule, breaker or file.
+    pub subject: String,
+    pub message: String,
+}
+
+/// The line before a run of [`samples`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Batch {
+    pub bytes: usize,
+    /// The reader fell behind, and batches before this one were lost.
+    pub gap: bool,
+    /// What to add to a sample's time, wrapping, for nanoseconds since 1970.
+    pub epoch: u64,
+    /// By number, the rules that the samples name.
+    pub rules: BTreeMap<u32, String>,
+    pub interfaces: Vec<Tap>,
+}
+
+impl Batch {
+    /// The name of the rule that refused a sample.
+    pub fn rule(&self, sample: &Sample) -> Option<&str> {
+        self.rules.get(&sample.refuser()?.number()).map(String::as_str)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tap {
+    pub index: u32,
+    pub name: String,
+    /// Its frames start at the IP header.
+    pub bare: bool,
+}
+
+/// Each sample of a batch, with what was captured of its frame.
+pub fn samples(mut records: &[u8]) -> impl Iterator<Item = (Sample, &[u8])> {
+    std::iter::from_fn(move || {
+        let sample: Sample = bytemuck::pod_read_unaligned(records.split_off(..size_of::<Sample>())?);
+        Some((sample, records.split_off(..sample.captured as usize)?))
+    })
 }

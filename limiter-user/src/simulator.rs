@@ -118,7 +118,7 @@ impl Simulator {
     }
 
     /// Decides on a frame that arrives at `time`.
-    pub fn judge(&self, time: Duration, frame: &mut HostFrame) -> Verdict {
+    pub fn judge(&self, time: Duration, frame: &mut impl Frame) -> Verdict {
         self.now.set(Nanos(time.as_nanos() as u64));
         verdict::judge(self, frame)
     }

@@ -72,7 +72,7 @@ impl Task {
 }
 
 fn setup() -> Result<()> {
-    packages::install(&[packages::NETWORK, packages::TRAFFIC, packages::PYTHON, packages::VM])?;
+    packages::install(&[packages::NETWORK, packages::TRAFFIC, packages::PYTHON, packages::VIEW, packages::VM])?;
     packages::unpack_fail2ban()?;
     toolchain::install_linters()?;
     toolchain::Toolchain::install().map(drop)

@@ -28,6 +28,15 @@ pub const TRAFFIC: &[Tool] = &[tool("ping", "iputils-ping"), tool("iperf3", "ipe
 pub const PYTHON: &[Tool] = &[tool("python3", "python3")];
 /// The block lists that the benchmark compares with.
 pub const RIVALS: &[Tool] = &[tool("xdp-filter", "xdp-tools"), tool("nft", "nftables")];
+/// To read what the operator's commands write, in the tests.
+pub const VIEW: &[Tool] = &[
+    tool("tcpdump", "tcpdump"),
+    tool("tmux", "tmux"),
+    tool("promtool", "prometheus"),
+    tool("ethtool", "ethtool"),
+    tool("systemd-analyze", "systemd"),
+    tool("dpkg-deb", "dpkg"),
+];
 /// To boot another kernel.
 pub const VM: &[Tool] = &[tool("qemu-system-x86_64", "qemu-system-x86"), tool("busybox", "busybox")];
 

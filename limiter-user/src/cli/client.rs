@@ -1,7 +1,7 @@
 //! The CLI's end of the control socket.
 
 use std::{
-    io::{BufRead, BufReader, ErrorKind, Write},
+    io::{BufRead, BufReader, ErrorKind, Read, Write},
     os::unix::net::UnixStream,
     time::Duration,
 };
@@ -12,32 +12,48 @@ use serde::de::DeserializeOwned;
 use crate::{
     instance::Instance,
     kernel,
-    protocol::{Request, Response},
+    protocol::{Batch, Request, Response},
 };
 
 /// Several times what the largest list takes to load.
 const PATIENCE: Duration = Duration::from_secs(120);
+
+const GARBLED: &str = "cannot understand the daemon; after an upgrade, restart it";
+const ENDED: &str = "the daemon has stopped or restarted\n  fix: run this again once it is back";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Client<'a>(pub &'a Instance);
 
 impl Client<'_> {
     pub fn call<T: DeserializeOwned>(self, request: &Request) -> Result<T> {
-        self.try_call(request)?.ok_or_else(|| {
-            let (instance, command) = (self.0, self.0.command());
-            if kernel::in_force(&instance.pins()).is_ok_and(|interfaces| interfaces > 0) {
-                anyhow!(
-                    "the daemon of instance {instance} is not running, but its limits are still in force\n  \
+        self.try_call(request)?.ok_or_else(|| self.absence())
+    }
+
+    /// Asks for a stream.
+    pub fn follow(self, request: &Request) -> Result<Stream> {
+        let ((), reader) = self.open(request)?.ok_or_else(|| self.absence())?;
+        reader.get_ref().set_read_timeout(None)?;
+        Ok(Stream(reader))
+    }
+
+    fn absence(self) -> anyhow::Error {
+        let (instance, command) = (self.0, self.0.command());
+        if kernel::in_force(&instance.pins()).is_ok_and(|interfaces| interfaces > 0) {
+            anyhow!(
+                "the daemon of instance {instance} is not running, but its limits are still in force\n  \
                      fix: take them over with `{command} run`\n   or: remove them with `{command} detach`"
-                )
-            } else {
-                anyhow!("no daemon is running for instance {instance}\n  fix: sudo {command} run eth0 --rate 1000/s")
-            }
-        })
+            )
+        } else {
+            anyhow!("no daemon is running for instance {instance}\n  fix: sudo {command} run eth0 --rate 1000/s")
+        }
     }
 
     /// `None` if no daemon listens.
     pub fn try_call<T: DeserializeOwned>(self, request: &Request) -> Result<Option<T>> {
+        Ok(self.open(request)?.map(|(answer, _)| answer))
+    }
+
+    fn open<T: DeserializeOwned>(self, request: &Request) -> Result<Option<(T, BufReader<UnixStream>)>> {
         let socket = self.0.socket();
         let mut stream = match UnixStream::connect(&socket) {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
@@ -55,16 +71,38 @@ impl Client<'_> {
         // A daemon that refuses the caller says so without reading, so its answer counts for more than this error.
         _ = stream.write_all(&line);
         line.clear();
-        _ = BufReader::new(stream).read_until(b'\n', &mut line);
+        let mut reader = BufReader::new(stream);
+        _ = reader.read_until(b'\n', &mut line);
         if !line.ends_with(b"\n") {
             bail!(
                 "the daemon did not answer, so a change may or may not have been made\n  fix: look at `{} status`",
                 self.0.command()
             );
         }
-        match serde_json::from_slice(&line).context("cannot understand the daemon; after an upgrade, restart it")? {
-            Response::Ok(answer) => Ok(Some(answer)),
+        match serde_json::from_slice(&line).context(GARBLED)? {
+            Response::Ok(answer) => Ok(Some((answer, reader))),
             Response::Error(message) => Err(anyhow!(message)),
         }
+    }
+}
+
+pub struct Stream(BufReader<UnixStream>);
+
+impl Stream {
+    pub fn message<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let mut line = Vec::new();
+        _ = self.0.read_until(b'\n', &mut line);
+        if !line.ends_with(b"\n") {
+            bail!(ENDED);
+        }
+        serde_json::from_slice(&line).context(GARBLED)
+    }
+
+    /// The next batch of samples, and its records. One comes twenty times a second.
+    pub fn batch(&mut self) -> Result<(Batch, Vec<u8>)> {
+        let batch: Batch = self.message()?;
+        let mut records = vec![0; batch.bytes];
+        self.0.read_exact(&mut records).map_err(|_| anyhow!(ENDED))?;
+        Ok((batch, records))
     }
 }

@@ -1,14 +1,18 @@
 //! The command line: a file for each verb, which talks to the daemon and prints.
 
+mod capture;
 mod check;
 mod client;
 mod detach;
+mod events;
 mod flags;
+mod interrupt;
 mod lists;
 mod output;
 mod run;
 mod set;
 mod status;
+mod why;
 
 use std::{
     io::{self, Write},
@@ -68,6 +72,12 @@ enum Verb {
     Disallow(lists::Addresses),
     /// Show allows, blocks and bans, with where each came from and the time left
     List(lists::Show),
+    /// Say what would happen to a packet now, what decides it, and the allowance left
+    Why(why::Why),
+    /// Follow bans, breaker changes, reloads and other changes
+    Events(events::Events),
+    /// Write a sample of the dropped packets, with each one's reason, as pcapng
+    Capture(capture::Capture),
 }
 
 pub fn main() -> ExitCode {
@@ -85,6 +95,9 @@ fn dispatch(Arguments { instance, json, watch, verb }: Arguments) -> Result<()> 
         Verb::Run(run) => return run.run(&instance),
         Verb::Status(show) => return show.run(client, output),
         Verb::List(show) => return show.run(client, output),
+        Verb::Why(why) => return why.run(client, output),
+        Verb::Events(events) => return events.run(client, output),
+        Verb::Capture(capture) => return capture.run(client, output),
         Verb::Config => {
             let text: String = client.call(&Request::Config)?;
             return output

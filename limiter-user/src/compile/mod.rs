@@ -41,6 +41,8 @@ pub struct Target {
     /// The indexes of the interfaces that have no Ethernet header.
     pub bare_interfaces: Vec<u32>,
     pub diagnostics: bool,
+    /// Someone runs `top` or `capture`.
+    pub sampling: bool,
     /// Tests set the time themselves.
     pub manual_clock: bool,
 }
@@ -48,7 +50,14 @@ pub struct Target {
 impl Default for Target {
     /// One CPU with a perfect clock, on which a policy does just what it says.
     fn default() -> Self {
-        Self { tick: Duration::ZERO, cpus: 1, bare_interfaces: Vec::new(), diagnostics: false, manual_clock: false }
+        Self {
+            tick: Duration::ZERO,
+            cpus: 1,
+            bare_interfaces: Vec::new(),
+            diagnostics: false,
+            sampling: false,
+            manual_clock: false,
+        }
     }
 }
 
@@ -145,11 +154,13 @@ pub fn compile(
         warmup: any(|rule| rule.warmup.length != 0),
         resets: any(|rule| rule.action == Action::REJECT),
         strikes: any(|rule| rule.bans.on()),
+        sampling: target.sampling.into(),
         diagnostics: target.diagnostics.into(),
         lean: false.into(),
         manual_clock: target.manual_clock.into(),
         bare_count: target.bare_interfaces.len() as u32,
         bare_interfaces: Zeroable::zeroed(),
+        padding: 0,
     };
     let Settings { tick, depth, manual_clock, bare_count, .. } = settings;
     let bans = BanIndex { secret: settings.bans.secret, ..BanIndex::zeroed() };

@@ -11,7 +11,7 @@ pub mod section;
 mod traffic;
 pub mod units;
 
-use std::{collections::HashSet, path::PathBuf};
+use std::{collections::HashSet, net::SocketAddr, path::PathBuf};
 
 use limiter_ebpf::{classify::Step, counters::RuleId, settings::MAX_INTERFACES};
 use toml_edit::Document;
@@ -32,14 +32,26 @@ pub const MAX_FILE_BYTES: u64 = 16 << 20;
 const FORMAT_VERSION: u64 = 1;
 const DEFAULT_MEMORY: u64 = 64 << 20;
 
-const KEYS: [&str; 9] =
-    ["version", "interfaces", "memory", "allow", "block", "allow_files", "block_files", "management", "rule"];
+const KEYS: [&str; 10] = [
+    "version",
+    "interfaces",
+    "memory",
+    "metrics",
+    "allow",
+    "block",
+    "allow_files",
+    "block_files",
+    "management",
+    "rule",
+];
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub interfaces: Vec<String>,
     /// The most bytes that the rules' tables take together.
     pub memory: u64,
+    /// Where `/metrics` is served.
+    pub metrics: Option<SocketAddr>,
     pub allow: Vec<AddressRange>,
     pub block: Vec<AddressRange>,
     /// As written: relative to the configuration file.
@@ -61,6 +73,7 @@ impl Config {
         Ok(Self {
             interfaces: interfaces(&file)?,
             memory: file.get("memory", units::size(1_000_000..=4 << 30))?.unwrap_or(DEFAULT_MEMORY),
+            metrics: file.get("metrics", listener)?,
             allow: file.words("allow", str::parse)?,
             block: file.words("block", str::parse)?,
             allow_files: file.each("allow_files", path)?,
@@ -79,6 +92,14 @@ fn interfaces(file: &Section) -> Result<Vec<String>, Problem> {
         return Err(file.problem("interfaces", format!("one instance takes up to {MAX_INTERFACES}")));
     }
     Ok(names)
+}
+
+fn listener(text: &str) -> section::Parsed<SocketAddr> {
+    let address = text.replacen("localhost:", "127.0.0.1:", 1).parse::<SocketAddr>().ok();
+    address.filter(|address| address.port() != 0).ok_or_else(|| {
+        let choices = "\"127.0.0.1:9640\" for this host alone, or \"[::]:9640\" for anyone";
+        format!("{} is not an address and a port; write {choices}", quoted(text))
+    })
 }
 
 fn management(file: &Section) -> Result<Vec<Traffic>, Problem> {

@@ -9,7 +9,7 @@ use limiter_ebpf::{
     clock::Nanos,
 };
 
-use super::{Daemon, ledger::Calendar};
+use super::{Daemon, events::Events, ledger::Calendar};
 use crate::{
     compile::{self, Layout},
     config::{Action, AddressRange, BanTerms, Config},
@@ -95,7 +95,7 @@ impl Court {
     }
 
     /// Once a second: frees the room of bans that the kernel has stopped enforcing, and sums up the log.
-    pub fn tend(&mut self, bans: &mut Bans, kernel: &mut Kernel, now: Nanos) -> Result<()> {
+    pub fn tend(&mut self, bans: &mut Bans, kernel: &mut Kernel, events: &mut Events, now: Nanos) -> Result<()> {
         let unlogged = std::mem::take(&mut self.passed).saturating_sub(LOGGED_A_SECOND);
         if unlogged > 0 {
             log::info!("and {} more bans in that second", grouped(unlogged));
@@ -109,7 +109,10 @@ impl Court {
             );
         }
         while self.dry_run.release(now).is_some() {}
-        std::iter::from_fn(|| bans.release(now)).take(16 * BATCH).try_for_each(|range| self.write(kernel, range, None))
+        std::iter::from_fn(|| bans.release(now)).take(16 * BATCH).try_for_each(|range| {
+            events.publish_unlogged("unban", range, format_args!("the ban of {range} has run out"));
+            self.write(kernel, range, None)
+        })
     }
 }
 
@@ -141,12 +144,11 @@ impl Daemon {
                 changes.push(calendar.ban(range, &record));
             }
             court.passed += 1;
-            if court.passed <= LOGGED_A_SECOND {
-                let verb = if statute.observes { "would ban" } else { "banned" };
-                let (length, rule, after) =
-                    (seconds(record.length), quoted(&statute.name), grouped(statute.terms.after));
-                log::info!("{verb} {range} for {length}: rule {rule} refused {after} of its packets");
-            }
+            let (kind, verb) = if statute.observes { ("would-ban", "would ban") } else { ("ban", "banned") };
+            let (length, rule, after) = (seconds(record.length), quoted(&statute.name), grouped(statute.terms.after));
+            let message = format!("{verb} {range} for {length}: rule {rule} refused {after} of its packets");
+            let publish = if court.passed <= LOGGED_A_SECOND { Events::publish } else { Events::publish_unlogged };
+            publish(&mut self.events, kind, range, message);
         }
         // The bans are in force whether or not the disk takes them.
         if !changes.is_empty() {

@@ -13,14 +13,20 @@ use serde::Serialize;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
-    sync::{Semaphore, mpsc},
+    sync::{
+        Semaphore,
+        broadcast::{self, error::RecvError},
+        mpsc,
+    },
     time::timeout,
 };
 
 use crate::protocol::{MAX_REQUEST_BYTES, Request, Response};
 
 const MAX_CLIENTS: usize = 256;
-const PATIENCE: Duration = Duration::from_secs(30);
+/// The most readers of one kind of stream.
+pub const MAX_FOLLOWERS: usize = 64;
+pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A request, and the connection that waits for its answer.
 pub struct Call {
@@ -34,10 +40,38 @@ impl Caller {
     /// The future that sends the answer.
     pub fn answer<T: Serialize>(mut self, result: Result<T>) -> impl Future<Output = ()> + use<T> {
         let response = result.map_or_else(|error| Response::Error(format!("{error:#}")), Response::Ok);
-        let mut line = serde_json::to_vec(&response).expect("plain data");
-        line.push(b'\n');
+        let line = line(&response);
         async move { _ = timeout(PATIENCE, self.0.write_all(&line)).await }
     }
+
+    /// Agrees, and sends `first` and then the feed until the caller goes, or takes longer than `patience` over one
+    /// message. The feed never waits for it: `lost` stands in for the messages that it was too slow for.
+    pub async fn stream(
+        mut self,
+        first: Vec<Arc<[u8]>>,
+        mut feed: broadcast::Receiver<Arc<[u8]>>,
+        lost: impl Fn(u64) -> Arc<[u8]>,
+        patience: Option<Duration>,
+    ) {
+        let mut message: Arc<[u8]> = [line(&Response::Ok(())), first.concat()].concat().into();
+        let mut unexpected = [0];
+        while let Ok(Ok(())) = timeout(patience.unwrap_or(Duration::MAX), self.0.write_all(&message)).await {
+            message = tokio::select! {
+                _ = self.0.read(&mut unexpected) => return,
+                next = feed.recv() => match next {
+                    Ok(message) => message,
+                    Err(RecvError::Lagged(count)) => lost(count),
+                    Err(RecvError::Closed) => return,
+                },
+            };
+        }
+    }
+}
+
+pub fn line(message: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).expect("plain data");
+    line.push(b'\n');
+    line
 }
 
 /// The caller holds the instance's lock, so any socket at `path` is a dead daemon's.

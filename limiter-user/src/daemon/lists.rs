@@ -21,7 +21,7 @@ const LISTED_IN_FULL: usize = 1000;
 /// After removing up to this many entries, each is checked for others that still cover it.
 const CHECKED: usize = 10;
 
-fn describe(ranges: &[AddressRange]) -> String {
+pub(super) fn describe(ranges: &[AddressRange]) -> String {
     match ranges {
         [range] => range.to_string(),
         _ => format!("{} entries", grouped(ranges.len() as u64)),

@@ -4,12 +4,16 @@
 
 mod bans;
 mod control;
+mod events;
 mod interfaces;
 mod ledger;
 mod lists;
 mod rates;
 mod rules;
+mod scrapes;
 pub mod service;
+mod watch;
+mod why;
 
 use std::time::{Duration, Instant};
 
@@ -17,9 +21,12 @@ use anyhow::Result;
 use limiter_ebpf::{clock::Nanos, trie::Trie};
 
 pub use self::rules::Origin;
-use self::{bans::Court, interfaces::Bindings, ledger::Ledger, rates::Samples, rules::Running};
+use self::{
+    bans::Court, events::Events, interfaces::Bindings, ledger::Ledger, rates::Samples, rules::Running,
+    scrapes::Endpoint, watch::Watchers,
+};
 use crate::{
-    compile::{self, Layout, Screen, lists::BulkList},
+    compile::{self, Layout, Screen, Target, lists::BulkList},
     config::edit::Keys,
     files,
     guard::{
@@ -47,6 +54,9 @@ pub struct Daemon {
     bulk: Trie,
     kernel: Kernel,
     samples: Samples,
+    events: Events,
+    watchers: Watchers,
+    endpoint: Endpoint,
 }
 
 /// What a change brings. What it leaves out stays as it is, and is compiled again with the ledger as it stands.
@@ -60,7 +70,13 @@ struct Next {
 
 impl Daemon {
     /// Puts a configuration in force, in place of whatever the instance had left there.
-    fn start(instance: &Instance, running: Running, sources: Sources, mode: Option<Mode>) -> Result<Self> {
+    fn start(
+        instance: &Instance,
+        running: Running,
+        sources: Sources,
+        mode: Option<Mode>,
+        endpoint: Endpoint,
+    ) -> Result<Self> {
         let mut kernel = Kernel::open(&instance.pins())?;
         if !kernel.attachments().is_empty() {
             log::info!("taking over the limits that were left in force");
@@ -75,6 +91,9 @@ impl Daemon {
             bindings: Bindings::default(),
             bulk: Trie::default(),
             samples: Samples::new(kernel.totals()?),
+            events: Events::new(),
+            watchers: Watchers::new(),
+            endpoint,
             kernel,
         };
         daemon.enforce_lists(None, sources)?.iter().for_each(|warning| log::warn!("{warning}"));
@@ -110,7 +129,8 @@ impl Daemon {
             ban_secret: self.court.secret,
         };
 
-        let target = self.kernel.target(&interfaces);
+        let target = Target { sampling: self.watchers.count() > 0, ..self.kernel.target(&interfaces) };
+        let (metrics, listener) = (config.metrics, self.endpoint.bind(config.metrics)?);
         // What is set for a while must be able to undo itself.
         if let Some(lasting) = running.without_overrides() {
             compile::alone(&lasting?, &target)?;
@@ -126,6 +146,7 @@ impl Daemon {
         let before = self.bindings.status(self.kernel.attachments());
         self.kernel.commit(prepared, &interfaces, self.mode)?;
 
+        self.endpoint.serve(metrics, listener);
         (self.bindings, self.protected, self.bulk) = (bindings, protected, screen.bulk);
         if let Some(running) = next.running {
             self.running = running;
@@ -186,7 +207,9 @@ impl Daemon {
     fn expire_overrides(&mut self) -> Result<()> {
         let (running, names) = self.running.expired(Instant::now())?;
         self.enforce(Next { running: Some(running), ..Next::default() }, |_| Ok(()))?;
-        names.iter().for_each(|name| log::info!("the change to rule {} has run out", quoted(name)));
+        for name in names {
+            self.events.publish("rule", &name, format_args!("the change to rule {} has run out", quoted(&name)));
+        }
         Ok(())
     }
 
@@ -215,7 +238,7 @@ impl Daemon {
     fn tick(&mut self) -> Result<()> {
         self.samples.push(self.kernel.totals()?);
         let now = self.now();
-        self.court.tend(&mut self.ledger.bans, &mut self.kernel, now)?;
+        self.court.tend(&mut self.ledger.bans, &mut self.kernel, &mut self.events, now)?;
         self.ledger.tend(now)
     }
 

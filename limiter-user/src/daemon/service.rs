@@ -7,18 +7,23 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use sd_notify::NotifyState;
 use tokio::{
     io::{Interest, unix::AsyncFd},
     signal::unix::{SignalKind, signal},
+    sync::mpsc,
     time::{MissedTickBehavior, interval, sleep_until},
 };
 
 use super::{
     Daemon, Origin, Running,
     control::{self, Call, Caller},
+    lists::describe,
+    scrapes::Endpoint,
+    watch,
 };
 use crate::{
-    guard::sources::Sources,
+    guard::{entries::Kind, sources::Sources},
     host::{self, Interface, Mode, protected, requirements},
     instance::Instance,
     kernel,
@@ -53,6 +58,7 @@ pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()
 
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let ending = serve(instance, running, sources, mode).await;
+        notify(NotifyState::Stopping);
         _ = fs::remove_file(instance.socket());
         match ending {
             Ok(Ending::HandOver) => log::info!("leaving the limits in force for the next daemon"),
@@ -82,18 +88,20 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
     let (mut hang_up, mut hand_over) = (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
     let host_changes = readable(host::changes()?)?;
 
-    let mut daemon = Daemon::start(instance, running, sources, mode)?;
+    let (asker, mut scrapes) = mpsc::channel(1);
+    let mut daemon = Daemon::start(instance, running, sources, mode, Endpoint::new(asker))?;
     log::info!("running with {}", daemon.sources.summary(&daemon.running.config));
     let mut calls = control::listen(&instance.socket())?;
     let [offences, messages] = daemon.kernel.signals()?.map(readable);
     let (offences, messages) = (offences?, messages?);
     release_memory();
+    notify(NotifyState::Ready);
 
     let mut second = interval(Duration::from_secs(1));
     second.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut resolvers = protected::resolvers();
     // Each kind of work that the outside can cause waits a while after its last turn.
-    let [mut next_offences, mut next_host, mut next_expiry] = [Instant::now(); 3];
+    let [mut next_offences, mut next_host, mut next_expiry, mut next_samples] = [Instant::now(); 4];
     let mut complaints = Complaints::default();
     loop {
         let expiry = daemon.running.next_expiry().map(|expiry| expiry.max(next_expiry));
@@ -102,7 +110,7 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
             _ = terminate.recv() => return Ok(Ending::Detach(None)),
             _ = hand_over.recv() => return daemon.ledger.store.sync().map(|()| Ending::HandOver),
             _ = hang_up.recv() => {
-                _ = logged(daemon.reload()).inspect_err(|error| log::error!("the running rules stay: {error:#}"));
+                _ = reload(&mut daemon).inspect_err(|error| log::error!("the running rules stay: {error:#}"));
                 Ok(())
             }
             Some(call) = calls.recv() => match answer(&mut daemon, call) {
@@ -116,6 +124,12 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
                     ready?.clear_ready();
                 }
                 heard.map(drop)
+            }
+            Some(scrape) = scrapes.recv() => daemon.status().map(|status| _ = scrape.send(status)),
+            () = pause(next_samples), if daemon.kernel.is_sampling() => {
+                let passed = daemon.pass_samples();
+                next_samples = Instant::now() + if passed.is_ok() { watch::PAUSE } else { Duration::from_secs(1) };
+                passed
             }
             ready = messages.readable() => {
                 ready?.clear_ready();
@@ -137,12 +151,18 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
                 daemon.expire_overrides().inspect_err(|_| next_expiry = Instant::now() + Duration::from_secs(1))
             }
             _ = second.tick() => {
+                notify(NotifyState::Watchdog);
                 let changed = daemon.is_guarded() && std::mem::replace(&mut resolvers, protected::resolvers()) != resolvers;
                 daemon.tick().and_then(|()| if changed { daemon.follow_host().map(drop) } else { Ok(()) })
             }
         };
         outcome.unwrap_or_else(|error| complaints.log(&error));
     }
+}
+
+/// Tells systemd, if that started the daemon.
+fn notify(state: NotifyState) {
+    _ = sd_notify::notify(&[state]).inspect_err(|error| log::debug!("cannot notify systemd: {error}"));
 }
 
 fn readable(source: OwnedFd) -> Result<AsyncFd<OwnedFd>> {
@@ -157,18 +177,38 @@ async fn pause(until: Instant) {
 }
 
 fn answer(daemon: &mut Daemon, Call { request, caller }: Call) -> Option<Ending> {
-    let done = match request {
+    let (kind, subject, done) = match request {
         Request::Detach => return Some(Ending::Detach(Some(caller))),
         Request::Status => return send(caller, daemon.status()),
         Request::Config => return send(caller, daemon.running.printed()),
         Request::List { all } => return send(caller, Ok(daemon.list(all))),
-        Request::Set { name, keys, lasting } => daemon.edit(&name, Some(&keys), lasting),
-        Request::Unset { name, lasting } => daemon.edit(&name, None, lasting),
-        Request::Reload => daemon.reload(),
-        Request::Add(addition) => daemon.add(addition),
-        Request::Remove { kind, ranges } => daemon.remove(kind, ranges),
+        Request::Sanctions { most } => return send(caller, Ok(daemon.sanctions(most))),
+        Request::Why(question) => return send(caller, daemon.why(&question)),
+        Request::Events { recent } => {
+            daemon.events.follow(caller, recent);
+            return None;
+        }
+        Request::Samples { frames } => {
+            daemon.watch(caller, frames);
+            return None;
+        }
+        Request::Reload => return send(caller, reload(daemon)),
+        Request::Set { name, keys, lasting } => ("rule", name.clone(), daemon.edit(&name, Some(&keys), lasting)),
+        Request::Unset { name, lasting } => ("rule", name.clone(), daemon.edit(&name, None, lasting)),
+        Request::Add(addition) => (addition.kind.name(), describe(&addition.ranges), daemon.add(addition)),
+        Request::Remove { kind, ranges } => {
+            (if kind == Kind::Block { "unblock" } else { "disallow" }, describe(&ranges), daemon.remove(kind, ranges))
+        }
     };
-    send(caller, logged(done))
+    send(caller, published(daemon, kind, &subject, done))
+}
+
+fn reload(daemon: &mut Daemon) -> Result<Done> {
+    let done = daemon.reload();
+    if let Err(error) = &done {
+        daemon.events.publish_unlogged("reload-failed", "configuration", format_args!("not reloaded: {error:#}"));
+    }
+    published(daemon, "reload", "configuration", done)
 }
 
 /// Answers in the background, and goes on.
@@ -181,9 +221,9 @@ fn send<T: serde::Serialize + 'static>(caller: Caller, result: Result<T>) -> Opt
     None
 }
 
-fn logged(done: Result<Done>) -> Result<Done> {
+fn published(daemon: &mut Daemon, kind: &str, subject: &str, done: Result<Done>) -> Result<Done> {
     done.inspect(|done| {
-        log::info!("{}", done.message);
+        daemon.events.publish(kind, subject, &done.message);
         done.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     })
 }

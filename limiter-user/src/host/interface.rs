@@ -1,10 +1,11 @@
 //! A network interface, as the kernel describes it.
 
-use std::fmt;
+use std::{fmt, net::IpAddr};
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_route::{
     RouteNetlinkMessage,
+    address::{AddressAttribute, AddressMessage, AddressScope},
     link::{LinkAttribute, LinkInfo, LinkLayerType, LinkMessage, LinkXdp},
 };
 
@@ -92,6 +93,24 @@ impl Interface {
             other => other.map(|()| found).context("cannot ask the kernel about its interfaces"),
         }
     }
+}
+
+/// The addresses of these interfaces, but for those that are good only on their link.
+pub fn addresses(interfaces: &[Interface]) -> Result<Vec<IpAddr>> {
+    let mut found = Vec::new();
+    let answered = ask(RouteNetlinkMessage::GetAddress(AddressMessage::default()), Extent::All, |answer| {
+        if let RouteNetlinkMessage::NewAddress(message) = answer
+            && message.header.scope != AddressScope::Link
+            && interfaces.iter().any(|interface| interface.index == message.header.index)
+        {
+            // On a point-to-point link `Address` is the peer's, and `Local` follows it.
+            found.extend(message.attributes.iter().rev().find_map(|attribute| match attribute {
+                AddressAttribute::Local(address) | AddressAttribute::Address(address) => Some(*address),
+                _ => None,
+            }));
+        }
+    });
+    answered.map(|()| found).context("cannot ask the kernel about its addresses")
 }
 
 impl From<LinkMessage> for Interface {

@@ -6,6 +6,6 @@ pub mod protected;
 pub mod requirements;
 
 pub use self::{
-    interface::{Framing, Interface, Mode},
+    interface::{Framing, Interface, Mode, addresses},
     netlink::changes,
 };

@@ -30,6 +30,10 @@ impl BanTable {
         Ok(Self { map, entries, filter: Mapped::new(&filter_map)?, filter_map, weights: FxHashMap::default() })
     }
 
+    pub fn get(&self, key: u64) -> Option<Ban> {
+        self.entries.get(&key, 0).ok().map(bytemuck::cast)
+    }
+
     pub fn set(&mut self, key: u64, ban: Option<Ban>) -> Result<()> {
         let bit = BanIndex::filter_bit(key);
         let mut weight = self.weights.get(&bit).copied().unwrap_or(0);

@@ -7,7 +7,9 @@ mod banks;
 mod bans;
 mod links;
 mod maps;
+mod probe;
 mod program;
+mod samples;
 mod state;
 mod sys;
 
@@ -41,9 +43,10 @@ use self::{
     links::Links,
     maps::Mapped,
     program::Loader,
+    samples::Queue,
     state::{Manifest, State},
 };
-pub use self::{bans::BanTable, links::Attachment, program::Clocks};
+pub use self::{bans::BanTable, links::Attachment, probe::Live, program::Clocks};
 use crate::{
     compile::{Compiled, Layout, Target, Words},
     host::{Framing, Interface, Mode},
@@ -71,6 +74,7 @@ struct Loaded {
     object: Ebpf,
     settings: Settings,
     banks: Banks,
+    samples: Option<Rc<Queue>>,
     /// Where its state is pinned.
     folder: PathBuf,
 }
@@ -124,6 +128,7 @@ impl Kernel {
             cpus: aya::util::nr_cpus().map_or(1, |cpus| cpus as u32),
             bare_interfaces: bare.map(|interface| interface.index).collect(),
             diagnostics: log::log_enabled!(log::Level::Trace),
+            sampling: false,
             manual_clock: false,
         }
     }
@@ -182,13 +187,17 @@ impl Kernel {
         if compiled.settings.bans.counts != [0; 2] {
             self.bans()?;
         }
+        let queue = self.loaded.as_ref().and_then(|loaded| loaded.samples.clone());
+        let samples =
+            compiled.settings.sampling.on().then(|| queue.map_or_else(|| Queue::new().map(Rc::new), Ok)).transpose()?;
         let mut maps = vec![("POLICY", &banks.policy), ("RULES", &banks.rules), ("LIST", list)];
+        maps.extend(samples.iter().map(|queue| ("SAMPLES", &queue.map)));
         maps.extend(state.maps().chain(self.rings.iter().map(|(name, map)| (*name, map))));
         maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
         let mut object = self.loader.load(&compiled.settings, &maps)?;
         let folder = state::folder(&self.pins, program::verify(&mut object, "limiter")?.info()?.id());
         state.publish(self.loader.stage(), &folder, compiled.bank)?;
-        Ok(Loaded { object, settings: compiled.settings, banks, folder })
+        Ok(Loaded { object, settings: compiled.settings, banks, samples, folder })
     }
 
     /// Puts a policy in force on just these interfaces. After a failure the old one still is.

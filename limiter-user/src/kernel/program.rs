@@ -22,8 +22,8 @@ use crate::instance::private_folder;
 
 /// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/limiter.o");
-const MAPS: [&str; 10] =
-    ["POLICY", "LIST", "RULES", "ARENA", "SHARED", "COUNTERS", "BAN_FILTER", "BANS", "OFFENCES", "AYA_LOGS"];
+const MAPS: [&str; 11] =
+    ["POLICY", "LIST", "RULES", "ARENA", "SHARED", "COUNTERS", "BAN_FILTER", "BANS", "OFFENCES", "SAMPLES", "AYA_LOGS"];
 
 /// aya takes existing maps only by their pins, so each load passes them through a folder.
 pub struct Loader {

@@ -47,7 +47,13 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
         ban_lengths: [[32, 24, 16].into(), [64, 48, 32].into()],
         ..Screen::default()
     };
-    let target = Target { tick: Duration::from_millis(4), manual_clock: true, diagnostics: true, ..Target::default() };
+    let target = Target {
+        tick: Duration::from_millis(4),
+        manual_clock: true,
+        diagnostics: true,
+        sampling: true,
+        ..Target::default()
+    };
     let config = Config::parse(&largest_policy()).unwrap();
     let compiled = compile::compile(&config, &screen, &target, &Layout::default(), Bank::FIRST).unwrap();
     let mut engine = Engine::new();

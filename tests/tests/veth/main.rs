@@ -6,10 +6,12 @@
 mod atomic;
 mod bans;
 mod blocks;
+mod capture;
 mod changes;
 mod clients;
 mod devices;
 mod errors;
+mod events;
 mod fail2ban;
 mod files;
 mod foreign;
@@ -26,3 +28,4 @@ mod smoke;
 mod store;
 mod totals;
 mod versions;
+mod why;

@@ -11,10 +11,15 @@ use limiter_ebpf::{
     frame::{Frame, Header},
     packet::Packet,
     parse, reset,
+    sample::Sample,
+    verdict::Verdict,
     word::opaque,
 };
 
-use crate::kernel::{KERNEL, settings};
+use crate::{
+    kernel::{KERNEL, settings},
+    sampler::limiter_sample,
+};
 
 /// Holds the context that the kernel passed to the program.
 pub struct XdpFrame(pub *mut xdp_md);
@@ -69,6 +74,11 @@ impl Frame for XdpFrame {
         // SAFETY: the context is the kernel's, and `&mut self` shows that no header is borrowed.
         let error = unsafe { bpf_xdp_adjust_tail(self.0, length as i32 - self.length() as i32) };
         (error == 0).then_some(())
+    }
+
+    #[inline(always)]
+    fn sample(&self, packet: &Packet, verdict: Verdict) {
+        limiter_sample(self.0, packet, verdict.reason as u32, verdict.refuser.map_or(Sample::NO_RULE, |rule| rule.0));
     }
 
     #[inline(always)]

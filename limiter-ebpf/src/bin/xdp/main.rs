@@ -4,6 +4,7 @@
 
 mod frame;
 mod kernel;
+mod sampler;
 
 use aya_ebpf::{
     bindings::{xdp_action, xdp_md},

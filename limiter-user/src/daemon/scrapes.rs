@@ -1,0 +1,119 @@
+//! The HTTP listener for `/metrics`. Each connection has a task of its own, and gets one answer.
+
+use std::{
+    net::{self, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    sync::{Semaphore, mpsc, oneshot},
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+
+use crate::{metrics, status::Status};
+
+const MAX_CONNECTIONS: usize = 128;
+const MAX_HEAD_BYTES: usize = 8192;
+const TIME_TO_ASK: Duration = Duration::from_secs(3);
+const TIME_TO_READ: Duration = Duration::from_secs(10);
+
+/// A scrape that waits for the status.
+pub type Scrape = oneshot::Sender<Status>;
+
+pub struct Endpoint {
+    scrapes: mpsc::Sender<Scrape>,
+    serving: Option<(SocketAddr, JoinHandle<()>)>,
+}
+
+impl Endpoint {
+    pub fn new(scrapes: mpsc::Sender<Scrape>) -> Self {
+        Self { scrapes, serving: None }
+    }
+
+    /// Takes a new address without serving on it yet, so that a change can still be called off.
+    pub fn bind(&self, address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
+        let current = self.serving.as_ref().map(|(address, _)| *address);
+        let Some(address) = address.filter(|_| address != current) else { return Ok(None) };
+        let listener = net::TcpListener::bind(address).map_err(|error| {
+            let fix = if current.is_some_and(|current| current.port() == address.port()) {
+                "to move it to another address on the same port, restart the daemon"
+            } else {
+                "set `metrics` to an address of this host and a free port (see `ss -ltnp`)"
+            };
+            anyhow!("cannot serve metrics at {address}: {error}\n  fix: {fix}")
+        })?;
+        listener.set_nonblocking(true)?;
+        Ok(Some(TcpListener::from_std(listener)?))
+    }
+
+    /// Goes over to what [`Self::bind`] gave for `address`.
+    pub fn serve(&mut self, address: Option<SocketAddr>, listener: Option<TcpListener>) {
+        if let Some((_, task)) = self.serving.take_if(|(current, _)| Some(*current) != address) {
+            task.abort();
+        }
+        if let Some((address, listener)) = address.zip(listener) {
+            log::info!("serving metrics at http://{address}/metrics");
+            self.serving = Some((address, tokio::spawn(accept(listener, self.scrapes.clone()))));
+        }
+    }
+}
+
+async fn accept(listener: TcpListener, scrapes: mpsc::Sender<Scrape>) {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let scrapes = scrapes.clone();
+        tokio::spawn(async move {
+            respond(stream, scrapes).await;
+            drop(place);
+        });
+    }
+}
+
+async fn respond(mut stream: TcpStream, scrapes: mpsc::Sender<Scrape>) -> Option<()> {
+    let request = timeout(TIME_TO_ASK, read(&mut stream)).await.ok()?;
+    let request = request.as_ref().map(|(method, path)| (method.as_str(), path.as_str()));
+    let (code, body) = match request {
+        Some(("GET" | "HEAD", "/metrics")) => {
+            let (scrape, status) = oneshot::channel();
+            scrapes.send(scrape).await.ok()?;
+            match status.await {
+                Ok(status) => ("200 OK", metrics::render(&status)),
+                Err(_) => ("500 Internal Server Error", "cannot read the counters; see the daemon's log\n".into()),
+            }
+        }
+        Some(("GET" | "HEAD", _)) => ("404 Not Found", "the metrics are at /metrics\n".into()),
+        Some(_) => ("405 Method Not Allowed", "use GET\n".into()),
+        None => ("400 Bad Request", "expected an HTTP request\n".into()),
+    };
+    let mut response = format!(
+        "HTTP/1.1 {code}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {}\r\n\
+         Allow: GET, HEAD\r\nConnection: close\r\n\r\n",
+        body.len()
+    );
+    if !matches!(request, Some(("HEAD", _))) {
+        response += &body;
+    }
+    timeout(TIME_TO_READ, stream.write_all(response.as_bytes())).await.ok()?.ok()
+}
+
+/// The method, and the path without its query.
+async fn read(stream: &mut TcpStream) -> Option<(String, String)> {
+    let (mut head, mut length) = (vec![0; MAX_HEAD_BYTES], 0);
+    loop {
+        length += stream.read(&mut head[length..]).await.ok().filter(|&read| read > 0)?;
+        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let mut request = httparse::Request::new(&mut headers);
+        if request.parse(&head[..length]).ok()?.is_complete() {
+            return Some((request.method?.into(), request.path?.split('?').next()?.into()));
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! `why`: tries packets against the live state, and names what decides each.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, anyhow, ensure};
+use limiter_ebpf::{
+    Machine,
+    address::Family,
+    counters::{Reason, RuleId},
+    packet::{ICMP, ICMPV6, Packet, Selector},
+};
+
+use super::Daemon;
+use crate::{
+    compile::lists::FOR_EVER,
+    config::{AddressRange, Protocol, Rule, Traffic, units::Unit},
+    guard::entries::Kind,
+    host,
+    kernel::Live,
+    text::{quoted, seconds},
+    why::{self, Allowance, Answer, Fate, Question},
+};
+
+/// The most packets that one question tries.
+const MAX_TRIED: usize = 32;
+/// The discard port stands for traffic that names none.
+const ANY_PORT: u16 = 9;
+
+impl Daemon {
+    pub(super) fn why(&self, question: &Question) -> Result<Answer> {
+        let Question { source, destination, .. } = *question;
+        let family = Family::of(source);
+        ensure!(destination.is_none_or(|to| Family::of(to) == family), "--to must be of the same family as {source}");
+        let mut kinds: Vec<(Traffic, Option<IpAddr>)> = Vec::new();
+        if let Some(text) = &question.traffic {
+            kinds.extend(Traffic::parse(text).map_err(|why| anyhow!(why))?.into_iter().map(|kind| (kind, destination)));
+        } else {
+            let any = [Traffic { protocol: Protocol::Udp, ports: None }];
+            for Rule { scope, limit, .. } in &self.running.config.rules {
+                let to = scope.to.iter().find(|range| range.family == family).map(|range| range.first.ip(family));
+                let any = if limit.connections { &[Traffic { protocol: Protocol::Tcp, ports: None }] } else { &any };
+                for traffic in if scope.traffic.is_empty() { any } else { &scope.traffic[..] } {
+                    let kind = (traffic.clone(), destination.or(to));
+                    kinds.extend((!kinds.contains(&kind)).then_some(kind));
+                }
+            }
+            kinds.extend(kinds.is_empty().then(|| (any[0].clone(), destination)));
+        }
+
+        let own = host::addresses(&self.bindings.present())?.into_iter().find(|own| Family::of(*own) == family);
+        let own = own.unwrap_or_else(|| limiter_ebpf::address::Address::default().ip(family));
+        let live = self.kernel.live()?;
+        let mut packets: Vec<Fate> = Vec::new();
+        for (traffic, to) in kinds.iter().take(MAX_TRIED) {
+            packets.push(self.fate(&live, question, traffic, to.unwrap_or(own), packets.last()));
+        }
+        let verdict = if packets.iter().any(|fate| fate.verdict == "drop") { "drop" } else { "pass" };
+        Ok(Answer { source, verdict: verdict.into(), packets, untried: kinds.len().saturating_sub(MAX_TRIED) })
+    }
+
+    fn fate(&self, live: &Live, question: &Question, traffic: &Traffic, to: IpAddr, last: Option<&Fate>) -> Fate {
+        let (source, family) = (question.source, Family::of(question.source));
+        let port = traffic.ports.as_ref().map_or(ANY_PORT, |ports| *ports.start());
+        let selector = match traffic.protocol {
+            Protocol::Udp => Selector::udp(port),
+            Protocol::Tcp if question.established => Selector::tcp(port),
+            Protocol::Tcp => Selector::syn(port),
+            Protocol::Icmp => Selector::portless(if family == Family::V4 { ICMP } else { ICMPV6 }),
+            Protocol::Other(number) => Selector::portless(number),
+        };
+        let length = question.length.into();
+        let packet = Packet { source: source.into(), destination: to.into(), family, selector, length, fragment: 0 };
+
+        let verdict = why::judge(&live.probe(), packet);
+        let probe = live.probe();
+        let allowance = |id| {
+            let (rule, (left, of)) = (self.rule_numbered(id)?, why::allowance(&probe, probe.rule(id)?, &packet)?);
+            let unit = match rule.limit.rate.unit {
+                Unit::Bytes => "bytes",
+                _ if rule.limit.connections => "connections",
+                _ => "packets",
+            };
+            let (name, limit, action) = (rule.name.clone(), rule.limit.to_string(), rule.action.name().into());
+            Some(Allowance { name, limit, action, left, of, unit: unit.into() })
+        };
+        let rules: Vec<_> = why::matches(&probe, &packet).filter_map(allowance).collect();
+
+        let rule = verdict.refuser.and_then(|id| self.rule_numbered(id)).map(|rule| rule.name.clone());
+        let over = || format!("over the limit of rule {}", quoted(rule.as_deref().unwrap_or_default()));
+        let reason = Reason::ALL.iter().find(|(reason, _)| *reason == verdict.reason).map_or("", |(_, name)| name);
+        let because = match verdict.reason {
+            // A search of the largest lists is slow, and would find the same again.
+            Reason::Allowed | Reason::Blocked if last.is_some_and(|last| last.reason == reason) => {
+                last.map(|last| last.because.clone())
+            }
+            Reason::Allowed => self.entry_for(Kind::Allow, source.into()).map(|entry| format!("allowed: {entry}")),
+            Reason::Blocked => self.entry_for(Kind::Block, source.into()).map(|entry| format!("blocked: {entry}")),
+            Reason::Banned => self.ban_on(source.into()),
+            Reason::Limited if rule.is_some() => Some(over()),
+            Reason::Rejected if rule.is_some() => Some(over() + ", and answered with a reset"),
+            Reason::Unmatched => Some("no rule matches it".into()),
+            _ => None,
+        };
+        let spared = (verdict.reason.passes() && verdict.reason != Reason::Allowed).then(|| self.ban_on(source.into()));
+        let spared = spared.flatten().map(|ban| format!(" ({ban}, which spares this packet)")).unwrap_or_default();
+        Fate {
+            traffic: traffic.to_string(),
+            destination: to,
+            verdict: if verdict.reason.passes() { "pass" } else { "drop" }.into(),
+            reason: reason.into(),
+            because: because.unwrap_or_else(|| reason.replace('_', " ")) + &spared,
+            rule,
+            rules,
+        }
+    }
+
+    fn rule_numbered(&self, id: RuleId) -> Option<&Rule> {
+        let (name, _) = self.kernel.layout().rules.iter().find(|(_, place)| place.id == id.number())?;
+        self.running.config.rules.iter().find(|rule| rule.name == *name)
+    }
+
+    fn entry_for(&self, kind: Kind, source: AddressRange) -> Option<String> {
+        let now = self.now();
+        let command = self.ledger.entries.iter(kind, now).find(|(range, _)| range.contains(&source));
+        let command = command.map(|(range, terms)| {
+            let left = (terms.until != FOR_EVER).then(|| format!(", {} left", seconds(terms.until.since(now))));
+            let reason = terms.reason.as_deref().map(|reason| format!(", for {}", quoted(reason)));
+            format!("{range}, from a command{}{}", reason.unwrap_or_default(), left.unwrap_or_default())
+        });
+        command.or_else(|| {
+            let (range, origin) = self.sources.find(kind, |range| range.contains(&source)).next()?;
+            Some(format!("{range}, from {origin}"))
+        })
+    }
+
+    fn ban_on(&self, source: AddressRange) -> Option<String> {
+        let now = self.now();
+        let bans = self.ledger.bans.overlapping(source).into_iter().filter(|(_, record)| record.until > now);
+        let (range, record) = bans.max_by_key(|(_, record)| record.until)?;
+        Some(format!("banned: {range}, by rule {}, {} left", quoted(&record.rule), seconds(record.until.since(now))))
+    }
+}

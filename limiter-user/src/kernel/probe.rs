@@ -1,0 +1,123 @@
+//! The policy in force as a [`Machine`] on the host. It reads the kernel's maps, and writes only to copies.
+
+use std::cell::OnceCell;
+
+use anyhow::{Context, Result};
+use bytemuck::Zeroable;
+use limiter_ebpf::{
+    Machine,
+    bans::{Ban, Offence},
+    clock::{Moment, Nanos},
+    counters::{Page, RuleId},
+    machine::Shared,
+    rule::Rule,
+    settings::Settings,
+    word::{Line, Word},
+};
+
+use super::{BanTable, Kernel, maps::Mapped};
+
+/// More lines than a packet can touch: under 32 for each of its 16 rules.
+const COPIES: usize = 512;
+
+pub struct Live<'a> {
+    settings: &'a Settings,
+    policy: Mapped<Word>,
+    list: Mapped<Word>,
+    rules: Vec<Rule>,
+    arena: Mapped<Line>,
+    shared: Mapped<Line>,
+    bans: Option<&'a BanTable>,
+    kernel: &'a Kernel,
+}
+
+/// One moment of the live state. Each line is copied when it is first touched.
+pub struct Probe<'a> {
+    live: &'a Live<'a>,
+    now: Moment,
+    copies: Vec<OnceCell<(u32, Line)>>,
+    shared: Shared,
+}
+
+impl Kernel {
+    pub fn live(&self) -> Result<Live<'_>> {
+        let loaded = self.loaded.as_ref().context("no policy is in force")?;
+        let rules: Vec<_> = Mapped::<Word>::new(&loaded.banks.rules)?.iter().map(Word::get).collect();
+        Ok(Live {
+            settings: &loaded.settings,
+            policy: Mapped::new(&loaded.banks.policy)?,
+            list: Mapped::new(&self.list)?,
+            rules: bytemuck::cast_slice(&rules).to_vec(),
+            arena: Mapped::new(&self.state.arena)?,
+            shared: Mapped::new(&self.state.shared)?,
+            bans: self.bans.as_ref(),
+            kernel: self,
+        })
+    }
+}
+
+impl Live<'_> {
+    pub fn probe(&self) -> Probe<'_> {
+        // SAFETY: both are eight words and nothing else.
+        let shared = unsafe { std::mem::transmute::<Line, Shared>(copy(&self.shared[0])) };
+        Probe { live: self, now: self.kernel.now(), copies: (0..COPIES).map(|_| OnceCell::new()).collect(), shared }
+    }
+}
+
+fn copy(line: &Line) -> Line {
+    let copy = Line::default();
+    copy.0.iter().zip(&line.0).for_each(|(to, from)| to.set(from.get()));
+    copy
+}
+
+impl Machine for Probe<'_> {
+    fn settings(&self) -> &Settings {
+        self.live.settings
+    }
+
+    fn coarse_now(&self) -> Nanos {
+        self.now.coarse
+    }
+
+    fn fine_now(&self) -> Nanos {
+        self.now.fine
+    }
+
+    fn policy(&self, index: u32) -> Option<u64> {
+        self.live.policy.get(index as usize).map(Word::get)
+    }
+
+    fn list(&self, index: u32) -> Option<u64> {
+        self.live.list.get(index as usize).map(Word::get)
+    }
+
+    fn rule(&self, id: RuleId) -> Option<&Rule> {
+        self.live.rules.get(id.0 as usize)
+    }
+
+    fn line(&self, index: u32) -> Option<&Line> {
+        let live = self.live.arena.get(index as usize)?;
+        let mut copies = self.copies.iter().map(|cell| cell.get_or_init(|| (index, copy(live))));
+        copies.find(|(number, _)| *number == index).map(|(_, line)| line)
+    }
+
+    fn shared(&self) -> Option<&Shared> {
+        Some(&self.shared)
+    }
+
+    fn counters<R>(&self, _: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R> {
+        Some(change(&mut Page::zeroed()))
+    }
+
+    fn ban_filter(&self, _: u32) -> Option<u64> {
+        Some(u64::MAX)
+    }
+
+    fn ban(&self, key: u64) -> Option<Ban> {
+        self.live.bans?.get(key)
+    }
+
+    fn report(&self, _: &Offence) -> bool {
+        true
+    }
+}

@@ -1,0 +1,94 @@
+//! A [`Status`] in Prometheus's text format. Every label's values come from the configuration, and none from traffic.
+//!
+//! `prometheus-client` writes only OpenMetrics, whose counters `promtool check metrics` takes to be undocumented.
+
+use std::fmt::Write;
+
+use limiter_ebpf::counters::Reason;
+
+use crate::{
+    status::{RuleStatus, Status},
+    totals::Count,
+};
+
+const BREAKER_STATES: [&str; 3] = ["closed", "open", "half-open"];
+
+struct Page(String);
+
+impl Page {
+    /// A name that ends in `_total` makes a counter, and any other a gauge.
+    fn family<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        series: impl IntoIterator<Item = ([&'a str; N], u64)>,
+    ) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        _ = writeln!(self.0, "# HELP limiter_{name} {help}\n# TYPE limiter_{name} {kind}");
+        for (values, number) in series {
+            self.0.extend(["limiter_", name]);
+            for (place, (label, value)) in labels.into_iter().zip(values).enumerate() {
+                self.0.extend([if place == 0 { "{" } else { "," }, label, "=\""]);
+                for character in value.chars() {
+                    match character {
+                        '\\' | '"' => self.0.extend(['\\', character]),
+                        '\n' => self.0.push_str("\\n"),
+                        _ => self.0.push(character),
+                    }
+                }
+                self.0.push('"');
+            }
+            _ = writeln!(self.0, "{} {number}", if N == 0 { "" } else { "}" });
+        }
+    }
+}
+
+pub fn render(status: &Status) -> String {
+    let mut page = Page(String::new());
+    page.family("build_info", "The version that is running.", ["version"], [([env!("CARGO_PKG_VERSION")], 1)]);
+    traffic(&mut page, status, ["packets", "Packets"], |count| count.packets);
+    traffic(&mut page, status, ["bytes", "Bytes of IP length"], |count| count.bytes);
+
+    let mut by_rule = |name, help, value: fn(&RuleStatus) -> u64| {
+        page.family(name, help, ["rule"], status.rules.iter().map(|rule| ([rule.name.as_str()], value(rule))));
+    };
+    by_rule("rule_slots", "Keys that the rule's table has room for.", |rule| rule.table.slots.into());
+    by_rule("rule_evictions_total", "Keys forgotten while they still owed something.", |rule| rule.table.evicted);
+
+    let interfaces = status.interfaces.iter().flat_map(|interface| {
+        ["native", "generic", "detached"].map(|mode| ([interface.name.as_str(), mode], (interface.mode == mode).into()))
+    });
+    page.family("interface_mode", "1 for the mode that the interface is in.", ["interface", "mode"], interfaces);
+
+    let lists = status.lists;
+    let entries = [("allow", lists.allows), ("block", lists.blocks), ("ban", lists.bans)];
+    page.family("list_entries", "Entries in force.", ["list"], entries.map(|(list, held)| ([list], held as u64)));
+    page.family("bans_refused_total", "Offenders left unbanned for want of room.", [], [([], lists.bans_refused)]);
+
+    let mut breakers = Vec::new();
+    for (kind, all) in [("service", &status.services), ("dependency", &status.dependencies)] {
+        for breaker in all {
+            let (name, now) = (breaker.name.as_str(), breaker.state.as_str());
+            let states = BREAKER_STATES.into_iter().filter(|&state| state != now).chain([now]);
+            breakers.extend(states.map(|state| ([kind, name, state], (state == now).into())));
+        }
+    }
+    page.family("breaker_state", "1 for the state that the breaker is in.", ["kind", "name", "state"], breakers);
+    page.0
+}
+
+fn traffic(page: &mut Page, status: &Status, [unit, what]: [&str; 2], amount: fn(Count) -> u64) {
+    let reasons = Reason::ALL.iter().map(|&(reason, name)| {
+        let verdict = if reason.passes() { "passed" } else { "dropped" };
+        ([verdict, name], amount(status.reasons.get(name).copied().unwrap_or_default()))
+    });
+    page.family(&format!("{unit}_total"), &format!("{what}, by verdict and reason."), ["verdict", "reason"], reasons);
+
+    let rules = status.rules.iter().flat_map(|rule| {
+        [("passed", rule.passed), ("limited", rule.limited)]
+            .map(|(outcome, count)| ([rule.name.as_str(), outcome], amount(count)))
+    });
+    let help = format!("{what} that a rule passed, and those over its limit whatever its action.");
+    page.family(&format!("rule_{unit}_total"), &help, ["rule", "outcome"], rules);
+}

@@ -1,0 +1,129 @@
+//! What would happen to a packet: the packet path itself, run over state that nothing else reads.
+
+use std::net::IpAddr;
+
+use limiter_ebpf::{
+    Machine,
+    counters::{Reason, RuleId},
+    frame::{Frame, Header},
+    meter::Demand,
+    packet::Packet,
+    policy::Policy,
+    rule::Rule,
+    verdict::{self, Verdict},
+};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Question {
+    pub source: IpAddr,
+    /// As in a rule's `match`. With none, a packet is tried for each kind of traffic that the rules name.
+    pub traffic: Option<String>,
+    pub destination: Option<IpAddr>,
+    /// Of the IP packet.
+    pub length: u16,
+    /// A TCP packet belongs to an open connection, and so is no SYN.
+    pub established: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Answer {
+    pub source: IpAddr,
+    /// `drop` if any of the packets would be dropped, else `pass`.
+    pub verdict: String,
+    pub packets: Vec<Fate>,
+    /// Kinds of traffic that the rules name and that were left out.
+    pub untried: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fate {
+    pub traffic: String,
+    pub destination: IpAddr,
+    /// `pass` or `drop`.
+    pub verdict: String,
+    /// As in `status`.
+    pub reason: String,
+    /// The rule that refuses it.
+    pub rule: Option<String>,
+    /// In words: the list, ban or rule that decides.
+    pub because: String,
+    pub rules: Vec<Allowance>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Allowance {
+    pub name: String,
+    pub limit: String,
+    pub action: String,
+    /// What could be sent at once, now and after a long rest.
+    pub left: u64,
+    pub of: u64,
+    /// `packets`, `connections` or `bytes`.
+    pub unit: String,
+}
+
+/// A packet that has no bytes, only a description.
+struct Imagined(Packet);
+
+impl Frame for Imagined {
+    fn at<T: Header>(&self, _: usize) -> Option<&T> {
+        None
+    }
+
+    fn shows(&self, _: usize) -> bool {
+        false
+    }
+
+    fn length(&self) -> usize {
+        self.0.length as usize
+    }
+
+    fn is_bare(&self) -> bool {
+        true
+    }
+
+    fn write<const N: usize>(&mut self, _: usize, _: &[u8; N]) -> Option<()> {
+        None
+    }
+
+    fn truncate(&mut self, _: usize) -> Option<()> {
+        None
+    }
+
+    fn parse(&self, packet: &mut Packet) -> Result<(), Reason> {
+        *packet = self.0;
+        Ok(())
+    }
+
+    fn answer(&mut self, _: &impl Machine) -> bool {
+        true
+    }
+}
+
+pub fn judge(machine: &impl Machine, packet: Packet) -> Verdict {
+    verdict::judge(machine, &mut Imagined(packet))
+}
+
+/// The rules that a packet matches, in the order in which it meets them.
+pub fn matches<'a>(machine: &'a impl Machine, packet: &Packet) -> impl Iterator<Item = RuleId> + 'a {
+    let first =
+        Policy::current(machine).and_then(|policy| policy.first_step(machine, packet)?.narrow(machine, policy, packet));
+    std::iter::successors(first, |step| step.next(machine)).map_while(|step| step.rule())
+}
+
+/// What the packet's key has left of a rule, and what it has when it owes nothing.
+pub fn allowance(machine: &impl Machine, rule: &Rule, packet: &Packet) -> Option<(u64, u64)> {
+    let (meter, now) = (&rule.meter, rule.clock.read(machine));
+    let (gauge, chill) = (meter.gauge(machine, now), rule.warmup.feed(machine, now, 0));
+    let slot = meter.table.find(machine, rule.key(machine, packet), gauge)?;
+    if meter.window.cell == 0 {
+        let (bucket, cost) = (&meter.bucket, Demand { amount: 1, chill }.cost(&meter.bucket).max(1));
+        let left = |debt| (bucket.capacity.saturating_sub(debt) / cost).max((debt == 0).into());
+        return Some((left(bucket.debt(slot.state.get(), gauge.now)), left(0)));
+    }
+    // To take nothing moves the window on to the present.
+    meter.take(machine, &slot, gauge.now, Demand { amount: 0, chill });
+    let limit = chill.fewer(meter.window.limit).max(1);
+    Some((limit.saturating_sub(gauge.rank(0, slot.state.get())), limit))
+}
