@@ -118,7 +118,10 @@ impl List {
             if let Some(header) = Header::of(line).filter(|_| self.is_empty()) {
                 return self.table(&header, &text[offset..], number);
             }
-            title.push((number, why));
+            if self.is_empty() && is_former_comment(raw) {
+                continue;
+            }
+            title.push((number, why + hint(line)));
             if !self.is_empty() || title.len() > MAX_TITLE {
                 break;
             }
@@ -199,11 +202,39 @@ fn is_comment(line: &str) -> bool {
         || line.chars().all(|c| c.is_whitespace() || ",\"".contains(c))
 }
 
+/// What a spreadsheet makes of a comment that began with a semicolon: an empty cell, and then words.
+fn is_former_comment(line: &str) -> bool {
+    let is_numeric = |word: &str| word.contains(['.', ':']) && word.contains(|c: char| c.is_ascii_digit());
+    line.trim_start_matches('"').starts_with([',', ';', '\t'])
+        && cells(line).count() > 1
+        && !cells(line).any(is_numeric)
+}
+
+/// How to mend a line that is not wrong, but in a form that is not read.
+fn hint(line: &str) -> &'static str {
+    if matches!(line, "[" | "{") || line.starts_with("[\"") || line.starts_with("[{") {
+        "; give JSON one entry to a line, as `jq -c '.[]'` does"
+    } else if split(line).0.parse::<AddressRange>().is_err()
+        && cells(line).any(|cell| cell.parse::<AddressRange>().is_ok())
+    {
+        "; start the line with its address, or add a header that names that column `address`"
+    } else {
+        ""
+    }
+}
+
+fn is_separator(character: char) -> bool {
+    character.is_whitespace() || ",;#|\"".contains(character)
+}
+
+fn cells(line: &str) -> impl Iterator<Item = &str> {
+    line.split(is_separator).filter(|cell| !cell.is_empty())
+}
+
 /// The address at the start of a line, and what follows it.
 fn split(line: &str) -> (&str, &str) {
-    let ends = |c: char| c.is_whitespace() || ",;#|\"".contains(c);
     let line = line.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
-    let token = |from: usize| line[from..].find(ends).map_or(line.len(), |length| from + length);
+    let token = |from: usize| line[from..].find(is_separator).map_or(line.len(), |length| from + length);
     let mut end = token(0);
     // A range or a prefix may have spaces in it, and a remark may start with a dash.
     let joiner = |c: char| c.is_whitespace() || "-–/".contains(c);
@@ -211,7 +242,7 @@ fn split(line: &str) -> (&str, &str) {
     if line[..next].contains(['-', '–', '/']) && next > end && line[..token(next)].parse::<AddressRange>().is_ok() {
         end = token(next);
     }
-    (&line[..end], line[end..].trim_start_matches(|c| ends(c) || joiner(c)))
+    (&line[..end], line[end..].trim_start_matches(|c| is_separator(c) || joiner(c)))
 }
 
 fn is_named(field: &str, names: &[&str]) -> bool {

@@ -13,6 +13,10 @@ fn every_form_of_feed_gives_the_same_entries() {
         ("10.1.0.0/16\n2001:db8::7", ["1 10.1.0.0/16", "2 2001:db8::7"]),
         ("#\n# feed\n\n 10.1.0.0/16   # scanner\n2001:DB8::7/128\n", ["4 10.1.0.0/16 scanner", "5 2001:db8::7"]),
         ("; list\r\n10.1.0.0/16 ; A1\r\n2001:db8::7 ; A2\r\n", ["2 10.1.0.0/16 A1", "3 2001:db8::7 A2"]),
+        (
+            ", A list\n\t Ends: soon\n10.1.0.0/16 , A1\n\"2001:db8::7 \";\" A2\"",
+            ["3 10.1.0.0/16 A1", "4 2001:db8::7 A2"],
+        ),
         ("10.1.0.0 - 10.1.255.255 - spam\r2001:db8::7\t3\r", ["1 10.1.0.0/16 spam", "2 2001:db8::7 3"]),
         (
             "{\"cidr\":\"10.1.0.0/16\",\"sblid\":\"A1\"}\n{\"ip\":\"2001:db8::7\"}\n{\"type\":\"metadata\",\"records\":2}\n",
@@ -46,6 +50,9 @@ fn a_bad_line_is_named() {
         ("10.0.0.1,10.0.0.9\n", "two entries or a range"),
         ("ip,note\n10.0.0.1,a\nbad,b\n", "feed: line 3"),
         ("{\"cidr\":\"10.0.0.0/8\"}\n{\"cidr\":\"10.", "feed: line 2"),
+        ("\t10.0.0.256 a typo\n10.0.0.1\n", "feed: line 1"),
+        (",10.0.0.1,spam\n", "add a header"),
+        ("[\n  \"10.0.0.1\"\n]\n", "jq"),
         ("add x 10.0.0.1 nomatch\n", "allow"),
     ];
     for (text, expected) in cases {
