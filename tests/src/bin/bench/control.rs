@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     fs,
-    num::NonZeroU32,
     os::fd::{AsFd, AsRawFd},
     time::Instant,
 };
@@ -15,6 +14,7 @@ use limiter_tests::{
 };
 
 use crate::{
+    Options,
     programs::attached,
     workloads::{config, rules},
 };
@@ -27,8 +27,8 @@ const MEASURES: [&str; 5] = [
     "The maps' memory (MB)",
 ];
 
-pub fn report(rounds: NonZeroU32) -> Result<()> {
-    let column = |count| (0..rounds.get()).map(|_| measure(count)).collect::<Result<Vec<_>>>();
+pub fn report(options: &Options) -> Result<()> {
+    let column = |count| (0..options.rounds.get()).map(|_| measure(count)).collect::<Result<Vec<_>>>();
     let columns = [column(1)?, column(1000)?];
     let width = MEASURES[0].len();
     println!("\n| {:width$} |        1 rule |   1,000 rules |", "The daemon");
@@ -52,24 +52,25 @@ fn measure(rule_count: u16) -> Result<[f64; 5]> {
     let resident = daemon.statistic("VmRSS")? * 1024;
     let maps = map_memory(&network.server, daemon.pid())?;
 
-    // `Instance::cli` polls for the end of the command, which would round the time up.
-    let command = |words| {
-        let (output, time) = timed(|| Ok(instance.command(words).output()?))?;
-        ensure!(output.status.success(), "{words}: {}", String::from_utf8_lossy(&output.stderr));
-        Ok(time)
-    };
-    let (set, status) = (command("set main --rate 2000/s")?, command("status")?);
+    let (set, status) = (timed_command(&instance, "set main --rate 2000/s")?, timed_command(&instance, "status")?);
     Ok([start, set, status, resident as f64 / 1e6, maps as f64 / 1e6])
 }
 
+/// The milliseconds that a command takes. `Instance::cli` polls for its end, which would round them up.
+pub fn timed_command(instance: &Instance, words: &str) -> Result<f64> {
+    let (output, time) = timed(|| Ok(instance.command(words).output()?))?;
+    ensure!(output.status.success(), "{words}: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(time)
+}
+
 /// The result of `work`, and the milliseconds that it took.
-fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
     let start = Instant::now();
     Ok((work()?, start.elapsed().as_secs_f64() * 1e3))
 }
 
 /// The bytes in the maps that the program uses or the daemon holds.
-fn map_memory(server: &Namespace, daemon: u32) -> Result<u64> {
+pub fn map_memory(server: &Namespace, daemon: u32) -> Result<u64> {
     let mut descriptions = Vec::new();
     for id in attached(server)?.map_ids()?.unwrap_or_default() {
         let map = MapInfo::from_id(id)?.fd()?;

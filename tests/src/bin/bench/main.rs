@@ -1,8 +1,13 @@
 //! Measures the real binary from outside, and prints Markdown tables.
 
+mod bans;
+mod chart;
 mod control;
+mod lists;
 mod packets;
+mod prefixes;
 mod programs;
+mod rivals;
 mod workloads;
 
 use std::{fs, num::NonZeroU32, path::PathBuf, process::ExitCode};
@@ -15,7 +20,8 @@ use limiter_tests::interrupt;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    /// Run only the workloads whose names contain one of these; `daemon` is the last table
+    /// Run only the workloads whose names contain one of these, or the tables `daemon`, `lists` and `bans`;
+    /// `chart` draws docs/algorithms.svg on standard output
     filters: Vec<String>,
     /// How many times to take each measurement
     #[arg(long, default_value = "9")]
@@ -32,18 +38,28 @@ struct Options {
 }
 
 impl Options {
+    fn programs(&self) -> Result<Vec<u8>> {
+        fs::read(&self.object).context("cannot read the benchmark's object")
+    }
+
     fn selects(&self, name: &str) -> bool {
         self.filters.is_empty() || self.filters.iter().any(|filter| name.contains(filter))
     }
 }
 
+type Report = fn(&Options) -> Result<()>;
+const TABLES: [(&str, Report); 3] = [("daemon", control::report), ("lists", lists::report), ("bans", bans::report)];
+
 fn main() -> ExitCode {
     let options = Options::parse();
     interrupt::main(|| {
+        if options.filters == ["chart"] {
+            return chart::draw();
+        }
         let mut workloads = workloads::all();
         workloads.retain(|workload| options.selects(&workload.name()));
         ensure!(
-            !workloads.is_empty() || options.selects("daemon"),
+            !workloads.is_empty() || TABLES.iter().any(|(name, _)| options.selects(name)),
             "no workload's name contains that\n  fix: see the names with --list"
         );
         if options.list {
@@ -52,8 +68,8 @@ fn main() -> ExitCode {
         }
         println!("{}. Medians of {} rounds ± half the interquartile range.", machine()?, options.rounds);
         let packets = if workloads.is_empty() { Ok(()) } else { packets::report(&workloads, &options) };
-        if options.selects("daemon") {
-            control::report(options.rounds)?;
+        for (_, report) in TABLES.iter().filter(|(name, _)| options.selects(name)) {
+            report(&options)?;
         }
         packets
     })

@@ -8,6 +8,7 @@ use aya::{
     maps::ProgramArray,
     programs::{ProgramFd, ProgramInfo, TestRun, TestRunOptions, Xdp, XdpMode, loaded_programs},
 };
+use aya_obj::programs::XdpAttachType;
 use limiter_tests::{namespace::Namespace, network::DEVICE};
 use rustix::{
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
@@ -17,12 +18,26 @@ use rustix::{
 use crate::workloads::Workload;
 
 const XDP_ABORTED: u32 = 0;
+const XDP_PASS: u32 = 2;
 
 /// The limiter's program, as the daemon attached it.
 pub fn attached(server: &Namespace) -> Result<ProgramInfo> {
     let id = server.xdp_program(DEVICE)?.context("the daemon attached no program")?;
     let program = loaded_programs().flatten().find(|program| program.id() == id);
     program.context("the attached program has gone")
+}
+
+/// Hands frames to the limiter's program one at a time, for its verdict.
+pub struct Judge(Xdp);
+
+impl Judge {
+    pub fn new(server: &Namespace) -> Result<Self> {
+        Ok(Self(Xdp::from_program_info(attached(server)?, "limiter".into(), XdpAttachType::Interface)?))
+    }
+
+    pub fn passes(&self, frame: &[u8]) -> Result<bool> {
+        Ok(self.0.test_run(TestRunOptions { data_in: Some(frame), ..TestRunOptions::new() })?.return_value == XDP_PASS)
+    }
 }
 
 pub struct Programs {

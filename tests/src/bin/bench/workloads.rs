@@ -8,10 +8,15 @@ use limiter_tests::{
     packet::Packet,
 };
 
+use crate::prefixes;
+
 /// The rules, and the textbook limiter, match this port.
-const PORT: u16 = 9000;
+pub const PORT: u16 = 9000;
 /// As many as a flood of forged addresses has: far more than any table holds.
 const FORGED: u32 = 2_000_000;
+
+/// As many as the traffic can have, so that hardly one comes twice.
+pub const RANDOM: u32 = 1 << 30;
 
 /// The rule that the textbook limiter has compiled in.
 const STANDARD: &str = "match = 'udp/9000'\nrate = '1000/s'\nburst = 100";
@@ -29,7 +34,14 @@ pub fn all() -> Vec<Workload> {
         total("total", "rate = '200k/s'"),
     ];
 
+    let realistic = [
+        format!("block_files = '{}'\n", prefixes::FILE),
+        standard_with("ban = { after = 5000, within = '10s', for = '1min' }"),
+        stacked[1..].concat(),
+    ];
+
     let row = Workload::new;
+    let realistic = Workload { listed: 100_000, ..row("realistic policy", realistic.concat()) };
     let standard = row("token bucket", standard_with(""));
     let open_total = row("total that admits all", total("main", "rate = '1000M/s'"));
     let fair_total = row("fair total", total("main", "rate = '200k/s'\nshed = 'fair'"));
@@ -71,10 +83,11 @@ pub fn all() -> Vec<Workload> {
         row("observe", standard_with("action = 'observe'")),
         row("reject", tcp("count = 'connections'\naction = 'reject'")).syns(),
         stacked.sources(FORGED).skewed(),
+        realistic.sources(FORGED).skewed(),
     ]
 }
 
-fn rule(name: &str, keys: &str) -> String {
+pub fn rule(name: &str, keys: &str) -> String {
     format!("[[rule]]\nname = '{name}'\n{keys}\n")
 }
 
@@ -93,6 +106,8 @@ pub struct Workload {
     policy: &'static str,
     /// The configuration file, less its interfaces.
     pub rules: String,
+    /// How many prefixes are in the list file.
+    pub listed: u32,
     pub ipv6: bool,
     syns: bool,
     pub port: u16,
@@ -106,12 +121,12 @@ pub struct Workload {
 
 impl Workload {
     /// UDP over IPv4 to `PORT`, from 1,024 sources alike, on one CPU.
-    fn new(policy: &'static str, rules: String) -> Self {
+    pub fn new(policy: &'static str, rules: String) -> Self {
         let (ipv6, syns, skewed) = (false, false, false);
-        Self { policy, rules, ipv6, syns, port: PORT, ports: 1, sources: 1024, skewed, cpus: 1 }
+        Self { policy, rules, listed: 0, ipv6, syns, port: PORT, ports: 1, sources: 1024, skewed, cpus: 1 }
     }
 
-    fn sources(&self, sources: u32) -> Self {
+    pub fn sources(&self, sources: u32) -> Self {
         Self { sources, ..self.clone() }
     }
 
@@ -119,7 +134,7 @@ impl Workload {
         Self { skewed: true, ..self }
     }
 
-    fn ipv6(self) -> Self {
+    pub fn ipv6(self) -> Self {
         Self { ipv6: true, ..self }
     }
 
