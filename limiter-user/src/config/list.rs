@@ -130,6 +130,10 @@ impl List {
     }
 
     fn line(&mut self, number: usize, line: &str) -> Result<(), String> {
+        // What follows it would pass for part of a remark.
+        if line.contains('\r') {
+            return Err("it has a carriage return inside it; save the file with one kind of line end".into());
+        }
         if is_comment(line) {
             return Ok(());
         }
@@ -148,8 +152,11 @@ impl List {
         };
         let (address, remark) = split(line);
         let second = split(remark).0;
-        if second.contains(['.', ':']) && second.parse::<AddressRange>().is_ok() && !line.contains('#') {
-            address.parse::<AddressRange>()?;
+        if second.contains(['.', ':'])
+            && !line.contains('#')
+            && let Ok(second) = second.parse::<AddressRange>()
+        {
+            let address = address.parse::<AddressRange>()?;
             return Err(format!(
                 "two addresses could be two entries or a range; write {address}-{second}, or one to a line"
             ));

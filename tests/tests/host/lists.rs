@@ -53,6 +53,7 @@ fn a_bad_line_is_named() {
         ("\t10.0.0.256 a typo\n10.0.0.1\n", "feed: line 1"),
         (",10.0.0.1,spam\n", "add a header"),
         ("[\n  \"10.0.0.1\"\n]\n", "jq"),
+        ("10.0.0.1 # a\r10.0.0.2\n", "line end"),
         ("add x 10.0.0.1 nomatch\n", "allow"),
     ];
     for (text, expected) in cases {
