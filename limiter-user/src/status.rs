@@ -141,3 +141,7 @@ impl Status {
         }
     }
 }
+
+pub fn reason_name(reason: Reason) -> &'static str {
+    Reason::ALL.iter().find(|(known, _)| *known == reason).map_or("", |(_, name)| name)
+}

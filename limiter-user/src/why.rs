@@ -14,6 +14,8 @@ use limiter_ebpf::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::config::{Limit, units::Unit};
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Question {
     pub source: IpAddr,
@@ -126,4 +128,13 @@ pub fn allowance(machine: &impl Machine, rule: &Rule, packet: &Packet) -> Option
     meter.take(machine, &slot, gauge.now, Demand { amount: 0, chill });
     let limit = chill.fewer(meter.window.limit).max(1);
     Some((limit.saturating_sub(gauge.rank(0, slot.state.get())), limit))
+}
+
+/// What a limit counts.
+pub fn unit(limit: &Limit) -> &'static str {
+    match limit.rate.unit {
+        Unit::Bytes => "bytes",
+        _ if limit.connections => "connections",
+        _ => "packets",
+    }
 }

@@ -23,13 +23,19 @@ pub struct Check {
 impl Check {
     /// The interfaces are not looked for, since the file may be meant for another host.
     pub fn run(self) -> Result<Done> {
-        let text = files::read(&self.file, MAX_FILE_BYTES)?;
-        let located = |problem: Problem| problem.in_file(self.file.display(), &text);
-        let config = Config::parse(&text).map_err(located)?;
-        compile::alone(&config, &Target::default()).map_err(located)?;
-        let sources = Sources::read(&config, self.file.parent().unwrap_or(Path::new("")))?;
+        let (config, sources) = load(&self.file)?;
         let warnings =
             if sources.len(Kind::Block) == 0 { Vec::new() } else { sources.lock_outs(&Protected::discover()?) };
         Ok(Done { message: format!("valid: {}", sources.summary(&config)), warnings })
     }
+}
+
+/// A configuration that is known to compile, and its lists.
+pub fn load(file: &Path) -> Result<(Config, Sources)> {
+    let text = files::read(file, MAX_FILE_BYTES)?;
+    let located = |problem: Problem| problem.in_file(file.display(), &text);
+    let config = Config::parse(&text).map_err(located)?;
+    compile::alone(&config, &Target::default()).map_err(located)?;
+    let sources = Sources::read(&config, file.parent().unwrap_or(Path::new("")))?;
+    Ok((config, sources))
 }

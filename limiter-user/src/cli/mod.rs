@@ -4,14 +4,18 @@ mod capture;
 mod check;
 mod client;
 mod detach;
+mod doctor;
 mod events;
 mod flags;
 mod interrupt;
 mod lists;
+mod manual;
 mod output;
+mod replay;
 mod run;
 mod set;
 mod status;
+mod top;
 mod why;
 
 use std::{
@@ -72,12 +76,23 @@ enum Verb {
     Disallow(lists::Addresses),
     /// Show allows, blocks and bans, with where each came from and the time left
     List(lists::Show),
+    /// Watch rates, rules, the heaviest sources, bans and breakers, live
+    Top(top::Top),
     /// Say what would happen to a packet now, what decides it, and the allowance left
     Why(why::Why),
     /// Follow bans, breaker changes, reloads and other changes
     Events(events::Events),
     /// Write a sample of the dropped packets, with each one's reason, as pcapng
     Capture(capture::Capture),
+    /// Run a packet capture through a configuration, and report what it would drop; needs no root
+    Replay(replay::Replay),
+    /// Check this host and its interfaces, and print the fix for each problem
+    Doctor(doctor::Doctor),
+    /// Print the script that completes commands in a shell
+    Completions(manual::Completions),
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manual(manual::Manual),
 }
 
 pub fn main() -> ExitCode {
@@ -95,6 +110,11 @@ fn dispatch(Arguments { instance, json, watch, verb }: Arguments) -> Result<()> 
         Verb::Run(run) => return run.run(&instance),
         Verb::Status(show) => return show.run(client, output),
         Verb::List(show) => return show.run(client, output),
+        Verb::Top(top) => return top.run(client, output),
+        Verb::Replay(replay) => return replay.run(output),
+        Verb::Doctor(doctor) => return doctor.run(output),
+        Verb::Completions(completions) => return completions.run(),
+        Verb::Manual(manual) => return manual.run(),
         Verb::Why(why) => return why.run(client, output),
         Verb::Events(events) => return events.run(client, output),
         Verb::Capture(capture) => return capture.run(client, output),

@@ -69,10 +69,7 @@ impl Court {
         self.statutes.clear();
         for (rule, terms) in config.rules.iter().filter_map(|rule| Some((rule, rule.ban?))) {
             let name: Arc<str> = rule.name.as_str().into();
-            let named = (1..)
-                .zip(&config.management)
-                .filter(|(_, range)| rule.scope.traffic.iter().any(|own| own.shares_a_port(range)));
-            let covered = named.map(|(number, _)| 1u16 << number).sum();
+            let covered = rule.named_among(&config.management);
             management.extend((covered != 0).then(|| (name.clone(), covered)));
             let statute =
                 Statute { name, terms, prefixes: rule.limit.prefixes, observes: rule.action == Action::Observe };

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Result, anyhow, ensure};
 use limiter_ebpf::{
     Machine,
-    address::Family,
+    address::{Address, Family},
     counters::{Reason, RuleId},
     packet::{ICMP, ICMPV6, Packet, Selector},
 };
@@ -13,10 +13,11 @@ use limiter_ebpf::{
 use super::Daemon;
 use crate::{
     compile::lists::FOR_EVER,
-    config::{AddressRange, Protocol, Rule, Traffic, units::Unit},
+    config::{AddressRange, Protocol, Rule, Traffic},
     guard::entries::Kind,
     host,
     kernel::Live,
+    status::reason_name,
     text::{quoted, seconds},
     why::{self, Allowance, Answer, Fate, Question},
 };
@@ -48,7 +49,7 @@ impl Daemon {
         }
 
         let own = host::addresses(&self.bindings.present())?.into_iter().find(|own| Family::of(*own) == family);
-        let own = own.unwrap_or_else(|| limiter_ebpf::address::Address::default().ip(family));
+        let own = own.unwrap_or_else(|| Address::default().ip(family));
         let live = self.kernel.live()?;
         let mut packets: Vec<Fate> = Vec::new();
         for (traffic, to) in kinds.iter().take(MAX_TRIED) {
@@ -75,11 +76,7 @@ impl Daemon {
         let probe = live.probe();
         let allowance = |id| {
             let (rule, (left, of)) = (self.rule_numbered(id)?, why::allowance(&probe, probe.rule(id)?, &packet)?);
-            let unit = match rule.limit.rate.unit {
-                Unit::Bytes => "bytes",
-                _ if rule.limit.connections => "connections",
-                _ => "packets",
-            };
+            let unit = why::unit(&rule.limit);
             let (name, limit, action) = (rule.name.clone(), rule.limit.to_string(), rule.action.name().into());
             Some(Allowance { name, limit, action, left, of, unit: unit.into() })
         };
@@ -87,7 +84,7 @@ impl Daemon {
 
         let rule = verdict.refuser.and_then(|id| self.rule_numbered(id)).map(|rule| rule.name.clone());
         let over = || format!("over the limit of rule {}", quoted(rule.as_deref().unwrap_or_default()));
-        let reason = Reason::ALL.iter().find(|(reason, _)| *reason == verdict.reason).map_or("", |(_, name)| name);
+        let reason = reason_name(verdict.reason);
         let because = match verdict.reason {
             // A search of the largest lists is slow, and would find the same again.
             Reason::Allowed | Reason::Blocked if last.is_some_and(|last| last.reason == reason) => {

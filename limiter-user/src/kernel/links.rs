@@ -9,7 +9,11 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::sys::Link;
-use crate::host::{Framing, Interface, Mode};
+use crate::host::{
+    Framing, Interface, Mode,
+    advice::{self, Finding, Level},
+    device::Device,
+};
 
 const PREFIX: &str = "link-";
 
@@ -133,35 +137,31 @@ impl Links {
 
 fn attach(folder: &Path, program: BorrowedFd, interface: &Interface, wanted: Option<Mode>) -> Result<Attachment> {
     let &Interface { ref name, index, framing, .. } = interface;
-    if let Framing::Other(kind) = framing {
-        bail!("{name} has {kind} frames, which limiter cannot read\n  fix: name the Ethernet device beneath it");
-    }
-    if let Some((mode, id)) = interface.program {
-        let called = aya::programs::loaded_programs().flatten().find(|info| info.id() == id);
-        let called = called.and_then(|info| Some(format!(", named {}", info.name_as_str()?))).unwrap_or_default();
-        let switch = if mode == Mode::Native { "xdpdrv" } else { "xdpgeneric" };
-        bail!(
-            "{name} already runs another XDP program (id {id}{called}), and a device takes only one\n  \
-             fix: stop what loaded it; for another instance of limiter, that is its `detach`\n   \
-             or: ip link set dev {name} {switch} off"
-        );
+    let findings = advice::examine(interface, &Device::read(name));
+    let occupant = advice::program(interface).map(|(finding, _)| finding);
+    if let Some(failure) = findings.iter().chain(&occupant).find(|finding| finding.level == Level::Failure) {
+        bail!(failure.in_full());
     }
 
     let native = match wanted {
         Some(Mode::Generic) => None,
         // A tun device takes a native program, but would not run it on every packet.
-        _ if framing == Framing::Bare => Some(Err("it has no Ethernet header, and so no native XDP".to_owned())),
-        _ => Some(Link::create(program, index, Mode::Native).map_err(|error| refusal(interface, &error))),
+        _ if framing == Framing::Bare => Some(Err(io::ErrorKind::Unsupported.into())),
+        _ => Some(Link::create(program, index, Mode::Native)),
     };
-    let (link, mode, note) = match native {
+    let (link, mode, note) = match native.map(|link| link.map_err(|error| refusal(name, &findings, &error))) {
         Some(Ok(link)) => (link, Mode::Native, None),
-        Some(Err(why)) if wanted == Some(Mode::Native) => {
-            bail!("{name} cannot run XDP in native mode: {why}\n  fix: limiter run {name} --mode generic   (slower)")
+        Some(Err((why, fixes))) if wanted == Some(Mode::Native) => {
+            let fixes = if fixes.is_empty() { String::new() } else { fixes.join("\n  and: ") + "\n   or: " };
+            bail!(
+                "{name} cannot run XDP in native mode: {why}\n  fix: {fixes}limiter run {name} --mode generic   (slower)"
+            )
         }
         fallback => {
             let link = Link::create(program, index, Mode::Generic);
-            let link = link.map_err(|error| anyhow!("cannot attach to {name}: {}", refusal(interface, &error)))?;
-            (link, Mode::Generic, fallback.and_then(Result::err))
+            let link = link.map_err(|error| anyhow!("cannot attach to {name}: {}", refusal(name, &[], &error).0))?;
+            let note = fallback.and_then(Result::err).map(|(why, fixes)| [vec![why], fixes].concat().join("; fix: "));
+            (link, Mode::Generic, note)
         }
     };
     let pin = folder.join(format!("{PREFIX}{index}"));
@@ -169,20 +169,20 @@ fn attach(folder: &Path, program: BorrowedFd, interface: &Interface, wanted: Opt
     Ok(Attachment { index, mode, note, link, pin })
 }
 
-/// Drivers answer with a bare error number.
-fn refusal(interface: &Interface, error: &io::Error) -> String {
-    let Interface { name, mtu, .. } = interface;
-    match (error.raw_os_error(), interface.kind.as_deref()) {
-        (Some(libc::EBUSY | libc::EEXIST), _) => "it, or a device above or below it, runs another XDP program".into(),
-        (Some(libc::EOPNOTSUPP), Some(kind @ ("bridge" | "vlan" | "bond" | "macvlan"))) => {
-            format!("a {kind} has no native XDP; for that, name the devices beneath it")
+/// Drivers answer with a bare error number, so the likely causes are those that `doctor` would give.
+fn refusal(name: &str, findings: &[Finding], error: &io::Error) -> (String, Vec<String>) {
+    let causes: Vec<_> = findings.iter().filter(|finding| finding.level != Level::Ok).collect();
+    match error.raw_os_error() {
+        Some(libc::EBUSY | libc::EEXIST) => {
+            ("it, or a device above or below it, runs another XDP program".into(), Vec::new())
         }
-        (Some(libc::EOPNOTSUPP), _) => {
-            format!("its driver has no native XDP, or none while LRO is on (ethtool -K {name} lro off)")
+        _ if causes.is_empty() => {
+            let fix = format!("look in `dmesg` for the reason, or try a lower MTU or fewer queues (ethtool -L {name})");
+            (format!("its driver answered \"{error}\""), vec![fix])
         }
-        _ if *mtu > 3498 => {
-            format!("its driver answered \"{error}\", perhaps to its MTU of {mtu} (ip link set {name} mtu 3498)")
+        _ => {
+            let why: Vec<_> = causes.iter().map(|cause| cause.message.as_str()).collect();
+            (why.join("; "), causes.iter().filter_map(|cause| cause.fix.clone()).collect())
         }
-        _ => format!("its driver answered \"{error}\", perhaps for want of spare queues (ethtool -L {name})"),
     }
 }

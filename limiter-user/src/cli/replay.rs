@@ -1,0 +1,107 @@
+//! `limiter replay`.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{
+    check,
+    output::{Output, table},
+    status,
+};
+use crate::{
+    config::{AddressRange, DEFAULT_FILE},
+    replay::{self, Capture, Report},
+    text::{counted, grouped, printable, seconds},
+};
+
+#[derive(Debug, Args)]
+#[command(after_help = "XDP sees only what arrives, so capture with `-Q in` or `-i any`, or give --to.\n\n\
+    Example:\n  sudo tcpdump -i eth0 -Q in -s 128 -w day.pcap\n  limiter replay day.pcap --config new.toml")]
+pub struct Replay {
+    /// A pcap or pcapng file; `-` reads standard input
+    #[arg(value_name = "FILE")]
+    capture: PathBuf,
+    /// The configuration to try
+    #[arg(long, value_name = "FILE", default_value = DEFAULT_FILE)]
+    config: PathBuf,
+    /// Judge only the packets for these addresses or prefixes
+    #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+    to: Vec<AddressRange>,
+    /// How many sources to list
+    #[arg(long, value_name = "COUNT", default_value_t = 10)]
+    sources: usize,
+}
+
+impl Replay {
+    pub fn run(self, output: Output) -> Result<()> {
+        let (config, lists) = check::load(&self.config)?;
+        let replay = replay::Replay::new(&config, &lists, &self.to)?;
+        let failure = || format!("cannot replay {}", self.capture.display());
+        let (input, length): (Box<dyn Read>, _) = if self.capture == Path::new("-") {
+            (Box::new(io::stdin()), 0)
+        } else {
+            let file = File::open(&self.capture).with_context(failure)?;
+            let length = file.metadata()?.len();
+            (Box::new(file), length)
+        };
+        // It is drawn only on a terminal.
+        let template = if length == 0 { "{spinner} {bytes}" } else { "{wide_bar} {bytes}/{total_bytes}, {eta} left" };
+        let bar = ProgressBar::new(length).with_style(ProgressStyle::with_template(template)?);
+        let report = replay.run(bar.wrap_read(input), self.sources);
+        bar.finish_and_clear();
+        let report = report.with_context(failure)?;
+        for warning in warnings(&report.capture) {
+            _ = writeln!(io::stderr(), "warning: {}", printable(&warning));
+        }
+        output.report(&report, render)
+    }
+}
+
+fn warnings(capture: &Capture) -> Vec<String> {
+    let packets = |count: u64| (count > 0).then(|| counted(count as usize, "packet"));
+    let all = [
+        capture.damage.as_ref().map(|damage| format!("{damage}; this is the result up to there")),
+        packets(capture.clipped)
+            .map(|packets| format!("left out {packets} cut off inside the headers; capture with `-s 128` or more")),
+        packets(capture.out_of_order)
+            .map(|packets| format!("time goes back at {packets}, which overstates rates; sort with `reordercap`")),
+    ];
+    all.into_iter().flatten().collect()
+}
+
+fn render(report: &Report) -> String {
+    let Report { status, capture, rates, sources } = report;
+    let mut head = format!("{} in {:.3} s", counted(capture.packets as usize, "packet"), capture.seconds);
+    for (count, what) in [(capture.outgoing, "outgoing"), (capture.elsewhere, "for other addresses")] {
+        head.extend((count > 0).then(|| format!(", less {} {what}", grouped(count))));
+    }
+    let marked = |estimated: bool, count| format!("{}{}", if estimated { "~" } else { "" }, grouped(count));
+    let mut parts = vec![head, status::render(status)];
+    if !rates.is_empty() {
+        let rows = rates.iter().zip(&status.rules).map(|(rates, rule)| {
+            let window = seconds(Duration::from_secs_f64(rates.window_seconds));
+            let what = format!("{} in {window} per {}", rates.unit, rule.per.join(" and "));
+            [rates.rule.clone(), what, marked(rates.estimated, rates.p99), marked(rates.estimated, rates.peak)]
+        });
+        parts.push(table(["RULE", "OFFERED", "P99", "PEAK"], 2, rows));
+    }
+    if !sources.is_empty() {
+        let rows = sources.iter().map(|source| {
+            let [passed, dropped] = [source.passed, source.dropped].map(|count| marked(source.estimated, count));
+            [source.address.to_string(), source.dropped_by.clone().unwrap_or_default(), passed, dropped]
+        });
+        parts.push(table(["SOURCE", "DROPPED BY", "PASSED", "DROPPED"], 2, rows));
+    }
+    if rates.iter().any(|rates| rates.estimated) || sources.iter().any(|source| source.estimated) {
+        parts.push("~ marks an estimate: there were too many sources to count each".into());
+    }
+    parts.join("\n\n")
+}

@@ -1,0 +1,164 @@
+//! `limiter top`. One thread follows the daemon and another draws, so the keys work while the daemon is busy.
+
+mod screen;
+mod sources;
+mod view;
+
+use std::{
+    io::{IsTerminal, stdout},
+    sync::mpsc::{self, Sender},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use ratatui::{
+    DefaultTerminal,
+    crossterm::event::{self, Event},
+};
+use serde::Serialize;
+
+use self::{
+    sources::{SourceRow, Sources},
+    view::{Command, View},
+};
+use super::{
+    client::{Client, Stream},
+    flags::lasting,
+    interrupt,
+    output::{Output, table},
+    status,
+};
+use crate::{
+    instance::Instance,
+    protocol::{Done, Request, Row},
+    status::Status,
+};
+
+const TURN: Duration = Duration::from_secs(1);
+/// The most bans that are listed, and the most blocks.
+const SANCTIONS: usize = 1000;
+
+#[derive(Debug, Args)]
+#[command(after_help = "Keys:\n  \
+    up, down  select\n  tab       go to the next table\n  s         sort sources by packets or by drops\n  \
+    b, B      block the selected source for 10 minutes, or until it is unblocked\n  \
+    u         unblock it, or lift its ban\n  q         quit\n\n\
+    Sources are counted while top runs. In a flood they are sampled, and ~ marks the estimates.")]
+pub struct Top {
+    /// With --json, or with no terminal: how long to watch for the one snapshot
+    #[arg(long = "for", value_name = "DURATION", value_parser = lasting, default_value = "2s")]
+    lasting: Duration,
+}
+
+#[derive(Default, Serialize)]
+struct Snapshot {
+    #[serde(flatten)]
+    status: Status,
+    sources: Vec<SourceRow>,
+    /// And the blocks that commands made.
+    bans: Vec<Row>,
+}
+
+enum News {
+    Snapshot(Box<Snapshot>),
+    Lost(anyhow::Error),
+    Outcome(Result<Done>),
+}
+
+struct Feed<'a> {
+    client: Client<'a>,
+    stream: Stream,
+    sources: Sources,
+}
+
+impl<'a> Feed<'a> {
+    fn open(client: Client<'a>) -> Result<Self> {
+        Ok(Self { client, stream: client.follow(&Request::Samples { frames: false })?, sources: Sources::new() })
+    }
+
+    /// Watches for a while.
+    fn next(&mut self, time: Duration) -> Result<Snapshot> {
+        let began = Instant::now();
+        while began.elapsed() < time {
+            let (batch, records) = self.stream.batch()?;
+            self.sources.add(&batch, &records);
+        }
+        let sources = self.sources.turn();
+        let bans = self.client.call(&Request::Sanctions { most: SANCTIONS })?;
+        Ok(Snapshot { status: self.client.call(&Request::Status)?, sources, bans })
+    }
+}
+
+impl Top {
+    pub fn run(self, client: Client, output: Output) -> Result<()> {
+        if output.json || !stdout().is_terminal() {
+            return output.report(&Feed::open(client)?.next(self.lasting)?, render);
+        }
+        let first = Snapshot { status: client.call(&Request::Status)?, ..Snapshot::default() };
+        let mut terminal = ratatui::try_init().context("cannot use this terminal\n  fix: limiter top --json")?;
+        let outcome = show(&mut terminal, client.0, first);
+        _ = terminal.show_cursor();
+        _ = ratatui::try_restore();
+        // Its destructor would print to a terminal that may have gone.
+        std::mem::forget(terminal);
+        outcome
+    }
+}
+
+fn show(terminal: &mut DefaultTerminal, instance: &Instance, first: Snapshot) -> Result<()> {
+    let (sender, news) = mpsc::channel();
+    let in_background = |work: Box<dyn FnOnce(Client, Sender<News>) + Send>| {
+        let (instance, sender) = (instance.clone(), sender.clone());
+        thread::spawn(move || work(Client(&instance), sender));
+    };
+    in_background(Box::new(follow));
+    let (mut view, interrupted) = (View::new(instance.to_string(), first), interrupt::catch());
+    let mut stale = true;
+    while !interrupted() {
+        for item in news.try_iter() {
+            view.hear(item);
+            stale = true;
+        }
+        if std::mem::take(&mut stale) {
+            terminal.draw(|frame| screen::draw(frame, &view))?;
+        }
+        if event::poll(Duration::from_millis(50))? {
+            stale = true;
+            let Event::Key(key) = event::read()? else { continue };
+            match view.press(key) {
+                Some(Command::Quit) => break,
+                Some(Command::Send(request)) => {
+                    in_background(Box::new(move |client, news| _ = news.send(News::Outcome(client.call(&request)))));
+                }
+                None => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Sends a snapshot every turn, through restarts of the daemon, until nobody listens.
+fn follow(client: Client, news: Sender<News>) {
+    let mut feed = None;
+    loop {
+        let next = match &mut feed {
+            Some(feed) => Feed::next(feed, TURN),
+            None => Feed::open(client).and_then(|new| feed.insert(new).next(TURN / 3)),
+        };
+        let lost = next.is_err();
+        if news.send(next.map_or_else(News::Lost, |snapshot| News::Snapshot(snapshot.into()))).is_err() {
+            return;
+        }
+        if lost {
+            feed = None;
+            thread::sleep(TURN);
+        }
+    }
+}
+
+fn render(snapshot: &Snapshot) -> String {
+    let rows = snapshot.sources.iter().take(20).map(|source| view::source_cells(source, &snapshot.bans));
+    format!("{}\n\n{}", status::render(&snapshot.status), table(view::SOURCE_COLUMNS, 3, rows))
+}

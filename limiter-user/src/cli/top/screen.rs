@@ -1,0 +1,139 @@
+//! Draws a [`View`]. At 80 by 24 there is room for ten sources beside a few rules and bans.
+
+use ratatui::{
+    Frame,
+    layout::{Constraint, Layout, Rect},
+    style::{Color, Style, Stylize},
+    text::{Line, Span},
+    widgets::{Cell, RenderDirection, Row, Sparkline, Table, TableState},
+};
+
+use super::view::{Pane, SOURCE_COLUMNS, View};
+use crate::text::{grouped, printable, short};
+
+const KEYS: [(&str, &str); 7] = [
+    ("↑↓", "select"),
+    ("tab", "table"),
+    ("s", "sort"),
+    ("b", "block 10m"),
+    ("B", "block"),
+    ("u", "unblock"),
+    ("q", "quit"),
+];
+
+pub fn draw(frame: &mut Frame, view: &View) {
+    let (breakers, height) = (breakers(view), frame.area().height);
+    let [title, graphs, breakers_area, tables, footer] = Layout::vertical([
+        Constraint::Length(1),
+        Constraint::Length((height / 6).min(8)),
+        Constraint::Length(breakers.is_some().into()),
+        Constraint::Fill(1),
+        Constraint::Length(1),
+    ])
+    .areas(frame.area());
+    frame.render_widget(heading(view), title);
+    let halves: [Rect; 2] = Layout::horizontal([Constraint::Fill(1); 2]).spacing(2).areas(graphs);
+    halves.into_iter().enumerate().for_each(|(side, area)| graph(frame, view, side, area));
+    frame.render_widget(breakers, breakers_area);
+
+    // The sources get what is left. The pane in focus may take half, and any other a sixth or so.
+    let [sources, rules, bans] = [Pane::Sources, Pane::Rules, Pane::Bans].map(|pane| view.rows(pane));
+    let lines = |pane, rows: &[_]| {
+        let most = if view.focus == pane { tables.height / 2 } else { (tables.height.saturating_sub(11) / 2).max(2) };
+        Constraint::Length(if rows.is_empty() { 1 } else { most.min(rows.len() as u16 + 1) })
+    };
+    let areas: [Rect; 3] =
+        Layout::vertical([lines(Pane::Rules, &rules), Constraint::Fill(1), lines(Pane::Bans, &bans)]).areas(tables);
+    for ((pane, rows), area) in
+        [(Pane::Rules, rules), (Pane::Sources, sources), (Pane::Bans, bans)].into_iter().zip(areas)
+    {
+        table(frame, view, pane, rows, area);
+    }
+    frame.render_widget(foot(view), footer);
+}
+
+fn heading(view: &View) -> Line<'_> {
+    let mut line = Line::from(format!("limiter {}", view.instance).bold());
+    if let Some(lost) = &view.lost {
+        line.push_span(format!("  NOT LIVE: {lost}").red().bold());
+        return line;
+    }
+    for interface in &view.snapshot.status.interfaces {
+        let span = Span::from(printable(&format!("  {} {}", interface.name, interface.mode)));
+        line.push_span(if interface.mode == "detached" { span.red().bold() } else { span });
+    }
+    if view.snapshot.sources.iter().any(|source| source.estimated) {
+        line.push_span("  ~ estimated from a sample".dim());
+    }
+    line
+}
+
+fn graph(frame: &mut Frame, view: &View, side: usize, area: Rect) {
+    let status = &view.snapshot.status;
+    let (name, rate, colour) =
+        [("passed", status.passed_per_second, Color::Green), ("dropped", status.dropped_per_second, Color::Red)][side];
+    let [label, bars] = Layout::vertical([Constraint::Length(1), Constraint::Fill(1)]).areas(area);
+    let history: Vec<_> = view.history.iter().take(bars.width.into()).map(|rates| rates[side]).collect();
+    let peak = history.iter().copied().max().unwrap_or(0);
+    let now = format!("{name} {}/s", short(rate.packets)).fg(colour).bold();
+    let more = format!(" {}bit/s", short(rate.bytes * 8));
+    frame.render_widget(Line::from(format!("max {}", short(peak)).dim()).right_aligned(), label);
+    frame.render_widget(Line::from_iter([now, more.into()]), label);
+    frame.render_widget(Sparkline::default().data(history).direction(RenderDirection::RightToLeft).fg(colour), bars);
+}
+
+/// Those that are not closed come first, so that a narrow screen shows them.
+fn breakers(view: &View) -> Option<Line<'_>> {
+    let status = &view.snapshot.status;
+    let mut all: Vec<_> = status.services.iter().chain(&status.dependencies).collect();
+    all.sort_by_key(|breaker| breaker.state == "closed");
+    let spans = all.iter().flat_map(|breaker| {
+        let state = Span::from(printable(&breaker.state));
+        let state = if breaker.state == "closed" { state.green() } else { state.red().bold() };
+        [printable(&format!("  {} ", breaker.name)).into(), state]
+    });
+    (!all.is_empty()).then(|| Line::from_iter(["BREAKERS".bold()].into_iter().chain(spans)))
+}
+
+fn table(frame: &mut Frame, view: &View, pane: Pane, rows: Vec<Vec<String>>, area: Rect) {
+    let status = &view.snapshot.status;
+    let (columns, total): (&[&str], _) = match pane {
+        Pane::Rules => (&["RULE", "MATCH", "LIMIT", "PASSED/s", "LIMITED/s", "LIMITED"], rows.len()),
+        Pane::Sources => (&SOURCE_COLUMNS, 0),
+        Pane::Bans => (&["BAN OR BLOCK", "KIND", "WHY", "LEFT"], status.lists.bans + status.lists.blocks),
+    };
+    let mut header: Vec<_> = columns.iter().map(|&name| name.to_owned()).collect();
+    if total > rows.len().min(area.height.saturating_sub(1).into()) {
+        header[0] += &format!(" ({})", grouped(total as u64));
+    } else if pane == Pane::Sources && view.by_drops {
+        header[0] += " by drops";
+    }
+    // Three columns of text, as wide as their cells if they can be, and then the numbers.
+    let wanted = |column: usize| rows.iter().chain([&header]).map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths = (0..columns.len()).map(|column| match column {
+        0 => Constraint::Length(wanted(0).clamp(15, 24) as u16),
+        1 => Constraint::Length(wanted(1).clamp(9, (area.width as usize / 6).max(9)) as u16),
+        2 => Constraint::Fill(1),
+        _ => Constraint::Length(wanted(column).max(7) as u16),
+    });
+    let widths: Vec<_> = widths.collect();
+    let focused = view.focus == pane;
+    let mut state = TableState::new().with_selected(view.selection(pane, &rows).filter(|_| focused));
+    let row = |cells: Vec<String>| {
+        Row::new(cells.into_iter().enumerate().map(|(column, text)| {
+            let dropping = column == 4 && text.starts_with(['~', '1', '2', '3', '4', '5', '6', '7', '8', '9']);
+            let line = if column < 3 { Line::from(text) } else { Line::from(text).right_aligned() };
+            Cell::from(line).style(if dropping { Style::new().red() } else { Style::new() })
+        }))
+    };
+    let band = Style::new().black().bg(if focused { Color::Cyan } else { Color::Gray });
+    let table = Table::new(rows.into_iter().map(row), widths).header(row(header).style(band));
+    frame.render_stateful_widget(table.row_highlight_style(Style::reset().reversed()), area, &mut state);
+}
+
+fn foot(view: &View) -> Line<'_> {
+    match view.notice() {
+        Some(notice) => Line::from(notice.text.as_str()).fg(if notice.bad { Color::Red } else { Color::Yellow }).bold(),
+        None => KEYS.into_iter().flat_map(|(key, what)| [key.cyan().bold(), format!(" {what}  ").into()]).collect(),
+    }
+}

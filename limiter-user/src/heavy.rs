@@ -1,0 +1,91 @@
+//! The heaviest sources of a stream of packets, in bounded memory.
+//!
+//! When the table is full its lighter half is forgotten. A source that comes back may have lost as much as the
+//! heaviest of those, so it is ranked as if it had. That loss stays below the stream's packets over [`KEPT`], and no
+//! source with more is ever missing.
+
+use std::{cmp::Reverse, collections::HashMap};
+
+use limiter_ebpf::address::{Address, Family};
+use rustc_hash::FxSeededState;
+
+use crate::{
+    compile,
+    config::{AddressRange, HOST_PREFIXES},
+};
+
+const KEPT: usize = 14_000;
+
+/// One host: an IPv4 address, or an IPv6 /64.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Source(Family, u64);
+
+impl Source {
+    pub fn new(family: Family, address: Address) -> Self {
+        Self(family, address.high)
+    }
+
+    pub fn range(self) -> AddressRange {
+        AddressRange::prefix(self.0, Address { high: self.1, low: 0 }, HOST_PREFIXES[self.0.index()])
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally<T> {
+    pub passed: u64,
+    pub dropped: u64,
+    /// The most packets that may have been forgotten.
+    pub slack: u64,
+    /// Whatever else the caller keeps.
+    pub more: T,
+}
+
+impl<T> Tally<T> {
+    pub fn packets(&self) -> u64 {
+        self.passed + self.dropped
+    }
+}
+
+pub struct Heavy<T> {
+    /// Under a secret seed, as senders choose the keys.
+    tallies: HashMap<Source, Tally<T>, FxSeededState>,
+    floor: u64,
+}
+
+impl<T> Default for Heavy<T> {
+    fn default() -> Self {
+        Self { tallies: HashMap::with_hasher(FxSeededState::with_seed(compile::secret()[0] as usize)), floor: 0 }
+    }
+}
+
+impl<T: Default> Heavy<T> {
+    pub fn count(&mut self, source: Source, dropped: bool, packets: u64) -> &mut T {
+        if self.tallies.len() >= 2 * KEPT {
+            let mut bounds: Vec<_> = self.tallies.values().map(|tally| tally.packets() + tally.slack).collect();
+            self.floor = *bounds.select_nth_unstable(KEPT).1;
+            // To empty the table and fill it again is quicker than to leave it full of tombstones.
+            let kept: Vec<_> =
+                self.tallies.drain().filter(|(_, tally)| tally.packets() + tally.slack > self.floor).collect();
+            self.tallies.extend(kept);
+        }
+        let tally = self.tallies.entry(source).or_insert_with(|| Tally { slack: self.floor, ..Tally::default() });
+        *if dropped { &mut tally.dropped } else { &mut tally.passed } += packets;
+        &mut tally.more
+    }
+
+    pub fn get(&self, source: Source) -> Option<&Tally<T>> {
+        self.tallies.get(&source)
+    }
+
+    /// The first `count` by some measure, the greatest first.
+    pub fn top<K: Ord>(&self, count: usize, measure: impl Fn(&Tally<T>) -> K) -> Vec<(Source, &Tally<T>)> {
+        let mut all: Vec<_> = self.tallies.iter().map(|(&source, tally)| (source, tally)).collect();
+        let order = |(source, tally): &(Source, &Tally<T>)| (Reverse(measure(tally)), *source);
+        if all.len() > count {
+            all.select_nth_unstable_by_key(count, order);
+            all.truncate(count);
+        }
+        all.sort_unstable_by_key(order);
+        all
+    }
+}

@@ -1,0 +1,133 @@
+//! Reads pcap and pcapng, and gives each packet as an interface would have shown it to XDP.
+
+use std::{
+    io::{self, Read},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow, bail};
+use pcap_file::{
+    DataLink,
+    pcap::{PcapReader, PcapTsResolution},
+    pcapng::{Block, PcapNgReader, blocks::enhanced_packet::EnhancedPacketOption},
+};
+
+use crate::simulator::HostFrame;
+
+/// Four times the longest packet that tcpdump writes, and small enough to stay in the cache.
+const BUFFER: usize = 1 << 20;
+/// Zeroes that stand in for the rest of a header which the snap length cut.
+const PADDING: usize = 64;
+const ETHERNET: usize = 14;
+/// In Linux's cooked headers, and in the flags of pcapng.
+const COOKED_OUTGOING: u8 = 4;
+const FLAGS_OUTGOING: u32 = 2;
+
+pub struct Record<'a> {
+    /// Since 1970.
+    pub time: Duration,
+    link: DataLink,
+    bytes: &'a [u8],
+    length: usize,
+    outgoing: bool,
+}
+
+pub enum Shape<'a> {
+    /// With how many of its bytes were really captured.
+    Frame(HostFrame<'a>, usize),
+    Outgoing,
+    /// Cut off within its link header.
+    Clipped,
+}
+
+impl Record<'_> {
+    pub fn frame<'a>(&self, scratch: &'a mut Vec<u8>) -> Result<Shape<'a>> {
+        // The length of the link header, and where a cooked one has its protocol and its direction.
+        let (header, cooked) = match self.link {
+            DataLink::ETHERNET | DataLink::RAW | DataLink::IPV4 | DataLink::IPV6 => (0, None),
+            DataLink::NULL | DataLink::LOOP => (4, None),
+            DataLink::LINUX_SLL => (16, Some((14, 1))),
+            DataLink::LINUX_SLL2 => (20, Some((0, 10))),
+            other => bail!(
+                "its link type is {other:?}, and replay reads Ethernet, Linux cooked, loopback and raw IP\n  \
+                 fix: capture with `tcpdump -i any`"
+            ),
+        };
+        let Some((head, rest)) = self.bytes.split_at_checked(header) else { return Ok(Shape::Clipped) };
+        if self.outgoing || cooked.is_some_and(|(_, direction)| head[direction] == COOKED_OUTGOING) {
+            return Ok(Shape::Outgoing);
+        }
+        scratch.clear();
+        if let Some((protocol, _)) = cooked {
+            scratch.resize(ETHERNET - 2, 0);
+            scratch.extend_from_slice(&head[protocol..][..2]);
+        }
+        let length = scratch.len() + self.length.max(self.bytes.len()) - header;
+        scratch.extend_from_slice(rest);
+        let captured = scratch.len();
+        scratch.resize(length.min(captured + PADDING), 0);
+        let bare = cooked.is_none() && self.link != DataLink::ETHERNET;
+        Ok(Shape::Frame(HostFrame { bytes: scratch, length, bare }, captured))
+    }
+}
+
+/// Calls `each` with every packet. If the file is cut short or damaged, gives what was wrong after the last good one.
+pub fn read(mut input: impl Read, mut each: impl FnMut(Record) -> Result<()>) -> Result<Option<String>> {
+    let mut magic = Vec::new();
+    input.by_ref().take(4).read_to_end(&mut magic)?;
+    let input = magic.as_slice().chain(input);
+    let unknown = || anyhow!("it is not a pcap or pcapng file\n  fix: make one with `tcpdump -Q in -w FILE`");
+    match magic[..] {
+        [0x0a, 0x0d, 0x0d, 0x0a] => {
+            let mut reader = PcapNgReader::with_capacity(input, BUFFER).map_err(|_| unknown())?;
+            while let Some(next) = reader.next_block() {
+                let (block, state) = match next {
+                    Ok(next) => next,
+                    Err(error) => return Ok(Some(damage(error.into()))),
+                };
+                let (interface, time, bytes, length, outgoing) = match &block {
+                    Block::EnhancedPacket(packet) => {
+                        let outgoing = packet.options.iter().any(
+                            |option| matches!(option, EnhancedPacketOption::Flags(flags) if flags & 3 == FLAGS_OUTGOING),
+                        );
+                        (packet.interface_id, packet.timestamp, &packet.data, packet.original_len, outgoing)
+                    }
+                    Block::Packet(packet) => {
+                        (packet.interface_id.into(), packet.timestamp, &packet.data, packet.original_len, false)
+                    }
+                    Block::SimplePacket(_) => bail!("its packets have no times, so they have no rate"),
+                    _ => continue,
+                };
+                let link = state.interfaces().get(interface as usize).ok_or_else(unknown)?.linktype;
+                each(Record { time, link, bytes, length: length as usize, outgoing })?;
+            }
+        }
+        [0x1f, 0x8b, ..] => bail!("it is compressed\n  fix: zcat FILE | limiter replay -"),
+        [0x28, 0xb5, 0x2f, 0xfd] => bail!("it is compressed\n  fix: zstdcat FILE | limiter replay -"),
+        _ => {
+            let mut reader = PcapReader::with_capacity(input, BUFFER).map_err(|_| unknown())?;
+            let header = reader.header();
+            let unit = if header.ts_resolution == PcapTsResolution::MicroSecond { 1000 } else { 1 };
+            while let Some(next) = reader.next_raw_packet() {
+                let packet = match next {
+                    Ok(packet) => packet,
+                    Err(error) => return Ok(Some(damage(error.into()))),
+                };
+                let time =
+                    Duration::from_nanos(u64::from(packet.ts_sec) * 1_000_000_000 + u64::from(packet.ts_frac) * unit);
+                let length = packet.orig_len as usize;
+                each(Record { time, link: header.datalink, bytes: &packet.data, length, outgoing: false })?;
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn damage(error: anyhow::Error) -> String {
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    if causes.any(|cause| cause.kind() == io::ErrorKind::UnexpectedEof) {
+        "the file ends in the middle of a packet".into()
+    } else {
+        format!("the file is damaged ({error:#})")
+    }
+}
