@@ -16,6 +16,16 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Step(pub u64);
 
+/// How a link of the list is dealt with. Services come first.
+#[repr(u64)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Service = 1 << 25,
+    /// A token bucket and nothing more, which is charged without a call.
+    Plain = 1 << 17,
+    Other = 0,
+}
+
 impl Step {
     /// No more rules.
     pub const END: Self = Self(0);
@@ -23,15 +33,14 @@ impl Step {
     pub const MANAGEMENT_RANGES: usize = 15;
 
     const RULE: u64 = 1 << 16;
-    const PLAIN: u64 = 1 << 17;
     const BY_DESTINATION: u64 = 1 << 18;
     const BY_SOURCE: u64 = 1 << 19;
     const MANAGEMENT_SHIFT: u32 = 20;
     const TOO_BIG: u64 = 1 << 24;
 
     /// `rule`, and then the step at word `next`, unless that is zero.
-    pub fn link(rule: RuleId, plain: bool, next: u32) -> Self {
-        Self(u64::from(next) << 32 | Self::RULE | if plain { Self::PLAIN } else { 0 } | u64::from(rule.0))
+    pub fn link(rule: RuleId, kind: Kind, next: u32) -> Self {
+        Self(u64::from(next) << 32 | Self::RULE | kind as u64 | u64::from(rule.0))
     }
 
     pub fn by_destination(table: u32) -> Self {
@@ -82,10 +91,14 @@ impl Step {
         (self.0 & Self::RULE != 0).then_some(RuleId(u32::from(self.0 as u16)))
     }
 
-    /// Whether the rule is a token bucket for each source and nothing more, which is charged without a call.
     #[inline(always)]
     pub fn is_plain(self) -> bool {
-        self.0 & Self::PLAIN != 0
+        self.0 & Kind::Plain as u64 != 0
+    }
+
+    #[inline(always)]
+    pub fn is_service(self) -> bool {
+        self.0 & Kind::Service as u64 != 0
     }
 
     #[inline(always)]

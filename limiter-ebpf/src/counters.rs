@@ -20,10 +20,13 @@ pub enum Reason {
     TooDeep = 19,
     Blocked = 20,
     Banned = 21,
+    BreakerOpen = 22,
+    Full = 23,
+    Shed = 24,
 }
 
 impl Reason {
-    pub const ALL: [(Self, &str); 12] = [
+    pub const ALL: [(Self, &str); 15] = [
         (Self::Unmatched, "unmatched"),
         (Self::WithinLimits, "within_limits"),
         (Self::Allowed, "allowed"),
@@ -36,6 +39,9 @@ impl Reason {
         (Self::TooDeep, "too_deep"),
         (Self::Blocked, "blocked"),
         (Self::Banned, "banned"),
+        (Self::BreakerOpen, "breaker_open"),
+        (Self::Full, "too_many_connections"),
+        (Self::Shed, "shed"),
     ];
 
     #[inline(always)]
@@ -51,7 +57,7 @@ impl Reason {
 pub struct RuleId(pub u32);
 
 impl RuleId {
-    /// The most rules.
+    /// The most rules and services together.
     pub const COUNT: u32 = 4096;
 
     pub fn new(number: u32, bank: Bank) -> Self {

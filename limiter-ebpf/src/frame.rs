@@ -2,7 +2,13 @@
 
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
-use crate::{Machine, counters::Reason, packet::Packet, parse, reset, verdict::Verdict};
+use crate::{
+    Machine,
+    counters::{Reason, RuleId},
+    packet::Packet,
+    parse, reset,
+    verdict::Verdict,
+};
 
 pub trait Frame: Sized {
     /// The `T` at `offset`, if it lies in the part of the frame that can be read directly.
@@ -13,6 +19,18 @@ pub trait Frame: Sized {
     fn length(&self) -> usize;
     /// Whether it starts at the IP header.
     fn is_bare(&self) -> bool;
+
+    /// Whether it comes from this host, over the loopback device.
+    #[inline(always)]
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    /// Whether a segment leaves a service within its caps on connections. Only the kernel has sockets to count.
+    #[inline(always)]
+    fn has_room(&self, _: &Packet, _: RuleId) -> bool {
+        true
+    }
 
     fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()>;
     fn truncate(&mut self, length: usize) -> Option<()>;

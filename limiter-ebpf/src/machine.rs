@@ -4,6 +4,7 @@ use crate::{
     bans::{self, Ban, Offence},
     clock::Nanos,
     counters::{Page, RuleId},
+    gate::Gate,
     packet::Packet,
     rule::{self, Rule},
     settings::Settings,
@@ -44,6 +45,12 @@ pub trait Machine: Sized {
     fn shared(&self) -> Option<&Shared>;
     /// Lends a page of this CPU's counters.
     fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R>;
+
+    /// The gate of a breaker. Without one, a service refuses nothing.
+    #[inline(always)]
+    fn gate(&self, _: u32) -> Option<&Gate> {
+        None
+    }
 
     fn ban_filter(&self, index: u32) -> Option<u64>;
     fn ban(&self, key: u64) -> Option<Ban>;

@@ -5,6 +5,7 @@ use network_types::ip::IpProto;
 
 use crate::{
     address::{Address, Family},
+    frame::Frame,
     word::opaque,
 };
 
@@ -13,8 +14,9 @@ pub const TCP: u8 = IpProto::Tcp as u8;
 pub const UDP: u8 = IpProto::Udp as u8;
 pub const ICMPV6: u8 = IpProto::Ipv6Icmp as u8;
 
-pub(crate) const SYN: u8 = 0x02;
-pub(crate) const ACK: u8 = 0x10;
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
+pub const ACK: u8 = 0x10;
 
 /// Protocol and destination port as one index into the classifier.
 #[repr(transparent)]
@@ -66,6 +68,17 @@ impl Selector {
         if header[13] & (SYN | ACK) == SYN { Self::syn(port) } else { Self::tcp(port) }
     }
 
+    /// Any segment but a SYN.
+    #[inline(always)]
+    pub fn is_tcp_segment(self) -> bool {
+        self.0 >> 16 == 1
+    }
+
+    #[inline(always)]
+    pub fn is_tcp(self) -> bool {
+        self.is_tcp_segment() || self.is_syn()
+    }
+
     #[inline(always)]
     pub fn is_syn(self) -> bool {
         self.0 >> 16 == 2
@@ -82,10 +95,24 @@ pub struct Packet {
     /// Of the IP packet with its header, or of the frame where that is not known.
     pub length: u32,
     /// Nonzero for any piece of a fragmented packet.
-    pub fragment: u32,
+    pub fragment: u16,
+    /// Where in the frame the transport header starts, for a packet that has ports.
+    pub transport: u16,
 }
 
 impl Packet {
+    #[inline(always)]
+    pub fn tcp_header<'a>(&self, frame: &'a impl Frame) -> Option<&'a [u8; 20]> {
+        // No offset is that large. The verifier must see a bound.
+        frame.at(opaque(self.transport.into()) as usize % (1 << 15)).filter(|_| self.selector.is_tcp())
+    }
+
+    /// Of a TCP segment.
+    #[inline(always)]
+    pub fn source_port(&self, frame: &impl Frame) -> Option<u16> {
+        self.tcp_header(frame).map(|header| u16::from_be_bytes([header[0], header[1]]))
+    }
+
     /// All zeroes. Given plain ones, the compiler would call `memset`, which on BPF writes a byte at a time.
     #[inline(always)]
     pub fn blank() -> Self {

@@ -49,7 +49,7 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
             TCP if length >= header_length + 20 => Selector::of_tcp(frame.at(IP + header_length)?),
             _ => return None,
         };
-        packet.length = length as u32;
+        (packet.length, packet.transport) = (length as u32, (IP + header_length) as u16);
         frame.shows(IP + length).then_some(*packet)
     };
     let header = frame.at::<Ipv4Hdr>(IP).filter(|_| !frame.is_bare())?;
@@ -152,7 +152,7 @@ fn ipv4(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
     measure(packet, header.tot_len, 0, header_length, room)?;
     addresses_v4(header, packet);
     let fragment = u16::from_be_bytes(header.frags) & (MORE_FRAGMENTS | FRAGMENT_OFFSET);
-    packet.fragment = fragment.into();
+    packet.fragment = fragment;
     let (mut protocol, mut offsets) = (header.proto, Offsets { ip, transport: ip + header_length });
     if fragment & FRAGMENT_OFFSET != 0 {
         packet.selector = Selector::portless(protocol);
@@ -183,7 +183,7 @@ fn ipv6(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
         // A fragment header has no size. That of an authentication header is in 4 bytes, and the others' in 8.
         let half = (usize::from(size) & !fragment) * 4;
         offsets.transport += 8 + half + (half & !authentication);
-        packet.fragment |= fragment as u32;
+        packet.fragment |= fragment as u16;
         if usize::from(u16::from_be_bytes([high, low]) >> 3) & fragment != 0 {
             packet.selector = Selector::portless(next);
             return Ok(offsets);
@@ -213,6 +213,7 @@ fn transport(
     hop_limit: u8,
 ) -> Result<Offsets, Reason> {
     let offsets = Offsets { transport: blur(offsets.transport as u64) as u16 as usize, ..offsets };
+    packet.transport = offsets.transport as u16;
     packet.selector = match (packet.family, protocol) {
         (_, UDP) => Selector::of_udp(within(frame, packet, offsets)?),
         (_, TCP) => Selector::of_tcp(within(frame, packet, offsets)?),

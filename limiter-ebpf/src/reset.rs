@@ -1,4 +1,4 @@
-//! The TCP reset that answers a refused SYN.
+//! The TCP reset that answers a refused connection.
 
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
@@ -8,7 +8,7 @@ use crate::{
     bucket::Bucket,
     clock::Nanos,
     frame::Frame,
-    packet::{ACK, Packet, SYN, TCP},
+    packet::{ACK, Packet, RST, SYN, TCP},
     parse,
     word::opaque,
 };
@@ -19,7 +19,6 @@ pub const RESETS_PER_SECOND: u64 = 1000;
 const BUDGET: Bucket = Bucket::every(Nanos::SECOND / RESETS_PER_SECOND, RESETS_PER_SECOND);
 
 const FIN: u8 = 0x01;
-const RST: u8 = 0x04;
 const TCP_LENGTH: usize = 20;
 const HOP_LIMIT: u8 = 64;
 
@@ -30,19 +29,26 @@ pub fn has_budget(machine: &impl Machine) -> bool {
     machine.shared().is_some_and(|shared| debt(shared.resets.get()) + BUDGET.cost <= BUDGET.capacity)
 }
 
-/// Rewrites a bare SYN between two hosts into its reset, keeping any VLAN tags. Other frames are left alone.
+/// [`rewrite`], within the budget.
 #[inline(always)]
 pub fn answer(machine: &impl Machine, frame: &mut impl Frame) -> Option<()> {
+    rewrite(frame, || machine.shared().is_some_and(|shared| BUDGET.admit(&shared.resets, machine.coarse_now())))
+}
+
+/// Rewrites a bare SYN between two hosts, or the segment that completes their handshake, into its reset, keeping any
+/// VLAN tags. Other frames are left alone. `allowed` has the last word.
+#[inline(always)]
+pub fn rewrite(frame: &mut impl Frame, allowed: impl FnOnce() -> bool) -> Option<()> {
     let mut packet = Packet::blank();
     let offsets = parse::any(frame, &mut packet).ok()?;
     let unicast = is_unicast(packet.family, packet.source) && is_unicast(packet.family, packet.destination);
-    if !packet.selector.is_syn() || packet.fragment != 0 || !unicast {
+    if packet.fragment != 0 || !unicast {
         return None;
     }
-    let syn = frame.at::<[u8; TCP_LENGTH]>(opaque(offsets.transport as u64) as usize % (1 << 15))?;
+    let syn = packet.tcp_header(frame)?;
     let header_length = usize::from(syn[12] >> 4) * 4;
     let data = (offsets.ip + packet.length as usize).checked_sub(offsets.transport + header_length)?;
-    if syn[13] & (SYN | ACK | RST | FIN) != SYN || header_length < TCP_LENGTH {
+    if syn[13] & (SYN | ACK | RST | FIN) != SYN && syn[13] & (SYN | ACK | RST) != ACK || header_length < TCP_LENGTH {
         return None;
     }
     let segment = segment(&packet, syn, data as u32);
@@ -55,7 +61,7 @@ pub fn answer(machine: &impl Machine, frame: &mut impl Frame) -> Option<()> {
         let swapped = [3, 4, 5, 0, 1, 2].map(|half| opaque(u16::from_ne_bytes(macs[half]).into()) as u16);
         frame.write::<12>(0, bytemuck::cast_ref(&swapped))?;
     }
-    if !BUDGET.admit(&machine.shared()?.resets, machine.coarse_now()) {
+    if !allowed() {
         return None;
     }
     let transport = offsets.ip + write_ip(frame, offsets.ip, &packet)?;
@@ -90,12 +96,16 @@ fn write_ip(frame: &mut impl Frame, offset: usize, packet: &Packet) -> Option<us
     }
 }
 
-/// Sequence number zero, acknowledging the SYN and its data (RFC 9293, 3.10.7.1).
+/// For a SYN, sequence number zero, acknowledging it and its data. Else the number that was acknowledged (RFC 9293, 3.10.7.1).
 #[inline(always)]
 fn segment(packet: &Packet, syn: &[u8; TCP_LENGTH], data: u32) -> [u32; 5] {
-    let [ports, sequence] = [0, 4].map(|at| u32::from_be_bytes([syn[at], syn[at + 1], syn[at + 2], syn[at + 3]]));
-    let flags = (TCP_LENGTH as u32 / 4) << 28 | u32::from(RST | ACK) << 16;
-    let mut words = [ports.rotate_left(16), 0, sequence.wrapping_add(data).wrapping_add(1), flags, 0];
+    let [ports, sequence, acknowledged] =
+        [0, 4, 8].map(|at| u32::from_be_bytes([syn[at], syn[at + 1], syn[at + 2], syn[at + 3]]));
+    let flags = |flags: u8| (TCP_LENGTH as u32 / 4) << 28 | u32::from(flags) << 16;
+    let mut words = match syn[13] & ACK {
+        0 => [ports.rotate_left(16), 0, sequence.wrapping_add(data).wrapping_add(1), flags(RST | ACK), 0],
+        _ => [ports.rotate_left(16), acknowledged, 0, flags(RST), 0],
+    };
     let halves = |word: u64| (word >> 32) + (word & 0xffff_ffff);
     let address = |address: Address| halves(address.high) + halves(address.low);
     let pseudo = address(packet.source) + address(packet.destination) + u64::from(TCP) + TCP_LENGTH as u64;

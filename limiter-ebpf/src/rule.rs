@@ -11,6 +11,7 @@ use crate::{
     meter::{Demand, Meter},
     packet::Packet,
     quick,
+    service::Service,
     settings::Flag,
     shed::{Shed, Visitor},
     table::{Arrival, Slot},
@@ -55,6 +56,8 @@ pub struct Rule {
     pub offender: [Prefix; 2],
     /// Counts each offender's refusals.
     pub strikes: Meter,
+    /// A service has this, and nothing else.
+    pub service: Service,
 }
 
 /// Uses up the packet's worth of a rule, or says that it does not fit.

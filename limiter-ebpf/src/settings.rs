@@ -41,6 +41,8 @@ pub struct Settings {
 
     /// The most rules that one packet matches.
     pub depth: u32,
+    /// The most services that one packet matches.
+    pub services: u32,
     /// The most cells in a sliding window.
     pub cells: u32,
 
@@ -55,6 +57,7 @@ pub struct Settings {
     pub warmup: Flag,
     pub resets: Flag,
     pub strikes: Flag,
+    pub bulkheads: Flag,
     /// Someone runs `top` or `capture`.
     pub sampling: Flag,
     /// Some dropped frames are described in the log.

@@ -4,6 +4,7 @@ use crate::{
     Machine,
     bucket::Bucket,
     chain,
+    classify::Step,
     clock::Nanos,
     counters::{self, Reason, RuleId},
     frame::Frame,
@@ -13,6 +14,8 @@ use crate::{
     policy::{Policy, Small},
     reset,
     rule::Action,
+    service::{self, MAX_SERVICES},
+    word::turns,
 };
 
 /// "Packet too big" errors a second that pass without meeting a rule. Any more are ordinary ICMP.
@@ -29,16 +32,16 @@ pub struct Verdict {
 /// Decides what happens to a frame, and counts it.
 #[inline(always)]
 pub fn judge(machine: &impl Machine, frame: &mut impl Frame) -> Verdict {
-    let packet = match parse::plain(frame) {
-        Some(packet) => packet,
-        None => {
-            let mut packet = Packet::blank();
-            if let Err(reason) = frame.parse(&mut packet) {
-                return offer(machine, frame, &packet, settle(machine, reason, &packet));
-            }
-            packet
+    // One place for both parsers' result, since the stack is scarce.
+    let mut packet;
+    if let Some(plain) = parse::plain(frame) {
+        packet = plain;
+    } else {
+        packet = Packet::blank();
+        if let Err(reason) = frame.parse(&mut packet) {
+            return offer(machine, frame, &packet, settle(machine, reason, &packet));
         }
-    };
+    }
     let verdict = decide(machine, frame, &packet).unwrap_or(Verdict { reason: Reason::Unmatched, refuser: None });
     // A refusal is offered earlier, before a reset can overwrite the frame.
     if verdict.refuser.is_none() { offer(machine, frame, &packet, verdict) } else { verdict }
@@ -73,7 +76,15 @@ fn decide(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet) -> Op
         return Some(settle(machine, Reason::PacketTooBig, packet));
     }
 
-    let step = step.narrow(machine, policy, packet)?;
+    let management = step.management();
+    let mut step = step.narrow(machine, policy, packet)?;
+    for _ in turns(0, machine.settings().services.min(MAX_SERVICES)) {
+        let Some(id) = step.rule().filter(|_| step.is_service()) else { break };
+        if let Some(reason) = service::refusal(machine, frame, packet, id, management) {
+            return Some(refuse(machine, frame, packet, id, reason, packet.selector.is_tcp()));
+        }
+        step = step.next(machine).unwrap_or(Step::END);
+    }
     let Some(id) = step.rule() else { return Some(settle(machine, Reason::Unmatched, packet)) };
     if step.is_plain() {
         let (fits, evicted) = machine.rule(id)?.charge_plain(machine, packet)?;
@@ -89,13 +100,13 @@ fn decide(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet) -> Op
             counters::tally(machine, id, |tally| tally.evicted += evicted);
         }
         if !fits {
-            return refuse(machine, frame, packet, id);
+            return limit(machine, frame, packet, id);
         }
     }
     if machine.settings().chains.on()
         && let Some(id) = chain::charge(machine, packet, step)
     {
-        return refuse(machine, frame, packet, id);
+        return limit(machine, frame, packet, id);
     }
     Some(settle(machine, Reason::WithinLimits, packet))
 }
@@ -107,21 +118,32 @@ fn settle(machine: &impl Machine, reason: Reason, packet: &Packet) -> Verdict {
 }
 
 #[inline(always)]
-fn refuse(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet, id: RuleId) -> Option<Verdict> {
+fn limit(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet, id: RuleId) -> Option<Verdict> {
     let settings = machine.settings();
     if settings.strikes.on() && machine.rule(id)?.bans.on() {
         machine.strike(packet, id);
     }
-    let rejects = settings.resets.on()
-        && machine.rule(id)?.action == Action::REJECT
-        && reset::has_budget(machine)
-        && packet.selector.is_syn();
-    let reason = |rejected| if rejected { Reason::Rejected } else { Reason::Limited };
+    let rejects = settings.resets.on() && machine.rule(id)?.action == Action::REJECT && packet.selector.is_syn();
+    Some(refuse(machine, frame, packet, id, Reason::Limited, rejects))
+}
+
+/// A service's refusal is counted under its cause, whether or not a reset answers it.
+#[inline(always)]
+fn refuse(
+    machine: &impl Machine,
+    frame: &mut impl Frame,
+    packet: &Packet,
+    id: RuleId,
+    cause: Reason,
+    rejects: bool,
+) -> Verdict {
+    let rejects = machine.settings().resets.on() && rejects && reset::has_budget(machine);
+    let reason = |rejected| if rejected && cause == Reason::Limited { Reason::Rejected } else { cause };
     offer(machine, frame, packet, Verdict { reason: reason(rejects), refuser: Some(id) });
-    let reason = reason(rejects && frame.answer(machine));
+    let rejected = rejects && frame.answer(machine);
     machine.counters(id.page(), |page| {
         page.tally(id).limited.record(packet.length);
-        page.reason(reason).record(packet.length);
+        page.reason(reason(rejected)).record(packet.length);
     });
-    Some(Verdict { reason, refuser: Some(id) })
+    Verdict { reason: if rejected { Reason::Rejected } else { cause }, refuser: Some(id) }
 }

@@ -26,7 +26,7 @@ impl Chill {
         }
         // In two steps, since a slow rule's cost has no bits to spare.
         let share = self.0.max(1);
-        (cost / share << Self::BITS).wrapping_add((cost % share << Self::BITS) / share)
+        ((cost / share) << Self::BITS).wrapping_add(((cost % share) << Self::BITS) / share)
     }
 
     #[inline(always)]

@@ -7,7 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     config::{AddressRange, edit::Keys},
-    guard::entries::Kind,
+    guard::{
+        breaker::{Calls, State},
+        degrade::Level,
+        entries::Kind,
+    },
     why::Question,
 };
 
@@ -50,6 +54,20 @@ pub enum Request {
     Unset {
         name: String,
         lasting: Option<Duration>,
+    },
+    /// With no state or level, back to automatic.
+    Breaker {
+        name: String,
+        state: Option<State>,
+        lasting: Option<Duration>,
+    },
+    Degrade {
+        level: Option<Level>,
+        lasting: Option<Duration>,
+    },
+    Report {
+        name: String,
+        calls: Calls,
     },
     Reload,
     Detach,

@@ -1,6 +1,6 @@
 //! What `limiter status` reports. Its JSON form is part of the interface.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use limiter_ebpf::{counters::Reason, table::WAYS};
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     compile::Layout,
     config::Config,
+    guard::degrade::Level,
     totals::{Count, Totals},
 };
 
@@ -23,6 +24,7 @@ pub struct Status {
     pub lists: ListStatus,
     pub services: Vec<BreakerStatus>,
     pub dependencies: Vec<BreakerStatus>,
+    pub degrade: DegradeStatus,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,10 +78,33 @@ pub struct ListStatus {
     pub bans_refused: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct BreakerStatus {
     pub name: String,
+    /// `closed`, `open` or `half-open`. For a dependency, that of the address which is best off.
     pub state: String,
+    pub cause: String,
+    /// Seconds until it is next half open, or until a command ends.
+    pub expires_in: Option<f64>,
+    pub shed: bool,
+    /// Packets to a service, or calls to a dependency.
+    pub refused: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<AddressStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AddressStatus {
+    pub address: Option<SocketAddr>,
+    pub state: String,
+    pub cause: String,
+    pub expires_in: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DegradeStatus {
+    pub level: Level,
+    pub cause: String,
 }
 
 /// The counters now, and a moment ago for the rates.

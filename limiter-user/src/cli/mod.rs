@@ -1,5 +1,6 @@
 //! The command line: a file for each verb, which talks to the daemon and prints.
 
+mod breakers;
 mod capture;
 mod check;
 mod client;
@@ -78,6 +79,12 @@ enum Verb {
     List(lists::Show),
     /// Watch rates, rules, the heaviest sources, bans and breakers, live
     Top(top::Top),
+    /// Hold a circuit breaker open or closed, or give it back to its outcomes
+    Breaker(breakers::Breaker),
+    /// Tell a circuit breaker how calls have ended
+    Report(breakers::Report),
+    /// Shed the services of low priority, or all but the critical ones
+    Degrade(breakers::Degrade),
     /// Say what would happen to a packet now, what decides it, and the allowance left
     Why(why::Why),
     /// Follow bans, breaker changes, reloads and other changes
@@ -125,6 +132,9 @@ fn dispatch(Arguments { instance, json, watch, verb }: Arguments) -> Result<()> 
         }
         Verb::Check(check) => check.run()?,
         Verb::Detach => detach::run(client)?,
+        Verb::Breaker(breaker) => client.call(&breaker.request())?,
+        Verb::Report(report) => client.call(&report.request())?,
+        Verb::Degrade(degrade) => client.call(&degrade.request())?,
         Verb::Reload => client.call(&Request::Reload)?,
         Verb::Set(set) => client.call(&set.request()?)?,
         Verb::Unset(unset) => client.call(&unset.request())?,

@@ -14,6 +14,7 @@ use super::{
     output::{self, Output, table},
 };
 use crate::{
+    guard::degrade::Level,
     protocol::Request,
     status::{RuleStatus, Status},
     text::{counted, grouped, seconds, short},
@@ -54,7 +55,8 @@ pub fn render(status: &Status) -> String {
     });
     let header = ["RULE", "MATCH", "LIMIT", "PASSED", "/s", "LIMITED", "/s"];
     let rules = if status.rules.is_empty() { "no rules".into() } else { table(header, 3, rules) };
-    let parts = [interfaces.collect::<Vec<_>>().join("\n"), totals(status), rules, notes(status).join("\n")];
+    let parts =
+        [interfaces.collect::<Vec<_>>().join("\n"), totals(status), rules, breakers(status), notes(status).join("\n")];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
 }
 
@@ -90,8 +92,27 @@ fn limit(rule: &RuleStatus) -> String {
     format!("{}{action}", rule.limit)
 }
 
+fn breakers(status: &Status) -> String {
+    let row = |name: String, state: &str, left: Option<f64>, cause: &str, refused: String| {
+        let left = left.map(|left| format!(" for {}", seconds(Duration::from_secs_f64(left)))).unwrap_or_default();
+        [name, format!("{state}{left}"), cause.into(), refused]
+    };
+    let mut rows = Vec::new();
+    for own in status.services.iter().chain(&status.dependencies) {
+        let state = if own.shed { format!("shed, {}", own.state) } else { own.state.clone() };
+        rows.push(row(own.name.clone(), &state, own.expires_in, &own.cause, grouped(own.refused)));
+        for part in own.addresses.iter().filter(|_| own.addresses.len() > 1) {
+            let address = part.address.map(|address| format!("  {address}")).unwrap_or_default();
+            rows.push(row(address, &part.state, part.expires_in, &part.cause, String::new()));
+        }
+    }
+    if rows.is_empty() { String::new() } else { table(["BREAKER", "STATE", "WHY", "REFUSED"], 3, rows) }
+}
+
 fn notes(status: &Status) -> Vec<String> {
-    let mut notes = Vec::new();
+    let degrade = &status.degrade;
+    let mut notes =
+        Vec::from_iter((degrade.level != Level::Off).then(|| format!("degrade {}: {}", degrade.level, degrade.cause)));
     let lists = status.lists;
     let held = [(lists.allows, "allow"), (lists.blocks, "block"), (lists.bans, "ban")]
         .into_iter()

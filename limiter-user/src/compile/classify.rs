@@ -4,15 +4,16 @@
 //! match. A packet's rules are the intersection of its three classes, and every intersection that can occur is worked
 //! out here, once.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use limiter_ebpf::{
     address::{Address, Family},
     chain::MAX_DEPTH,
-    classify::Step,
+    classify::{Kind, Step},
     counters::RuleId,
     packet::{self, Selector},
     policy::Policy,
+    service::MAX_SERVICES,
     trie::Trie,
 };
 use rustc_hash::FxHashMap;
@@ -21,16 +22,39 @@ use super::{
     trie::{self, Span},
     words::Words,
 };
-use crate::config::{AddressRange, Problem, Protocol, Rule, Scope, Traffic};
+use crate::config::{AddressRange, Problem, Protocol, Rule, Scope, Service, Traffic};
 
 /// 64 MiB of tables. A thousand rules that each have their own port, source and destination need a quarter of it.
 const MAX_WORDS: usize = 8 << 20;
 
-/// A rule, in the order in which a packet meets them.
+/// A service or a rule, in the order in which a packet meets them.
 pub struct Member<'a> {
-    pub rule: &'a Rule,
     pub id: RuleId,
-    pub plain: bool,
+    pub kind: Kind,
+    name: &'a str,
+    span: &'a Option<Range<usize>>,
+    scope: &'a Scope,
+    /// The selectors that concern it, of those in its scope.
+    concerns: Vec<RangeInclusive<Selector>>,
+}
+
+const EVERYTHING: RangeInclusive<Selector> = Selector(0)..=Selector(Selector::COUNT - 1);
+const SYNS: RangeInclusive<Selector> = Selector::syn(0)..=Selector::syn(u16::MAX);
+
+impl<'a> Member<'a> {
+    pub fn rule(Rule { name, span, scope, limit, .. }: &'a Rule, plain: bool) -> Self {
+        let concerns = vec![if limit.connections { SYNS } else { EVERYTHING }];
+        Self { id: RuleId(0), kind: if plain { Kind::Plain } else { Kind::Other }, name, span, scope, concerns }
+    }
+
+    /// Of TCP, a service without caps sees only the SYNs, so its open connections cost nothing.
+    pub fn service(service @ Service { name, span, scope, .. }: &'a Service) -> Self {
+        let tcp = if service.is_capped() { Selector::tcp(0)..=*SYNS.end() } else { SYNS };
+        let others = [0..=packet::TCP - 1, packet::TCP + 1..=u8::MAX]
+            .map(|all| Selector::portless(*all.start())..=Selector::portless(*all.end()));
+        let concerns = [Selector::udp(0)..=Selector::udp(u16::MAX), tcp].into_iter().chain(others).collect();
+        Self { id: RuleId(0), kind: Kind::Service, name, span, scope, concerns }
+    }
 }
 
 pub struct Classifier {
@@ -38,8 +62,9 @@ pub struct Classifier {
     pub words: Words,
     pub sources: Trie,
     pub destinations: Trie,
-    /// The most rules that one packet matches.
+    /// The most rules, and the most services, that one packet matches.
     pub depth: u32,
+    pub services: u32,
 }
 
 pub fn build(members: &[Member], management: &[Traffic], start: u32) -> Result<Classifier, Problem> {
@@ -48,19 +73,15 @@ pub fn build(members: &[Member], management: &[Traffic], start: u32) -> Result<C
     let sources = Classes::new(&mut words, members, |scope| (&scope.from, &scope.except));
     let (source_trie, destination_trie) = (sources.trie, destinations.trie);
     let sides = [destinations, sources];
-    let mut builder = Builder { members, words, sides: &sides, known: Default::default(), depth: 0 };
+    let mut builder = Builder { members, words, sides: &sides, known: Default::default(), depth: 0, services: 0 };
 
     let mut marks = Vec::new();
-    for (index, Member { rule, .. }) in members.iter().enumerate() {
-        let everything = [Selector(0)..=Selector(Selector::COUNT - 1)];
-        let mut ranges: Vec<_> = rule.scope.traffic.iter().flat_map(selectors).collect();
-        ranges.extend(everything.into_iter().filter(|_| rule.scope.traffic.is_empty()));
-        let counted = if rule.limit.connections {
-            Selector::syn(0)..=Selector::syn(u16::MAX)
-        } else {
-            Selector(0)..=Selector(Selector::COUNT)
-        };
-        let clipped = ranges.iter().map(|range| (range.start().max(counted.start()), range.end().min(counted.end())));
+    for (index, Member { scope, concerns, .. }) in members.iter().enumerate() {
+        let mut ranges: Vec<_> = scope.traffic.iter().flat_map(selectors).collect();
+        ranges.extend(scope.traffic.is_empty().then_some(EVERYTHING));
+        let pairs = ranges.iter().flat_map(|range| concerns.iter().map(move |concern| (range, concern)));
+        let clipped =
+            pairs.map(|(range, concern)| (range.start().max(concern.start()), range.end().min(concern.end())));
         for (first, last) in clipped.filter(|(first, last)| first <= last) {
             marks.push(Mark { first: first.0.into(), last: last.0.into(), member: index, weight: 1 });
         }
@@ -83,7 +104,13 @@ pub fn build(members: &[Member], management: &[Traffic], start: u32) -> Result<C
         let word = &mut builder.words.words[selector.0 as usize];
         *word = Step(*word).too_big().0;
     }
-    Ok(Classifier { words: builder.words, sources: source_trie, destinations: destination_trie, depth: builder.depth })
+    Ok(Classifier {
+        words: builder.words,
+        sources: source_trie,
+        destinations: destination_trie,
+        depth: builder.depth,
+        services: builder.services,
+    })
 }
 
 fn selectors(traffic: &Traffic) -> Vec<RangeInclusive<Selector>> {
@@ -163,7 +190,7 @@ struct Classes {
 impl Classes {
     /// `named` gives the addresses that a scope takes in, and those that it leaves out.
     fn new(words: &mut Words, members: &[Member], named: fn(&Scope) -> (&[AddressRange], &[AddressRange])) -> Self {
-        let named: Vec<_> = members.iter().map(|member| named(&member.rule.scope)).collect();
+        let named: Vec<_> = members.iter().map(|member| named(member.scope)).collect();
         let open = named.iter().map(|(included, _)| included.is_empty());
         let mut matching = vec![Set::of(open.clone())];
         let mut numbers = FxHashMap::from_iter([(matching[0].clone(), 0)]);
@@ -206,6 +233,7 @@ struct Builder<'a> {
     /// The steps made so far: before each side, and after both.
     known: [FxHashMap<Set, Step>; 3],
     depth: u32,
+    services: u32,
 }
 
 impl Builder<'_> {
@@ -248,18 +276,18 @@ impl Builder<'_> {
 
     fn list(&mut self, set: &Set) -> Result<Step, Problem> {
         let members: Vec<_> = set.members().map(|index| &self.members[index]).collect();
-        if let Some(extra) = members.get(MAX_DEPTH as usize) {
-            let names: Vec<_> = members.iter().take(20).map(|member| member.rule.name.as_str()).collect();
-            let why = format!(
-                "{} rules can match one packet, and the limit is {MAX_DEPTH}; narrow or merge some of {}",
-                members.len(),
-                names.join(", ")
-            );
-            return Err(Problem::new(extra.rule.span.clone(), why));
+        let (services, rules) = members.split_at(members.partition_point(|member| member.kind == Kind::Service));
+        for (noun, some, most) in [("services", services, MAX_SERVICES), ("rules", rules, MAX_DEPTH)] {
+            if let Some(extra) = some.get(most as usize) {
+                let names = some.iter().take(20).map(|member| member.name).collect::<Vec<_>>().join(", ");
+                let why = format!("{} {noun} can match one packet, and the limit is {most}", some.len());
+                return Err(Problem::new(extra.span.clone(), format!("{why}; narrow or merge some of {names}")));
+            }
         }
-        self.depth = self.depth.max(members.len() as u32);
+        self.services = self.services.max(services.len() as u32);
+        self.depth = self.depth.max(rules.len() as u32);
         Ok(members.iter().rev().fold(Step::END, |rest, member| {
-            Step::link(member.id, member.plain, if rest == Step::END { 0 } else { self.words.push([rest.0]) })
+            Step::link(member.id, member.kind, if rest == Step::END { 0 } else { self.words.push([rest.0]) })
         }))
     }
 }

@@ -19,7 +19,7 @@ use crate::{
 
 const LINE_BYTES: u64 = size_of::<Line>() as u64;
 /// Room for a few rules to come, since to grow the arena is to copy it.
-const FIRST_ARENA: u64 = 12 << 20;
+const FIRST_ARENA: u64 = 9 << 20;
 /// A bucket's table has a slot for every source that can be in debt at this many packets a second.
 const FLOOD: f64 = 16e6;
 const SETS_OF_A_FAST_RULE: u32 = 4096;
@@ -60,7 +60,7 @@ impl Shape {
     }
 }
 
-/// A rule's first line holds its warmth.
+/// A rule's first line holds its warmth, and a service's its count of connections.
 fn lines(tables: &[Shape; 3]) -> u32 {
     1 + tables.iter().map(|shape| shape.lines()).sum::<u32>()
 }
@@ -81,6 +81,7 @@ impl Place {
 
     pub fn install(&self, rule: &mut kernel::Rule) {
         [rule.meter.table, rule.shed.visitors, rule.strikes.table] = self.tables();
+        rule.service.bulkhead.table = rule.meter.table;
         rule.warmup.line = self.first.into();
         // A table with room for any flood is full only of debts that would be paid within a tick or so. Two packets
         // of a large burst are then not worth a second cache line.
@@ -89,6 +90,23 @@ impl Place {
         let interval = packet as f64 * 2f64.powi(bucket.shift as i32) / f64::from(bucket.scale.max(1));
         let roomy = f64::from(self.tables[0].sets * WAYS) >= FLOOD * interval / 1e9;
         rule.forgivable = if roomy && bucket.capacity / 32 >= packet { 2 * packet } else { 0 };
+    }
+}
+
+/// A rule or a service, as the arena sees it.
+pub struct Tenant {
+    pub name: String,
+    pub meaning: String,
+    /// The tables that it would like.
+    pub tables: [Shape; 3],
+    pub can_shrink: bool,
+}
+
+impl Tenant {
+    pub fn of(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> Self {
+        let ban = (compiled.strikes.window.cell, compiled.strikes.window.ring);
+        let meaning = serde_json::to_string(&(&rule.limit, ban)).expect("plain data");
+        Self { name: rule.name.clone(), meaning, tables: wishes(rule, compiled, memory), can_shrink: true }
     }
 }
 
@@ -115,21 +133,23 @@ fn wishes(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> [Shape; 3] {
 }
 
 /// Halves the largest tables until all fit in three quarters of the memory. The rest is room for changes.
-fn shrink(mut all: Vec<[Shape; 3]>, memory: u64) -> Result<Vec<[Shape; 3]>, Problem> {
+fn shrink(all: &mut [Tenant], memory: u64) -> Result<(), Problem> {
     loop {
-        let bytes = all.iter().map(|tables| u64::from(lines(tables)) * LINE_BYTES).sum::<u64>();
+        let bytes = all.iter().map(|tenant| u64::from(lines(&tenant.tables)) * LINE_BYTES).sum::<u64>();
         if bytes <= memory / 4 * 3 {
-            return Ok(all);
+            return Ok(());
         }
-        let most = all.iter().flatten().map(|shape| shape.sets).max().unwrap_or(0) / 2;
+        let shapes = all.iter_mut().filter(|tenant| tenant.can_shrink).flat_map(|tenant| &mut tenant.tables);
+        let shapes: Vec<_> = shapes.collect();
+        let most = shapes.iter().map(|shape| shape.sets).max().unwrap_or(0) / 2;
         if most < MIN_SETS {
             let needed = (bytes * 4 / 3).div_ceil(1 << 20);
             return Err(Problem::new(
                 None,
-                format!("these rules need more memory; set memory = \"{needed}MiB\" or more"),
+                format!("the rules and services need more memory; set memory = \"{needed}MiB\" or more"),
             ));
         }
-        all.iter_mut().flatten().for_each(|shape| shape.sets = shape.sets.min(most));
+        shapes.into_iter().for_each(|shape| shape.sets = shape.sets.min(most));
     }
 }
 
@@ -142,29 +162,27 @@ pub struct Moves {
     pub rules: Vec<(String, bool)>,
 }
 
-/// Places `rules`. In an arena that stays, nothing new overlaps anything in `old`, which is still in use.
-pub fn plan(rules: &[(&Rule, &kernel::Rule)], memory: u64, old: &Layout) -> Result<(Layout, Moves), Problem> {
-    let shapes = shrink(rules.iter().map(|(rule, compiled)| wishes(rule, compiled, memory)).collect(), memory)?;
+/// Places `tenants`. In an arena that stays, nothing new overlaps anything in `old`, which is still in use.
+pub fn plan(mut tenants: Vec<Tenant>, memory: u64, old: &Layout) -> Result<(Layout, Moves), Problem> {
+    shrink(&mut tenants, memory)?;
 
     // A number that has just been freed is the last to be given out again, as its old rule may still be counting.
-    let kept: HashSet<_> = rules.iter().filter_map(|(rule, _)| Some(old.rules.get(&rule.name)?.id)).collect();
+    let kept: HashSet<_> = tenants.iter().filter_map(|tenant| Some(old.rules.get(&tenant.name)?.id)).collect();
     let used: HashSet<_> = old.rules.values().map(|place| place.id).collect();
     let mut free_ids = (0..RuleId::COUNT).filter(|id| !used.contains(id)).chain(used.difference(&kept).copied());
 
     let mut layout = Layout { lines: old.lines, rules: BTreeMap::new() };
     let mut moves = Moves::default();
     let mut staying = Vec::new();
-    for ((rule, compiled), tables) in rules.iter().zip(shapes) {
-        let ban = (compiled.strikes.window.cell, compiled.strikes.window.ring);
-        let meaning = serde_json::to_string(&(&rule.limit, ban)).expect("plain data");
-        let before = old.rules.get(&rule.name);
+    for Tenant { name, meaning, tables, .. } in tenants {
+        let before = old.rules.get(&name);
         let same = before.filter(|before| before.meaning == meaning);
         let id = before.map(|before| before.id).or_else(|| free_ids.next()).expect("no more rules than numbers");
         let (first, secret) = same.map_or_else(|| (0, super::secret()), |same| (same.first, same.secret));
         let baseline = before.map(|before| before.baseline).unwrap_or_default();
-        layout.rules.insert(rule.name.clone(), Place { id, meaning, first, tables, secret, baseline });
+        layout.rules.insert(name.clone(), Place { id, meaning, first, tables, secret, baseline });
         let list = if same.is_some_and(|same| same.tables == tables) { &mut staying } else { &mut moves.rules };
-        list.push((rule.name.clone(), same.is_some()));
+        list.push((name, same.is_some()));
     }
 
     let mut gaps = gaps(old);

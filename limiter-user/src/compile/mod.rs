@@ -5,6 +5,7 @@ mod classify;
 mod layout;
 pub mod lists;
 mod rule;
+mod service;
 mod trie;
 mod words;
 
@@ -14,6 +15,8 @@ use bytemuck::Zeroable;
 use limiter_ebpf::{
     address::{Family, Prefix, Secret},
     bans::{BanIndex, MAX_LENGTHS},
+    bulkhead::Bulkhead,
+    classify::Kind,
     clock::Clock,
     counters::RuleId,
     lists::Listing,
@@ -23,12 +26,12 @@ use limiter_ebpf::{
     trie::Trie,
 };
 
-use self::{classify::Member, lists::Listed};
+use self::{classify::Member, layout::Tenant, lists::Listed};
 pub use self::{
     layout::{Layout, Moves, Place},
     words::Words,
 };
-use crate::config::{AddressRange, Config, Problem, Rule};
+use crate::config::{AddressRange, Config, Problem, Rule, Service};
 
 const DEPTH_STEP: u32 = 6;
 
@@ -92,6 +95,16 @@ pub fn secret() -> [u64; 2] {
     secret
 }
 
+impl Compiled {
+    /// The caps whose tables start empty, by the key of their service.
+    pub fn new_caps(&self) -> Vec<(String, Bulkhead)> {
+        let fresh = self.moves.rules.iter().filter(|(_, keeps_state)| !keeps_state);
+        let caps =
+            fresh.map(|(name, _)| (name.clone(), self.rules[self.layout.rules[name].id as usize].service.bulkhead));
+        caps.filter(|(_, caps)| caps.total + caps.per_source > 0).collect()
+    }
+}
+
 /// Compiles `config` with nothing before it and nothing around it.
 pub fn alone(config: &Config, target: &Target) -> Result<Compiled, Problem> {
     compile(config, &Screen::default(), target, &Layout::default(), Bank::FIRST)
@@ -107,18 +120,25 @@ pub fn compile(
 ) -> Result<Compiled, Problem> {
     let mut ordered: Vec<_> = config.rules.iter().collect();
     ordered.sort_by_key(|rule| breadth(rule));
-    let unplaced: Vec<_> = ordered.iter().map(|rule| rule::compile(rule, target)).collect();
-    let pairs: Vec<_> = ordered.iter().copied().zip(&unplaced).collect();
-    let (layout, moves) = layout::plan(&pairs, config.memory, old)?;
+    let services = config.services.iter().map(|own| {
+        let compiled = service::compile(own, &config.management);
+        (service::tenant(own, &compiled), compiled, Member::service(own))
+    });
+    let limits = ordered.into_iter().map(|own| {
+        let compiled = rule::compile(own, target);
+        (Tenant::of(own, &compiled, config.memory), compiled, Member::rule(own, rule::is_plain(&compiled)))
+    });
+    let (tenants, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
+    let names: Vec<_> = tenants.iter().map(|tenant| tenant.name.clone()).collect();
+    let (layout, moves) = layout::plan(tenants, config.memory, old)?;
 
     let highest = layout.rules.values().map(|place| place.id).max().unwrap_or(0);
     let mut rules = vec![kernel::Rule::zeroed(); highest as usize + 1];
-    let mut members = Vec::new();
-    for (rule, compiled) in pairs {
-        let place = &layout.rules[&rule.name];
-        rules[place.id as usize] = *compiled;
+    for ((name, compiled), member) in names.iter().zip(unplaced).zip(&mut members) {
+        let place = &layout.rules[name];
+        rules[place.id as usize] = compiled;
         place.install(&mut rules[place.id as usize]);
-        members.push(Member { rule, id: RuleId::new(place.id, bank), plain: rule::is_plain(compiled) });
+        member.id = RuleId::new(place.id, bank);
     }
     let classifier = classify::build(&members, &config.management, bank.start)?;
     let mut policy = classifier.words;
@@ -143,8 +163,10 @@ pub fn compile(
         depths,
         bans: ban_index(config, screen)?,
         depth: classifier.depth,
+        services: classifier.services,
+        bulkheads: config.services.iter().any(Service::is_capped).into(),
         cells: rules.iter().map(|rule| rule.meter.window.ring.max(rule.strikes.window.ring)).max().unwrap_or(0),
-        chains: (classifier.depth > 1 || members.iter().any(|member| !member.plain)).into(),
+        chains: (classifier.depth > 1 || members.iter().any(|member| member.kind == Kind::Other)).into(),
         fine_clock: any(|rule| rule.clock == Clock::FINE),
         wide_keys: any(|rule| rule.wide.on()),
         windows: any(|rule| rule.meter.window.cell != 0),
@@ -152,7 +174,7 @@ pub fn compile(
         fairness: any(|rule| rule.shed.visitors.sets != 0),
         leases: any(|rule| rule.lease != 0),
         warmup: any(|rule| rule.warmup.length != 0),
-        resets: any(|rule| rule.action == Action::REJECT),
+        resets: any(|rule| rule.action == Action::REJECT || rule.service.covers != 0),
         strikes: any(|rule| rule.bans.on()),
         sampling: target.sampling.into(),
         diagnostics: target.diagnostics.into(),

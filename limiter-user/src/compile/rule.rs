@@ -50,6 +50,7 @@ pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
         bytes: (limit.rate.unit == Unit::Bytes).into(),
         bans: rule.ban.is_some().into(),
         forgivable: 0,
+        service: Default::default(),
         meter,
         wide: (per.destination || per.port || by_source && limit.prefixes[1] > 64).into(),
         port_mask: if per.port { u16::MAX.into() } else { 0 },
@@ -130,7 +131,7 @@ fn bucket(rate: Rate, burst: u64, cold_factor: f64) -> Bucket {
     let scale = scale.min((1 << 58) / deepest).max(1);
     let shift = (deepest.ilog2() + 1).saturating_sub(58) * u32::from(scale == 1);
     let cost = (period * scale).div_ceil(count << shift);
-    let horizon = (u128::from(burst) + largest) * cost + (u128::from(MAX_SKEW) * scale >> shift);
+    let horizon = (u128::from(burst) + largest) * cost + ((u128::from(MAX_SKEW) * scale) >> shift);
     let horizon = horizon.min((1 << 59) - 1) as u64;
     Bucket { scale: scale as u32, shift, cost: cost as u64, capacity: burst * cost as u64, horizon }
 }
@@ -140,7 +141,8 @@ fn lease(limit: &Limit, bucket: &Bucket, target: &Target) -> u64 {
     if !limit.per.is_total() || !matches!(limit.algorithm, Algorithm::TokenBucket { .. }) {
         return 0;
     }
-    let units = (20_000 * u64::from(bucket.scale) >> bucket.shift).min(bucket.capacity / 100 / u64::from(target.cpus))
+    let units = ((20_000 * u64::from(bucket.scale)) >> bucket.shift)
+        .min(bucket.capacity / 100 / u64::from(target.cpus))
         / bucket.cost;
     if units >= 2 * amount(limit.rate, FULL_PACKET) { units * bucket.cost } else { 0 }
 }

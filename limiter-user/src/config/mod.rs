@@ -8,6 +8,7 @@ mod problem;
 mod rule;
 mod scope;
 pub mod section;
+mod service;
 mod traffic;
 pub mod units;
 
@@ -23,6 +24,7 @@ pub use self::{
     problem::Problem,
     rule::{Action, BanTerms, Rule},
     scope::Scope,
+    service::{BreakerTerms, Check, Dependency, Health, Priority, Service, Triggers},
     traffic::{Protocol, Traffic},
 };
 use crate::text::quoted;
@@ -32,7 +34,7 @@ pub const MAX_FILE_BYTES: u64 = 16 << 20;
 const FORMAT_VERSION: u64 = 1;
 const DEFAULT_MEMORY: u64 = 64 << 20;
 
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 13] = [
     "version",
     "interfaces",
     "memory",
@@ -43,6 +45,9 @@ const KEYS: [&str; 10] = [
     "block_files",
     "management",
     "rule",
+    "service",
+    "dependency",
+    "degrade",
 ];
 
 #[derive(Clone, Debug)]
@@ -60,6 +65,9 @@ pub struct Config {
     /// What bans spare.
     pub management: Vec<Traffic>,
     pub rules: Vec<Rule>,
+    pub services: Vec<Service>,
+    pub dependencies: Vec<Dependency>,
+    pub degrade: Triggers,
 }
 
 impl Config {
@@ -70,6 +78,9 @@ impl Config {
             return Err(file.problem("version", format!("this limiter reads version {FORMAT_VERSION}; upgrade it")));
         }
         let path = |text: &str| label(4096)(text).map(PathBuf::from);
+        let rules = rules(&file)?;
+        let (services, dependencies) = service::read(&file, &rules)?;
+        let degrade = file.section("degrade", &service::DEGRADE_KEYS)?;
         Ok(Self {
             interfaces: interfaces(&file)?,
             memory: file.get("memory", units::size(1_000_000..=4 << 30))?.unwrap_or(DEFAULT_MEMORY),
@@ -79,7 +90,10 @@ impl Config {
             allow_files: file.each("allow_files", path)?,
             block_files: file.each("block_files", path)?,
             management: management(&file)?,
-            rules: rules(&file)?,
+            rules,
+            services,
+            dependencies,
+            degrade: degrade.as_ref().map(Triggers::read).transpose()?.unwrap_or_default(),
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use super::{
-    Limit, Problem, Protocol, Scope, Traffic,
+    Limit, Problem, Scope,
     section::{Section, keyword, label},
     units::{self, DAY},
 };
@@ -68,13 +68,6 @@ pub struct BanTerms {
 }
 
 impl Rule {
-    /// A bit, counted from one, for each management range that this rule names and that its bans therefore cover.
-    pub fn named_among(&self, management: &[Traffic]) -> u16 {
-        let named =
-            (1..).zip(management).filter(|(_, range)| self.scope.traffic.iter().any(|own| own.shares_a_port(range)));
-        named.map(|(number, _)| 1u16 << number).sum()
-    }
-
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
         let rule = Self {
             name: section.require("name", "\"dns\"", label(64))?,
@@ -88,8 +81,7 @@ impl Rule {
                 .transpose()?,
             span: section.span(),
         };
-        let traffic = &rule.scope.traffic;
-        if rule.limit.connections && !traffic.is_empty() && traffic.iter().all(|part| part.protocol != Protocol::Tcp) {
+        if rule.limit.connections && !rule.scope.has_tcp() {
             return Err(section.problem("count", "connections are TCP SYNs, and this rule matches no TCP"));
         }
         Ok(rule)

@@ -1,6 +1,8 @@
 //! Which packets a rule applies to.
 
-use super::{AddressRange, Problem, Traffic, section::Section};
+use std::net::{IpAddr, SocketAddr};
+
+use super::{AddressRange, Problem, Protocol, Traffic, section::Section};
 
 /// An empty list leaves its side open.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -9,6 +11,10 @@ pub struct Scope {
     pub from: Vec<AddressRange>,
     pub to: Vec<AddressRange>,
     pub except: Vec<AddressRange>,
+}
+
+fn holds(ranges: &[AddressRange], address: IpAddr) -> bool {
+    ranges.iter().any(|range| range.contains(&address.into()))
 }
 
 impl Scope {
@@ -29,6 +35,33 @@ impl Scope {
             }
         }
         Ok(scope)
+    }
+
+    /// A bit for each of the management ranges that it names a port of, counted from one.
+    pub fn named(&self, management: &[Traffic]) -> u16 {
+        let named = (1..).zip(management).filter(|(_, range)| self.traffic.iter().any(|own| own.shares_a_port(range)));
+        named.map(|(number, _)| 1 << number).sum()
+    }
+
+    pub fn has_tcp(&self) -> bool {
+        self.traffic.is_empty() || self.traffic.iter().any(|traffic| traffic.protocol == Protocol::Tcp)
+    }
+
+    /// Whether it takes in TCP to a socket, which may be bound to any address.
+    pub fn serves(&self, socket: SocketAddr) -> bool {
+        let traffic = Traffic { protocol: Protocol::Tcp, ports: Some(socket.port()..=socket.port()) };
+        self.traffic.iter().any(|own| own.overlaps(&traffic))
+            && (self.to.is_empty() || socket.ip().is_unspecified() || holds(&self.to, socket.ip()))
+    }
+
+    pub fn admits(&self, source: IpAddr) -> bool {
+        (self.from.is_empty() || holds(&self.from, source)) && !holds(&self.except, source)
+    }
+
+    /// Whether some protocol and port is in both.
+    pub fn shares_traffic(&self, other: &Self) -> bool {
+        let shared = |own: &Traffic| other.traffic.iter().any(|theirs| own.overlaps(theirs));
+        self.traffic.is_empty() || other.traffic.is_empty() || self.traffic.iter().any(shared)
     }
 
     /// One line for people, like `udp/53 from 10.0.0.0/8 +2`.

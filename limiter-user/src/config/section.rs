@@ -25,8 +25,8 @@ impl<'a> Section<'a> {
         known: &[&str],
     ) -> Result<Self, Problem> {
         if let Some((key, _)) = table.iter().find(|(key, _)| !known.contains(key)) {
-            let hint = if kind == "rule" && super::KEYS.contains(&key) {
-                "it belongs at the top of the file, above the first [[rule]]".to_owned()
+            let hint = if kind != "file" && super::KEYS.contains(&key) {
+                "it belongs at the top of the file, above the first line in square brackets".to_owned()
             } else if kind == "file" && super::rule::KEYS.contains(&key) {
                 "it belongs under a [[rule]] line".to_owned()
             } else {

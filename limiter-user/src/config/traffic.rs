@@ -68,6 +68,10 @@ impl Traffic {
         Ok(section.each(key, Self::parse)?.concat())
     }
 
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.shares_a_port(other) || self.protocol == other.protocol && (self.ports.is_none() || other.ports.is_none())
+    }
+
     /// Whether both name ports, and share one.
     pub fn shares_a_port(&self, other: &Self) -> bool {
         let (Some(ours), Some(theirs)) = (&self.ports, &other.ports) else { return false };

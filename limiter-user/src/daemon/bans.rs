@@ -69,7 +69,7 @@ impl Court {
         self.statutes.clear();
         for (rule, terms) in config.rules.iter().filter_map(|rule| Some((rule, rule.ban?))) {
             let name: Arc<str> = rule.name.as_str().into();
-            let covered = rule.named_among(&config.management);
+            let covered = rule.scope.named(&config.management);
             management.extend((covered != 0).then(|| (name.clone(), covered)));
             let statute =
                 Statute { name, terms, prefixes: rule.limit.prefixes, observes: rule.action == Action::Observe };

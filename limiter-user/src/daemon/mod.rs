@@ -3,8 +3,11 @@
 //! This file has the state and the one way to change what is in force. [`service`] is the loop that drives it.
 
 mod bans;
+mod checks;
+mod circuits;
 mod control;
 mod events;
+mod health;
 mod interfaces;
 mod ledger;
 mod lists;
@@ -22,8 +25,8 @@ use limiter_ebpf::{clock::Nanos, trie::Trie};
 
 pub use self::rules::Origin;
 use self::{
-    bans::Court, events::Events, interfaces::Bindings, ledger::Ledger, rates::Samples, rules::Running,
-    scrapes::Endpoint, watch::Watchers,
+    bans::Court, circuits::Circuits, events::Events, health::Vitals, interfaces::Bindings, ledger::Ledger,
+    rates::Samples, rules::Running, scrapes::Endpoint, watch::Watchers,
 };
 use crate::{
     compile::{self, Layout, Screen, Target, lists::BulkList},
@@ -57,6 +60,8 @@ pub struct Daemon {
     events: Events,
     watchers: Watchers,
     endpoint: Endpoint,
+    circuits: Circuits,
+    vitals: Vitals,
 }
 
 /// What a change brings. What it leaves out stays as it is, and is compiled again with the ledger as it stands.
@@ -94,6 +99,8 @@ impl Daemon {
             events: Events::new(),
             watchers: Watchers::new(),
             endpoint,
+            circuits: Circuits::new(kernel.gates()),
+            vitals: Vitals::default(),
             kernel,
         };
         daemon.enforce_lists(None, sources)?.iter().for_each(|warning| log::warn!("{warning}"));
@@ -142,6 +149,8 @@ impl Daemon {
         if self.court.is_unseated() {
             self.court.seat(config, &Layout::default(), &self.ledger.bans, &mut self.kernel)?;
         }
+        let new_caps = prepared.compiled().new_caps();
+        self.kernel.hook(&health::exits(config, &interfaces)?)?;
         save(&mut self.ledger)?;
         let before = self.bindings.status(self.kernel.attachments());
         self.kernel.commit(prepared, &interfaces, self.mode)?;
@@ -166,7 +175,8 @@ impl Daemon {
             }
         }
         let layout = self.kernel.layout().clone();
-        self.court.seat(&self.running.config, &layout, &self.ledger.bans, &mut self.kernel)
+        self.court.seat(&self.running.config, &layout, &self.ledger.bans, &mut self.kernel)?;
+        self.follow_health(&new_caps)
     }
 
     /// Makes a change that brings new lists, and gives the warnings about them.
@@ -226,7 +236,7 @@ impl Daemon {
             log::warn!("{name} is gone; it will be limited again when it is back");
         }
         self.bindings = bindings;
-        Ok(false)
+        self.follow_routes().map(|()| false)
     }
 
     /// Whether there are blocks or bans to protect addresses from.
@@ -255,6 +265,7 @@ impl Daemon {
         let [allows, blocks] = Kind::BOTH.map(|kind| self.sources.len(kind) + self.ledger.entries.count(kind, now));
         status.lists =
             ListStatus { allows, blocks, bans: self.ledger.bans.serving(), bans_refused: self.court.refused };
+        self.health_status(&mut status, &totals);
         Ok(status)
     }
 }

@@ -18,6 +18,7 @@ use tokio::{
 use super::{
     Daemon, Origin, Running,
     control::{self, Call, Caller},
+    health,
     lists::describe,
     scrapes::Endpoint,
     watch,
@@ -101,7 +102,7 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
     second.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut resolvers = protected::resolvers();
     // Each kind of work that the outside can cause waits a while after its last turn.
-    let [mut next_offences, mut next_host, mut next_expiry, mut next_samples] = [Instant::now(); 4];
+    let [mut next_offences, mut next_host, mut next_expiry, mut next_samples, mut next_beat] = [Instant::now(); 5];
     let mut complaints = Complaints::default();
     loop {
         let expiry = daemon.running.next_expiry().map(|expiry| expiry.max(next_expiry));
@@ -130,6 +131,10 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
                 let passed = daemon.pass_samples();
                 next_samples = Instant::now() + if passed.is_ok() { watch::PAUSE } else { Duration::from_secs(1) };
                 passed
+            }
+            () = pause(next_beat), if daemon.has_health() => {
+                next_beat = Instant::now() + health::BEAT;
+                daemon.beat()
             }
             ready = messages.readable() => {
                 ready?.clear_ready();
@@ -191,6 +196,13 @@ fn answer(daemon: &mut Daemon, Call { request, caller }: Call) -> Option<Ending>
         Request::Samples { frames } => {
             daemon.watch(caller, frames);
             return None;
+        }
+        Request::Breaker { name, state, lasting } => {
+            return send(caller, daemon.command_breaker(&name, state, lasting));
+        }
+        Request::Report { name, calls } => return send(caller, daemon.report(&name, calls)),
+        Request::Degrade { level, lasting } => {
+            ("degrade", level.map_or("auto".into(), |level| level.to_string()), daemon.degrade(level, lasting))
         }
         Request::Reload => return send(caller, reload(daemon)),
         Request::Set { name, keys, lasting } => ("rule", name.clone(), daemon.edit(&name, Some(&keys), lasting)),

@@ -14,7 +14,7 @@ use super::Daemon;
 use crate::{
     compile::lists::FOR_EVER,
     config::{AddressRange, Protocol, Rule, Traffic},
-    guard::entries::Kind,
+    guard::{breaker::State, entries::Kind},
     host,
     kernel::Live,
     status::reason_name,
@@ -45,6 +45,10 @@ impl Daemon {
                     kinds.extend((!kinds.contains(&kind)).then_some(kind));
                 }
             }
+            for traffic in self.running.config.services.iter().flat_map(|service| &service.scope.traffic) {
+                let kind = (traffic.clone(), destination);
+                kinds.extend((!kinds.contains(&kind)).then_some(kind));
+            }
             kinds.extend(kinds.is_empty().then(|| (any[0].clone(), destination)));
         }
 
@@ -70,7 +74,15 @@ impl Daemon {
             Protocol::Other(number) => Selector::portless(number),
         };
         let length = question.length.into();
-        let packet = Packet { source: source.into(), destination: to.into(), family, selector, length, fragment: 0 };
+        let packet = Packet {
+            source: source.into(),
+            destination: to.into(),
+            family,
+            selector,
+            length,
+            fragment: 0,
+            transport: 0,
+        };
 
         let verdict = why::judge(&live.probe(), packet);
         let probe = live.probe();
@@ -95,6 +107,7 @@ impl Daemon {
             Reason::Banned => self.ban_on(source.into()),
             Reason::Limited if rule.is_some() => Some(over()),
             Reason::Rejected if rule.is_some() => Some(over() + ", and answered with a reset"),
+            _ if verdict.refuser.is_some() => verdict.refuser.and_then(|id| self.service_refusal(id)),
             Reason::Unmatched => Some("no rule matches it".into()),
             _ => None,
         };
@@ -114,6 +127,14 @@ impl Daemon {
     fn rule_numbered(&self, id: RuleId) -> Option<&Rule> {
         let (name, _) = self.kernel.layout().rules.iter().find(|(_, place)| place.id == id.number())?;
         self.running.config.rules.iter().find(|rule| rule.name == *name)
+    }
+
+    fn service_refusal(&self, id: RuleId) -> Option<String> {
+        let (subject, circuit) = self.circuits.all.iter().find(|(_, circuit)| circuit.gate == id.number())?;
+        Some(match circuit.breaker.state() {
+            State::Closed => format!("{subject} is shed"),
+            state => format!("{subject} is {state}: {}", circuit.breaker.cause()),
+        })
     }
 
     fn entry_for(&self, kind: Kind, source: AddressRange) -> Option<String> {

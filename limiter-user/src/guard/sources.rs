@@ -54,7 +54,13 @@ impl Sources {
     pub fn summary(&self, config: &Config) -> String {
         let lists =
             Kind::BOTH.into_iter().filter(|&kind| self.len(kind) > 0).map(|kind| counted(self.len(kind), kind.name()));
-        lists.fold(counted(config.rules.len(), "rule"), |all, next| format!("{all}, {next}"))
+        let services = (!config.services.is_empty()).then(|| counted(config.services.len(), "service"));
+        let callees = config.dependencies.iter().map(|dependency| dependency.addresses.len()).sum();
+        let callees = (callees > 0).then(|| counted(callees, "dependency breaker"));
+        lists
+            .chain(services)
+            .chain(callees)
+            .fold(counted(config.rules.len(), "rule"), |all, next| format!("{all}, {next}"))
     }
 
     pub fn listed(&self) -> impl Iterator<Item = Listed> {

@@ -4,9 +4,10 @@ use std::{fmt, net::IpAddr};
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_route::{
-    RouteNetlinkMessage,
+    AddressFamily, RouteNetlinkMessage,
     address::{AddressAttribute, AddressMessage, AddressScope},
     link::{LinkAttribute, LinkInfo, LinkLayerType, LinkMessage, LinkXdp},
+    route::{RouteAttribute, RouteMessage},
 };
 
 use super::netlink::{Extent, ask};
@@ -79,6 +80,29 @@ impl Interface {
             );
         };
         Ok(interface)
+    }
+
+    /// The one that the route to `address` leaves by.
+    pub fn towards(address: IpAddr) -> Result<Option<Self>> {
+        let mut question = RouteMessage::default();
+        (question.header.address_family, question.header.destination_prefix_length) =
+            if address.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) };
+        question.attributes.push(RouteAttribute::Destination(address.into()));
+        let mut exit = None;
+        // An error says that there is no route for now.
+        _ = ask(RouteNetlinkMessage::GetRoute(question), Extent::One, |answer| {
+            if let RouteNetlinkMessage::NewRoute(route) = answer {
+                exit = route
+                    .attributes
+                    .iter()
+                    .find_map(|fact| if let RouteAttribute::Oif(index) = fact { Some(*index) } else { None });
+            }
+        });
+        exit.map_or(Ok(None), Self::by_index)
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.index == 1
     }
 
     fn query(question: LinkMessage, extent: Extent) -> Result<Vec<Self>> {

@@ -1,11 +1,13 @@
 //! What this host is like: its interfaces, its own addresses, and whether it can run the program.
 
 pub mod advice;
+pub mod cpu;
 pub mod device;
 mod interface;
 mod netlink;
 pub mod protected;
 pub mod requirements;
+pub mod sockets;
 
 pub use self::{
     interface::{Framing, Interface, Mode, addresses},

@@ -1,11 +1,13 @@
-//! Questions to the kernel's routing socket.
+//! Questions to the kernel's netlink sockets.
 
 use std::{
     io,
     os::fd::{AsFd, OwnedFd},
 };
 
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::{
+    NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+};
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 
@@ -15,14 +17,21 @@ pub enum Extent {
     All,
 }
 
+pub fn ask(question: RouteNetlinkMessage, extent: Extent, each: impl FnMut(RouteNetlinkMessage)) -> io::Result<()> {
+    exchange(NETLINK_ROUTE, question, extent, each)
+}
+
 /// Sends `question`, and calls `each` with every answer.
-pub fn ask(question: RouteNetlinkMessage, extent: Extent, mut each: impl FnMut(RouteNetlinkMessage)) -> io::Result<()> {
-    let mut request = NetlinkMessage::from(question);
+pub fn exchange<M>(protocol: isize, question: M, extent: Extent, mut each: impl FnMut(M)) -> io::Result<()>
+where
+    M: NetlinkSerializable + NetlinkDeserializable,
+{
+    let mut request = NetlinkMessage::new(Default::default(), NetlinkPayload::InnerMessage(question));
     request.header.flags = NLM_F_REQUEST | if extent == Extent::All { NLM_F_DUMP } else { 0 };
     request.finalize();
     let mut bytes = vec![0; request.buffer_len()];
     request.serialize(&mut bytes);
-    let socket = Socket::new(NETLINK_ROUTE)?;
+    let socket = Socket::new(protocol)?;
     socket.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
     loop {
         let (datagram, _) = socket.recv_from_full()?;

@@ -11,6 +11,7 @@ use aya::maps::MapData;
 use aya_obj::generated::{BPF_F_MMAPABLE, bpf_map_type};
 use bytemuck::Pod;
 use limiter_ebpf::{
+    gate::Gate,
     machine::Shared,
     word::{Line, Word},
 };
@@ -52,6 +53,8 @@ unsafe impl Atomic for Word {}
 unsafe impl Atomic for Line {}
 // SAFETY: a `repr(C)` struct of words.
 unsafe impl Atomic for Shared {}
+// SAFETY: a `repr(C)` struct of words.
+unsafe impl Atomic for Gate {}
 
 /// The values of an array, which the program may be changing too.
 pub struct Mapped<V> {

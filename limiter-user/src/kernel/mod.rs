@@ -5,8 +5,10 @@
 
 mod banks;
 mod bans;
+mod calls;
 mod links;
 mod maps;
+mod places;
 mod probe;
 mod program;
 mod samples;
@@ -18,6 +20,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
     rc::Rc,
+    sync::Arc,
 };
 
 use anyhow::{Context, Result};
@@ -32,6 +35,7 @@ use limiter_ebpf::{
     bans::Offence,
     clock::{Moment, Nanos},
     counters::Page,
+    gate::{GATES, Gate},
     machine::Shared,
     policy::Bank,
     settings::Settings,
@@ -40,6 +44,7 @@ use limiter_ebpf::{
 
 use self::{
     banks::Banks,
+    calls::Hooks,
     links::Links,
     maps::Mapped,
     program::Loader,
@@ -54,6 +59,9 @@ use crate::{
     totals::Totals,
 };
 
+/// The gate of each breaker. They belong to one daemon: the next starts with all closed.
+pub type Gates = Arc<Mapped<Gate>>;
+
 pub struct Kernel {
     pins: PathBuf,
     loader: Loader,
@@ -66,6 +74,8 @@ pub struct Kernel {
     logger: EbpfLogger<&'static dyn log::Log>,
     /// Made when the first policy needs it.
     bans: Option<BanTable>,
+    gates: (MapData, Gates),
+    hooks: Option<Hooks>,
     /// What this daemon last put in force.
     loaded: Option<Loaded>,
 }
@@ -88,6 +98,12 @@ pub struct Prepared {
     list: Rc<MapData>,
 }
 
+impl Prepared {
+    pub fn compiled(&self) -> &Compiled {
+        &self.compiled
+    }
+}
+
 impl Kernel {
     /// Takes over whatever is pinned in `pins`. The caller holds the instance's lock.
     pub fn open(pins: &Path) -> Result<Self> {
@@ -102,6 +118,9 @@ impl Kernel {
                 .ok()
         });
 
+        calls::remove_stale(pins)?;
+        let gate_map = maps::array::<Gate>("limiter_gates", GATES as usize)?;
+        let gates = Arc::new(Mapped::new(&gate_map)?);
         let mut loader = Loader::new(pins.join("next"));
         let mut object =
             loader.load(&Settings { tick: Clocks::tick().as_nanos() as u64, ..Zeroable::zeroed() }, &[])?;
@@ -117,6 +136,8 @@ impl Kernel {
             logger: EbpfLogger::init(&mut object)?,
             loader,
             bans: None,
+            gates: (gate_map, gates),
+            hooks: None,
             loaded: None,
         })
     }
@@ -135,6 +156,10 @@ impl Kernel {
 
     pub fn layout(&self) -> &Layout {
         &self.state.manifest.layout
+    }
+
+    pub fn gates(&self) -> Gates {
+        self.gates.1.clone()
     }
 
     pub fn now(&self) -> Moment {
@@ -190,7 +215,8 @@ impl Kernel {
         let queue = self.loaded.as_ref().and_then(|loaded| loaded.samples.clone());
         let samples =
             compiled.settings.sampling.on().then(|| queue.map_or_else(|| Queue::new().map(Rc::new), Ok)).transpose()?;
-        let mut maps = vec![("POLICY", &banks.policy), ("RULES", &banks.rules), ("LIST", list)];
+        let mut maps =
+            vec![("POLICY", &banks.policy), ("RULES", &banks.rules), ("LIST", list), ("GATES", &self.gates.0)];
         maps.extend(samples.iter().map(|queue| ("SAMPLES", &queue.map)));
         maps.extend(state.maps().chain(self.rings.iter().map(|(name, map)| (*name, map))));
         maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
@@ -296,6 +322,7 @@ pub fn detach(pins: &Path) -> Result<()> {
     for (pin, link) in links::pinned(pins)? {
         link.detach().with_context(|| format!("cannot detach {}", pin.display()))?;
     }
+    calls::remove_stale(pins)?;
     if pins.exists() {
         fs::remove_dir_all(pins).with_context(|| format!("cannot remove {}", pins.display()))?;
     }

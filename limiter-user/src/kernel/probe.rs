@@ -9,8 +9,10 @@ use limiter_ebpf::{
     bans::{Ban, Offence},
     clock::{Moment, Nanos},
     counters::{Page, RuleId},
+    gate::Gate,
     machine::Shared,
     rule::Rule,
+    service::MAX_SERVICES,
     settings::Settings,
     word::{Line, Word},
 };
@@ -37,6 +39,7 @@ pub struct Probe<'a> {
     now: Moment,
     copies: Vec<OnceCell<(u32, Line)>>,
     shared: Shared,
+    gates: [OnceCell<Gate>; MAX_SERVICES as usize],
 }
 
 impl Kernel {
@@ -60,7 +63,13 @@ impl Live<'_> {
     pub fn probe(&self) -> Probe<'_> {
         // SAFETY: both are eight words and nothing else.
         let shared = unsafe { std::mem::transmute::<Line, Shared>(copy(&self.shared[0])) };
-        Probe { live: self, now: self.kernel.now(), copies: (0..COPIES).map(|_| OnceCell::new()).collect(), shared }
+        Probe {
+            live: self,
+            now: self.kernel.now(),
+            copies: (0..COPIES).map(|_| OnceCell::new()).collect(),
+            shared,
+            gates: Default::default(),
+        }
     }
 }
 
@@ -107,6 +116,19 @@ impl Machine for Probe<'_> {
 
     fn counters<R>(&self, _: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R> {
         Some(change(&mut Page::zeroed()))
+    }
+
+    fn gate(&self, index: u32) -> Option<&Gate> {
+        let (live, mut copies) = (self.live.kernel.gates.1.get(index as usize)?, self.gates.iter());
+        let copy = copies.find(|cell| cell.get().is_none())?.get_or_init(Gate::default);
+        for (to, from) in [
+            (&copy.guarded_until, &live.guarded_until),
+            (&copy.probes, &live.probes),
+            (&copy.shed_until, &live.shed_until),
+        ] {
+            to.set(from.get());
+        }
+        Some(copy)
     }
 
     fn ban_filter(&self, _: u32) -> Option<u64> {

@@ -22,8 +22,22 @@ use crate::instance::private_folder;
 
 /// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/limiter.o");
-const MAPS: [&str; 11] =
-    ["POLICY", "LIST", "RULES", "ARENA", "SHARED", "COUNTERS", "BAN_FILTER", "BANS", "OFFENCES", "SAMPLES", "AYA_LOGS"];
+const MAPS: [&str; 14] = [
+    "POLICY",
+    "LIST",
+    "RULES",
+    "ARENA",
+    "SHARED",
+    "COUNTERS",
+    "BAN_FILTER",
+    "BANS",
+    "OFFENCES",
+    "SAMPLES",
+    "GATES",
+    "CALLEES",
+    "HANDSHAKES",
+    "AYA_LOGS",
+];
 
 /// aya takes existing maps only by their pins, so each load passes them through a folder.
 pub struct Loader {
@@ -78,15 +92,15 @@ pub fn verify<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
     if let Some(count) = program.info().ok().and_then(|info| info.verified_instruction_count()) {
         log::debug!("the verifier followed {count} instructions of {name} in {:.1?}", started.elapsed());
     }
-    match loaded {
-        Err(ProgramError::LoadError { io_error, verifier_log }) => {
-            let log = verifier_log.to_string();
-            let mut last: Vec<_> = log.lines().rev().take(12).collect();
-            last.reverse();
-            anyhow::bail!("the kernel's verifier refused the program: {io_error}\n{}", last.join("\n"))
-        }
-        other => other.map(|()| program).map_err(Into::into),
-    }
+    loaded.map(|()| program).map_err(refusal)
+}
+
+/// The end of the verifier's log, which is where it says why.
+pub fn refusal(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
+    let log = verifier_log.to_string();
+    let last: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(24)).collect();
+    anyhow::anyhow!("the kernel's verifier refused the program: {io_error}\n{}", last.join("\n"))
 }
 
 /// The kernel's clocks, followed from one reading of them.

@@ -222,7 +222,7 @@ impl<'a> Replay<'a> {
                 AddressRange::prefix(offence.family, offence.source, rule.limit.prefixes[offence.family.index()]);
             match self.bans.sentence(range, name, &terms, now) {
                 Sentence::Banned(record) => {
-                    let ban = Ban::new(record.until, rule.named_among(&self.config.management));
+                    let ban = Ban::new(record.until, rule.scope.named(&self.config.management));
                     self.simulator.set_ban(key(range), Some(ban));
                     self.lists.bans += 1;
                 }

@@ -145,3 +145,26 @@ fn no_mangled_file_panics() {
     }
     assert!(accepted > 50, "{accepted}");
 }
+
+#[test]
+fn a_service_or_a_dependency_that_cannot_work_is_refused() {
+    let (service, dependency) = ("[[service]]\nname = 'a'\nmatch = 'tcp/80'\n", "[[dependency]]\nname = 'b'\n");
+    let cases = [
+        ("[[service]]\nname = 'a'".to_owned(), "needs `match`"),
+        (service.replace("tcp", "udp") + "max_connections = 5", "only TCP"),
+        (format!("{service}breaker = {{ failures = 50 }}"), "percentage or a fraction"),
+        (format!("{service}breaker = {{ open = '9s', max_open = '1s' }}"), "shorter"),
+        (format!("{service}check = {{ url = 'https://a/' }}"), "TLS"),
+        (format!("{service}check = {{ url = 'tcp://a' }}"), "tcp://127.0.0.1:5432"),
+        (format!("{service}check = {{ url = 'http://a:99999/' }}"), "is not like"),
+        (format!("{service}max_connections = '1M'"), "need more memory"),
+        (service.repeat(2), "already named"),
+        ((0..5).map(|n| service.replace("'a'", &n.to_string())).collect(), "5 services can match"),
+        (format!("{dependency}addresses = 'db:5432'"), "10.0.0.5:5432"),
+        (format!("{dependency}addresses = ['10.0.0.1:1', '10.0.0.1:1']"), "twice"),
+        ("[degrade]\ncpu = '120%'".to_owned(), "up to 100%"),
+    ];
+    for (text, words) in cases {
+        assert!(refusal(&text).contains(words), "{text}: {}", refusal(&text));
+    }
+}

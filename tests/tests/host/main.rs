@@ -1,9 +1,12 @@
 //! The first tier: the packet path built for the host, and the daemon's logic. None of it needs root.
 
 mod bans;
+mod breakers;
+mod bulkheads;
 #[path = "../cases/mod.rs"]
 mod cases;
 mod config;
+mod degrade;
 mod edits;
 mod engine;
 mod lists;

@@ -29,7 +29,12 @@ fn largest_policy() -> String {
         "rate = '900/s'; per = 'destination, port'; algorithm = 'fixed-window'",
         "rate = '20kB/s'; per = 'source, port'; algorithm = 'leaky-bucket'; action = 'observe'; ipv6_prefix = 128",
     ];
+    // No packet here goes to their port, since only the kernel has sockets to count.
+    let service = |n| {
+        format!("[[service]]\nname = {n}\nmatch = 'tcp/8080'\nmax_connections = 9\nmax_connections_per_source = 2\n")
+    };
     rules(&features.into_iter().chain(["rate = '500/s'"; 11]).collect::<Vec<_>>())
+        + &(0..4).map(service).collect::<String>()
 }
 
 #[test]
@@ -79,7 +84,7 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
     for (reason, name) in Reason::ALL {
         assert_eq!(kernel.reason(reason), host.reason(reason), "{name}");
     }
-    assert!((0..16).all(|rule| kernel.rule(rule) == host.rule(rule)));
+    assert!((0..20).all(|rule| kernel.rule(rule) == host.rule(rule)));
     assert!(
         [Reason::Rejected, Reason::Malformed, Reason::Blocked, Reason::Allowed]
             .iter()

@@ -7,7 +7,7 @@ use aya_ebpf::{
 };
 use limiter_ebpf::{
     Machine,
-    counters::Reason,
+    counters::{Reason, RuleId},
     frame::{Frame, Header},
     packet::Packet,
     parse, reset,
@@ -20,6 +20,29 @@ use crate::{
     kernel::{KERNEL, settings},
     sampler::limiter_sample,
 };
+
+/// The loopback device's index, in every namespace.
+pub const LOOPBACK: u32 = 1;
+
+/// # Safety
+///
+/// `data` and `end` are those of a packet's buffer, which stays where it is for `'a`.
+#[inline(always)]
+pub unsafe fn header_in<'a, T: Header>((data, end): (usize, usize), offset: usize) -> Option<&'a T> {
+    // The verifier grants access only through the very pointer that was compared with the end.
+    let start = opaque((data + offset) as u64) as usize;
+    let inside = opaque((start + size_of::<T>()) as u64) as usize <= end;
+    // SAFETY: the bytes lie inside the buffer, and any bytes at any address are a `Header`.
+    inside.then(|| unsafe {
+        core::hint::assert_unchecked(start != 0);
+        &*(start as *const T)
+    })
+}
+
+#[inline(always)]
+pub fn is_bare(interface: impl Fn() -> u32) -> bool {
+    settings().bare_interfaces.iter().take(settings().bare_count as usize).any(|&index| index == interface())
+}
 
 /// Holds the context that the kernel passed to the program.
 pub struct XdpFrame(pub *mut xdp_md);
@@ -34,14 +57,8 @@ impl XdpFrame {
 impl Frame for XdpFrame {
     #[inline(always)]
     fn at<T: Header>(&self, offset: usize) -> Option<&T> {
-        // The verifier grants access only through the very pointer that was compared with the end.
-        let start = opaque((self.context().data() + offset) as u64) as usize;
-        let inside = opaque((start + size_of::<T>()) as u64) as usize <= self.context().data_end();
-        // SAFETY: the bytes lie inside the buffer, and any bytes at any address are a `Header`.
-        inside.then(|| unsafe {
-            core::hint::assert_unchecked(start != 0);
-            &*(start as *const T)
-        })
+        // SAFETY: these are the bounds of the buffer, which does not move while `self` is borrowed.
+        unsafe { header_in((self.context().data(), self.context().data_end()), offset) }
     }
 
     #[inline(always)]
@@ -57,9 +74,17 @@ impl Frame for XdpFrame {
 
     #[inline(always)]
     fn is_bare(&self) -> bool {
-        let settings = settings();
-        let mut bare = settings.bare_interfaces.iter().take(settings.bare_count as usize);
-        bare.any(|&index| index as usize == self.context().ingress_ifindex())
+        is_bare(|| self.context().ingress_ifindex() as u32)
+    }
+
+    #[inline(always)]
+    fn is_local(&self) -> bool {
+        self.context().ingress_ifindex() as u32 == LOOPBACK
+    }
+
+    #[inline(always)]
+    fn has_room(&self, packet: &Packet, id: RuleId) -> bool {
+        self.fits_caps(packet, id)
     }
 
     #[inline(always)]

@@ -10,6 +10,7 @@ use limiter_ebpf::{
     bans::{self, Ban, Offence},
     clock::Nanos,
     counters::{Page, RuleId},
+    gate::Gate,
     machine::Shared,
     packet::Packet,
     rule::{self, Rule},
@@ -36,6 +37,8 @@ static ARENA: Array<Line> = Array::with_max_entries(1, 0);
 static SHARED: Array<Shared> = Array::with_max_entries(1, 0);
 #[map]
 static COUNTERS: PerCpuArray<Page> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+static GATES: Array<Gate> = Array::with_max_entries(1, 0);
 #[map]
 static BAN_FILTER: Array<u64> = Array::with_max_entries(1, 0);
 #[map]
@@ -113,6 +116,11 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
     }
 
     #[inline(always)]
+    fn gate(&self, index: u32) -> Option<&Gate> {
+        GATES.get(index)
+    }
+
+    #[inline(always)]
     fn ban_filter(&self, index: u32) -> Option<u64> {
         BAN_FILTER.get(index).copied()
     }
@@ -148,7 +156,7 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
 // when nothing calls it, so each begins by asking whether its feature is on.
 
 #[inline(always)]
-fn when<'a>(feature: Flag, packet: *const Packet) -> Option<&'a Packet> {
+pub fn when<'a>(feature: Flag, packet: *const Packet) -> Option<&'a Packet> {
     // SAFETY: the verifier lets a caller pass only null or a whole packet, which outlives the call.
     unsafe { packet.as_ref() }.filter(|_| feature.on())
 }

@@ -2,9 +2,11 @@
 #![no_std]
 #![no_main]
 
+mod calls;
 mod frame;
 mod kernel;
 mod sampler;
+mod sockets;
 
 use aya_ebpf::{
     bindings::{xdp_action, xdp_md},

@@ -1,0 +1,151 @@
+//! The kernel's TCP sockets, for the caps on connections.
+
+use core::ffi::c_void;
+
+use aya_ebpf::{
+    bindings::xdp_md,
+    helpers::generated::{
+        bpf_loop, bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_raw_check_syncookie_ipv4,
+        bpf_tcp_raw_check_syncookie_ipv6,
+    },
+};
+use limiter_ebpf::{
+    Machine,
+    address::Family,
+    bulkhead::{Connection, Socket, Sockets},
+    clock::Nanos,
+    counters::RuleId,
+    packet::{ACK, Packet, RST},
+    word::{Line, opaque},
+};
+
+use crate::{
+    frame::XdpFrame,
+    kernel::{KERNEL, settings, when},
+};
+
+impl XdpFrame {
+    /// `tuple` points at a [`Connection`] whose last word is `last`.
+    #[inline(always)]
+    fn look_up(&self, tuple: *const u64, last: u64) -> Socket {
+        const THIS_NAMESPACE: u64 = u64::MAX;
+        const ESTABLISHED: u32 = 1;
+        const SYN_RECEIVED: u32 = 3;
+        const CLOSE_WAIT: u32 = 8;
+        const LISTEN: u32 = 10;
+        const NEW_SYN_RECEIVED: u32 = 12;
+
+        let size =
+            if Connection::size(last) == Connection::V4_SIZE { Connection::V4_SIZE } else { Connection::V6_SIZE };
+        // SAFETY: the helper only reads the tuple. The socket is read while it is held, and released once.
+        let state = unsafe {
+            let socket = bpf_skc_lookup_tcp(self.0.cast(), tuple.cast_mut().cast(), size, THIS_NAMESPACE, 0);
+            if socket.is_null() {
+                return Socket::Gone;
+            }
+            let state = (&raw const (*socket).state).read_volatile();
+            bpf_sk_release(socket.cast());
+            state
+        };
+        match state {
+            ESTABLISHED | CLOSE_WAIT => Socket::Open,
+            SYN_RECEIVED | NEW_SYN_RECEIVED => Socket::Opening,
+            LISTEN => Socket::Listener,
+            _ => Socket::Gone,
+        }
+    }
+
+    #[inline(always)]
+    fn connection(&self, packet: &Packet) -> Option<Connection> {
+        let ports = [packet.source_port(self)?, packet.selector.port()];
+        Some(Connection::new(packet.family, packet.source, packet.destination, ports))
+    }
+
+    /// Whether the segment, or the SYN, leaves the service within its caps.
+    #[inline(always)]
+    pub fn fits_caps(&self, packet: &Packet, id: RuleId) -> bool {
+        let step = if packet.selector.is_syn() { STARTS } else { limiter_completes(self.0, packet) };
+        step == OTHER || limiter_caps(self.0, packet, id.0, step) != 0
+    }
+}
+
+impl Sockets for XdpFrame {
+    #[inline(always)]
+    fn line(&self, index: u32) -> Option<&Line> {
+        KERNEL.line(index)
+    }
+
+    #[inline(always)]
+    fn socket(&self, place: &Line) -> Socket {
+        self.look_up((&raw const *place).cast(), place.0[4].get())
+    }
+
+    #[inline(always)]
+    fn repeat(&self, count: u32, turn: impl FnMut(u32) -> Option<()>) {
+        extern "C" fn call<F: FnMut(u32) -> Option<()>>(step: u32, turn: *mut F) -> u64 {
+            // SAFETY: the kernel passes back the pointer that it was given.
+            opaque(unsafe { (*turn)(step) }.is_none().into()) & 1
+        }
+        #[inline(always)]
+        fn run<F: FnMut(u32) -> Option<()>>(count: u32, mut turn: F) {
+            // SAFETY: the callback has the signature that the helper wants, and `turn` outlives the loop.
+            unsafe { bpf_loop(count, call::<F> as *mut c_void, (&raw mut turn).cast(), 0) };
+        }
+        run(count, turn);
+    }
+}
+
+// A packet's part in a handshake.
+const OTHER: u32 = 0;
+const STARTS: u32 = 1;
+const COMPLETES: u32 = 2;
+const COMPLETES_BY_COOKIE: u32 = 3;
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_completes(context: *mut xdp_md, packet: *const Packet) -> u32 {
+    let frame = XdpFrame(context);
+    let step = |packet: &Packet| {
+        packet.tcp_header(&frame).filter(|header| header[13] & (ACK | RST) == ACK)?;
+        let Connection(tuple) = frame.connection(packet)?;
+        match frame.look_up(tuple.as_ptr(), tuple[4]) {
+            Socket::Opening => Some(COMPLETES),
+            Socket::Listener => has_cookie(packet, &tuple, packet.tcp_header(&frame)?).then_some(COMPLETES_BY_COOKIE),
+            Socket::Open | Socket::Gone => None,
+        }
+    };
+    when(settings().bulkheads, packet).and_then(step).unwrap_or(OTHER)
+}
+
+/// Under a SYN flood the kernel keeps nothing of a handshake, and knows its last segment by the number that it
+/// acknowledges.
+#[inline(always)]
+fn has_cookie(packet: &Packet, tuple: &[u64; 5], segment: &[u8; 20]) -> bool {
+    let segment = segment.as_ptr().cast_mut().cast();
+    // SAFETY: the helpers only read a TCP header and an IP header, and of the IP header only the addresses.
+    let error = unsafe {
+        if packet.family == Family::V4 {
+            let header = [0, 0, 0, tuple[0], tuple[0] >> 32].map(|word| opaque(word) as u32);
+            bpf_tcp_raw_check_syncookie_ipv4(header.as_ptr().cast_mut().cast(), segment)
+        } else {
+            bpf_tcp_raw_check_syncookie_ipv6(
+                [0, tuple[0], tuple[1], tuple[2], tuple[3]].map(opaque).as_mut_ptr().cast(),
+                segment,
+            )
+        }
+    };
+    error == 0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_caps(context: *mut xdp_md, packet: *const Packet, id: u32, step: u32) -> u32 {
+    let frame = XdpFrame(context);
+    let fits = |packet: &Packet| {
+        let (bulkhead, connection) = (&KERNEL.rule(RuleId(id))?.service.bulkhead, frame.connection(packet)?);
+        let ticket = bulkhead.ticket(packet.family, packet.source, &connection);
+        let now = Nanos(KERNEL.fine_now().0 & !1 | u64::from(step == COMPLETES_BY_COOKIE));
+        bulkhead.admit(&frame, ticket, (step != STARTS).then_some(&connection), now)
+    };
+    (when(settings().bulkheads, packet).and_then(fits) != Some(false)).into()
+}

@@ -1,0 +1,46 @@
+//! A service as the packet path sees it: a kind of rule that comes before the others.
+
+use bytemuck::Zeroable;
+use limiter_ebpf::{
+    address::{Family, Prefix},
+    bulkhead::Bulkhead,
+    rule as kernel,
+    table::WAYS,
+    word::Line,
+};
+
+use super::layout::{Shape, Tenant};
+use crate::config::{HOST_PREFIXES, Service, Traffic};
+
+/// A connection lies within this many places of its home, besides those that its source's cap needs.
+const REACH: u32 = 64;
+/// The places of a service that caps only each source. Connections past those go uncounted.
+const UNCAPPED_PLACES: u32 = 65_536;
+
+pub fn compile(service: &Service, management: &[Traffic]) -> kernel::Rule {
+    let mut rule = kernel::Rule::zeroed();
+    rule.service.covers = (service.scope.named(management) | 1).into();
+    let per_source = service.max_per_source.unwrap_or(0);
+    rule.service.bulkhead = Bulkhead {
+        total: service.max_connections.unwrap_or(0),
+        per_source,
+        reach: (REACH + 4 * per_source).into(),
+        source: Family::BOTH.map(|family| Prefix::new(family, HOST_PREFIXES[family.index()])),
+        ..Bulkhead::zeroed()
+    };
+    rule
+}
+
+/// Its table is at most a quarter full, so that a place is within reach. It cannot do with a smaller one.
+pub fn tenant(service: &Service, compiled: &kernel::Rule) -> Tenant {
+    let reach = compiled.service.bulkhead.reach as u32;
+    let places = service.max_connections.map_or(UNCAPPED_PLACES, |cap| 4 * cap).max(2 * reach).next_power_of_two();
+    let table = Shape { sets: places / WAYS, side_words: Line::WORDS };
+    let caps = (service.max_connections, service.max_per_source);
+    Tenant {
+        name: service.key(),
+        meaning: serde_json::to_string(&caps).expect("plain data"),
+        tables: [if service.is_capped() { table } else { Shape::default() }, Shape::default(), Shape::default()],
+        can_shrink: false,
+    }
+}

@@ -1,0 +1,54 @@
+//! What the daemon writes into a rule's or a service's own state.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use limiter_ebpf::{
+    address::Family,
+    bulkhead::{Bulkhead, Connection, Socket, Sockets},
+    clock::Nanos,
+    word::Line,
+};
+
+use super::{Kernel, maps::Mapped};
+use crate::compile::Place;
+
+/// The arena, with every connection in it taken to be open.
+struct Arena(Mapped<Line>);
+
+impl Sockets for Arena {
+    fn line(&self, index: u32) -> Option<&Line> {
+        self.0.get(index as usize)
+    }
+
+    fn socket(&self, _: &Line) -> Socket {
+        Socket::Open
+    }
+
+    fn repeat(&self, count: u32, turn: impl FnMut(u32) -> Option<()>) {
+        (0..count).try_for_each(turn);
+    }
+}
+
+impl Kernel {
+    /// Counts connections, given as server and client, that were open before their caps came into force.
+    pub fn count_connections(
+        &self,
+        bulkhead: &Bulkhead,
+        all: impl Iterator<Item = (SocketAddr, SocketAddr)>,
+    ) -> Result<()> {
+        let arena = Arena(Mapped::new(&self.state.arena)?);
+        for (server, client) in all {
+            let (family, from) = (Family::of(client.ip()), client.ip().into());
+            let connection = Connection::new(family, from, server.ip().into(), [client.port(), server.port()]);
+            bulkhead.enter(&arena, bulkhead.ticket(family, from, &connection), &connection, Nanos(0));
+        }
+        Ok(())
+    }
+
+    /// Makes a rule with a warm-up cold.
+    pub fn chill(&self, place: &Place) -> Result<()> {
+        Mapped::<Line>::new(&self.state.arena)?[place.first as usize].0.iter().for_each(|word| word.set(0));
+        Ok(())
+    }
+}
