@@ -34,6 +34,16 @@ impl Daemon {
         self.0.stderr()
     }
 
+    /// Asserts that the log holds each of `texts`, in this order.
+    #[track_caller]
+    pub fn assert_logged(&self, texts: &[&str]) {
+        let log = self.log().expect("the log can be read");
+        texts.iter().fold(log.as_str(), |rest, text| match rest.split_once(text) {
+            Some((_, after)) => after,
+            None => panic!("{text:?} is missing or out of order in:\n{log}"),
+        });
+    }
+
     /// A number in its `/proc/PID/status`.
     pub fn statistic(&self, name: &str) -> Result<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;

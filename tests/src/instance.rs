@@ -13,8 +13,9 @@ use tempfile::TempDir;
 use crate::{
     daemon::Daemon,
     namespace::Namespace,
-    process::{Outcome, run},
-    status::{Row, Status},
+    network::DEVICE,
+    process::{Outcome, run, wait_for},
+    status::{Breaker, Row, Status},
 };
 
 /// The configuration file, in the instance's folder.
@@ -36,6 +37,13 @@ impl Instance {
             namespace: namespace.clone(),
             folder: TempDir::new()?,
         })
+    }
+
+    /// Puts a program that limits nothing on the veth. A veth hands its peer what XDP sends back only if it has one.
+    pub fn receiving_resets(namespace: &Namespace) -> Result<Self> {
+        let instance = Self::new(namespace)?;
+        instance.start_with(&format!("interfaces = ['{DEVICE}']"))?.kill()?;
+        Ok(instance)
     }
 
     pub fn name(&self) -> &str {
@@ -96,6 +104,12 @@ impl Instance {
 
     pub fn status(&self) -> Result<Status> {
         self.json("status")
+    }
+
+    /// Waits for a service or a dependency to be in a state.
+    pub fn await_breaker(&self, name: &str, state: &str) -> Result<Breaker> {
+        let poll = || Ok(Some(self.status()?.breaker(name).clone()).filter(|breaker| breaker.state == state));
+        wait_for(&format!("{name} to be {state}"), poll)
     }
 
     pub fn list(&self) -> Result<Vec<Row>> {

@@ -1,8 +1,10 @@
 //! What the tests, the demonstration and the benchmark share: a packet builder, and the means to run
 //! the real binary between network namespaces that have no way out.
 
+pub mod avalanche;
 pub mod daemon;
 pub mod figures;
+pub mod http;
 pub mod instance;
 pub mod interrupt;
 pub mod namespace;
@@ -10,4 +12,5 @@ pub mod network;
 pub mod packet;
 pub mod process;
 pub mod status;
+pub mod tcp;
 pub mod traffic;

@@ -69,6 +69,11 @@ impl Namespace {
         run(self.command("ip").args(words.split_whitespace()))?.success()
     }
 
+    /// Changes one of the namespace's own settings, named by its path under `/proc/sys/net`.
+    pub fn set(&self, setting: &str, value: &str) -> Result<()> {
+        self.enter(|| Ok(fs::write(format!("/proc/sys/net/{setting}"), value)?))
+    }
+
     /// What `ip` takes after `netns`.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd())

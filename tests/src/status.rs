@@ -12,6 +12,33 @@ pub struct Status {
     pub rules: Vec<Rule>,
     pub reasons: BTreeMap<String, Count>,
     pub lists: Lists,
+    pub services: Vec<Breaker>,
+    pub dependencies: Vec<Breaker>,
+    pub degrade: Degrade,
+}
+
+/// A service or a dependency.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Breaker {
+    pub name: String,
+    pub state: String,
+    pub cause: String,
+    pub shed: bool,
+    pub refused: u64,
+    #[serde(default)]
+    pub addresses: Vec<Address>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Address {
+    pub state: String,
+    pub cause: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Degrade {
+    pub level: String,
+    pub cause: String,
 }
 
 #[derive(Debug, Deserialize)]
@@ -64,6 +91,12 @@ impl Status {
     pub fn rule(&self, name: &str) -> &Rule {
         let rule = self.rules.iter().find(|rule| rule.name == name);
         rule.unwrap_or_else(|| panic!("no rule {name:?} among {:?}", self.rule_names()))
+    }
+
+    #[track_caller]
+    pub fn breaker(&self, name: &str) -> &Breaker {
+        let breaker = self.services.iter().chain(&self.dependencies).find(|breaker| breaker.name == name);
+        breaker.unwrap_or_else(|| panic!("no service or dependency {name:?} in {self:?}"))
     }
 
     pub fn rule_names(&self) -> Vec<&str> {

@@ -4,11 +4,16 @@
 //! machine of any speed.
 
 mod atomic;
+mod avalanche;
 mod bans;
 mod blocks;
+mod bulkheads;
+mod calls;
 mod capture;
 mod changes;
 mod clients;
+mod degradation;
+mod dependencies;
 mod devices;
 mod errors;
 mod events;
@@ -24,6 +29,7 @@ mod lockouts;
 mod packets;
 mod privilege;
 mod rejects;
+mod services;
 mod smoke;
 mod store;
 mod totals;

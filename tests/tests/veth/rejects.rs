@@ -12,14 +12,12 @@ use limiter_tests::{
     packet::{Packet, SERVER_V4, SERVER_V6},
 };
 
-use crate::lab::{Lab, PORT, config, ip, rule};
+use crate::lab::{Lab, PORT, ip, rule};
 
 #[test]
 fn a_rejected_connection_is_refused_at_once_and_open_ones_go_on() -> Result<()> {
     let lab = Lab::new()?;
-    // A veth hands its peer what XDP sends back only if the peer has an XDP program too.
-    let peer = Instance::new(&lab.network.client)?;
-    let _peer = peer.start_with(&config(""))?;
+    let _peer = Instance::receiving_resets(&lab.network.client)?;
     let listener = lab.listen(PORT)?;
     for mode in ["native", "generic"] {
         let flags = "--match tcp/9000 --rate 2/day --count connections --action reject";

@@ -6,7 +6,14 @@ use anyhow::{Result, ensure};
 
 use crate::process::Run;
 
-pub const VETH_MODULE: &str = "veth.ko";
+/// The modules that the tests need, each after those that it uses, with their folders in a kernel's tree.
+pub const MODULES: [(&str, &str); 5] = [
+    ("drivers/net", "veth.ko"),
+    ("net/sched", "sch_ingress.ko"),
+    ("net/sched", "cls_bpf.ko"),
+    ("net/ipv4", "inet_diag.ko"),
+    ("net/ipv4", "tcp_diag.ko"),
+];
 /// The line on the console that tells the host of success.
 pub const PASSED: &str = "every test passed in the guest";
 
@@ -34,7 +41,7 @@ fn mount() -> Result<()> {
         fs::create_dir_all(folder)?;
         busybox(&["mount", "-t", kind, kind, folder])?;
     }
-    busybox(&["insmod", VETH_MODULE])
+    MODULES.iter().try_for_each(|(_, module)| busybox(&["insmod", module]))
 }
 
 fn test(filter: Option<&str>) -> Result<()> {

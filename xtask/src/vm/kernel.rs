@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
+use super::guest::MODULES;
 use crate::{folders::Cache, packages, process::Run};
 
 #[derive(clap::Args)]
@@ -20,7 +21,8 @@ pub struct Kernel {
 
 pub struct Files {
     pub image: PathBuf,
-    pub veth_module: PathBuf,
+    /// The folder that holds `MODULES`.
+    pub modules: PathBuf,
 }
 
 impl Kernel {
@@ -29,15 +31,17 @@ impl Kernel {
         let given = Path::new(&self.kernel);
         let name = given.file_name().unwrap_or_default().to_string_lossy();
         let kept = cache.entry(&format!("linux-{name}"));
-        if !kept.exists() {
+        if !MODULES.iter().all(|(_, module)| kept.join(module).exists()) {
             let scratch = TempDir::new_in(cache.entry(""))?;
             let package = match name.ends_with(".deb") {
                 true => given.to_owned(),
                 false => download(&self.kernel, scratch.path())?,
             };
-            fs::rename(unpack(&package, scratch.path())?, &kept)?;
+            let unpacked = unpack(&package, scratch.path())?;
+            _ = fs::remove_dir_all(&kept);
+            fs::rename(unpacked, &kept)?;
         }
-        Ok(Files { image: only(&kept, "vmlinuz")?, veth_module: kept.join("veth.ko") })
+        Ok(Files { image: only(&kept, "vmlinuz")?, modules: kept })
     }
 }
 
@@ -61,7 +65,7 @@ fn download(series: &str, folder: &Path) -> Result<PathBuf> {
     only(folder, "linux-image")
 }
 
-/// Returns a folder, inside `scratch`, with the two files that the guest needs.
+/// Returns a folder, inside `scratch`, with the files that the guest needs.
 fn unpack(package: &Path, scratch: &Path) -> Result<PathBuf> {
     let (all, wanted) = (scratch.join("all"), scratch.join("wanted"));
     Command::new("dpkg-deb").arg("--extract").arg(package).arg(&all).run()?;
@@ -70,11 +74,13 @@ fn unpack(package: &Path, scratch: &Path) -> Result<PathBuf> {
     fs::rename(&image, wanted.join(image.file_name().unwrap_or_default()))?;
 
     let root = if all.join("lib").exists() { all } else { all.join("usr") };
-    let drivers = only(&root.join("lib/modules"), "")?.join("kernel/drivers/net");
-    let module = only(&drivers, "veth.ko")?;
-    let reader = if module.extension() == Some("xz".as_ref()) { "xzcat" } else { "cat" };
-    let plain = File::create(wanted.join("veth.ko"))?;
-    Command::new("busybox").arg(reader).arg(module).stdout(plain).run()?;
+    let tree = only(&root.join("lib/modules"), "")?.join("kernel");
+    for (folder, name) in MODULES {
+        let module = only(&tree.join(folder), name)?;
+        let reader = if module.extension() == Some("xz".as_ref()) { "xzcat" } else { "cat" };
+        let plain = File::create(wanted.join(name))?;
+        Command::new("busybox").arg(reader).arg(module).stdout(plain).run()?;
+    }
     Ok(wanted)
 }
 

@@ -42,7 +42,9 @@ pub fn run(kernel: &Kernel, filter: Option<&str>) -> Result<()> {
         let program = find(name).with_context(|| format!("{name} is not installed"))?;
         initramfs.add_program(&format!("bin/{name}"), &program)?;
     }
-    initramfs.add_file(guest::VETH_MODULE, &kernel.veth_module)?;
+    for (_, module) in guest::MODULES {
+        initramfs.add_file(module, &kernel.modules.join(module))?;
+    }
 
     step("Booting", &kernel.image.file_name().unwrap_or_default().to_string_lossy());
     boot(&kernel.image, initramfs.pack()?.path(), filter)
