@@ -26,10 +26,10 @@ pub fn limiter(arguments: &[OsString]) -> Result<()> {
     hand_over(as_root(&limiter)?.args(global).args(verb).args(rest))
 }
 
-pub fn demo() -> Result<()> {
+pub fn demo(scene: Option<&str>) -> Result<()> {
     packages::install(&[packages::NETWORK])?;
     let built = Built::dev(&["--bin", "limiter", "--bin", "demo"])?;
-    hand_over(&mut driving(&built.program("limiter")?, &built.program("demo")?)?)
+    hand_over(driving(&built.program("limiter")?, &built.program("demo")?)?.args(scene))
 }
 
 pub fn bench(arguments: &[OsString]) -> Result<()> {

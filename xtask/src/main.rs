@@ -27,8 +27,11 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Show a polite client and a flooder meeting the limiter, between two namespaces
-    Demo,
+    /// Show the limiter at work, between network namespaces
+    Demo {
+        /// `flood` (the default): a flooder meets a rate limit; `avalanche`: one of three services hangs
+        scene: Option<String>,
+    },
     /// Build limiter and run it as root: `cargo xtask run -- eth0 --rate 1000/s`
     Run {
         /// What follows `limiter run`, or another verb and its arguments
@@ -61,7 +64,7 @@ impl Task {
             Self::Setup => setup(),
             Self::BuildEbpf { check: true } => ebpf::Builder::new()?.check(),
             Self::BuildEbpf { check: false } => ebpf::Builder::new()?.update(),
-            Self::Demo => launch::demo(),
+            Self::Demo { scene } => launch::demo(scene.as_deref()),
             Self::Run { arguments } => launch::limiter(&arguments),
             Self::Test(kernel) => setup().and_then(|()| test::run(&kernel)),
             Self::Vm { kernel, filter } => vm::run(&kernel, filter.as_deref()),
