@@ -1,8 +1,10 @@
 //! Measures the real binary from outside, and prints Markdown tables.
 
 mod bans;
+mod breakers;
 mod chart;
 mod control;
+mod hooks;
 mod lists;
 mod packets;
 mod prefixes;
@@ -20,7 +22,7 @@ use limiter_tests::interrupt;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    /// Run only the workloads whose names contain one of these, or the tables `daemon`, `lists` and `bans`;
+    /// Run only the workloads whose names contain one of these, or the tables `daemon`, `lists`, `bans` and `breakers`;
     /// `chart` draws docs/algorithms.svg on standard output
     filters: Vec<String>,
     /// How many times to take each measurement
@@ -48,7 +50,8 @@ impl Options {
 }
 
 type Report = fn(&Options) -> Result<()>;
-const TABLES: [(&str, Report); 3] = [("daemon", control::report), ("lists", lists::report), ("bans", bans::report)];
+const TABLES: [(&str, Report); 4] =
+    [("daemon", control::report), ("lists", lists::report), ("bans", bans::report), ("breakers", breakers::report)];
 
 fn main() -> ExitCode {
     let options = Options::parse();

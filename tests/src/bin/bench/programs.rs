@@ -27,8 +27,15 @@ pub fn attached(server: &Namespace) -> Result<ProgramInfo> {
     program.context("the attached program has gone")
 }
 
+/// This thread's CPU time leaves out other processes. The kernel's own figure for a test run is in whole nanoseconds.
+pub fn cpu_time_of<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, Duration)> {
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime));
+    let before = cpu_time()?;
+    Ok((work()?, cpu_time()? - before))
+}
+
 /// Hands frames to the limiter's program one at a time, for its verdict.
-pub struct Judge(Xdp);
+pub struct Judge(pub Xdp);
 
 impl Judge {
     pub fn new(server: &Namespace) -> Result<Self> {
@@ -106,7 +113,6 @@ impl Programs {
         Ok(spent.as_nanos() as f64 / f64::from(packets) / self.cpus.len() as f64)
     }
 
-    /// Returns CPU time, which leaves out other processes. The kernel's own figure is in whole nanoseconds.
     fn run_on(&self, cpu: usize, start: &Barrier, packets: u32) -> Result<Duration> {
         let mut only = CpuSet::new();
         only.set(cpu);
@@ -119,11 +125,9 @@ impl Programs {
             repeat: packets,
             ..TestRunOptions::new()
         };
-        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime));
-        let before = cpu_time()?;
-        let result = self.xdp("front")?.test_run(options)?;
+        let (result, spent) = cpu_time_of(|| Ok(self.xdp("front")?.test_run(options)?))?;
         ensure!(result.return_value != XDP_ABORTED, "the tail call failed, or the subject aborted");
-        Ok(cpu_time()? - before)
+        Ok(spent)
     }
 
     fn xdp(&self, name: &str) -> Result<&Xdp> {
