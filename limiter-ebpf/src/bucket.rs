@@ -34,6 +34,7 @@ impl Bucket {
             now: now.0.wrapping_shr(self.shift).wrapping_mul(self.scale.into()),
             horizon: self.horizon,
             debt: u64::MAX,
+            forgivable: 0,
         }
     }
 

@@ -20,6 +20,13 @@ pub const MAX_DEPTH: u32 = 16;
 #[inline(always)]
 pub fn charge(machine: &impl Machine, packet: &Packet, first: Step) -> Option<RuleId> {
     let depth = machine.settings().depth.min(MAX_DEPTH);
+    if first.is_last() && machine.rule(first.rule()?)?.action != Action::OBSERVE {
+        let id = first.rule()?;
+        if !machine.charge(packet, id) {
+            return Some(id);
+        }
+        return counters::tally(machine, id, |tally| tally.passed.record(packet.length)).and(None);
+    }
     // A bit for each place in the list: the rules that took the packet's worth.
     let paid = blur(first.is_plain().into());
     let (mut charged, mut refuser) = (paid, u64::MAX);

@@ -4,7 +4,7 @@
 //! case of a set that has room.
 
 use crate::{
-    table::{Arrival, FLAGS, Set},
+    table::{Arrival, Set},
     word::{below, opaque},
 };
 
@@ -14,7 +14,7 @@ use crate::{
 /// that has seen a refusal never comes this way.
 #[inline(always)]
 pub fn admit(set: Set, key: u64, now: u64, cost: u64, forgivable: u64) -> Option<u64> {
-    if (set.key(0) | set.key(1) | set.key(2) | set.key(3)) & FLAGS != 0 {
+    if set.has_flags() {
         return None;
     }
     // The slot that is full again soonest, without a branch. Times wrap, so this may be wrong for a very old one, which fails below.

@@ -14,7 +14,7 @@ use crate::{
     service::Service,
     settings::Flag,
     shed::{Shed, Visitor},
-    table::{Arrival, Slot},
+    table::{Arrival, Gauge, Slot},
     warmup::Warmup,
     word::Word,
 };
@@ -117,7 +117,8 @@ impl Rule {
     fn charge(&self, machine: &impl Machine, id: RuleId, packet: &Packet, now: Nanos) -> Option<bool> {
         let amount = self.amount(packet);
         let demand = Demand { amount, chill: self.warmup.feed(machine, now, amount) };
-        let (key, gauge) = (self.key(machine, packet), self.meter.gauge(machine, now));
+        let (key, gauge) =
+            (self.key(machine, packet), Gauge { forgivable: self.forgivable, ..self.meter.gauge(machine, now) });
         let slot = self.meter.table.find(machine, key, gauge)?;
         if slot.arrival == Arrival::Displacing {
             counters::tally(machine, id, |tally| tally.evicted += 1);
@@ -135,7 +136,8 @@ impl Rule {
         let overloaded = level != 0;
 
         let mut visit = None;
-        if self.shed.is_fair(machine) {
+        // A key that has only just come has no overload to share out, and most such keys are forged.
+        if self.shed.is_fair(machine) && slot.arrival == Arrival::Known {
             let visitors = &self.shed.visitors;
             let source = self.visitor[packet.family.index()].digest(packet.source, &visitors.secret);
             let gauge = Visitor::gauge(now);

@@ -65,7 +65,7 @@ pub struct Settings {
     /// Both clocks read [`crate::machine::Shared::time`], for tests of the loaded program.
     pub manual_clock: Flag,
 
-    /// Every feature above is off, so a copy of the packet path that was compiled without them can run.
+    /// A packet meets one rule at most and nothing else, so a copy of its path that was compiled for that can run.
     pub lean: Flag,
 
     /// How many of `bare_interfaces` are filled.
@@ -73,4 +73,21 @@ pub struct Settings {
     /// The indexes of the interfaces whose frames start at the IP header.
     pub bare_interfaces: [u32; MAX_INTERFACES],
     pub padding: u32,
+}
+
+impl Settings {
+    /// What the lean copy of the path takes the settings to be. The functions that it calls read the real ones.
+    pub const LEAN: Self = {
+        // SAFETY: `Settings` is plain data.
+        let off: Self = unsafe { core::mem::zeroed() };
+        Self { depth: 1, chains: Flag(1), ..off }
+    };
+
+    /// Whether that copy does all that these ask for. `plain_extras` says that a plain rule has a wide key or the
+    /// fine clock.
+    pub fn is_lean(&self, plain_extras: bool) -> bool {
+        let screens = self.bulk_list.depth != 0 || self.depths != [0; Small::COUNT] || self.bans.counts != [0; 2];
+        let flags = [self.resets, self.strikes, self.sampling, self.diagnostics];
+        !screens && !plain_extras && self.depth <= 1 && self.services == 0 && !flags.into_iter().any(Flag::on)
+    }
 }

@@ -112,7 +112,12 @@ impl Visitor {
     #[inline(always)]
     pub fn gauge(now: Nanos) -> Gauge {
         let horizon = (MEMORY + (MAX_SKEW >> SLICE_SHIFT)) << CELL_SHIFT;
-        Gauge { now: now.0 >> SLICE_SHIFT << CELL_SHIFT, horizon, debt: !(!0 << CELL_SHIFT) }
+        Gauge {
+            now: now.0 >> SLICE_SHIFT << CELL_SHIFT,
+            horizon,
+            debt: !(!0 << CELL_SHIFT),
+            forgivable: Self::SEEN | Self::REFUSED,
+        }
     }
 
     /// The record `state`, brought up to the present slice.

@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     Machine,
     address::Secret,
-    word::{Line, Word, below, least},
+    word::{Line, Word, below, least, opaque},
 };
 
 pub const WAYS: u32 = 4;
@@ -41,6 +41,8 @@ pub struct Gauge {
     pub horizon: u64,
     /// The bits of the lead over `now` that are debt.
     pub debt: u64,
+    /// A rank up to this is displaced without a look in the second set, unless the first has seen a refusal.
+    pub forgivable: u64,
 }
 
 impl Gauge {
@@ -77,9 +79,7 @@ impl<'a> Slot<'a> {
     /// in one state, and the code that follows is checked once.
     #[inline(always)]
     pub fn merged(self, machine: &'a impl Machine, table: &Table) -> Option<Self> {
-        // Zero, as a table is smaller than 2^31 lines.
-        let unknown = (table.sets as i32 >> 31) as u32;
-        let index = self.index ^ unknown;
+        let index = self.index ^ table.zero();
         let number = index / Line::WORDS;
         Some(Set { line: machine.line(number)?, number }.slot(index / 2, self.arrival))
     }
@@ -100,6 +100,12 @@ impl<'a> Slot<'a> {
 }
 
 impl Table {
+    /// The verifier does not know that a table is smaller than 2^31 lines.
+    #[inline(always)]
+    fn zero(&self) -> u32 {
+        (opaque(self.first.into()) as i32 >> 31) as u32
+    }
+
     #[inline(always)]
     pub fn key(&self, digest: u64) -> u64 {
         self.secret.hash(digest) & !FLAGS
@@ -116,6 +122,9 @@ impl Table {
     #[inline(always)]
     pub fn get<'a>(&self, machine: &'a impl Machine, key: u64) -> Option<Slot<'a>> {
         let near = self.near(machine, key)?;
+        if self.sets == 1 {
+            return Some(near.slot(0, Arrival::Known));
+        }
         near.holder(key).or_else(|| self.far(machine, key).filter(|_| near.has_spilled())?.holder(key))
     }
 
@@ -151,6 +160,10 @@ impl Table {
     /// [`Self::claim`], for a caller with much still to do: see [`Slot::merged`].
     #[inline(always)]
     pub fn find<'a>(&self, machine: &'a impl Machine, key: u64, gauge: Gauge) -> Option<Slot<'a>> {
+        // A total has one key, and so needs no search.
+        if self.sets == 1 {
+            return Some(Set { line: machine.line(self.first)?, number: self.first }.slot(self.zero(), Arrival::Known));
+        }
         self.claim(machine, self.near(machine, key)?, key, gauge)?.merged(machine, self)
     }
 
@@ -167,7 +180,7 @@ impl Table {
         }
 
         let (mut set, mut bid) = (near, near.cheapest(&gauge));
-        if bid.rank() != 0 {
+        if bid.rank() > gauge.forgivable || bid.rank() != 0 && near.has_flags() {
             let far = self.far(machine, key)?;
             let other = far.cheapest(&gauge);
             if other.rank() < bid.rank() {
@@ -228,6 +241,11 @@ impl<'a> Set<'a> {
     #[inline(always)]
     pub fn state(self, way: u32) -> u64 {
         self.slot(way, Arrival::Known).state.get()
+    }
+
+    #[inline(always)]
+    pub fn has_flags(self) -> bool {
+        (self.key(0) | self.key(1) | self.key(2) | self.key(3)) & FLAGS != 0
     }
 
     #[inline(always)]

@@ -44,7 +44,12 @@ pub struct Window {
 impl Window {
     #[inline(always)]
     pub fn gauge(&self, now: Nanos) -> Gauge {
-        Gauge { now: now.0.checked_div(self.cell).unwrap_or(0) << CELL_SHIFT, horizon: self.horizon, debt: USED }
+        Gauge {
+            now: now.0.checked_div(self.cell).unwrap_or(0) << CELL_SHIFT,
+            horizon: self.horizon,
+            debt: USED,
+            forgivable: 0,
+        }
     }
 
     /// Counts `amount` if that keeps the window within `limit`, or if the window is empty.

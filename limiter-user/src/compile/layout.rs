@@ -120,9 +120,13 @@ fn wishes(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> [Shape; 3] {
     // With more than the usual memory, every table is larger.
     let scaled = |sets: u32| u64::from(sets) * (memory >> 26).max(1);
     let (limit, sheds) = (&rule.limit, compiled.shed.pacer.capacity != 0);
+    // A source has a key for each port or destination that it uses.
+    let keys = if limit.per.source && (limit.per.port || limit.per.destination) { 4 } else { 1 };
     let sets = match limit.algorithm.burst() {
         _ if limit.per.is_total() => 1,
-        Some(_) => ((FLOOD * interval(limit.rate) / 1e9) as u64 / u64::from(WAYS)).max(scaled(SETS_OF_A_FAST_RULE)),
+        Some(_) => {
+            ((FLOOD * interval(limit.rate) / 1e9) as u64 / u64::from(WAYS)).max(scaled(keys * SETS_OF_A_FAST_RULE))
+        }
         None => u64::MAX,
     };
     [

@@ -126,7 +126,7 @@ pub fn compile(
     });
     let limits = ordered.into_iter().map(|own| {
         let compiled = rule::compile(own, target);
-        (Tenant::of(own, &compiled, config.memory), compiled, Member::rule(own, rule::is_plain(&compiled)))
+        (Tenant::of(own, &compiled, config.memory), compiled, Member::rule(own, rule::is_plain(&own.limit, &compiled)))
     });
     let (tenants, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
     let names: Vec<_> = tenants.iter().map(|tenant| tenant.name.clone()).collect();
@@ -184,10 +184,9 @@ pub fn compile(
         bare_interfaces: Zeroable::zeroed(),
         padding: 0,
     };
-    let Settings { tick, depth, manual_clock, bare_count, .. } = settings;
-    let bans = BanIndex { secret: settings.bans.secret, ..BanIndex::zeroed() };
-    let lean = Settings { tick, depth, manual_clock, bare_count, bans, ..Settings::zeroed() };
-    settings.lean = (bytemuck::bytes_of(&settings) == bytemuck::bytes_of(&lean)).into();
+    let plain = members.iter().filter(|member| member.kind == Kind::Plain);
+    let mut plain = plain.map(|member| &rules[member.id.number() as usize]);
+    settings.lean = settings.is_lean(plain.any(|rule| rule.wide.on() || rule.clock == Clock::FINE)).into();
     settings.bare_interfaces[..target.bare_interfaces.len()].copy_from_slice(&target.bare_interfaces);
     Ok(Compiled { settings, bank, policy, rules, layout, moves })
 }

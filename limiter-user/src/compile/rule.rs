@@ -64,10 +64,10 @@ pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
     }
 }
 
-/// Whether [`kernel::Rule::charge_plain`] does all that the rule needs.
-pub fn is_plain(rule: &kernel::Rule) -> bool {
+/// Whether [`kernel::Rule::charge_plain`] does all that the rule needs. It cannot find a total, which has no key.
+pub fn is_plain(limit: &Limit, rule: &kernel::Rule) -> bool {
     let extras = [rule.meter.window.cell, rule.warmup.length, rule.shed.pacer.capacity, rule.lease];
-    extras == [0; 4] && rule.action != kernel::Action::OBSERVE
+    extras == [0; 4] && !limit.per.is_total() && rule.action != kernel::Action::OBSERVE
 }
 
 /// What a packet of this size counts for.

@@ -18,12 +18,10 @@ use limiter_ebpf::{
     word::Line,
 };
 
-/// Mutable only so that the compiler does not fold the zeroes in. The daemon fills it, and the kernel freezes it.
+/// Mutable only so that the compiler does not fold these values in. The daemon fills it, and the kernel freezes it.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".rodata.settings")]
-static mut SETTINGS: Settings = ALL_OFF;
-// SAFETY: `Settings` is plain data.
-const ALL_OFF: Settings = unsafe { core::mem::zeroed() };
+static mut SETTINGS: Settings = Settings::LEAN;
 
 #[map]
 static POLICY: Array<u64> = Array::with_max_entries(1, 0);
@@ -54,7 +52,7 @@ pub fn settings() -> &'static Settings {
 }
 
 /// The verifier removes the branches of a feature that is off, but leaves the loads and spills around them. When
-/// `LEAN`, the compiler knows that all are off, and leaves nothing.
+/// `LEAN`, the compiler knows which are off, and leaves nothing.
 pub struct Maps<const LEAN: bool>;
 
 pub const KERNEL: Maps<false> = Maps;
@@ -69,7 +67,7 @@ impl<const LEAN: bool> Maps<LEAN> {
 impl<const LEAN: bool> Machine for Maps<LEAN> {
     #[inline(always)]
     fn settings(&self) -> &Settings {
-        if LEAN { &ALL_OFF } else { settings() }
+        if LEAN { &Settings::LEAN } else { settings() }
     }
 
     #[inline(always)]
