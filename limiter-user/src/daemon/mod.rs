@@ -150,7 +150,10 @@ impl Daemon {
             self.court.seat(config, &Layout::default(), &self.ledger.bans, &mut self.kernel)?;
         }
         let new_caps = prepared.compiled().new_caps();
-        self.kernel.hook(&health::exits(config, &interfaces)?)?;
+        // Only a file brings dependencies. A hook that cannot follow the routes holds up no other change.
+        if next.sources.is_some() {
+            self.kernel.hook(&health::exits(config, &interfaces)?)?;
+        }
         save(&mut self.ledger)?;
         let before = self.bindings.status(self.kernel.attachments());
         self.kernel.commit(prepared, &interfaces, self.mode)?;
@@ -182,7 +185,8 @@ impl Daemon {
     /// Makes a change that brings new lists, and gives the warnings about them.
     fn enforce_lists(&mut self, running: Option<Running>, sources: Sources) -> Result<Vec<String>> {
         self.ledger.check_lists(&sources)?;
-        self.enforce(Next { running, sources: Some(sources), new_bulk: true }, |_| Ok(()))?;
+        let next = Next { running, sources: Some(sources), new_bulk: true };
+        self.enforce(next, |_| Ok(())).inspect_err(|_| _ = self.follow_routes())?;
         let mut warnings =
             self.protected.as_ref().map(|protected| self.sources.lock_outs(protected)).unwrap_or_default();
         warnings.extend(self.ledger.note_lists(&self.sources).err().map(|error| format!("{error:#}")));
@@ -230,7 +234,7 @@ impl Daemon {
         let unattached =
             bindings.present().iter().any(|interface| attached.iter().all(|link| link.index != interface.index));
         if unattached || self.is_guarded() && self.protected != Some(Protected::discover()?) {
-            return self.enforce(Next::default(), |_| Ok(())).map(|()| true);
+            return self.enforce(Next::default(), |_| Ok(())).and_then(|()| self.follow_routes()).map(|()| true);
         }
         for name in bindings.missing().iter().filter(|name| !self.bindings.missing().contains(name)) {
             log::warn!("{name} is gone; it will be limited again when it is back");
