@@ -119,6 +119,16 @@ impl Rule {
         let demand = Demand { amount, chill: self.warmup.feed(machine, now, amount) };
         let (key, gauge) =
             (self.key(machine, packet), Gauge { forgivable: self.forgivable, ..self.meter.gauge(machine, now) });
+        // Only a bucket has a forgivable debt. A total has no key to be new.
+        if self.forgivable != 0 && self.meter.table.sets != 1 {
+            let near = self.meter.table.near(machine, key)?;
+            if near.holder(key).is_none()
+                && let Some(evicted) =
+                    quick::admit(near, key, gauge.now, demand.cost(&self.meter.bucket), self.forgivable)
+            {
+                return counters::tally(machine, id, |tally| tally.evicted += evicted).map(|()| true);
+            }
+        }
         let slot = self.meter.table.find(machine, key, gauge)?;
         if slot.arrival == Arrival::Displacing {
             counters::tally(machine, id, |tally| tally.evicted += 1);

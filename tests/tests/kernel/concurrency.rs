@@ -97,3 +97,23 @@ fn on_the_real_clocks_two_cpus_get_no_more_than_the_burst_and_the_rate() {
         assert!(passed > 2000 && passed as f64 <= most, "{keys}: {passed} passed, of at most {most}");
     }
 }
+
+#[test]
+fn a_full_total_holds_to_within_two_percent_on_two_cpus() {
+    for shed in ["fair", "random"] {
+        let mut rig = two_cpus(&[&format!("rate = '10k/s'; burst = 1000; per = 'total'; shed = '{shed}'")]);
+        let frames: Vec<_> = (0..64).map(|n| from(n).bytes()).collect();
+        let mut settled = 0;
+        // A tick at a time, with three times the rate on offer. The first half second fills the limit.
+        for tick in 0..375 {
+            if tick == 125 {
+                settled = rig.rule("a").passed.packets;
+            }
+            on_two_cpus(rig.at(ms(4 * tick)), |program, cpu| {
+                frames.iter().skip(cpu as usize).take(60).for_each(|frame| send(program, frame, 1));
+            });
+        }
+        let passed = rig.rule("a").passed.packets - settled;
+        assert!(passed.abs_diff(10_000) <= 200, "{shed}: {passed} passed in a second");
+    }
+}
