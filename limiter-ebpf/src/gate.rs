@@ -1,6 +1,6 @@
 //! The kernel's side of a circuit breaker: one line of words that the daemon writes.
 
-use crate::{clock::Nanos, counters::RuleId, word::Word};
+use crate::{Machine, clock::Nanos, counters::RuleId, word::Word};
 
 /// The most addresses of all dependencies together. Their gates follow those of the services, which go by number.
 pub const MAX_ENDPOINTS: u32 = 1024;
@@ -15,8 +15,8 @@ pub struct Gate {
     /// Signed, since CPUs may take the last at once.
     pub probes: Word,
     pub shed_until: Word,
-    /// The local port of the daemon's health check, plus one.
-    pub check_port: Word,
+    /// A part of one bitmap over all gates: the local ports of the daemon's health checks. See [`check_bit`].
+    pub check_ports: Word,
     /// How the handshakes with a dependency have ended.
     pub ok: Word,
     pub slow: Word,
@@ -31,9 +31,16 @@ impl Gate {
     pub fn admits(&self, now: Nanos) -> bool {
         now.0 >= self.guarded_until.get() || self.probes.get() as i64 > 0 && self.probes.add(u64::MAX) as i64 > 0
     }
+}
 
-    #[inline(always)]
-    pub fn is_check(&self, source_port: u16) -> bool {
-        self.check_port.get() == u64::from(source_port) + 1
-    }
+/// The gate and the bit that stand for a local port. A check may cross gates other than its own, and passes them all.
+#[inline(always)]
+pub fn check_bit(port: u16) -> (u32, u64) {
+    ((port / 64).into(), 1 << (port % 64))
+}
+
+#[inline(always)]
+pub fn is_check(machine: &impl Machine, source_port: u16) -> bool {
+    let (gate, bit) = check_bit(source_port);
+    machine.gate(gate).is_some_and(|gate| gate.check_ports.get() & bit != 0)
 }

@@ -7,6 +7,7 @@ use crate::{
     bulkhead::Bulkhead,
     counters::{Reason, RuleId},
     frame::Frame,
+    gate::is_check,
     packet::Packet,
 };
 
@@ -32,7 +33,7 @@ pub fn refusal(
 ) -> Option<Reason> {
     let (service, gate) = (&machine.rule(id)?.service, machine.gate(id.number())?);
     if service.covers >> management & 1 == 0
-        || frame.is_local() && packet.source_port(frame).is_some_and(|port| gate.is_check(port))
+        || frame.is_local() && packet.source_port(frame).is_some_and(|port| is_check(machine, port))
     {
         return None;
     }

@@ -6,6 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use limiter_ebpf::{
+    gate::{Gate, check_bit},
+    word::Word,
+};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{TcpSocket, lookup_host},
@@ -17,9 +21,26 @@ use crate::config::Check;
 /// The most of an answer that is read.
 const MAX_ANSWER: u64 = 64 << 10;
 
+/// Lets a local port through every gate, until it is dropped. Only the daemon's one thread writes these words.
+struct Pass<'a>(&'a Word, u64);
+
+impl<'a> Pass<'a> {
+    fn new(gates: &'a [Gate], port: u16) -> Self {
+        let (gate, bit) = check_bit(port);
+        let word = &gates[gate as usize].check_ports;
+        word.set(word.get() | bit);
+        Self(word, bit)
+    }
+}
+
+impl Drop for Pass<'_> {
+    fn drop(&mut self) {
+        self.0.set(self.0.get() & !self.1);
+    }
+}
+
 /// How long a healthy answer took, or `None`. Without a `target`, each address of the check's host is tried in turn.
-/// `announce` is told the local port before any packet is sent, so that the gate can let it through.
-pub async fn run(check: &Check, target: Option<SocketAddr>, announce: impl Fn(u16)) -> Option<Duration> {
+pub async fn run(check: &Check, target: Option<SocketAddr>, gates: &[Gate]) -> Option<Duration> {
     let started = Instant::now();
     let attempt = async {
         let targets = match target {
@@ -27,7 +48,7 @@ pub async fn run(check: &Check, target: Option<SocketAddr>, announce: impl Fn(u1
             None => lookup_host((check.host.as_str(), check.port)).await.ok()?.collect(),
         };
         for target in targets {
-            if let Ok(healthy) = ask(check, target, &announce).await {
+            if let Ok(healthy) = ask(check, target, gates).await {
                 return healthy.then(|| started.elapsed());
             }
         }
@@ -36,13 +57,13 @@ pub async fn run(check: &Check, target: Option<SocketAddr>, announce: impl Fn(u1
     timeout(check.timeout, attempt).await.ok()?
 }
 
-async fn ask(check: &Check, target: SocketAddr, announce: impl Fn(u16)) -> io::Result<bool> {
+async fn ask(check: &Check, target: SocketAddr, gates: &[Gate]) -> io::Result<bool> {
     let (socket, any) = match target {
         SocketAddr::V4(_) => (TcpSocket::new_v4()?, IpAddr::from(Ipv4Addr::UNSPECIFIED)),
         SocketAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into()),
     };
     socket.bind(SocketAddr::new(any, 0))?;
-    announce(socket.local_addr()?.port());
+    let _pass = Pass::new(gates, socket.local_addr()?.port());
     let mut stream = socket.connect(target).await?;
     let Some(path) = &check.path else { return Ok(true) };
 

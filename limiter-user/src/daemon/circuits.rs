@@ -109,9 +109,7 @@ impl Circuits {
         let names: std::collections::BTreeSet<_> = wanted.iter().map(|(subject, ..)| subject).collect();
         for (_, gone) in self.all.extract_if(.., |subject, _| !names.contains(subject)) {
             let gate = &self.gates[gone.gate as usize];
-            [&gate.guarded_until, &gate.shed_until, &gate.check_port, &gate.refused]
-                .iter()
-                .for_each(|word| word.set(0));
+            [&gate.guarded_until, &gate.shed_until, &gate.refused].iter().for_each(|word| word.set(0));
         }
 
         let taken: HashSet<_> = self.all.values().map(|circuit| circuit.gate).collect();
@@ -175,12 +173,10 @@ impl Circuits {
                 && circuit.next_check.take_if(|due| *due <= Instant::now()).is_some()
             {
                 let (check, target, subject) = (check.clone(), circuit.check_target, subject.clone());
-                let (gates, gate, done) = (Arc::clone(&self.gates), circuit.gate as usize, self.checked.0.clone());
+                let (gates, done) = (Arc::clone(&self.gates), self.checked.0.clone());
                 tokio::spawn(async move {
                     let began = Instant::now();
-                    let took =
-                        checks::run(&check, target, |port| gates[gate].check_port.set(u64::from(port) + 1)).await;
-                    gates[gate].check_port.set(0);
+                    let took = checks::run(&check, target, &gates).await;
                     _ = done.send((subject, began, took));
                 });
             }

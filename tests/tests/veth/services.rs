@@ -20,7 +20,7 @@ use limiter_tests::{
 };
 
 use crate::{
-    calls::{outcomes, service, watch},
+    calls::{dependency, outcomes, service, watch},
     lab::{Lab, PORT, config, rule},
 };
 
@@ -139,6 +139,21 @@ fn an_http_check_opens_and_closes_it_and_is_never_refused_even_on_loopback() -> 
     wait_for("more checks", || Ok((checks.load(Ordering::Relaxed) >= before + 5).then_some(())))?;
     assert_eq!(lab.limiter.status()?.breaker("api").refused, 0);
     assert_eq!(outcomes(&lab.network.server, &[SocketAddr::from((Ipv4Addr::LOCALHOST, PORT))])?, "D");
+    Ok(())
+}
+
+#[test]
+fn a_check_passes_the_other_breakers_in_its_way() -> Result<()> {
+    let lab = Lab::new()?;
+    let others = service("all", "tcp") + &dependency("itself", &[(Ipv4Addr::LOCALHOST, PORT).into()]);
+    let api = api(&watch("http://127.0.0.1:9000/"));
+    let _daemon = lab.limiter.start_with(&format!("interfaces = ['lo']\n{api}{others}"))?;
+    lab.limiter.await_breaker("api", "open")?;
+    lab.limiter.cli("breaker all open")?;
+    lab.limiter.cli("breaker itself open")?;
+    let _server = Server::start(&lab.network.server, PORT, 1, |_| OK)?;
+    lab.limiter.await_breaker("api", "closed")?;
+    assert_eq!(lab.limiter.status()?.breaker("itself").refused, 0);
     Ok(())
 }
 

@@ -11,6 +11,7 @@ use limiter_ebpf::{
     Machine,
     dependency::{Callee, Endpoint, Handshake},
     frame::{Frame, Header},
+    gate::is_check,
     packet::{ACK, Packet, RST, SYN},
     parse, reset,
 };
@@ -38,7 +39,7 @@ fn limiter_egress(context: TcContext) -> i32 {
             family: packet.family,
             port: packet.selector.port().into(),
         })?;
-        let gate = KERNEL.gate(callee.gate as u32).filter(|gate| !gate.is_check(port))?;
+        let gate = KERNEL.gate(callee.gate as u32).filter(|_| !is_check(&KERNEL, port))?;
         if gate.admits(KERNEL.coarse_now()) {
             // A SYN that is sent again keeps the time of the first.
             _ = HANDSHAKES.insert(Handshake::new(callee.gate, port, sequence), KERNEL.fine_now().0, BPF_NOEXIST.into());
