@@ -1,7 +1,7 @@
 //! How quickly breakers and caps act, as a program with real sockets sees it.
 
 use std::{
-    io::ErrorKind,
+    io::{ErrorKind, Read, Write},
     net::{SocketAddr, TcpStream},
     sync::{
         Arc,
@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Result, ensure};
 use limiter_tests::{
     figures::{Summary, grouped},
-    http::{self, OK, Server, UNAVAILABLE},
+    http::{OK, Server, UNAVAILABLE},
     instance::Instance,
     interrupt,
     network::{CLIENT_V4, Network},
@@ -127,19 +127,32 @@ fn caps(options: &Options) -> Result<()> {
         })
     })?;
 
-    let _server = Server::start(&network.server, PORT, 2, |_| OK)?;
     // The sweep that found the cap full is followed by a pause.
     thread::sleep(Duration::from_millis(100));
     let before = instance.status()?.breaker("api").refused;
+    short_connections(options, &network, "through a cap of 100")?;
+    let refused = instance.status()?.breaker("api").refused - before;
+    ensure!(refused == 0, "the cap refused {refused} short connections");
+    instance.cli("detach")?;
+    short_connections(options, &network, "with no limiter")
+}
+
+/// One thread plays both ends, so that no wake-up is part of the time.
+fn short_connections(options: &Options, network: &Network, setting: &str) -> Result<()> {
+    const CONNECTIONS: u32 = 2000;
+    let listener = tcp::listen(&network.server, PORT, 128)?;
     let round = |_| {
         let start = Instant::now();
-        let served = (0..2000).filter(|_| http::get(api, "/", LONGEST)).count();
-        interrupt::check().map(|()| served as f64 / start.elapsed().as_secs_f64())
+        for _ in 0..CONNECTIONS {
+            let mut client = TcpStream::connect((SERVER_V4, PORT))?;
+            listener.accept()?.0.write_all(b"hello")?;
+            client.read_to_end(&mut Vec::new())?;
+        }
+        interrupt::check().map(|()| f64::from(CONNECTIONS) / start.elapsed().as_secs_f64())
     };
     let rates: Vec<_> = network.client.enter(|| (0..options.rounds.get()).map(round).collect())?;
     let (worst, median) = (rates.iter().copied().fold(f64::MAX, f64::min), Summary::of(rates).median);
-    let refused = instance.status()?.breaker("api").refused - before;
     let [median, worst] = [median, worst].map(|rate| grouped(rate as u64));
-    println!("| Short connections a second through a cap of 100, with {refused} refused | {median} | {worst} |");
+    println!("| Short connections a second {setting} | {median} | {worst} |");
     Ok(())
 }

@@ -92,12 +92,13 @@ fn time(
     packet: &Packet,
     ctx_in: Option<&[u8]>,
 ) -> Result<Summary> {
-    let frame = packet.bytes();
+    // The dearest of these packets take microseconds.
+    let (frame, repeat) = (packet.bytes(), options.packets.div_ceil(5));
     let round = |_| {
         interrupt::check()?;
-        let run = TestRunOptions { data_in: Some(&frame), ctx_in, repeat: options.packets, ..TestRunOptions::new() };
+        let run = TestRunOptions { data_in: Some(&frame), ctx_in, repeat, ..TestRunOptions::new() };
         let (_, spent) = cpu_time_of(|| Ok(program.test_run(run)?))?;
-        Ok(spent.as_nanos() as f64 / f64::from(options.packets))
+        Ok(spent.as_nanos() as f64 / f64::from(repeat))
     };
     server.enter(|| Ok(Summary::of((0..options.rounds.get()).map(round).collect::<Result<Vec<_>>>()?)))
 }

@@ -21,7 +21,7 @@ pub fn show() -> Result<()> {
 
     println!("\nThe limiter's log\n");
     log.lines()
-        .filter_map(|line| line.find("dependency ").map(|at| &line[at..]))
+        .filter_map(|line| line.find("dependency \"").map(|at| &line[at..]))
         .for_each(|line| println!("    {line}"));
     let share = spared(&seconds) * 100.0;
     println!("\nOnce the breaker had opened, {share:.0}% of the requests that do not need A were answered.");
