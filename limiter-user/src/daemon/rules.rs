@@ -119,7 +119,8 @@ impl Running {
         Ok(Self { config, origin, lasting, text, overrides })
     }
 
-    /// Lays `keys` over the rule as it runs, or with none removes it. A lasting change saves the whole of that rule.
+    /// Lays `keys` over the rule as it runs, or with none removes it. A lasting change is laid over the saved rule
+    /// too, and what was set for a while still undoes itself. Only a rule that was never saved is saved whole.
     pub fn edited(&self, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) -> Result<(Self, Option<Save>)> {
         let name = name.trim();
         let saved = edit::rule(&mut document(&self.lasting)?, name);
@@ -140,7 +141,13 @@ impl Running {
             overrides.insert(name.into(), Override { rule, until });
             return Ok((Self::new(origin, self.lasting.clone(), overrides)?, None));
         }
-        overrides.remove(name);
+        let temporary = overrides.remove(name).filter(|change| change.rule.is_some());
+        let running = rule;
+        let rule = keys.zip(saved.as_ref()).map(|(keys, saved)| keys.over(name, Some(saved))).or(running.clone());
+        let text = |rule: &Option<Table>| rule.as_ref().map(Table::to_string);
+        if let Some(Override { until, .. }) = temporary.filter(|_| text(&running) != text(&rule)) {
+            overrides.insert(name.into(), Override { rule: running, until });
+        }
         // Once the flags' rule is saved, the file speaks for it.
         let flags = if name == FLAG_RULE { std::mem::take(&mut origin.flags) } else { Keys::default() };
         let next = Self::new(origin, changed(&self.lasting, name, saved.as_ref(), rule.as_ref())?, overrides)?;

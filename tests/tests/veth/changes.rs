@@ -95,6 +95,17 @@ fn a_change_for_a_time_undoes_itself() -> Result<()> {
 }
 
 #[test]
+fn a_lasting_change_does_not_save_one_that_was_for_a_time() -> Result<()> {
+    let (lab, _daemon) = Lab::running(&ten_a_day())?;
+    lab.limiter.cli("set main --rate 3/day --for 1h")?;
+    lab.limiter.cli("set main --except 10.0.0.1")?;
+    let (saved, running) = (lab.limiter.read(CONFIG)?, lab.limiter.cli("config")?);
+    assert!(saved.contains("10/day") && saved.contains("10.0.0.1") && !saved.contains("3/day"), "{saved}");
+    assert!(running.contains("3/day") && running.contains("10.0.0.1"), "{running}");
+    Ok(())
+}
+
+#[test]
 fn a_refused_change_leaves_the_rules_and_the_file_alone() -> Result<()> {
     let (lab, _daemon) = Lab::running(&ten_a_day())?;
     let refused = [
