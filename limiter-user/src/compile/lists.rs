@@ -1,6 +1,6 @@
 //! Flattens allows and blocks, nested in any way, into one trie.
 
-use std::collections::BinaryHeap;
+use std::{cmp::Reverse, collections::BinaryHeap};
 
 use limiter_ebpf::{
     address::{Address, Family},
@@ -51,7 +51,7 @@ impl BulkList {
 type Deadlines = [u64; Listing::KINDS as usize];
 
 pub fn build(words: &mut Words, mut entries: Vec<Listed>) -> Trie {
-    entries.sort_unstable_by_key(|entry| (entry.range.family, entry.range.first));
+    entries.sort_unstable_by_key(|entry| Reverse((entry.range.family, entry.range.first)));
     let mut records: FxHashMap<Deadlines, u32> = FxHashMap::default();
     let mut value = |deadlines: Deadlines| {
         let lasting = (0..).zip(deadlines).map(|(kind, until)| u32::from(until == FOR_EVER.0) << kind).sum::<u32>();
@@ -60,17 +60,22 @@ pub fn build(words: &mut Words, mut entries: Vec<Listed>) -> Trie {
             if timed == Deadlines::default() { 0 } else { *records.entry(timed).or_insert_with(|| words.push(timed)) };
         record << Listing::KINDS | lasting
     };
-    let (v4, v6) = entries.split_at(entries.partition_point(|entry| entry.range.family == Family::V4));
-    let spans = [v4, v6].map(|entries| flatten(entries, &mut value));
-    drop(entries);
+    // Memory goes back as the entries are used up, so a large list is not held twice.
+    let mut next = |family| {
+        if entries.len().is_multiple_of(1 << 16) {
+            entries.shrink_to_fit();
+        }
+        entries.pop_if(|entry| entry.range.family == family)
+    };
+    let spans = Family::BOTH.map(|family| flatten(std::iter::from_fn(|| next(family)), &mut value));
     trie::build(words, &spans)
 }
 
 /// Sweeps upwards through sorted entries. Of those that cover an address, the last to expire speaks for its kind.
-fn flatten(entries: &[Listed], value: &mut impl FnMut(Deadlines) -> u32) -> Vec<Span> {
+fn flatten(entries: impl Iterator<Item = Listed>, value: &mut impl FnMut(Deadlines) -> u32) -> Vec<Span> {
     let mut spans = Vec::new();
     let mut open: [BinaryHeap<(u64, u128)>; Listing::KINDS as usize] = Default::default();
-    let mut waiting = entries.iter().peekable();
+    let mut waiting = entries.peekable();
     let mut here = 0;
     loop {
         while let Some(entry) = waiting.next_if(|entry| entry.range.first.bits() <= here) {

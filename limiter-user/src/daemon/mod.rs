@@ -83,6 +83,7 @@ impl Daemon {
         endpoint: Endpoint,
     ) -> Result<Self> {
         let mut kernel = Kernel::open(&instance.pins())?;
+        service::release_memory();
         if !kernel.attachments().is_empty() {
             log::info!("taking over the limits that were left in force");
         }

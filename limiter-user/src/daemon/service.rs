@@ -241,7 +241,7 @@ fn published(daemon: &mut Daemon, kind: &str, subject: &str, done: Result<Done>)
 }
 
 /// Gives back what compiling a policy or reading a list has freed, which glibc would keep.
-fn release_memory() {
+pub(super) fn release_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and leaves every live allocation alone.
     unsafe {
