@@ -56,7 +56,9 @@ fn the_total_counts_what_the_server_holds_however_connections_end() -> Result<()
     let (lab, _daemon, _peer) = Lab::refusing(&api("max_connections = 2"))?;
     let listener = lab.listen(PORT)?;
     let _other = hold(&lab, &listener, CLIENT_V6)?;
-    let endings: [fn(TcpStream, TcpStream) -> Result<Option<TcpStream>>; 3] = [
+    /// Ends a connection from one side, and gives the end that stays open.
+    type Ending = fn(TcpStream, TcpStream) -> Result<Option<TcpStream>>;
+    let endings: [Ending; 3] = [
         |client, server| tcp::abort(server).map(|()| Some(client)),
         |client, server| tcp::abort(client).map(|()| Some(server)),
         |client, _server| Ok(Some(client)),
