@@ -14,7 +14,8 @@ use crate::{
     config::{AddressRange, HOST_PREFIXES},
 };
 
-const KEPT: usize = 14_000;
+/// Twice this many fill a table of 8,192 places, which stays in the cache.
+const KEPT: usize = 3500;
 
 /// One host: an IPv4 address, or an IPv6 /64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,11 +51,16 @@ pub struct Heavy<T> {
     /// Under a secret seed, as senders choose the keys.
     tallies: HashMap<Source, Tally<T>, FxSeededState>,
     floor: u64,
+    packets: u64,
 }
 
 impl<T> Default for Heavy<T> {
     fn default() -> Self {
-        Self { tallies: HashMap::with_hasher(FxSeededState::with_seed(compile::secret()[0] as usize)), floor: 0 }
+        Self {
+            tallies: HashMap::with_hasher(FxSeededState::with_seed(compile::secret()[0] as usize)),
+            floor: 0,
+            packets: 0,
+        }
     }
 }
 
@@ -68,9 +74,15 @@ impl<T: Default> Heavy<T> {
                 self.tallies.drain().filter(|(_, tally)| tally.packets() + tally.slack > self.floor).collect();
             self.tallies.extend(kept);
         }
+        self.packets += packets;
         let tally = self.tallies.entry(source).or_insert_with(|| Tally { slack: self.floor, ..Tally::default() });
         *if dropped { &mut tally.dropped } else { &mut tally.passed } += packets;
         &mut tally.more
+    }
+
+    /// Of all sources, forgotten or not.
+    pub fn packets(&self) -> u64 {
+        self.packets
     }
 
     pub fn get(&self, source: Source) -> Option<&Tally<T>> {

@@ -66,8 +66,9 @@ pub fn render(status: &Status) -> String {
     page.family("list_entries", "Entries in force.", ["list"], entries.map(|(list, held)| ([list], held as u64)));
     page.family("bans_refused_total", "Offenders left unbanned for want of room.", [], [([], lists.bans_refused)]);
 
+    let kinds = [("service", &status.services), ("dependency", &status.dependencies)];
     let mut breakers = Vec::new();
-    for (kind, all) in [("service", &status.services), ("dependency", &status.dependencies)] {
+    for (kind, all) in kinds {
         for breaker in all {
             let (name, now) = (breaker.name.as_str(), breaker.state.as_str());
             let states = BREAKER_STATES.into_iter().filter(|&state| state != now).chain([now]);
@@ -75,6 +76,12 @@ pub fn render(status: &Status) -> String {
         }
     }
     page.family("breaker_state", "1 for the state that the breaker is in.", ["kind", "name", "state"], breakers);
+    let refusals =
+        kinds.into_iter().flat_map(|(kind, all)| all.iter().map(move |own| ([kind, own.name.as_str()], own.refused)));
+    let help = "Packets to a service, or calls to a dependency, that were refused.";
+    page.family("breaker_refusals_total", help, ["kind", "name"], refusals);
+    let help = "0 while nothing is shed, 1 for services of low priority, and 2 for all but the critical ones.";
+    page.family("degrade_level", help, [], [([], status.degrade.level as u64)]);
     page.0
 }
 

@@ -144,15 +144,14 @@ pub struct Batch {
     pub gap: bool,
     /// What to add to a sample's time, wrapping, for nanoseconds since 1970.
     pub epoch: u64,
-    /// By number, the rules that the samples name.
-    pub rules: BTreeMap<u32, String>,
+    /// By number, those that the samples name: `rule NAME` or `service NAME`.
+    pub refusers: BTreeMap<u32, String>,
     pub interfaces: Vec<Tap>,
 }
 
 impl Batch {
-    /// The name of the rule that refused a sample.
-    pub fn rule(&self, sample: &Sample) -> Option<&str> {
-        self.rules.get(&sample.refuser()?.number()).map(String::as_str)
+    pub fn refuser(&self, sample: &Sample) -> Option<&str> {
+        self.refusers.get(&sample.refuser()?.number()).map(String::as_str)
     }
 }
 

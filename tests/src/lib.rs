@@ -10,6 +10,8 @@ pub mod interrupt;
 pub mod namespace;
 pub mod network;
 pub mod packet;
+pub mod page;
+pub mod pcap;
 pub mod process;
 pub mod status;
 pub mod tcp;

@@ -4,6 +4,7 @@ mod cargo;
 mod ebpf;
 mod folders;
 mod launch;
+mod package;
 mod packages;
 mod process;
 mod test;
@@ -53,6 +54,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Build a Debian package, and print its path
+    Package(package::Package),
     /// Be the first process of the guest that `vm` boots
     #[command(hide = true)]
     Guest { filter: Option<String> },
@@ -69,13 +72,21 @@ impl Task {
             Self::Test(kernel) => setup().and_then(|()| test::run(&kernel)),
             Self::Vm { kernel, filter } => vm::run(&kernel, filter.as_deref()),
             Self::Bench { arguments } => launch::bench(&arguments),
+            Self::Package(package) => package.run(),
             Self::Guest { filter } => vm::guest::init(filter.as_deref()),
         }
     }
 }
 
 fn setup() -> Result<()> {
-    packages::install(&[packages::NETWORK, packages::TRAFFIC, packages::PYTHON, packages::VIEW, packages::VM])?;
+    packages::install(&[
+        packages::NETWORK,
+        packages::TRAFFIC,
+        packages::PYTHON,
+        packages::VIEW,
+        packages::DEBIAN,
+        packages::VM,
+    ])?;
     packages::unpack_fail2ban()?;
     toolchain::install_linters()?;
     toolchain::Toolchain::install().map(drop)

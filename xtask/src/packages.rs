@@ -35,8 +35,11 @@ pub const VIEW: &[Tool] = &[
     tool("promtool", "prometheus"),
     tool("ethtool", "ethtool"),
     tool("systemd-analyze", "systemd"),
-    tool("dpkg-deb", "dpkg"),
+    tool("editcap", "wireshark-common"),
+    tool("man", "man-db"),
 ];
+/// To build the package.
+pub const DEBIAN: &[Tool] = &[tool("dpkg-deb", "dpkg")];
 /// To boot another kernel.
 pub const VM: &[Tool] = &[tool("qemu-system-x86_64", "qemu-system-x86"), tool("busybox", "busybox")];
 

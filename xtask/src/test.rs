@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::{
-    cargo::cargo,
+    cargo::{Built, cargo},
     ebpf,
     process::{Run, is_root, step},
     vm,
@@ -22,6 +22,8 @@ pub fn run(kernel: &vm::Kernel) -> Result<()> {
     cargo(&["clippy", "--quiet", "--workspace", "--all-targets", "--", "-Dwarnings"]).run()?;
 
     step("Testing", "on this kernel");
+    // The tests run the binaries, which `cargo test` alone does not build.
+    Built::dev(&["--bins"])?;
     let mut test = cargo(&["test", "--workspace", "--no-fail-fast"]);
     if !is_root() {
         // Only the tests run as root, so the build leaves no files that the user cannot remove.

@@ -52,7 +52,7 @@ pub struct Capture {
     #[arg(long, short, value_name = "BYTES", default_value_t = MAX_CAPTURED)]
     #[arg(value_parser = clap::value_parser!(u32).range(14..=i64::from(MAX_CAPTURED)))]
     snaplen: u32,
-    /// Only the packets that this rule refused
+    /// Only the packets that this rule or service refused
     #[arg(long, value_name = "NAME")]
     rule: Option<String>,
 }
@@ -81,7 +81,8 @@ impl Capture {
             let (batch, records) = stream.batch()?;
             file.describe(&batch.interfaces)?;
             let wanted = samples(&records).filter(|(sample, bytes)| {
-                !bytes.is_empty() && self.rule.as_deref().is_none_or(|name| batch.rule(sample) == Some(name))
+                let refuser = batch.refuser(sample).and_then(|refuser| Some(refuser.split_once(' ')?.1));
+                !bytes.is_empty() && self.rule.as_deref().is_none_or(|name| refuser == Some(name))
             });
             for (sample, bytes) in wanted.take((self.count - written) as usize) {
                 file.add(&batch, &sample, bytes)?;
@@ -142,7 +143,7 @@ impl Pcapng {
         data.truncate(self.snaplen as usize);
 
         let mut comment = sample.reason().map_or("dropped", |(_, name)| name).to_owned();
-        comment.extend(batch.rule(sample).map(|rule| format!(" by rule {rule}")));
+        comment.extend(batch.refuser(sample).map(|refuser| format!(" by {refuser}")));
         comment.extend((sample.weight > 1).then(|| format!(" (1 in {})", sample.weight)));
         self.writer.write_pcapng_block(EnhancedPacketBlock {
             interface_id: place as u32,

@@ -88,7 +88,8 @@ fn render(report: &Report) -> String {
     if !rates.is_empty() {
         let rows = rates.iter().zip(&status.rules).map(|(rates, rule)| {
             let window = seconds(Duration::from_secs_f64(rates.window_seconds));
-            let what = format!("{} in {window} per {}", rates.unit, rule.per.join(" and "));
+            let what =
+                format!("{} in {window} per {}", rates.unit, rule.per.join(" and ")).replace("per total", "in total");
             [rates.rule.clone(), what, marked(rates.estimated, rates.p99), marked(rates.estimated, rates.peak)]
         });
         parts.push(table(["RULE", "OFFERED", "P99", "PEAK"], 2, rows));

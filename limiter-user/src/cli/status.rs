@@ -87,7 +87,7 @@ fn totals(status: &Status) -> String {
     table(["", "PACKETS", "BYTES", "PACKETS/s", "BITS/s"], 1, rows)
 }
 
-fn limit(rule: &RuleStatus) -> String {
+pub fn limit(rule: &RuleStatus) -> String {
     let action = if rule.action == "drop" { String::new() } else { format!(", {}", rule.action) };
     format!("{}{action}", rule.limit)
 }

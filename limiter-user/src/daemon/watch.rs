@@ -86,6 +86,10 @@ impl Daemon {
         let records = self.kernel.take_samples();
         let named: BTreeSet<_> = samples(&records).filter_map(|(sample, _)| Some(sample.refuser()?.number())).collect();
         let rules = self.kernel.layout().rules.iter().filter(|(_, place)| named.contains(&place.id));
+        let describe = |key: &String| match self.running.config.services.iter().find(|service| service.key() == *key) {
+            Some(service) => format!("service {}", service.name),
+            None => format!("rule {key}"),
+        };
         let taps = self.bindings.present().into_iter().map(|interface| Tap {
             index: interface.index,
             bare: interface.framing == Framing::Bare,
@@ -96,7 +100,7 @@ impl Daemon {
             bytes: records.len(),
             gap: false,
             epoch: wall.wrapping_sub(self.kernel.now().fine.0),
-            rules: rules.map(|(name, place)| (place.id, name.clone())).collect(),
+            refusers: rules.map(|(name, place)| (place.id, describe(name))).collect(),
             interfaces: taps.collect(),
         });
         message.extend(records);

@@ -41,9 +41,9 @@ use crate::{
 const UPTIME: Duration = Duration::from_secs(200 * DAY.as_secs());
 /// A packet that claims to be later than this after the first is taken to come then.
 const LONGEST: Duration = Duration::from_secs(100 * 365 * DAY.as_secs());
-/// The keys that all rules together, and that any one, keep count of in a window.
+/// The keys that all rules together, and that any one, keep count of in a window. The latter stay in the cache.
 const KEYS: usize = 1 << 22;
-const KEYS_OF_A_RULE: usize = 57_000;
+const KEYS_OF_A_RULE: usize = 14_000;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -119,7 +119,9 @@ impl<'a> Replay<'a> {
     pub fn new(config: &'a Config, lists: &Sources, destinations: &'a [AddressRange]) -> Result<Self, Problem> {
         let bulk = BulkList::new(lists.listed().collect());
         let screen = Screen { bulk: bulk.trie, ban_secret: Secret::new(compile::secret()), ..Screen::default() };
-        let compiled = compile::compile(config, &screen, &Target::default(), &Layout::default(), Bank::FIRST)?;
+        // A capture shows neither a service's health nor its sockets.
+        let rules_alone = Config { services: Vec::new(), ..config.clone() };
+        let compiled = compile::compile(&rules_alone, &screen, &Target::default(), &Layout::default(), Bank::FIRST)?;
         let room = (KEYS / config.rules.len().max(1)).min(KEYS_OF_A_RULE);
         let track = |rule: &'a Rule| Tracked {
             rule,

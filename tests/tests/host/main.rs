@@ -11,6 +11,8 @@ mod edits;
 mod engine;
 mod lists;
 mod parser;
+mod replay;
+mod sampling;
 mod store;
 
 use engine::Engine;

@@ -57,6 +57,8 @@ struct Snapshot {
     #[serde(flatten)]
     status: Status,
     sources: Vec<SourceRow>,
+    /// Packets from sources too light to be listed, such as forged ones.
+    unlisted_per_second: u64,
     /// And the blocks that commands made.
     bans: Vec<Row>,
 }
@@ -85,9 +87,9 @@ impl<'a> Feed<'a> {
             let (batch, records) = self.stream.batch()?;
             self.sources.add(&batch, &records);
         }
-        let sources = self.sources.turn();
+        let (sources, unlisted_per_second) = self.sources.turn();
         let bans = self.client.call(&Request::Sanctions { most: SANCTIONS })?;
-        Ok(Snapshot { status: self.client.call(&Request::Status)?, sources, bans })
+        Ok(Snapshot { status: self.client.call(&Request::Status)?, sources, unlisted_per_second, bans })
     }
 }
 
@@ -109,11 +111,7 @@ impl Top {
 
 fn show(terminal: &mut DefaultTerminal, instance: &Instance, first: Snapshot) -> Result<()> {
     let (sender, news) = mpsc::channel();
-    let in_background = |work: Box<dyn FnOnce(Client, Sender<News>) + Send>| {
-        let (instance, sender) = (instance.clone(), sender.clone());
-        thread::spawn(move || work(Client(&instance), sender));
-    };
-    in_background(Box::new(follow));
+    in_background(instance, &sender, follow);
     let (mut view, interrupted) = (View::new(instance.to_string(), first), interrupt::catch());
     let mut stale = true;
     while !interrupted() {
@@ -130,13 +128,20 @@ fn show(terminal: &mut DefaultTerminal, instance: &Instance, first: Snapshot) ->
             match view.press(key) {
                 Some(Command::Quit) => break,
                 Some(Command::Send(request)) => {
-                    in_background(Box::new(move |client, news| _ = news.send(News::Outcome(client.call(&request)))));
+                    in_background(instance, &sender, move |client, news| {
+                        _ = news.send(News::Outcome(client.call(&request)))
+                    });
                 }
                 None => {}
             }
         }
     }
     Ok(())
+}
+
+fn in_background(instance: &Instance, news: &Sender<News>, work: impl FnOnce(Client, Sender<News>) + Send + 'static) {
+    let (instance, news) = (instance.clone(), news.clone());
+    thread::spawn(move || work(Client(&instance), news));
 }
 
 /// Sends a snapshot every turn, through restarts of the daemon, until nobody listens.

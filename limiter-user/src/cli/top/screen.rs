@@ -8,7 +8,7 @@ use ratatui::{
     widgets::{Cell, RenderDirection, Row, Sparkline, Table, TableState},
 };
 
-use super::view::{Pane, SOURCE_COLUMNS, View};
+use super::view::{Pane, SOURCE_COLUMNS, View, time_left};
 use crate::text::{grouped, printable, short};
 
 const KEYS: [(&str, &str); 7] = [
@@ -36,14 +36,14 @@ pub fn draw(frame: &mut Frame, view: &View) {
     halves.into_iter().enumerate().for_each(|(side, area)| graph(frame, view, side, area));
     frame.render_widget(breakers, breakers_area);
 
-    // The sources get what is left. The pane in focus may take half, and any other a sixth or so.
+    // Rules and bans share what ten sources leave, unless one of them is in focus.
     let [sources, rules, bans] = [Pane::Sources, Pane::Rules, Pane::Bans].map(|pane| view.rows(pane));
-    let lines = |pane, rows: &[_]| {
-        let most = if view.focus == pane { tables.height / 2 } else { (tables.height.saturating_sub(11) / 2).max(2) };
-        Constraint::Length(if rows.is_empty() { 1 } else { most.min(rows.len() as u16 + 1) })
-    };
-    let areas: [Rect; 3] =
-        Layout::vertical([lines(Pane::Rules, &rules), Constraint::Fill(1), lines(Pane::Bans, &bans)]).areas(tables);
+    let spare = tables.height.saturating_sub(if view.focus == Pane::Sources { 11 } else { 4 }).max(4);
+    let [rule_lines, ban_lines] = [&rules, &bans].map(|rows| rows.len() as u16 + 1);
+    let ban_lines = ban_lines.min(spare.saturating_sub(rule_lines).max(spare / 2));
+    let heights =
+        [Constraint::Length(rule_lines.min(spare - ban_lines)), Constraint::Fill(1), Constraint::Length(ban_lines)];
+    let areas: [Rect; 3] = Layout::vertical(heights).areas(tables);
     for ((pane, rows), area) in
         [(Pane::Rules, rules), (Pane::Sources, sources), (Pane::Bans, bans)].into_iter().zip(areas)
     {
@@ -63,7 +63,10 @@ fn heading(view: &View) -> Line<'_> {
         line.push_span(if interface.mode == "detached" { span.red().bold() } else { span });
     }
     if view.snapshot.sources.iter().any(|source| source.estimated) {
-        line.push_span("  ~ estimated from a sample".dim());
+        line.push_span("  ~ estimated".dim());
+    }
+    if view.snapshot.unlisted_per_second > 0 {
+        line.push_span(format!("  ~{}/s from unlisted sources", short(view.snapshot.unlisted_per_second)).dim());
     }
     line
 }
@@ -86,10 +89,11 @@ fn graph(frame: &mut Frame, view: &View, side: usize, area: Rect) {
 fn breakers(view: &View) -> Option<Line<'_>> {
     let status = &view.snapshot.status;
     let mut all: Vec<_> = status.services.iter().chain(&status.dependencies).collect();
-    all.sort_by_key(|breaker| breaker.state == "closed");
+    all.sort_by_key(|breaker| breaker.state == "closed" && !breaker.shed);
     let spans = all.iter().flat_map(|breaker| {
-        let state = Span::from(printable(&breaker.state));
-        let state = if breaker.state == "closed" { state.green() } else { state.red().bold() };
+        let left = breaker.expires_in.map(|left| format!(" {}", time_left(left))).unwrap_or_default();
+        let state = Span::from(if breaker.shed { "shed".into() } else { printable(&breaker.state) + &left });
+        let state = if state.content == "closed" { state.green() } else { state.red().bold() };
         [printable(&format!("  {} ", breaker.name)).into(), state]
     });
     (!all.is_empty()).then(|| Line::from_iter(["BREAKERS".bold()].into_iter().chain(spans)))

@@ -38,7 +38,7 @@ pub struct SourceRow {
     pub margin: u64,
     /// Of its last packet.
     pub traffic: String,
-    /// The rule, or else the reason, of its last drop.
+    /// The rule or service, or else the reason, of its last drop.
     pub dropped_by: Option<String>,
 }
 
@@ -84,15 +84,16 @@ impl Sources {
             detail.selector = sample.selector.0;
             if !reason.passes() {
                 if cause.0.replace((reason, sample.rule)) != cause.0 {
-                    cause.1 = batch.rule(&sample).map_or(name.into(), |rule| format!("rule {rule}").into());
+                    cause.1 = batch.refuser(&sample).unwrap_or(name).into();
                 }
                 detail.dropped_by = Some(cause.1.clone());
             }
         }
     }
 
-    /// Ends a turn, and lists the sources that are heaviest now, and after them those that were.
-    pub fn turn(&mut self) -> Vec<SourceRow> {
+    /// Ends a turn, and lists the sources that are heaviest now, and after them those that were. Also gives the
+    /// packets a second of all the rest.
+    pub fn turn(&mut self) -> (Vec<SourceRow>, u64) {
         let seconds = self.turns.front().map_or(1.0, |(began, _)| began.elapsed().as_secs_f64());
         let mut candidates = BTreeSet::new();
         for (_, turn) in &self.turns {
@@ -128,12 +129,14 @@ impl Sources {
         let mut place = 0..;
         rows.retain(|row| place.next().is_some_and(|place| place < LISTED) || row.dropped_per_second > 0);
         rows.truncate(2 * LISTED);
+        let all = self.turns.iter().map(|(_, turn)| turn.packets()).sum::<u64>() as f64 / seconds;
+        let listed = rows.iter().map(|row| row.passed_per_second + row.dropped_per_second).sum();
 
         if self.turns.len() == TURNS {
             self.turns.pop_front();
         }
         self.turns.push_back((Instant::now(), Heavy::default()));
-        rows
+        (rows, (all as u64).saturating_sub(listed))
     }
 }
 

@@ -10,6 +10,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use super::{News, Snapshot, sources::SourceRow};
 use crate::{
+    cli::status::limit,
     config::AddressRange,
     guard::entries::Kind,
     host::protected::ssh_clients,
@@ -89,7 +90,7 @@ impl View {
     }
 
     fn sort(&mut self) {
-        let Snapshot { status, sources, bans } = &mut self.snapshot;
+        let Snapshot { status, sources, bans, .. } = &mut self.snapshot;
         status.rules.sort_by_key(|rule| Reverse((rule.limited_per_second.packets, rule.passed_per_second.packets)));
         sources.sort_by_key(|row| match self.by_drops {
             true => Reverse((row.dropped_per_second, row.dropped)),
@@ -112,15 +113,13 @@ impl View {
     }
 
     pub fn rows(&self, pane: Pane) -> Vec<Vec<String>> {
-        let Snapshot { status, sources, bans } = &self.snapshot;
+        let Snapshot { status, sources, bans, .. } = &self.snapshot;
         let rows: Vec<Vec<String>> = match pane {
             Pane::Sources => sources.iter().map(|source| source_cells(source, bans).into()).collect(),
             Pane::Rules => Vec::from_iter(status.rules.iter().map(|rule| {
-                let action = if rule.action == "drop" { String::new() } else { format!(" {}", rule.action) };
-                let limit = format!("{}{action} per {}", rule.rate, rule.per.join("+"));
                 let numbers =
                     [rule.passed_per_second, rule.limited_per_second, rule.limited].map(|count| short(count.packets));
-                [[rule.name.clone(), rule.scope.clone(), limit], numbers].concat()
+                [[rule.name.clone(), rule.scope.clone(), limit(rule)], numbers].concat()
             })),
             Pane::Bans => Vec::from_iter(bans.iter().map(|row| {
                 let why = row.reason.clone().unwrap_or_else(|| row.origin.clone());
@@ -198,10 +197,13 @@ fn first_line(error: &anyhow::Error) -> String {
     printable(format!("{error:#}").lines().next().unwrap_or_default())
 }
 
+/// In its two largest units.
+pub fn time_left(left: f64) -> String {
+    seconds(Duration::from_secs_f64(left)).split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
 fn left(row: &Row) -> String {
-    row.expires_in.map_or("no end".into(), |left| {
-        seconds(Duration::from_secs_f64(left)).split(' ').take(2).collect::<Vec<_>>().join(" ")
-    })
+    row.expires_in.map_or("no end".into(), time_left)
 }
 
 pub fn source_cells(source: &SourceRow, bans: &[Row]) -> [String; 6] {

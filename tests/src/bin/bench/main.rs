@@ -10,6 +10,7 @@ mod packets;
 mod prefixes;
 mod programs;
 mod rivals;
+mod view;
 mod workloads;
 
 use std::{fs, num::NonZeroU32, path::PathBuf, process::ExitCode};
@@ -22,7 +23,8 @@ use limiter_tests::interrupt;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
-    /// Run only the workloads whose names contain one of these, or the tables `daemon`, `lists`, `bans` and `breakers`;
+    /// Run only the workloads whose names contain one of these, or the tables `daemon`, `lists`, `bans`, `breakers` and
+    /// `view`;
     /// `chart` draws docs/algorithms.svg on standard output
     filters: Vec<String>,
     /// How many times to take each measurement
@@ -50,8 +52,13 @@ impl Options {
 }
 
 type Report = fn(&Options) -> Result<()>;
-const TABLES: [(&str, Report); 4] =
-    [("daemon", control::report), ("lists", lists::report), ("bans", bans::report), ("breakers", breakers::report)];
+const TABLES: [(&str, Report); 5] = [
+    ("daemon", control::report),
+    ("lists", lists::report),
+    ("bans", bans::report),
+    ("breakers", breakers::report),
+    ("view", view::report),
+];
 
 fn main() -> ExitCode {
     let options = Options::parse();

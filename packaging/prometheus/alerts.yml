@@ -1,0 +1,62 @@
+# Alert rules for a scrape job named `limiter`.
+groups:
+  - name: limiter
+    rules:
+      - alert: LimiterDown
+        expr: up{job="limiter"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The daemon on {{ $labels.instance }} does not answer
+          description: After a crash its limits hold but nobody new is banned. After a stop nothing is limited.
+
+      - alert: LimiterDetached
+        expr: limiter_interface_mode{mode="detached"} == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.interface }} on {{ $labels.instance }} is not limited"
+          description: It is gone, or runs another XDP program. Run `limiter doctor`.
+
+      - alert: LimiterDroppingMuch
+        expr: |
+          sum by (instance) (rate(limiter_packets_total{verdict="dropped"}[2m])) > 100
+          and
+          sum by (instance) (rate(limiter_packets_total{verdict="dropped"}[2m]))
+            / sum by (instance) (rate(limiter_packets_total[2m])) > 0.25
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} drops {{ $value | humanize }} packets a second, over a quarter of its traffic"
+          description: A flood, or a limit that is too low. `limiter top` shows whom and why.
+
+      - alert: LimiterTableFull
+        expr: rate(limiter_rule_evictions_total[5m]) > limiter_rule_slots
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Rule {{ $labels.rule }} on {{ $labels.instance }} forgets light sources within a second
+          description: Heavy sources are still held. Add a rule with `per = "total"`, or raise `memory`.
+
+      - alert: LimiterBansFull
+        expr: increase(limiter_bans_refused_total[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has no room for more bans"
+          description: The limits still hold. Shorten the bans, or ban by subnet.
+
+      - alert: LimiterBreakerOpen
+        expr: limiter_breaker_state{state="closed"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: The breaker of {{ $labels.kind }} {{ $labels.name }} on {{ $labels.instance }} has not closed
+          description: "`limiter events --recent 20` shows why it opened."
+
+      - alert: LimiterShedding
+        expr: limiter_degrade_level > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is overloaded, and sheds services"
+          description: "`limiter status` shows which, and why."
