@@ -111,9 +111,13 @@ impl Bulkhead {
     }
 
     #[inline(always)]
+    fn tags<'a>(&self, sockets: &'a impl Sockets, place: u32) -> Option<&'a Line> {
+        sockets.line(self.table.first.wrapping_add((place & self.places().wrapping_sub(1)) / WAYS))
+    }
+
+    #[inline(always)]
     fn tag<'a>(&self, sockets: &'a impl Sockets, place: u32) -> Option<&'a Word> {
-        let place = place & self.places().wrapping_sub(1);
-        Some(&sockets.line(self.table.first.wrapping_add(place / WAYS))?.0[(place % WAYS * 2) as usize])
+        Some(&self.tags(sockets, place)?.0[(place % WAYS * 2) as usize])
     }
 
     #[inline(always)]
@@ -161,10 +165,20 @@ impl Bulkhead {
     fn has_room(&self, sockets: &impl Sockets, ticket: Ticket, more: u64, now: Nanos) -> Option<bool> {
         if self.per_source != 0 {
             // Linux 6.1 follows a loop's body once, and would take a known start for the value of every turn.
-            let mut own = blur(more);
-            sockets.repeat(self.reach as u32, |step| {
-                let place = ticket.home.wrapping_add(step);
-                if (self.tag(sockets, place)?.get() ^ ticket.tag) >> 32 == 0 && !self.vacate(sockets, place, now)? {
+            let (mut own, mut end) = (blur(more), blur(0) as u32);
+            let start = ticket.home & !(WAYS - 1);
+            let is_own = |tag: &Word| (tag.get() ^ ticket.tag) >> 32 == 0;
+            // A turn of a loop is dear, so first find, a line at a time, how far the source's places go.
+            sockets.repeat(self.reach as u32 / WAYS + 1, |number| {
+                let line = self.tags(sockets, start.wrapping_add(number * WAYS))?;
+                if line.0.iter().step_by(2).any(is_own) {
+                    end = (number + 1) * WAYS;
+                }
+                Some(())
+            });
+            sockets.repeat(end, |step| {
+                let place = start.wrapping_add(step);
+                if is_own(self.tag(sockets, place)?) && !self.vacate(sockets, place, now)? {
                     own = own.wrapping_add(1);
                 }
                 Some(())
