@@ -8,6 +8,7 @@ use crate::{
     packet::Packet,
     rule::{self, Rule},
     settings::Settings,
+    window,
     word::{Line, Word},
 };
 
@@ -64,7 +65,7 @@ pub trait Machine: Sized {
     }
 
     // The XDP program overrides the rest with global functions that call the same code. The verifier checks a global
-    // function once, however many paths lead to it. None calls another, as all share 512 bytes of stack.
+    // function once, however many paths lead to it. Along a chain of calls, all share 512 bytes of stack.
 
     #[inline(always)]
     fn charge(&self, packet: &Packet, id: RuleId) -> bool {
@@ -74,6 +75,11 @@ pub trait Machine: Sized {
     #[inline(always)]
     fn refund(&self, packet: &Packet, id: RuleId) {
         rule::refund(self, packet, id);
+    }
+
+    #[inline(always)]
+    fn sum_ring(&self, ring: u32, cells: u32, time: u64, owned: u64) -> u64 {
+        window::sum_ring(self, ring, cells, time, owned).unwrap_or(0)
     }
 
     #[inline(always)]

@@ -104,24 +104,8 @@ fn roll(machine: &impl Machine, state: &Word, ring: u32, cells: u32, now: u64) -
     if old.wrapping_sub(now) >= span || old & USED == 0 {
         return None;
     }
-    let then = (old & CELL).wrapping_sub(span);
-    let (mut closed, mut expired) = (0u64, 0u64);
-    for index in turns(0, machine.settings().cells.min(MAX_CELLS)) {
-        // Blurred, or the verifier would learn `cells` from each way out of the loop, and keep them all apart.
-        if index >= blur(cells.into()) {
-            break;
-        }
-        let word = machine.word(ring.wrapping_add(index as u32))?;
-        if blur(old) & HAS_RING == 0 {
-            word.set(0);
-        }
-        let cell = word.get();
-        let counts_at = |time: u64| below(cell.wrapping_sub(time) >> 1, span >> 1);
-        let count = cell & USED & counts_at(then);
-        closed = closed.wrapping_add(count);
-        expired = expired.wrapping_add(count & !counts_at(now));
-    }
-    let (closed, expired) = (blur(closed), blur(expired));
+    let closed = machine.sum_ring(ring, cells, (old & CELL).wrapping_sub(span), old & HAS_RING);
+    let expired = closed.saturating_sub(machine.sum_ring(ring, cells, now, HAS_RING));
     for _ in 0..TRIES {
         let head = state.get();
         if (head ^ old) & CELL != 0 {
@@ -134,4 +118,23 @@ fn roll(machine: &impl Machine, state: &Word, ring: u32, cells: u32, now: u64) -
         }
     }
     Some(())
+}
+
+/// What the `cells` closed cells from word `ring` on count at `time`. A ring that is not `owned` is emptied.
+#[inline(always)]
+pub fn sum_ring(machine: &impl Machine, ring: u32, cells: u32, time: u64, owned: u64) -> Option<u64> {
+    let mut sum = 0u64;
+    for index in turns(0, machine.settings().cells.min(MAX_CELLS)) {
+        // Blurred, or the verifier would learn `cells` from each way out of the loop, and keep them all apart.
+        if index >= blur(cells.into()) {
+            break;
+        }
+        let word = machine.word(ring.wrapping_add(index as u32))?;
+        if blur(owned) == 0 {
+            word.set(0);
+        }
+        let cell = word.get();
+        sum = sum.wrapping_add(cell & USED & below(cell.wrapping_sub(time) >> CELL_SHIFT, cells.into()));
+    }
+    Some(sum)
 }

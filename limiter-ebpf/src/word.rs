@@ -70,7 +70,7 @@ impl Line {
 /// the verifier one path to follow.
 #[inline(always)]
 pub fn below(a: u64, b: u64) -> u64 {
-    opaque((a.wrapping_sub(b) as i64 >> 63) as u64)
+    opaque((opaque(a.wrapping_sub(b)) as i64 >> 63) as u64)
 }
 
 /// The lesser of two values below 2^63, without a branch.

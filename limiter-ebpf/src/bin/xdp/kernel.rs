@@ -15,6 +15,7 @@ use limiter_ebpf::{
     packet::Packet,
     rule::{self, Rule},
     settings::{Flag, Settings},
+    window,
     word::Line,
 };
 
@@ -145,6 +146,11 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
     }
 
     #[inline(always)]
+    fn sum_ring(&self, ring: u32, cells: u32, time: u64, owned: u64) -> u64 {
+        limiter_ring(ring, cells, time, owned)
+    }
+
+    #[inline(always)]
     fn strike(&self, packet: &Packet, rule: RuleId) {
         limiter_strike(packet, rule.0);
     }
@@ -175,4 +181,10 @@ extern "C" fn limiter_refund(packet: *const Packet, id: u32) -> u32 {
 #[inline(never)]
 extern "C" fn limiter_strike(packet: *const Packet, id: u32) -> u32 {
     when(settings().strikes, packet).and_then(|packet| bans::strike(&KERNEL, packet, RuleId(id))).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_ring(ring: u32, cells: u32, time: u64, owned: u64) -> u64 {
+    window::sum_ring(&KERNEL, ring, cells, time, owned).unwrap_or(0)
 }
