@@ -65,7 +65,7 @@ pub struct Settings {
     /// Both clocks read [`crate::machine::Shared::time`], for tests of the loaded program.
     pub manual_clock: Flag,
 
-    /// A packet meets one rule at most and nothing else, so a copy of its path that was compiled for that can run.
+    /// A packet meets one plain rule at most and nothing else, so a copy of its path that was compiled for that can run.
     pub lean: Flag,
 
     /// How many of `bare_interfaces` are filled.
@@ -76,18 +76,17 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// What the lean copy of the path takes the settings to be. The functions that it calls read the real ones.
+    /// What the lean copy of the path takes the settings to be.
     pub const LEAN: Self = {
         // SAFETY: `Settings` is plain data.
-        let off: Self = unsafe { core::mem::zeroed() };
-        Self { depth: 1, chains: Flag(1), ..off }
+        unsafe { core::mem::zeroed() }
     };
 
     /// Whether that copy does all that these ask for. `plain_extras` says that a plain rule has a wide key or the
     /// fine clock.
     pub fn is_lean(&self, plain_extras: bool) -> bool {
         let screens = self.bulk_list.depth != 0 || self.depths != [0; Small::COUNT] || self.bans.counts != [0; 2];
-        let flags = [self.resets, self.strikes, self.sampling, self.diagnostics];
-        !screens && !plain_extras && self.depth <= 1 && self.services == 0 && !flags.into_iter().any(Flag::on)
+        let flags = [self.chains, self.resets, self.strikes, self.sampling, self.diagnostics];
+        !screens && !plain_extras && self.services == 0 && !flags.into_iter().any(Flag::on)
     }
 }

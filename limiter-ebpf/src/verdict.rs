@@ -32,16 +32,17 @@ pub struct Verdict {
 /// Decides what happens to a frame, and counts it.
 #[inline(always)]
 pub fn judge(machine: &impl Machine, frame: &mut impl Frame) -> Verdict {
-    // One place for both parsers' result, since the stack is scarce.
-    let mut packet;
-    if let Some(plain) = parse::plain(frame) {
-        packet = plain;
-    } else {
-        packet = Packet::blank();
-        if let Err(reason) = frame.parse(&mut packet) {
-            return offer(machine, frame, &packet, settle(machine, reason, &packet));
+    let packet = match parse::plain(frame) {
+        Some(packet) => packet,
+        // A place of its own, so that a plain packet can stay in registers.
+        None => {
+            let mut packet = Packet::blank();
+            if let Err(reason) = frame.parse(&mut packet) {
+                return offer(machine, frame, &packet, settle(machine, reason, &packet));
+            }
+            packet
         }
-    }
+    };
     let verdict = decide(machine, frame, &packet).unwrap_or(Verdict { reason: Reason::Unmatched, refuser: None });
     // A refusal is offered earlier, before a reset can overwrite the frame.
     if verdict.refuser.is_none() { offer(machine, frame, &packet, verdict) } else { verdict }
