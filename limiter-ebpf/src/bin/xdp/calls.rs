@@ -47,9 +47,9 @@ fn limiter_egress(context: TcContext) -> i32 {
         }
         gate.refused.add(1);
         Some(match reset::rewrite(&mut frame, || true) {
-            None => TC_ACT_SHOT as i32,
+            None => TC_ACT_SHOT,
             // What goes out of this device comes back in, and needs the route that a redirect would drop.
-            Some(()) if frame.is_local() => TC_ACT_OK as i32,
+            Some(()) if frame.is_local() => TC_ACT_OK,
             // SAFETY: the helper takes no pointer.
             Some(()) => unsafe { bpf_redirect(frame.interface(), BPF_F_INGRESS.into()) as i32 },
         })
