@@ -31,10 +31,11 @@ pub fn run(kernel: &Kernel, filter: Option<&str>) -> Result<()> {
     );
     packages::install(&[packages::NETWORK, packages::VM])?;
     let kernel = kernel.fetch()?;
-    let built = Built::dev(&["--bin", "limiter", "--test", "kernel", "--test", "veth"])?;
+    let built = Built::dev(&["--bin", "xtask", "--bin", "limiter", "--test", "kernel", "--test", "veth"])?;
 
     let mut initramfs = Initramfs::new()?;
-    initramfs.add_program("init", &env::current_exe()?)?;
+    // The tests' build may have replaced the file that this process was started from.
+    initramfs.add_program("init", &built.program("xtask")?)?;
     for name in ["limiter", "kernel", "veth"] {
         initramfs.add_program(&format!("bin/{name}"), &built.program(name)?)?;
     }
