@@ -5,7 +5,6 @@ mod initramfs;
 mod kernel;
 
 use std::{
-    env,
     io::{BufRead, BufReader},
     path::Path,
     process::{Command, Stdio},
