@@ -33,5 +33,13 @@ pub fn admit(set: Set, key: u64, now: u64, cost: u64, forgivable: u64) -> Option
         return None;
     }
     slot.key.set(key);
+    // If this CPU was held up, that second slot may have run up a debt. A search finds the earlier of the two, so an
+    // earlier one hands its own debt over and gives way.
+    let holds = |way: u32| below((set.key(way) ^ key) >> 2, 1) & 1 << way;
+    let later = (holds(1) | holds(2) | holds(3)) >> spare >> 1;
+    if later != 0 && slot.key.replace(key, 0) {
+        let way = spare + 1 + (!later & 1) + u64::from(later & 3 == 0);
+        set.slot(opaque(way) as u32, Arrival::Known).state.add(slot.state.get().wrapping_sub(now));
+    }
     Some(lost.wrapping_neg() >> 63)
 }

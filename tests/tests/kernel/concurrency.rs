@@ -1,7 +1,10 @@
 //! Two CPUs at once on one allowance.
 
 use std::{
-    sync::Barrier,
+    sync::{
+        Barrier,
+        atomic::{AtomicU32, Ordering},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -35,8 +38,11 @@ fn on_two_cpus(rig: &Rig, work: impl Fn(&Xdp, u32) + Sync) {
     });
 }
 
-fn send(program: &Xdp, frame: &[u8], repeat: u32) {
-    program.test_run(TestRunOptions { data_in: Some(frame), repeat, ..TestRunOptions::new() }).unwrap();
+/// Whether the last copy passed.
+fn send(program: &Xdp, frame: &[u8], repeat: u32) -> bool {
+    const PASS: u32 = 2;
+    program.test_run(TestRunOptions { data_in: Some(frame), repeat, ..TestRunOptions::new() }).unwrap().return_value
+        == PASS
 }
 
 fn two_cpus(keys: &[&str]) -> Rig {
@@ -50,7 +56,7 @@ fn one_source_on_two_cpus_gets_one_allowance_and_every_packet_is_counted() {
     for (name, keys) in algorithms.into_iter().enumerate() {
         rig.change(&format!("[rule]\nname = {name}\nrate = '200k/s'\n{keys}"));
         for round in 1..=2 {
-            on_two_cpus(rig.at(ms(2000 * round)), |program, _| send(program, &from(1).bytes(), 150_000));
+            on_two_cpus(rig.at(ms(2000 * round)), |program, _| _ = send(program, &from(1).bytes(), 150_000));
             let rule = rig.rule(&name.to_string());
             let slack = if keys.contains("total") { 8 } else { 0 };
             assert!((200_000 * round - slack..=200_000 * round).contains(&rule.passed.packets), "{keys}: {rule:?}");
@@ -63,19 +69,24 @@ fn one_source_on_two_cpus_gets_one_allowance_and_every_packet_is_counted() {
 fn two_cpus_that_meet_a_source_at_once_give_it_at_most_one_packet_more() {
     let rig = two_cpus(&["rate = '2/min'"]);
     let (frames, step): (Vec<_>, _) = ((0..3000).map(|n| from(n).bytes()).collect(), Barrier::new(2));
+    let passed: Vec<_> = frames.iter().map(|_| AtomicU32::new(0)).collect();
     on_two_cpus(&rig, |program, _| {
-        for batch in frames.chunks(20) {
-            step.wait();
-            batch.iter().for_each(|frame| (0..3).for_each(|_| send(program, frame, 1)));
+        for (number, (frame, passed)) in frames.iter().zip(&passed).enumerate() {
+            if number % 20 == 0 {
+                step.wait();
+            }
+            passed.fetch_add((0..3).filter(|_| send(program, frame, 1)).count() as u32, Ordering::Relaxed);
         }
     });
-    assert!((6000..6030).contains(&rig.rule("a").passed.packets), "{:?}", rig.rule("a"));
+    for (number, passed) in passed.into_iter().map(AtomicU32::into_inner).enumerate() {
+        assert!((2..=3).contains(&passed), "source {number} got {passed}");
+    }
 }
 
 #[test]
 fn a_refusal_on_one_cpu_takes_nothing_from_the_other() {
     let rig = two_cpus(&["rate = '100k/min'; per = 'total'", "rate = '10/min'; from = '100.64.0.0'"]);
-    on_two_cpus(&rig, |program, cpu| send(program, &from(cpu).bytes(), 99_990));
+    on_two_cpus(&rig, |program, cpu| _ = send(program, &from(cpu).bytes(), 99_990));
     assert_eq!((rig.rule("a").passed.packets, rig.rule("a").limited.packets), (100_000, 0));
 }
 
@@ -110,7 +121,7 @@ fn a_full_total_holds_to_within_two_percent_on_two_cpus() {
                 settled = rig.rule("a").passed.packets;
             }
             on_two_cpus(rig.at(ms(4 * tick)), |program, cpu| {
-                frames.iter().skip(cpu as usize).take(60).for_each(|frame| send(program, frame, 1));
+                frames.iter().skip(cpu as usize).take(60).for_each(|frame| _ = send(program, frame, 1));
             });
         }
         let passed = rig.rule("a").passed.packets - settled;
