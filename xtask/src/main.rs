@@ -84,6 +84,7 @@ fn setup() -> Result<()> {
         packages::TRAFFIC,
         packages::PYTHON,
         packages::VIEW,
+        packages::FLEET,
         packages::DEBIAN,
         packages::VM,
     ])?;

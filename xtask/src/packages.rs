@@ -26,8 +26,11 @@ pub const NETWORK: &[Tool] = &[tool("ip", "iproute2")];
 pub const TRAFFIC: &[Tool] = &[tool("ping", "iputils-ping"), tool("iperf3", "iperf3")];
 /// To run fail2ban.
 pub const PYTHON: &[Tool] = &[tool("python3", "python3")];
-/// The block lists that the benchmark compares with.
-pub const RIVALS: &[Tool] = &[tool("xdp-filter", "xdp-tools"), tool("nft", "nftables")];
+/// The limiters and block lists that the benchmark compares with.
+pub const RIVALS: &[Tool] =
+    &[tool("xdp-filter", "xdp-tools"), tool("nft", "nftables"), tool("iptables-legacy", "iptables")];
+/// To run a fleet's store, cut hosts off from it and make its certificates, in the tests.
+pub const FLEET: &[Tool] = &[tool("redis-server", "redis-server"), tool("nft", "nftables"), tool("openssl", "openssl")];
 /// To read what the operator's commands write, in the tests.
 pub const VIEW: &[Tool] = &[
     tool("tcpdump", "tcpdump"),
