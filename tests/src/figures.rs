@@ -19,19 +19,35 @@ pub struct Summary {
 
 impl Summary {
     pub fn of(samples: impl IntoIterator<Item = f64>) -> Self {
-        let mut samples: Vec<_> = samples.into_iter().collect();
-        samples.sort_by(f64::total_cmp);
-        let quantile = |share: f64| {
-            let rank = share * (samples.len() - 1) as f64;
-            let (low, high) = (samples[rank.floor() as usize], samples[rank.ceil() as usize]);
-            low + (high - low) * rank.fract()
-        };
-        Self { median: quantile(0.5), spread: (quantile(0.75) - quantile(0.25)) / 2.0 }
+        let [low, median, high] = quantiles(samples, [0.25, 0.5, 0.75]);
+        Self { median, spread: (high - low) / 2.0 }
     }
 }
 
+/// To one decimal place, unless the format asks otherwise.
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{:.1} ± {:.1}", self.median, self.spread)
+        let places = f.precision().unwrap_or(1);
+        write!(f, "{:.places$} ± {:.places$}", self.median, self.spread)
+    }
+}
+
+/// The values below which these shares of the samples lie. With no samples they are not numbers.
+pub fn quantiles<const N: usize>(samples: impl IntoIterator<Item = f64>, shares: [f64; N]) -> [f64; N] {
+    let mut samples: Vec<_> = samples.into_iter().collect();
+    samples.sort_by(f64::total_cmp);
+    let Some(last) = samples.len().checked_sub(1) else { return [f64::NAN; N] };
+    shares.map(|share| {
+        let rank = share * last as f64;
+        let (low, high) = (samples[rank.floor() as usize], samples[rank.ceil() as usize]);
+        low + (high - low) * rank.fract()
+    })
+}
+
+/// A figure that cannot be told from nothing gives no ratio.
+pub fn ratio(above: Summary, below: Summary) -> String {
+    match [above, below].iter().all(|figure| figure.median > figure.spread) {
+        true => format!("{:.1}x", above.median / below.median),
+        false => "-".to_owned(),
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::{
     cargo::Built,
-    ebpf, packages,
+    ebpf, folders, packages,
     process::{Run, as_root},
 };
 
@@ -37,7 +37,8 @@ pub fn bench(arguments: &[OsString]) -> Result<()> {
     let object = ebpf::Builder::new()?.build("limiter-bench")?;
     let limiter = Built::release()?.program("limiter")?;
     let bench = Built::dev(&["--bin", "bench"])?.program("bench")?;
-    hand_over(driving(&limiter, &bench)?.arg("--object").arg(object).args(arguments))
+    let drawing = folders::workspace().join("docs/speed.svg");
+    hand_over(driving(&limiter, &bench)?.arg("--object").arg(object).arg("--drawing").arg(drawing).args(arguments))
 }
 
 /// `driver` as root, told where `limiter` is. The variable is set inside sudo, which would drop it.

@@ -2,7 +2,6 @@
 
 use std::{
     net::Ipv4Addr,
-    sync::atomic::{AtomicBool, Ordering},
     thread,
     time::{Duration, Instant},
 };
@@ -18,23 +17,25 @@ use limiter_tests::{
 
 use crate::{
     Options,
-    programs::{Judge, Programs, attached},
-    workloads::{PORT, RANDOM, Workload, config, rule},
+    control::{cpu_share, megabytes},
+    flood,
+    programs::Judge,
+    workloads::{PORT, RANDOM, config, rule},
 };
 
 /// Refusals that earn a ban.
 const AFTER: u32 = 10;
-/// For how long the daemon's CPU time is watched.
-const WATCHED: Duration = Duration::from_secs(3);
-/// No flood or wait lasts longer.
+/// For how many seconds the daemon's CPU time is watched.
+const WATCHED: usize = 3;
+/// No wait lasts longer.
 const LONGEST: Duration = Duration::from_secs(60);
 
 pub fn report(options: &Options) -> Result<()> {
     println!("\nA full total that bans, so that every packet counts against its source.\n");
     println!(
-        "| Other traffic | Threshold to ban (ms) | Slowest (ms) | Daemon's CPU | Afterwards | Bans | Daemon (MB) |"
+        "| Other traffic | Threshold to ban (ms) | Slowest (ms) | Daemon's CPU (%) | Busiest second | Afterwards | Bans | Daemon (MB) |"
     );
-    println!("|---|--:|--:|--:|--:|--:|--:|");
+    println!("|---|--:|--:|--:|--:|--:|--:|--:|");
     let floods =
         [("None", 0), ("Forged sources, at full speed", RANDOM), ("100,000 offenders, at full speed", 100_000)];
     floods.into_iter().try_for_each(|(name, sources)| measure(options, name, sources))
@@ -47,35 +48,22 @@ fn measure(options: &Options, name: &str, sources: u32) -> Result<()> {
     let daemon = instance.start_with(&config(&rule("main", &keys)))?;
     let judge = Judge::new(&network.server)?;
     ensure!(judge.passes(&Packet::udp(offender(0), PORT).bytes())?, "the first packet was refused");
-    let cpu_share = || {
-        let before = daemon.cpu_time()?;
-        thread::sleep(WATCHED);
-        anyhow::Ok(100.0 * (daemon.cpu_time()? - before).div_duration_f64(WATCHED))
+    let seconds = || (0..WATCHED).map(|_| cpu_share(&daemon)).collect::<Result<Vec<_>>>();
+    let watch = || {
+        thread::scope(|scope| {
+            let busy = scope.spawn(seconds);
+            let delays = (1..=options.rounds.get()).map(|round| delay(&judge, offender(round)));
+            Ok((delays.collect::<Result<Vec<_>>>()?, busy.join().expect("it does not panic")?))
+        })
     };
-
-    let workload = Workload::new("", String::new()).sources(sources);
-    let mut programs = Programs::load(&options.programs()?, &workload, &network.server)?;
-    let (limiter, done, start) = (attached(&network.server)?.fd()?, AtomicBool::new(sources == 0), Instant::now());
-    let (delays, busy) = thread::scope(|scope| {
-        let flood = scope.spawn(|| {
-            while !done.load(Ordering::Relaxed) && start.elapsed() < LONGEST {
-                programs.time(&limiter, options.packets)?;
-            }
-            anyhow::Ok(())
-        });
-        let busy = scope.spawn(cpu_share);
-        let delays: Result<Vec<_>> = (1..=options.rounds.get()).map(|round| delay(&judge, offender(round))).collect();
-        let busy = busy.join().expect("it does not panic");
-        done.store(true, Ordering::Relaxed);
-        flood.join().expect("it does not panic")?;
-        anyhow::Ok((delays?, busy?))
-    })?;
+    let (delays, busy) = if sources == 0 { watch()? } else { flood::during(options, &network.server, sources, watch)? };
 
     // The daemon sums up a flood in the second after it.
     thread::sleep(Duration::from_secs(2));
-    let (idle, bans) = (cpu_share()?, grouped(instance.status()?.lists.bans));
-    let (slowest, resident) = (delays.iter().copied().fold(0.0, f64::max), daemon.statistic("VmRSS")? as f64 * 1024e-6);
-    println!("| {name} | {} | {slowest:.1} | {busy:.2}% | {idle:.3}% | {bans} | {resident:.0} |", Summary::of(delays));
+    let (idle, bans) = (Summary::of(seconds()?), grouped(instance.status()?.lists.bans));
+    let [slowest, busiest] = [&delays, &busy].map(|figures| figures.iter().copied().fold(0.0, f64::max));
+    let (delay, busy, resident) = (Summary::of(delays), Summary::of(busy), megabytes(&daemon, "VmRSS")?);
+    println!("| {name} | {delay} | {slowest:.1} | {busy:.2} | {busiest:.2} | {idle:.2} | {bans} | {resident:.0} |");
     Ok(())
 }
 

@@ -23,7 +23,7 @@ use limiter_tests::{
 };
 
 use crate::{
-    Options, hooks,
+    Options,
     workloads::{PORT, config},
 };
 
@@ -31,7 +31,6 @@ use crate::{
 const LONGEST: Duration = Duration::from_secs(30);
 
 pub fn report(options: &Options) -> Result<()> {
-    hooks::report(options)?;
     println!("\nBreakers and caps, with real sockets across a veth.\n");
     println!("| Measurement | Median | Worst |\n|---|--:|--:|");
     dependency(options)?;

@@ -14,6 +14,7 @@ use limiter_tests::{
 
 use crate::{
     programs::Judge,
+    svg::{ACCENT, Anchor, MUTED, Svg},
     workloads::{PORT, config, rule},
 };
 
@@ -24,10 +25,8 @@ const SECONDS: u32 = 7;
 /// The drawing's measures, in pixels.
 const LEFT: f64 = 140.0;
 const SECOND: f64 = 90.0;
-const TOP: usize = 62;
-const ROW: usize = 46;
-const PASSED: &str = "#0b62c4";
-const DROPPED: &str = "#b5b5b5";
+const TOP: f64 = 62.0;
+const ROW: f64 = 46.0;
 
 /// In milliseconds: one packet, a burst across the end of its second, a pause, and steady overload.
 fn arrivals() -> impl Iterator<Item = u64> {
@@ -58,40 +57,31 @@ fn busiest_second(row: &[Verdict]) -> usize {
     row.iter().map(|&(time, _)| from(time)).max().unwrap_or(0)
 }
 
-pub fn draw() -> Result<()> {
+fn tick(svg: &mut Svg, x: f64, foot: f64, passed: bool) {
+    let (colour, length) = if passed { (ACCENT, 28.0) } else { (MUTED, 11.0) };
+    svg.rectangle(x - 0.75, foot - length, 1.5, length, colour);
+}
+
+pub fn draw() -> Result<String> {
     let rows = run()?;
     let x = |time: f64| LEFT + time * SECOND;
-    let (right, bottom) = (x(SECONDS.into()), TOP + ROW * rows.len());
-    let (width, height) = (right + 110.0, bottom + 34);
-    let text = |x: f64, y: usize, anchor: &str, words: &str| {
-        println!(r#"<text x="{x:.0}" y="{y}" text-anchor="{anchor}">{words}</text>"#);
-    };
-    let tick = |x: f64, foot: usize, passed: bool| {
-        let (colour, length) = if passed { (PASSED, 28) } else { (DROPPED, 11) };
-        println!(r#"<rect x="{:.1}" y="{}" width="1.5" height="{length}" fill="{colour}"/>"#, x - 0.75, foot - length);
-    };
-    println!(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="13">"#
-    );
-    println!(r#"<rect width="{width}" height="{height}" fill="white"/>"#);
-    text(14.0, 32, "start", &format!("The same packets under a limit of {RATE}"));
+    let (right, bottom) = (x(SECONDS.into()), TOP + ROW * rows.len() as f64);
+    let mut svg = Svg::new(right + 110.0, bottom + 34.0);
+    svg.text(14.0, 32.0, Anchor::Start, &format!("The same packets under a limit of {RATE}"));
     for (at, passed, words) in [(x(4.0), true, "passed"), (x(5.0), false, "dropped")] {
-        tick(at, 36, passed);
-        text(at + 8.0, 32, "start", words);
+        tick(&mut svg, at, 36.0, passed);
+        svg.text(at + 8.0, 32.0, Anchor::Start, words);
     }
-    text(right + 60.0, 32, "middle", "most passed");
-    text(right + 60.0, 48, "middle", "in any 1 s");
+    svg.text(right + 60.0, 32.0, Anchor::Middle, "most passed");
+    svg.text(right + 60.0, 48.0, Anchor::Middle, "in any 1 s");
     for second in 0..=SECONDS {
-        let at = x(second.into());
-        println!(r##"<rect x="{at}" y="{TOP}" width="1" height="{}" fill="#e6e6e6"/>"##, bottom - TOP + 4);
-        text(at, bottom + 20, "middle", &format!("{second} s"));
+        svg.gridline(x(second.into()), TOP, bottom, &format!("{second} s"));
     }
     for (number, (name, row)) in (1..).zip(ALGORITHMS.iter().zip(&rows)) {
-        let foot = TOP + ROW * number - 6;
-        text(14.0, foot - 9, "start", name);
-        row.iter().for_each(|&(time, passed)| tick(x(time), foot, passed));
-        text(right + 60.0, foot - 9, "middle", &busiest_second(row).to_string());
+        let foot = TOP + ROW * f64::from(number) - 6.0;
+        svg.text(14.0, foot - 9.0, Anchor::Start, name);
+        row.iter().for_each(|&(time, passed)| tick(&mut svg, x(time), foot, passed));
+        svg.text(right + 60.0, foot - 9.0, Anchor::Middle, &busiest_second(row).to_string());
     }
-    println!("</svg>");
-    Ok(())
+    Ok(svg.finish())
 }

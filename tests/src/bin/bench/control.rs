@@ -4,56 +4,69 @@ use std::{
     collections::BTreeMap,
     fs,
     os::fd::{AsFd, AsRawFd},
-    time::Instant,
+    thread,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use aya::maps::MapInfo;
 use limiter_tests::{
-    figures::Summary, instance::Instance, interrupt, namespace::Namespace, network::Network, process::field,
+    daemon::Daemon, figures::Summary, instance::Instance, namespace::Namespace, network::Network, process::field,
 };
 
 use crate::{
-    Options,
+    Options, flood,
     programs::attached,
-    workloads::{config, rules},
+    workloads::{RANDOM, config, rules},
 };
 
-const MEASURES: [&str; 5] = [
-    "Start, until it enforces and `status` answers (ms)",
-    "`set` (ms)",
-    "`status` (ms)",
-    "The daemon's resident memory (MB)",
-    "The maps' memory (MB)",
+/// Each with its decimal places.
+const MEASURES: [(&str, usize); 8] = [
+    ("Start, until it enforces and `status` answers (ms)", 1),
+    ("`set` (ms)", 1),
+    ("`status` (ms)", 1),
+    ("CPU when idle (% of a core)", 2),
+    ("CPU in a flood from forged sources (% of a core)", 2),
+    ("The daemon's resident memory (MB)", 1),
+    ("The same, after the flood (MB)", 1),
+    ("The maps' memory (MB)", 1),
 ];
 
 pub fn report(options: &Options) -> Result<()> {
-    let column = |count| (0..options.rounds.get()).map(|_| measure(count)).collect::<Result<Vec<_>>>();
-    let columns = [column(1)?, column(1000)?];
-    let width = MEASURES[0].len();
-    println!("\n| {:width$} |        1 rule |   1,000 rules |", "The daemon");
-    println!("|-{:-<width$}-|--------------:|--------------:|", "");
-    for (row, name) in MEASURES.iter().enumerate() {
-        let cell = |column: &Vec<[f64; 5]>| Summary::of(column.iter().map(|round| round[row]));
-        let [few, many] = columns.each_ref().map(|column| cell(column).to_string());
-        println!("| {name:width$} | {few:>13} | {many:>13} |");
+    println!("\n| The daemon | 1 rule | 1,000 rules |\n|---|--:|--:|");
+    let columns: [_; 2] = options.alternate(|turn| measure(options, [1, 1000][turn]))?;
+    for (row, (name, places)) in MEASURES.into_iter().enumerate() {
+        let [few, many] = columns.each_ref().map(|rounds| Summary::of(rounds.iter().map(|round| round[row])));
+        println!("| {name} | {few:.places$} | {many:.places$} |");
     }
     Ok(())
 }
 
-/// One figure for each of `MEASURES`.
-fn measure(rule_count: u16) -> Result<[f64; 5]> {
-    interrupt::check()?;
+fn measure(options: &Options, rule_count: u16) -> Result<[f64; MEASURES.len()]> {
     let network = Network::new()?;
     let instance = Instance::new(&network.server)?;
     let text = config(&rules(rule_count));
     let (daemon, start) = timed(|| instance.start_with(&text))?;
+    let (resident, maps) = (megabytes(&daemon, "VmRSS")?, map_memory(&network.server, daemon.pid())? as f64 / 1e6);
 
-    let resident = daemon.statistic("VmRSS")? * 1024;
-    let maps = map_memory(&network.server, daemon.pid())?;
+    let idle = cpu_share(&daemon)?;
+    let busy = flood::during(options, &network.server, RANDOM, || cpu_share(&daemon))?;
+    let flooded = megabytes(&daemon, "VmRSS")?;
 
     let (set, status) = (timed_command(&instance, "set main --rate 2000/s")?, timed_command(&instance, "status")?);
-    Ok([start, set, status, resident as f64 / 1e6, maps as f64 / 1e6])
+    Ok([start, set, status, idle, busy, resident, flooded, maps])
+}
+
+/// The percentage of a core that the daemon uses in the next second, which holds a turn of its regular work.
+pub fn cpu_share(daemon: &Daemon) -> Result<f64> {
+    let (before, start) = (daemon.cpu_time()?, Instant::now());
+    thread::sleep(Duration::from_secs(1));
+    Ok(100.0 * (daemon.cpu_time()? - before).div_duration_f64(start.elapsed()))
+}
+
+/// One of the sizes in the daemon's `/proc/PID/status`.
+pub fn megabytes(daemon: &Daemon, name: &str) -> Result<f64> {
+    Ok(daemon.statistic(name)? as f64 * 1024e-6)
 }
 
 /// The milliseconds that a command takes. `Instance::cli` polls for its end, which would round them up.

@@ -6,23 +6,20 @@ use limiter_tests::{
     figures::{Summary, grouped},
     instance::Instance,
     interrupt,
-    network::{DEVICE, Network},
-    packet::Packet,
-    traffic::Wire,
+    network::Network,
 };
 
 use crate::{
     Options,
-    control::{map_memory, timed, timed_command},
+    control::{map_memory, megabytes, timed, timed_command},
+    flood::Frames,
     packets::above_first,
+    paired::Turns,
     prefixes,
     programs::{Programs, attached},
     rivals::{self, XdpFilter},
-    workloads::{PORT, RANDOM, Workload, config, rule},
+    workloads::{RANDOM, Workload, config, rule},
 };
-
-/// Packets across the veth in each round.
-const SENT: usize = 100_000;
 
 /// A limiter with a list, and a rule that the traffic does not match.
 struct Host {
@@ -59,6 +56,10 @@ pub fn report(options: &Options) -> Result<()> {
     for (count, ipv6) in [(10_000, false), (10_000, true), (1_000_000, false), (1_000_000, true)] {
         per_packet(options, count, ipv6)?;
     }
+    Ok(())
+}
+
+pub fn report_upkeep(options: &Options) -> Result<()> {
     println!(
         "\n| Prefixes | Start (ms) | `reload` (ms) | `block` (ms) | `set` (ms) | Daemon (MB) | Its peak (MB) | Maps (MB) |"
     );
@@ -104,16 +105,11 @@ fn per_packet(options: &Options, count: u32, ipv6: bool) -> Result<()> {
     Ok(())
 }
 
-/// The nanoseconds by which a packet takes longer into the second network. A send returns once it has been handled.
+/// The nanoseconds by which a packet takes longer into the second network.
 fn across_veth(options: &Options, networks: [&Network; 2], ipv6: bool) -> Result<Summary> {
-    let frames = prefixes::sources(SENT, ipv6).map(|source| Packet::udp(source, PORT).payload(18).bytes());
-    let frames: Vec<_> = frames.collect();
-    let wires = [Wire::out_of(&networks[0].client, DEVICE)?, Wire::out_of(&networks[1].client, DEVICE)?];
-    let [_, added] = above_first(options, |turn| {
-        let ((), time) = timed(|| frames.iter().try_for_each(|frame| wires[turn].send(frame, 1)))?;
-        Ok(time * 1e6 / SENT as f64)
-    })?;
-    Ok(added)
+    let mut frames = Frames::new(RANDOM, ipv6);
+    let [rounds] = options.alternate(|_| Turns::take(&networks, &mut frames, options.packets.div_ceil(50)))?;
+    Ok(Summary::of(rounds.iter().map(|turns| turns.median(|times| times[1] - times[0]))))
 }
 
 fn upkeep(options: &Options, count: u32, ipv6: bool) -> Result<()> {
@@ -122,10 +118,10 @@ fn upkeep(options: &Options, count: u32, ipv6: bool) -> Result<()> {
         let times = (0..rounds).map(|round| timed_command(instance, &words(round)));
         anyhow::Ok(Summary::of(times.collect::<Result<Vec<_>>>()?))
     };
-    let reload = repeated(if count > 1_000_000 { 1 } else { options.rounds.get() }, |_| "reload".into())?;
+    let reload = repeated(if count > 1_000_000 { 1 } else { options.few_rounds() }, |_| "reload".into())?;
     let block = repeated(options.rounds.get(), |round| format!("block 198.51.100.{}", round % 256))?;
     let set = repeated(options.rounds.get(), |round| format!("set main --rate {}/s", 2000 + round))?;
-    let [resident, peak] = [daemon.statistic("VmRSS")?, daemon.statistic("VmHWM")?].map(|size| size as f64 * 1024e-6);
+    let (resident, peak) = (megabytes(daemon, "VmRSS")?, megabytes(daemon, "VmHWM")?);
     let maps = map_memory(&network.server, daemon.pid())? as f64 / 1e6;
     println!(
         "| {} | {start:.0} | {reload} | {block} | {set} | {resident:.0} | {peak:.0} | {maps:.0} |",

@@ -1,7 +1,12 @@
 //! The cost per packet.
 
 use anyhow::{Result, ensure};
-use limiter_tests::{figures::Summary, instance::Instance, interrupt, network::Network};
+use limiter_tests::{
+    figures::{Summary, ratio},
+    instance::Instance,
+    interrupt,
+    network::Network,
+};
 
 use crate::{
     Options, prefixes,
@@ -10,46 +15,48 @@ use crate::{
 };
 
 /// Prints a row for each workload that can be measured, and fails at the end if any cannot.
-pub fn report(workloads: &[Workload], options: &Options) -> Result<()> {
+pub fn report(workloads: &[Workload], options: &Options) -> Result<Vec<Row>> {
     let object = options.programs()?;
     let names = workloads.iter().map(|workload| workload.name().len());
     let width = names.fold("Workload".len(), usize::max);
     println!("\nNanoseconds per packet above a program that drops everything, under test runs.\n");
     println!("| {:width$} |       limiter |      textbook |  Ratio | Passed |", "Workload");
     println!("|-{:-<width$}-|--------------:|--------------:|-------:|-------:|", "");
-    let mut failures = Vec::new();
+    let (mut rows, mut failures) = (Vec::new(), Vec::new());
     for workload in workloads {
         let measured = measure(workload, &object, options);
         interrupt::check()?;
         match measured {
-            Ok(Row { limiter, textbook, passed }) => println!(
-                "| {:width$} | {:>13} | {:>13} | {:>6} | {:>5.1}% |",
-                workload.name(),
-                limiter.to_string(),
-                textbook.to_string(),
-                ratio(textbook, limiter),
-                passed * 100.0,
-            ),
+            Ok(row) => {
+                println!(
+                    "| {:width$} | {:>13} | {:>13} | {:>6} | {:>5.1}% |",
+                    workload.name(),
+                    row.limiter.to_string(),
+                    row.textbook.to_string(),
+                    row.ratio(),
+                    row.passed * 100.0,
+                );
+                rows.push(row);
+            }
             Err(error) => failures.push(format!("{}: {error:#}", workload.name())),
         }
     }
     ensure!(failures.is_empty(), "some workloads could not be measured\n{}", failures.join("\n"));
-    Ok(())
+    Ok(rows)
 }
 
-/// A cost that cannot be told from nothing gives no ratio.
-fn ratio(textbook: Summary, limiter: Summary) -> String {
-    match [textbook, limiter].iter().all(|cost| cost.median > cost.spread) {
-        true => format!("{:.1}x", textbook.median / limiter.median),
-        false => "-".to_owned(),
-    }
-}
-
-struct Row {
-    limiter: Summary,
-    textbook: Summary,
+pub struct Row {
+    pub workload: Workload,
+    pub limiter: Summary,
+    pub textbook: Summary,
     /// The share of the packets that the limiter passed.
     passed: f64,
+}
+
+impl Row {
+    pub fn ratio(&self) -> String {
+        ratio(self.textbook, self.limiter)
+    }
 }
 
 fn measure(workload: &Workload, object: &[u8], options: &Options) -> Result<Row> {
@@ -66,7 +73,7 @@ fn measure(workload: &Workload, object: &[u8], options: &Options) -> Result<Row>
     let counted = status.passed.packets + status.dropped.packets;
     let sent = u64::from(options.rounds.get() + 1) * workload.cpus as u64 * u64::from(options.packets);
     ensure!(counted >= sent, "the limiter counted {counted} of the {sent} packets that it was given");
-    Ok(Row { limiter, textbook, passed: status.passed.packets as f64 / counted as f64 })
+    Ok(Row { workload: workload.clone(), limiter, textbook, passed: status.passed.packets as f64 / counted as f64 })
 }
 
 /// Times `N` subjects in rounds, and gives by how much each exceeds the first.
@@ -74,16 +81,8 @@ pub fn above_first<const N: usize>(
     options: &Options,
     mut time: impl FnMut(usize) -> Result<f64>,
 ) -> Result<[Summary; N]> {
-    let mut rounds = Vec::new();
-    for round in 0..=options.rounds.get() as usize {
-        let mut times = [0.0; N];
-        // The order rotates, so that no subject always inherits the same one's caches.
-        for turn in (round..round + N).map(|turn| turn % N) {
-            interrupt::check()?;
-            times[turn] = time(turn)?;
-        }
-        rounds.push(times);
-    }
-    // The first round only fills the tables.
-    Ok(std::array::from_fn(|turn| Summary::of(rounds[1..].iter().map(|times| times[turn] - times[0]))))
+    // These only fill the tables.
+    (0..N).try_for_each(|turn| time(turn).map(drop))?;
+    let rounds: [_; N] = options.alternate(time)?;
+    Ok(rounds.each_ref().map(|times| Summary::of(times.iter().zip(&rounds[0]).map(|(time, first)| time - first))))
 }

@@ -1,5 +1,4 @@
-//! Block lists, and sources to try them with. Both lie where the front program's sources do, so that the traffic
-//! reaches every part of a list.
+//! Block lists. They lie where the floods' sources do, so that the traffic reaches every part of a list.
 
 use std::{
     fmt::{self, Write},
@@ -44,11 +43,6 @@ pub fn list(count: u32, ipv6: bool) -> impl Iterator<Item = Prefix> {
     let mix = if ipv6 { MIX_V6 } else { MIX_V4 };
     let lengths = mix.into_iter().flat_map(|(length, share)| std::iter::repeat_n(length, share)).cycle();
     lengths.take(count as usize).map(move |length| Prefix { first: draw(&mut random, ipv6, length), length })
-}
-
-pub fn sources(count: usize, ipv6: bool) -> impl Iterator<Item = IpAddr> {
-    let mut random = fastrand::Rng::with_seed(2);
-    (0..count).map(move |_| draw(&mut random, ipv6, if ipv6 { 128 } else { 32 }))
 }
 
 pub fn write(instance: &Instance, count: u32, ipv6: bool) -> Result<()> {

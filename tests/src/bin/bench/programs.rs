@@ -10,12 +10,9 @@ use aya::{
 };
 use aya_obj::programs::XdpAttachType;
 use limiter_tests::{namespace::Namespace, network::DEVICE};
-use rustix::{
-    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
-    time::{ClockId, clock_gettime},
-};
+use rustix::time::{ClockId, clock_gettime};
 
-use crate::workloads::Workload;
+use crate::{cpus, workloads::Workload};
 
 const XDP_ABORTED: u32 = 0;
 const XDP_PASS: u32 = 2;
@@ -85,10 +82,7 @@ impl Programs {
         let front: &mut Xdp = ebpf.program_mut("front").context("no program front")?.try_into()?;
         server.enter(|| Ok(front.attach("idle0", XdpMode::Driver)?))?;
 
-        let allowed = sched_getaffinity(None)?;
-        let cpus = (0..CpuSet::MAX_CPU).rev().filter(|&cpu| allowed.is_set(cpu));
-        let cpus: Vec<_> = cpus.take(workload.cpus).collect();
-        ensure!(cpus.len() == workload.cpus, "this needs {} CPUs", workload.cpus);
+        let cpus = cpus::choose(workload.cpus)?;
         let context = [0, length, 0, server.index_of(DEVICE)?, 0, 0];
         Ok(Self { ebpf, server: server.clone(), frame, context, cpus })
     }
@@ -114,9 +108,7 @@ impl Programs {
     }
 
     fn run_on(&self, cpu: usize, start: &Barrier, packets: u32) -> Result<Duration> {
-        let mut only = CpuSet::new();
-        only.set(cpu);
-        let pinned = sched_setaffinity(None, &only);
+        let pinned = cpus::pin(cpu);
         start.wait();
         pinned?;
         let options = TestRunOptions {

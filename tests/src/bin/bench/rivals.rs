@@ -1,6 +1,6 @@
 //! The block lists that Debian offers: xdp-filter, and an interval set of nftables.
 
-use std::{fs, net::IpAddr};
+use std::{fs, net::IpAddr, path::PathBuf};
 
 use anyhow::{Context, Result};
 use aya::{
@@ -23,13 +23,12 @@ pub struct XdpFilter(Ebpf);
 impl XdpFilter {
     /// It has no prefixes, so it gets the first address of each. Its maps are enlarged from 10,000 entries as needed.
     pub fn load(count: u32, ipv6: bool, owner: &Instance) -> Result<Self> {
-        let folders = fs::read_dir("/usr/lib")?.flatten().map(|entry| entry.path()).chain(["/usr/lib".into()]);
-        let mut objects = folders.map(|folder| folder.join(format!("bpf/{XDP_FILTER}.o")));
-        let object = objects.find(|object| object.exists()).context("no xdp-filter\n  fix: install xdp-tools")?;
         let (pins, name) = (owner.pins().join("xdp-filter"), if ipv6 { "filter_ipv6" } else { "filter_ipv4" });
         fs::create_dir(&pins)?;
-        let mut ebpf =
-            EbpfLoader::new().default_map_pin_directory(&pins).map_max_entries(name, count).load_file(object)?;
+        let mut ebpf = EbpfLoader::new()
+            .default_map_pin_directory(&pins)
+            .map_max_entries(name, count)
+            .load_file(object(XDP_FILTER)?)?;
         fs::remove_dir_all(pins)?;
         <&mut Xdp>::try_from(ebpf.program_mut(XDP_FILTER).context("xdp-filter has changed")?)?.load()?;
 
@@ -52,6 +51,13 @@ impl XdpFilter {
     pub fn fd(&self) -> Result<ProgramFd> {
         Ok(self.0.program(XDP_FILTER).context("xdp-filter has changed")?.fd()?.try_clone()?)
     }
+}
+
+/// One of the BPF objects that come with xdp-tools.
+pub fn object(name: &str) -> Result<PathBuf> {
+    let folders = fs::read_dir("/usr/lib")?.flatten().map(|entry| entry.path()).chain(["/usr/lib".into()]);
+    let mut objects = folders.map(|folder| folder.join(format!("bpf/{name}.o")));
+    objects.find(|object| object.exists()).with_context(|| format!("no {name}.o\n  fix: install xdp-tools"))
 }
 
 /// The benchmark's programs as plain `xdp` ones, since a tail call cannot go from `xdp.frags` to xdp-filter.
@@ -77,8 +83,12 @@ pub fn nftables(server: &Namespace, count: u32, ipv6: bool) -> Result<()> {
             format!("{header} saddr @listed drop;"),
         ),
     };
-    let chain =
-        format!("chain arrivals {{ type filter hook ingress device {DEVICE} priority 0; policy drop; {rule} }}");
+    ingress(server, &set, &format!("policy drop; {rule}"))
+}
+
+/// Adds to the nftables chain that all arrivals on the veth meet, and to its table.
+pub fn ingress(server: &Namespace, set: &str, rules: &str) -> Result<()> {
+    let chain = format!("chain arrivals {{ type filter hook ingress device {DEVICE} priority 0\n{rules}\n}}");
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, format!("table netdev bench {{\n{set}\n{chain}\n}}\n"))?;
     run(server.command("nft").arg("--file").arg(file.path()))?.success().map(drop)

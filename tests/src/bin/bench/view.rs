@@ -1,12 +1,6 @@
 //! The speed of `replay`, and of `status` and a scrape in a flood.
 
-use std::{
-    fs,
-    net::Ipv4Addr,
-    sync::atomic::{AtomicBool, Ordering},
-    thread,
-    time::Duration,
-};
+use std::{fs, time::Duration};
 
 use anyhow::{Result, ensure};
 use limiter_tests::{
@@ -14,7 +8,6 @@ use limiter_tests::{
     instance::{CONFIG, Instance},
     interrupt,
     network::{DEVICE, Network},
-    packet::Packet,
     page,
     pcap::{ETHERNET, Pcap},
     traffic::Wire,
@@ -23,12 +16,13 @@ use limiter_tests::{
 use crate::{
     Options,
     control::{timed, timed_command},
+    flood::{self, Frames},
+    workloads::{config, rules},
 };
 
+/// The capture file, in the instance's folder.
+pub const CAPTURE: &str = "flood.pcap";
 const REPLAYED: u32 = 4_000_000;
-/// Ends the flood, should the measurement hang.
-const MOST_SENT: u32 = 100_000_000;
-const PORT: u16 = 10_000;
 
 pub fn report(options: &Options) -> Result<()> {
     println!("\n| The operator's view | |\n|---|--:|");
@@ -40,49 +34,30 @@ pub fn report(options: &Options) -> Result<()> {
         anyhow::Ok(())
     };
 
-    instance.write(CONFIG, &config(1))?;
+    instance.write(CONFIG, &config(&rules(1)))?;
     for (name, sources) in [("1,024", 1024), ("2 million", 2_000_000)] {
-        let (mut file, mut frame) = (Pcap::new(ETHERNET, 128), frame());
-        for n in 0..REPLAYED {
-            forge(&mut frame, sources);
-            file.add(Duration::from_nanos(u64::from(n) * 500), &frame);
-        }
-        fs::write(instance.folder().join("flood.pcap"), file.bytes)?;
-        let replay = || timed_command(&instance, &format!("replay flood.pcap --config {CONFIG}"));
+        write_capture(&instance, REPLAYED, sources)?;
+        let replay = || timed_command(&instance, &format!("replay {CAPTURE} --config {CONFIG}"));
         row(&format!("`replay`, {name} sources (million packets/s)"), &|| Ok(f64::from(REPLAYED) / 1e3 / replay()?))?;
     }
 
-    let _daemon = instance.start_with(&config(1000))?;
-    let (wire, done) = (Wire::out_of(&network.client, DEVICE)?, AtomicBool::new(false));
-    thread::scope(|scope| {
-        let flood = scope.spawn(|| {
-            let mut frame = frame();
-            (0..MOST_SENT).take_while(|_| !done.load(Ordering::Relaxed)).try_for_each(|_| {
-                forge(&mut frame, 16);
-                wire.send(&frame, 1)
-            })
-        });
-        let scrape = || {
-            let ((code, _), time) = timed(|| page::get(&network.server, 9640, "/metrics"))?;
-            ensure!(code == 200, "the scrape failed with {code}");
-            Ok(time)
-        };
-        let measured = row("`status`, 1,000 rules, in a flood (ms)", &|| timed_command(&instance, "status"))
-            .and_then(|()| row("A scrape, 1,000 rules, in a flood (ms)", &scrape));
-        done.store(true, Ordering::Relaxed);
-        measured.and(flood.join().expect("the flood does not panic"))
-    })
+    let _daemon = instance.start_with(&config(&format!("metrics = '127.0.0.1:9640'\n{}", rules(1000))))?;
+    let (wire, mut frames) = (Wire::out_of(&network.client, DEVICE)?, Frames::new(16, false));
+    let scrape = || {
+        let ((code, _), time) = timed(|| page::get(&network.server, 9640, "/metrics"))?;
+        ensure!(code == 200, "the scrape failed with {code}");
+        Ok(time)
+    };
+    let measure = || {
+        row("`status`, 1,000 rules, in a flood (ms)", &|| timed_command(&instance, "status"))?;
+        row("A scrape, 1,000 rules, in a flood (ms)", &scrape)
+    };
+    flood::beside(|| wire.send(frames.any(), 1), measure)
 }
 
-fn config(rules: u16) -> String {
-    let rule = |n| format!("[[rule]]\nname = 'r{n}'\nmatch = 'udp/{}'\nrate = '1000/s'\n", PORT + n);
-    format!("interfaces = '{DEVICE}'\nmetrics = '127.0.0.1:9640'\n{}", String::from_iter((0..rules).map(rule)))
-}
-
-fn frame() -> Vec<u8> {
-    Packet::udp(Ipv4Addr::UNSPECIFIED, PORT).bytes()
-}
-
-fn forge(frame: &mut [u8], sources: u32) {
-    frame[26..30].copy_from_slice(&(0x6440_0000 + fastrand::u32(..sources)).to_be_bytes());
+/// Two million packets a second.
+pub fn write_capture(instance: &Instance, packets: u32, sources: u32) -> Result<()> {
+    let (mut file, mut frames) = (Pcap::new(ETHERNET, 128), Frames::new(sources, false));
+    (0..packets).for_each(|number| file.add(Duration::from_nanos(500) * number, frames.any()));
+    Ok(fs::write(instance.folder().join(CAPTURE), file.bytes)?)
 }
