@@ -29,6 +29,8 @@ pub const PYTHON: &[Tool] = &[tool("python3", "python3")];
 /// The limiters and block lists that the benchmark compares with.
 pub const RIVALS: &[Tool] =
     &[tool("xdp-filter", "xdp-tools"), tool("nft", "nftables"), tool("iptables-legacy", "iptables")];
+/// To read a command's peak memory, in the benchmark.
+pub const USAGE: &[Tool] = &[tool("time", "time")];
 /// To run a fleet's store, cut hosts off from it and make its certificates, in the tests.
 pub const FLEET: &[Tool] = &[tool("redis-server", "redis-server"), tool("nft", "nftables"), tool("openssl", "openssl")];
 /// To read what the operator's commands write, in the tests.

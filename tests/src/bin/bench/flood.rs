@@ -1,6 +1,7 @@
 //! Floods: of real frames for a veth, and of test runs beside another measurement.
 
 use std::{
+    net::Ipv4Addr,
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::{Duration, Instant},
@@ -47,18 +48,25 @@ impl Frames {
 
     /// The frame of one of the sources. Over IPv6 its checksum is wrong, which only a socket would notice.
     pub fn of(&mut self, number: u32) -> &[u8] {
-        let scattered = number.wrapping_mul(0x9e37_79b1) & 0x3fff_ffff;
         let header = &mut self.frame[IP..];
         if self.ipv6 {
-            header[8..16].copy_from_slice(&(0x2001_0db8_4000_0000 + u64::from(scattered)).to_be_bytes());
+            header[8..16].copy_from_slice(&(0x2001_0db8_4000_0000 + u64::from(scatter(number))).to_be_bytes());
         } else {
-            header[12..16].copy_from_slice(&(0x0b00_0000 + scattered).to_be_bytes());
+            header[12..16].copy_from_slice(&source(number).octets());
             let parsed = Ipv4HeaderSlice::from_slice(header).expect("the builder's header is whole");
             let checksum = parsed.to_header().calc_header_checksum();
             header[10..12].copy_from_slice(&checksum.to_be_bytes());
         }
         &self.frame
     }
+}
+
+fn scatter(number: u32) -> u32 {
+    number.wrapping_mul(0x9e37_79b1) & 0x3fff_ffff
+}
+
+pub fn source(number: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(0x0b00_0000 + scatter(number))
 }
 
 /// Repeats `step` on another thread for as long as `work` takes.

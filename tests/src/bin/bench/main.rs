@@ -14,8 +14,11 @@ mod paired;
 mod prefixes;
 mod programs;
 mod rivals;
+mod scaling;
+mod server;
 mod speed;
 mod svg;
+mod usage;
 mod veth;
 mod view;
 mod workloads;
@@ -87,6 +90,7 @@ const SPEED: &str = "speed";
 type Report = fn(&Options) -> Result<()>;
 const TABLES: &[(&str, Report)] = &[
     ("veth", veth::report),
+    ("server", server::report),
     ("daemon", control::report),
     ("lists", lists::report),
     ("loading", lists::report_upkeep),
@@ -94,6 +98,7 @@ const TABLES: &[(&str, Report)] = &[
     ("hooks", hooks::report),
     ("breakers", breakers::report),
     ("view", view::report),
+    ("scaling", scaling::report),
 ];
 
 fn main() -> ExitCode {
