@@ -8,6 +8,7 @@ use limiter_ebpf::counters::Reason;
 
 use crate::{
     status::{RuleStatus, Status},
+    text::is_disruptive,
     totals::Count,
 };
 
@@ -33,7 +34,8 @@ impl Page {
                 for character in value.chars() {
                     match character {
                         '\\' | '"' => self.0.extend(['\\', character]),
-                        '\n' => self.0.push_str("\\n"),
+                        // Linux lets an interface's name hold these, and the format has no escape for them.
+                        _ if is_disruptive(character) => self.0.push(char::REPLACEMENT_CHARACTER),
                         _ => self.0.push(character),
                     }
                 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 /// Whether a character could move a terminal's cursor, start a line in a log, or reorder what is shown.
 pub fn is_disruptive(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// `text` with every disruptive character but the line feed replaced.
@@ -15,6 +16,26 @@ pub fn printable(text: &str) -> String {
         _ => character,
     };
     text.chars().map(shown).collect()
+}
+
+/// Like [`printable`], and every further line is indented, so that none can pass for a message of its own.
+pub fn message(text: &str) -> String {
+    printable(text).replace("\n ", "\n").replace('\n', "\n ")
+}
+
+/// `json` with every disruptive character escaped. Those that JSON itself allows can only stand inside its strings.
+pub fn printable_json(json: String) -> String {
+    if !json.contains(is_disruptive) {
+        return json;
+    }
+    let mut escaped = String::with_capacity(json.len());
+    for character in json.chars() {
+        match is_disruptive(character) {
+            true => escaped += &format!("\\u{:04x}", u32::from(character)),
+            false => escaped.push(character),
+        }
+    }
+    escaped
 }
 
 /// Users' text inside a message: in quotes, escaped, and cut short.
@@ -75,6 +96,8 @@ mod tests {
     #[test]
     fn escapes_do_not_reach_a_terminal() {
         assert_eq!(printable("a\x1b[2J\u{202e}\nb"), "a\u{fffd}[2J\u{fffd}\nb");
+        assert_eq!(message("a\nerror: b\n  fix: c"), "a\n error: b\n  fix: c");
+        assert_eq!(printable_json("\"é\x7f\u{9b}\u{200f}\"".into()), r#""é\u007f\u009b\u200f""#);
         assert_eq!(quoted("a\n\x1b"), r#""a\n\u{1b}""#);
     }
 }

@@ -9,7 +9,10 @@ use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 
-use crate::{protocol::Done, text::printable};
+use crate::{
+    protocol::Done,
+    text::{message, printable, printable_json},
+};
 
 /// Whoever read the output has gone, as `head` does. That is no failure.
 #[derive(Debug)]
@@ -30,12 +33,12 @@ pub struct Output {
 
 impl Output {
     pub fn report<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
-        write(&(if self.json { serde_json::to_string(value)? } else { printable(&text(value)) } + "\n"))
+        write(&(if self.json { printable_json(serde_json::to_string(value)?) } else { printable(&text(value)) } + "\n"))
     }
 
     pub fn done(self, done: &Done) -> Result<()> {
         for warning in done.warnings.iter().filter(|_| !self.json) {
-            _ = writeln!(io::stderr(), "warning: {}", printable(warning));
+            _ = writeln!(io::stderr(), "warning: {}", message(warning));
         }
         self.report(done, |done| done.message.clone())
     }
