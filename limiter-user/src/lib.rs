@@ -12,6 +12,7 @@ pub mod files;
 pub mod guard;
 pub mod heavy;
 pub mod host;
+pub mod input;
 pub mod instance;
 pub mod kernel;
 pub mod metrics;

@@ -2,7 +2,7 @@
 
 use std::{io, path::Path, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::{
@@ -11,12 +11,7 @@ use super::{
     output::{Output, table},
 };
 use crate::{
-    config::{
-        AddressRange,
-        list::{List, MAX_BYTES},
-        section::words,
-    },
-    files,
+    config::{AddressRange, list::List, section::words},
     guard::entries::Kind,
     host::protected::ssh_clients,
     protocol::{Addition, Request, Row},
@@ -35,8 +30,7 @@ impl Addresses {
         let mut ranges = Vec::new();
         for argument in self.addresses {
             if argument == "-" {
-                let text = files::read_text(io::stdin(), MAX_BYTES).context("cannot read standard input")?;
-                ranges.extend(List::parse(Path::new("standard input"), &text)?.ranges());
+                ranges.extend(List::read_from(Path::new("standard input"), io::stdin())?.ranges());
             } else {
                 ranges.extend(
                     words(&argument).iter().map(|word| word.parse::<AddressRange>().map_err(Misuse)).collect::<Result<

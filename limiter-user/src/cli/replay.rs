@@ -1,7 +1,7 @@
 //! `limiter replay`.
 
 use std::{
-    fs::File,
+    fs,
     io::{self, Read, Write},
     path::{Path, PathBuf},
     time::Duration,
@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     config::{AddressRange, DEFAULT_FILE},
+    input,
     replay::{self, Capture, Report},
     text::{counted, grouped, printable, seconds},
 };
@@ -48,9 +49,7 @@ impl Replay {
         let (input, length): (Box<dyn Read>, _) = if self.capture == Path::new("-") {
             (Box::new(io::stdin()), 0)
         } else {
-            let file = File::open(&self.capture).with_context(failure)?;
-            let length = file.metadata()?.len();
-            (Box::new(file), length)
+            (Box::new(input::open(&self.capture).with_context(failure)?), fs::metadata(&self.capture)?.len())
         };
         // It is drawn only on a terminal.
         let template = if length == 0 { "{spinner} {bytes}" } else { "{wide_bar} {bytes}/{total_bytes}, {eta} left" };

@@ -3,19 +3,25 @@
 //! A line holds one address, prefix or range, and perhaps a remark. It may instead be a JSON object or a line of
 //! `ipset save`. Under a header that names an address column, the rest of the file is a table.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io::Read,
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::AddressRange;
 use crate::{
-    files,
+    files, input,
     text::{grouped, printable, quoted},
 };
 
 /// The most entries in all lists together.
 pub const MAX_ENTRIES: usize = 16_000_000;
 pub const MAX_BYTES: u64 = 1 << 30;
+/// How much is tried before the rest is read, so that what is no list at all is refused at once.
+const HEAD_BYTES: u64 = 256 << 10;
 const MAX_REMARK: usize = 200;
 /// How many lines of title may stand above a header.
 const MAX_TITLE: usize = 10;
@@ -58,14 +64,42 @@ pub struct List {
 /// What is wrong, and on which line.
 type Fault = (usize, String);
 
+fn located(path: &Path, (line, why): Fault) -> anyhow::Error {
+    anyhow!("{}: line {line}: {why}", path.display())
+}
+
 impl List {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path, &files::read(path, MAX_BYTES)?)
+        let open = || {
+            let file = input::open_at_once(path)?;
+            let metadata = file.metadata()?;
+            // The daemon would wait on its writer, at every reload.
+            ensure!(!metadata.file_type().is_fifo(), "it is a pipe\n  fix: save the list to a file, or use `block -`");
+            ensure!(metadata.len() <= MAX_BYTES, "it is larger than the limit of {} MiB", MAX_BYTES >> 20);
+            Ok(file)
+        };
+        Self::read_from(path, open().with_context(|| format!("cannot read {}", path.display()))?)
+    }
+
+    /// `path` names the input in messages.
+    pub fn read_from(path: &Path, mut input: impl Read) -> Result<Self> {
+        let failure = || format!("cannot read {}", path.display());
+        let mut head = Vec::new();
+        input.by_ref().take(HEAD_BYTES).read_to_end(&mut head).with_context(failure)?;
+        if head.len() as u64 == HEAD_BYTES {
+            let text = files::read_text(head.as_slice(), HEAD_BYTES)?;
+            // A fault near the end may come of the cut.
+            let sure = lines(&text).count().div_ceil(2);
+            if let Some(fault) = Self::default().fill(&text).err().filter(|&(line, _)| line <= sure) {
+                return Err(located(path, fault));
+            }
+        }
+        Self::parse(path, &files::read_text(head.as_slice().chain(input), MAX_BYTES).with_context(failure)?)
     }
 
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
         let mut list = Self { path: path.into(), ..Self::default() };
-        list.fill(text).map_err(|(line, why)| anyhow!("{}: line {line}: {why}", path.display()))?;
+        list.fill(text).map_err(|fault| located(path, fault))?;
         list.entries.shrink_to_fit();
         Ok(list)
     }
@@ -96,6 +130,9 @@ impl List {
         if self.entries.len() == MAX_ENTRIES {
             return Err(format!("lists can hold {} entries", grouped(MAX_ENTRIES as u64)));
         }
+        let room =
+            self.entries.try_reserve(1).and_then(|()| self.remarks.try_reserve(3 * remark.len().min(MAX_REMARK)));
+        room.map_err(|_| "out of memory")?;
         if !remark.is_empty() {
             self.remarks += &printable(&remark[..remark.floor_char_boundary(MAX_REMARK)]).replace('\n', " ");
         }
@@ -107,8 +144,7 @@ impl List {
         // Lines that are no entry are a title if a header follows them, and faults if not.
         let mut title: Vec<Fault> = Vec::new();
         let mut offset = 0;
-        let end = if text.contains('\n') { '\n' } else { '\r' };
-        for (number, raw) in (1..).zip(text.split_inclusive(end)) {
+        for (number, raw) in (1..).zip(lines(text)) {
             offset += raw.len();
             // Files that were joined keep their byte order marks.
             let line = raw.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
@@ -200,6 +236,10 @@ impl List {
         }
         Ok(())
     }
+}
+
+fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.split_inclusive(if text.contains('\n') { '\n' } else { '\r' })
 }
 
 /// Also an empty line, or a spreadsheet's empty row.

@@ -1,6 +1,7 @@
 //! Reads pcap and pcapng, and gives each packet as an interface would have shown it to XDP.
 
 use std::{
+    cell::Cell,
     io::{self, Read},
     time::Duration,
 };
@@ -75,7 +76,8 @@ impl Record<'_> {
 pub fn read(mut input: impl Read, mut each: impl FnMut(Record) -> Result<()>) -> Result<Option<String>> {
     let mut magic = Vec::new();
     input.by_ref().take(4).read_to_end(&mut magic)?;
-    let input = magic.as_slice().chain(input);
+    let ended = Cell::new(false);
+    let input = magic.as_slice().chain(input).chain(End(&ended));
     let unknown = || anyhow!("it is not a pcap or pcapng file\n  fix: make one with `tcpdump -Q in -w FILE`");
     match magic[..] {
         [0x0a, 0x0d, 0x0d, 0x0a] => {
@@ -83,7 +85,7 @@ pub fn read(mut input: impl Read, mut each: impl FnMut(Record) -> Result<()>) ->
             while let Some(next) = reader.next_block() {
                 let (block, state) = match next {
                     Ok(next) => next,
-                    Err(error) => return Ok(Some(damage(error.into()))),
+                    Err(error) => return Ok(Some(damage(error.into(), ended.get()))),
                 };
                 let (interface, time, bytes, length, outgoing) = match &block {
                     Block::EnhancedPacket(packet) => {
@@ -111,7 +113,7 @@ pub fn read(mut input: impl Read, mut each: impl FnMut(Record) -> Result<()>) ->
             while let Some(next) = reader.next_raw_packet() {
                 let packet = match next {
                     Ok(packet) => packet,
-                    Err(error) => return Ok(Some(damage(error.into()))),
+                    Err(error) => return Ok(Some(damage(error.into(), ended.get()))),
                 };
                 let time =
                     Duration::from_nanos(u64::from(packet.ts_sec) * 1_000_000_000 + u64::from(packet.ts_frac) * unit);
@@ -123,11 +125,21 @@ pub fn read(mut input: impl Read, mut each: impl FnMut(Record) -> Result<()>) ->
     Ok(None)
 }
 
-fn damage(error: anyhow::Error) -> String {
+/// Notes that the input before it has run out. The readers give the same error for that as for a full buffer.
+struct End<'a>(&'a Cell<bool>);
+
+impl Read for End<'_> {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        self.0.set(true);
+        Ok(0)
+    }
+}
+
+fn damage(error: anyhow::Error, ended: bool) -> String {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
-    if causes.any(|cause| cause.kind() == io::ErrorKind::UnexpectedEof) {
-        "the file ends in the middle of a packet".into()
-    } else {
-        format!("the file is damaged ({error:#})")
+    match causes.any(|cause| cause.kind() == io::ErrorKind::UnexpectedEof) {
+        true if ended => "the file ends in the middle of a packet".into(),
+        true => format!("the file is damaged (a record claims more than {} MiB)", BUFFER >> 20),
+        false => format!("the file is damaged ({error:#})"),
     }
 }
