@@ -12,7 +12,7 @@ mod interfaces;
 mod ledger;
 mod lists;
 mod rates;
-mod rules;
+pub mod rules;
 mod scrapes;
 pub mod service;
 mod watch;

@@ -1,0 +1,97 @@
+//! The control protocol. An input is some requests, a line each, and they meet the parts of the daemon that need no
+//! kernel. `tests/tests/veth/requests.rs` sends mutations of the same seeds to a real one.
+
+use std::{fs, time::Duration};
+
+use limiter::{
+    compile::lists::BulkList,
+    config::{BreakerTerms, Config, Traffic, edit::Keys},
+    daemon::rules::Running,
+    guard::{
+        breaker::{Breaker, Witness},
+        entries::{Entries, Terms},
+    },
+    protocol::Request,
+    text::seconds,
+};
+use limiter_ebpf::clock::Nanos;
+
+use crate::{
+    Target, assert_one_safe_line,
+    config::{RULES, load, meaning, prints_itself, sends_packets},
+};
+
+pub const TARGET: Target = Target { name: "control", seeds, check };
+
+const NOW: Nanos = Nanos(1 << 50);
+
+pub fn requests() -> Vec<Vec<u8>> {
+    include_str!("../seeds/requests.jsonl").lines().map(Vec::from).collect()
+}
+
+fn seeds() -> Vec<Vec<u8>> {
+    requests().windows(3).map(|lines| lines.join(&b'\n')).collect()
+}
+
+fn check(input: &[u8]) -> bool {
+    let lines = input.split(|&byte| byte == b'\n');
+    let requests: Vec<Request> = lines.clone().filter_map(|line| serde_json::from_slice(line).ok()).collect();
+    let (mut rules, mut entries, mut breaker) = (None, Entries::default(), Breaker::new(BreakerTerms::default()));
+    for request in &requests {
+        let line = serde_json::to_string(request).unwrap();
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<Request>(&line).unwrap()).unwrap(), line);
+        let mut change = |name, keys, lasting| {
+            edit(&mut rules.get_or_insert_with(|| load(RULES.as_bytes())).0, name, keys, lasting);
+        };
+        match request {
+            Request::Set { name, keys, lasting } => change(name, Some(keys), *lasting),
+            Request::Unset { name, lasting } => change(name, None, *lasting),
+            Request::Add(addition) => {
+                let until = addition.lasting.map_or(Nanos(u64::MAX), |lasting| NOW.after(lasting));
+                assert!(until >= NOW && addition.lasting.is_none_or(|lasting| !seconds(lasting).is_empty()));
+                entries.set(addition.kind, &addition.ranges, Some(Terms { until, reason: None, forced: false }));
+                assert_eq!(entries.count(addition.kind, NOW), entries.iter(addition.kind, NOW).count());
+                BulkList::new(entries.recent(NOW));
+            }
+            Request::Remove { kind, ranges } => {
+                entries.set(*kind, ranges, None);
+                assert!(ranges.iter().all(|range| entries.get(*kind, range, NOW).is_none()));
+            }
+            Request::Report { calls, .. } => {
+                breaker.record(Witness::Reports, *calls, NOW);
+                assert_one_safe_line(&breaker.cause().to_string());
+            }
+            Request::Why(question) => {
+                question.traffic.iter().filter_map(|text| Traffic::parse(text).err()).for_each(|why| {
+                    assert_one_safe_line(&why);
+                });
+            }
+            _ => {}
+        }
+    }
+    requests.len() == lines.count()
+}
+
+/// A change is refused in one line, or is in force, saved in a form that loads, and touches no other rule.
+fn edit(running: &mut Running, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) {
+    let (next, save) = match running.edited(name, keys, lasting) {
+        Ok((next, _)) if sends_packets(&next.config).is_err() => return,
+        Ok(edited) => edited,
+        Err(error) => return assert_one_safe_line(&format!("{error:#}")),
+    };
+    assert_eq!(next.config.rules.iter().any(|rule| rule.name == name.trim()), keys.is_some());
+    let others = |config: &Config| {
+        let mut config = config.clone();
+        config.rules.retain(|rule| rule.name != name.trim());
+        config.rules.sort_by(|a, b| a.name.cmp(&b.name));
+        meaning(&config)
+    };
+    assert_eq!(others(&next.config), others(&running.config));
+    prints_itself(&next);
+    assert_eq!(save.is_some(), lasting.is_none());
+    if let Some(save) = save {
+        fs::write(save.path, save.text).unwrap();
+        assert_eq!(meaning(&next.reloaded().unwrap().config), meaning(&next.config));
+    }
+    *running = next;
+}

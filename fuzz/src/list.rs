@@ -1,0 +1,74 @@
+//! Lists of addresses, in every form that is read.
+
+use std::{path::Path, time::Duration};
+
+use limiter::{
+    compile::{
+        self, Layout, Screen,
+        lists::{BulkList, Listed},
+    },
+    config::{AddressRange, Config, list::List},
+    simulator::{HostFrame, Simulator},
+};
+use limiter_ebpf::{address::Address, counters::Reason, lists::Listing, policy::Bank};
+use limiter_tests::packet::Packet;
+
+use crate::{Target, assert_one_safe_line, text};
+
+pub const TARGET: Target = Target { name: "list", seeds, check };
+
+fn seeds() -> Vec<Vec<u8>> {
+    let feeds = [
+        "# feed\n\n10.1.0.0/16   # scanner\n2001:DB8::7/128\n[::1]\n::ffff:10.0.0.0/104\n10.2.0.0/255.255.0.0\n",
+        "; list\r\n10.1.0.0/16 ; A1\r\n2001:db8::7 ; A2\r\n",
+        "10.1.0.0 - 10.1.255.254 - spam\r2001:db8::7–2001:db8::9\t3\r",
+        "{\"cidr\":\"10.1.0.0/16\",\"sblid\":\"A1\"}\n{\"ip\":\"2001:db8::7\"}\n{\"type\":\"metadata\"}\n",
+        "create x hash:net family inet\nadd x 10.1.0.0/16 comment \"old\"\nadd y 2001:db8::7\n",
+        "Export of May\n\n\"Note\";\"IP Address\"\n\"x\ny\";10.1.0.0/16\n;2001:db8::7\n",
+        "address,reason\r\n10.1.0.0-10.1.255.255,\"a, b\"\r\n,\r\n\r\n2001:db8::7,\r\n",
+    ];
+    let utf16 = "\u{feff}10.0.0.1\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    feeds.into_iter().map(Vec::from).chain([utf16]).collect()
+}
+
+fn check(input: &[u8]) -> bool {
+    let text = text(input);
+    let list = match List::parse(Path::new("feed"), &text) {
+        Ok(list) => list,
+        Err(error) => {
+            let message = error.to_string();
+            assert!(message.starts_with("feed: line "), "{message}");
+            assert_one_safe_line(&message);
+            return false;
+        }
+    };
+    let lines: Vec<_> = list.entries().map(|(_, line, _)| line as usize).collect();
+    assert!(lines.is_sorted() && lines.iter().all(|line| (1..=text.split(['\r', '\n']).count()).contains(line)));
+    list.entries().for_each(|(.., remark)| assert_one_safe_line(remark));
+
+    let ranges: Vec<_> = list.ranges().collect();
+    let printed: String = ranges.iter().map(|range| format!("{range}\n")).collect();
+    assert_eq!(Vec::from_iter(List::parse(Path::new("printed"), &printed).unwrap().ranges()), ranges);
+    if !ranges.is_empty() {
+        blocks_just_these(&ranges);
+    }
+    !ranges.is_empty()
+}
+
+/// On both sides of both ends of each range, the packet path agrees with a plain search.
+fn blocks_just_these(ranges: &[AddressRange]) {
+    let bulk = BulkList::new(ranges.iter().map(|&range| Listed::lasting(range, Listing::BLOCK)).collect());
+    let (config, screen) = (Config::parse("").unwrap(), Screen { bulk: bulk.trie, ..Screen::default() });
+    let compiled = compile::compile(&config, &screen, &compile::Target::default(), &Layout::default(), Bank::FIRST);
+    let simulator = Simulator::new(compiled.unwrap(), bulk.words);
+    for range in ranges {
+        let (first, last) = (range.first.bits(), range.last.bits());
+        for bits in [first.wrapping_sub(1), first, last, last.wrapping_add(1)] {
+            let source = Address::from_bits(bits).ip(range.family);
+            let verdict =
+                simulator.judge(Duration::from_secs(1), &mut HostFrame::ethernet(&mut Packet::udp(source, 9).bytes()));
+            let listed = ranges.iter().any(|range| range.contains(&source.into()));
+            assert_eq!(verdict.reason == Reason::Blocked, listed, "{source}");
+        }
+    }
+}
