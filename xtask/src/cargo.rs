@@ -29,7 +29,7 @@ impl Built {
         Self::new(&mut cargo(&["build", "--release", "--package", "limiter-user"]))
     }
 
-    fn new(build: &mut Command) -> Result<Self> {
+    pub fn new(build: &mut Command) -> Result<Self> {
         let messages = build.arg("--message-format=json-render-diagnostics").read()?;
         Ok(Self(messages.lines().map(serde_json::from_str).collect::<Result<_, _>>()?))
     }

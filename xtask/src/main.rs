@@ -3,6 +3,7 @@
 mod cargo;
 mod ebpf;
 mod folders;
+mod fuzz;
 mod launch;
 mod package;
 mod packages;
@@ -41,13 +42,15 @@ enum Task {
     },
     /// Run the lints and every test
     Test(vm::Kernel),
-    /// Run the kernel tests on one of Debian's kernels, in QEMU
+    /// Run the kernel and veth tests on one of Debian's kernels, in QEMU
     Vm {
         #[command(flatten)]
         kernel: vm::Kernel,
-        /// Run only the kernel tests whose names contain this
-        filter: Option<String>,
+        #[command(flatten)]
+        selection: vm::Selection,
     },
+    /// Feed the readers of outside input from a coverage-guided fuzzer
+    Fuzz(fuzz::Fuzz),
     /// Measure the cost per packet beside a textbook limiter, and the daemon's speed and size
     #[command(disable_help_flag = true)]
     Bench {
@@ -58,7 +61,7 @@ enum Task {
     Package(package::Package),
     /// Be the first process of the guest that `vm` boots
     #[command(hide = true)]
-    Guest { filter: Option<String> },
+    Guest(vm::Selection),
 }
 
 impl Task {
@@ -70,10 +73,11 @@ impl Task {
             Self::Demo { scene } => launch::demo(scene.as_deref()),
             Self::Run { arguments } => launch::limiter(&arguments),
             Self::Test(kernel) => setup().and_then(|()| test::run(&kernel)),
-            Self::Vm { kernel, filter } => vm::run(&kernel, filter.as_deref()),
+            Self::Vm { kernel, selection } => vm::run(&kernel, &selection),
+            Self::Fuzz(fuzz) => fuzz.run(),
             Self::Bench { arguments } => launch::bench(&arguments),
             Self::Package(package) => package.run(),
-            Self::Guest { filter } => vm::guest::init(filter.as_deref()),
+            Self::Guest(selection) => vm::guest::init(&selection),
         }
     }
 }

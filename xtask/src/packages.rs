@@ -45,6 +45,8 @@ pub const VIEW: &[Tool] = &[
 ];
 /// To build the package.
 pub const DEBIAN: &[Tool] = &[tool("dpkg-deb", "dpkg")];
+/// To build libFuzzer.
+pub const CXX: &[Tool] = &[tool("c++", "g++")];
 /// To boot another kernel.
 pub const VM: &[Tool] = &[tool("qemu-system-x86_64", "qemu-system-x86"), tool("busybox", "busybox")];
 

@@ -19,7 +19,8 @@ pub fn run(kernel: &vm::Kernel) -> Result<()> {
     ebpf.check()?;
 
     step("Linting", "the host's code");
-    cargo(&["clippy", "--quiet", "--workspace", "--all-targets", "--", "-Dwarnings"]).run()?;
+    let mut clippy = cargo(&["clippy", "--quiet", "--workspace", "--all-targets"]);
+    clippy.args(["--features", "limiter-fuzz/libfuzzer-sys", "--", "-Dwarnings"]).run()?;
 
     step("Testing", "on this kernel");
     // The tests run the binaries, which `cargo test` alone does not build.
@@ -31,7 +32,7 @@ pub fn run(kernel: &vm::Kernel) -> Result<()> {
     }
     test.run()?;
 
-    vm::run(kernel, None)?;
+    vm::run(kernel, &vm::Selection::default())?;
     step("Passed", "every check");
     Ok(())
 }

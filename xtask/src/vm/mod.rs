@@ -1,8 +1,9 @@
-//! Runs the tests that meet the verifier on one of Debian's kernels, in QEMU.
+//! Runs the kernel and veth tests on one of Debian's kernels, in QEMU.
 
 pub mod guest;
 mod initramfs;
 mod kernel;
+mod selection;
 
 use std::{
     io::{BufRead, BufReader},
@@ -12,6 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use kernel::Kernel;
+pub use selection::Selection;
 
 use self::initramfs::Initramfs;
 use crate::{
@@ -20,15 +22,20 @@ use crate::{
     process::{find, step},
 };
 
-/// The guest is killed after this long.
-const DEADLINE: &str = "15m";
+/// What the veth tests run, where busybox has none or one that takes other options.
+const TOOLS: [&str; 15] = [
+    "ip", "tc", "sh", "env", "install", "mount", "unshare", "setpriv", "setarch", "ping", "iperf3", "tcpdump",
+    "editcap", "tmux", "ethtool",
+];
+/// tmux starts only with this.
+const LOCALE: &str = "usr/lib/locale/C.utf8/LC_CTYPE";
 
-pub fn run(kernel: &Kernel, filter: Option<&str>) -> Result<()> {
+pub fn run(kernel: &Kernel, selection: &Selection) -> Result<()> {
     ensure!(
         cfg!(target_arch = "x86_64"),
         "the guest runs this machine's binaries on an x86-64 kernel\n  fix: run this on x86-64"
     );
-    packages::install(&[packages::NETWORK, packages::VM])?;
+    packages::install(&[packages::NETWORK, packages::TRAFFIC, packages::VIEW, packages::VM])?;
     let kernel = kernel.fetch()?;
     let built = Built::dev(&["--bin", "xtask", "--bin", "limiter", "--test", "kernel", "--test", "veth"])?;
 
@@ -38,24 +45,26 @@ pub fn run(kernel: &Kernel, filter: Option<&str>) -> Result<()> {
     for name in ["limiter", "kernel", "veth"] {
         initramfs.add_program(&format!("bin/{name}"), &built.program(name)?)?;
     }
-    for name in ["busybox", "ip"] {
+    for name in ["busybox"].into_iter().chain(TOOLS) {
         let program = find(name).with_context(|| format!("{name} is not installed"))?;
         initramfs.add_program(&format!("bin/{name}"), &program)?;
     }
+    initramfs.add_file(LOCALE, &Path::new("/").join(LOCALE))?;
     for (_, module) in guest::MODULES {
         initramfs.add_file(module, &kernel.modules.join(module))?;
     }
 
     step("Booting", &kernel.image.file_name().unwrap_or_default().to_string_lossy());
-    boot(&kernel.image, initramfs.pack()?.path(), filter)
+    boot(&kernel.image, initramfs.pack()?.path(), selection)
 }
 
-fn boot(image: &Path, initramfs: &Path, filter: Option<&str>) -> Result<()> {
+fn boot(image: &Path, initramfs: &Path, selection: &Selection) -> Result<()> {
     // The kernel hands the words after `--` to init.
-    let line = format!("console=ttyS0 quiet panic=-1 -- guest {}", filter.unwrap_or_default());
+    let line = format!("console=ttyS0 quiet panic=-1 -- guest {}", selection.words());
+    let deadline = if selection.is_quick() { "15m" } else { "2h" };
     let mut qemu = Command::new("timeout")
-        .args(["--foreground", DEADLINE, "qemu-system-x86_64", "-accel", "tcg", "-cpu", "max"])
-        .args(["-smp", "2", "-m", "2G", "-nodefaults", "-no-reboot", "-display", "none"])
+        .args(["--foreground", deadline, "qemu-system-x86_64", "-accel", "tcg", "-cpu", "max"])
+        .args(["-smp", "2", "-m", "3G", "-nodefaults", "-no-reboot", "-display", "none"])
         .args(["-serial", "stdio", "-append", &line, "-kernel"])
         .arg(image)
         .arg("-initrd")
@@ -71,7 +80,7 @@ fn boot(image: &Path, initramfs: &Path, filter: Option<&str>) -> Result<()> {
         println!("{line}");
     }
     let status = qemu.wait()?;
-    ensure!(status.success(), "QEMU failed, or ran for over {DEADLINE} ({status})");
+    ensure!(status.success(), "QEMU failed, or ran for over {deadline} ({status})");
     ensure!(passed, "the tests failed in the guest; its output is above");
     Ok(())
 }

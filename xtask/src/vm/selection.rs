@@ -1,0 +1,44 @@
+//! Which tests the guest runs.
+
+/// The veth tests that every run includes.
+const QUICK: [&str; 2] = ["smoke::", "largest::"];
+
+/// The veth tests that a guest cannot run, by module or name, and why.
+pub const LEFT_OUT: &[(&str, &str)] = &[
+    ("package::", "it installs over a copy of a whole Debian system, and the guest has only a few programs"),
+    ("fail2ban::", "the guest has no Python"),
+    ("metrics::prometheus_", "the guest has no Prometheus"),
+];
+
+#[derive(Default, clap::Args)]
+pub struct Selection {
+    /// Run the whole veth tier, and not only its brief runs
+    #[arg(long)]
+    all: bool,
+    /// Run only the tests, of either tier, whose names contain one of these
+    #[arg(value_name = "FILTER")]
+    filters: Vec<String>,
+}
+
+impl Selection {
+    /// As it was given, for the guest's command line.
+    pub fn words(&self) -> String {
+        self.all
+            .then_some("--all")
+            .into_iter()
+            .chain(self.filters.iter().map(String::as_str))
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+
+    pub fn is_quick(&self) -> bool {
+        !self.all && self.filters.is_empty()
+    }
+
+    pub fn includes(&self, tier: &str, test: &str) -> bool {
+        match self.filters.as_slice() {
+            [] => self.all || tier == "kernel" || QUICK.iter().any(|start| test.starts_with(start)),
+            filters => filters.iter().any(|filter| test.contains(filter)),
+        }
+    }
+}
