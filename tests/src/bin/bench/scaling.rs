@@ -1,6 +1,6 @@
 //! Whether anything grows faster than its input: each command at a usual size, and at ten times it.
 
-use std::{net::Ipv4Addr, thread, time::Duration};
+use std::net::Ipv4Addr;
 
 use anyhow::{Result, ensure};
 use limiter_tests::{
@@ -108,16 +108,14 @@ fn banned(session: &mut Session, count: u32) -> Result<()> {
     session.instance.write(CONFIG, &config(&rule("main", &keys)))?;
     session.start()?;
     let (judge, mut frames) = (Judge::new(&session.network.server)?, Frames::new(count, false));
-    session.measure("banning them all", |session| {
+    session.measure_daemon("banning them, in CPU time", |instance| {
         // As real offenders do, they keep sending.
         wait_for("every source to be banned", || {
             (0..count).try_for_each(|number| judge.passes(frames.of(number)).map(drop))?;
-            Ok((session.instance.status()?.lists.bans >= count.into()).then_some(0.0))
+            Ok((instance.status()?.lists.bans >= count.into()).then_some(()))
         })
     })?;
     session.measure_command("`list`", "list", None)?;
-    // The daemon stores its bans each second.
-    thread::sleep(Duration::from_millis(1100));
     session.measure_start("`run` again")?;
     ensure!(session.instance.status()?.lists.bans == u64::from(count), "some bans did not outlast the daemon");
     let sources: String = (0..count).map(|number| format!("{}\n", flood::source(number))).collect();

@@ -5,7 +5,7 @@ use std::{
     process::Stdio,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use limiter_tests::{daemon::Daemon, instance::Instance, network::Network};
 
 use crate::control::{megabytes, timed};
@@ -61,8 +61,22 @@ impl Session {
         })
     }
 
+    /// For work that the daemon does by itself. Its CPU time counts, as the clock would time whatever feeds it.
+    pub fn measure_daemon(&mut self, name: &'static str, work: impl FnOnce(&Instance) -> Result<()>) -> Result<()> {
+        let cpu_time = |session: &Self| session.daemon.as_ref().context("no daemon runs")?.cpu_time();
+        let before = cpu_time(self)?;
+        let usage = self.usage(|session| work(&session.instance).map(|()| 0.0))?;
+        let milliseconds = (cpu_time(self)? - before).as_secs_f64() * 1e3;
+        self.measured.push((name, Usage { milliseconds, ..usage }));
+        Ok(())
+    }
+
+    fn measure(&mut self, name: &'static str, work: impl FnOnce(&mut Self) -> Result<f64>) -> Result<()> {
+        self.usage(work).map(|usage| self.measured.push((name, usage)))
+    }
+
     /// `work` gives the megabytes that it took outside the daemon.
-    pub fn measure(&mut self, name: &'static str, work: impl FnOnce(&mut Self) -> Result<f64>) -> Result<()> {
+    fn usage(&mut self, work: impl FnOnce(&mut Self) -> Result<f64>) -> Result<Usage> {
         /// What to write to `clear_refs` for a peak to start again from the present size.
         const FORGET_PEAK: &str = "5";
         if let Some(daemon) = &self.daemon {
@@ -70,7 +84,6 @@ impl Session {
         }
         let (outside, milliseconds) = timed(|| work(self))?;
         let inside = self.daemon.as_ref().map_or(Ok(0.0), |daemon| megabytes(daemon, "VmHWM"))?;
-        self.measured.push((name, Usage { milliseconds, megabytes: outside + inside }));
-        Ok(())
+        Ok(Usage { milliseconds, megabytes: outside + inside })
     }
 }
