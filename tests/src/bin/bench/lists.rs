@@ -89,27 +89,21 @@ fn per_packet(options: &Options, count: u32, ipv6: bool) -> Result<()> {
     let subjects = [programs.fd("drop_everything")?, filter.fd()?];
     let [_, xdp_filter] = above_first(options, |turn| programs.time(&subjects[turn], options.packets))?;
 
-    // nftables drops what the limiter passes, so that neither side pays for the rest of the stack.
     let (empty, set) = (Network::new()?, Network::new()?);
-    for network in [&bare.network, &listed.network, &empty] {
-        rivals::nftables(&network.server, 0, ipv6)?;
-    }
+    rivals::nftables(&empty.server, 0, ipv6)?;
     let ((), loading) = timed(|| rivals::nftables(&set.server, count, ipv6))?;
-    let veth = across_veth(options, [&bare.network, &listed.network], ipv6)?;
-    let nftables = across_veth(options, [&empty, &set], ipv6)?;
+    let (mut frames, packets) = (Frames::new(RANDOM, ipv6), options.packets.div_ceil(50));
+    let rounds: [_; 2] = options.alternate(|turn| match turn {
+        0 => Turns::of_programs(&[&bare.network.server, &listed.network.server], &mut frames, packets),
+        _ => Turns::of_networks(&[&empty, &set], &mut frames, packets),
+    })?;
+    let [veth, nftables] = rounds.map(|rounds| Summary::of(rounds.iter().map(|turns| turns.excess(1, 0))));
     println!(
         "| {} | {list} | {limiter} | {xdp_filter} | {veth} | {nftables} | {blocked:.2}% | {:.1} |",
         name(count, ipv6),
         loading / 1e3
     );
     Ok(())
-}
-
-/// The nanoseconds by which a packet takes longer into the second network.
-fn across_veth(options: &Options, networks: [&Network; 2], ipv6: bool) -> Result<Summary> {
-    let mut frames = Frames::new(RANDOM, ipv6);
-    let [rounds] = options.alternate(|_| Turns::take(&networks, &mut frames, options.packets.div_ceil(50)))?;
-    Ok(Summary::of(rounds.iter().map(|turns| turns.median(|times| times[1] - times[0]))))
 }
 
 fn upkeep(options: &Options, count: u32, ipv6: bool) -> Result<()> {

@@ -39,7 +39,7 @@ struct Options {
     /// docs/speed.svg and draws it, as a full run does; `chart` draws docs/algorithms.svg on standard output
     filters: Vec<String>,
     /// How many times to take each measurement
-    #[arg(long, default_value = "7")]
+    #[arg(long, default_value = "5")]
     rounds: NonZeroU32,
     /// Packets for each program in each round, on each CPU
     #[arg(long, default_value = "1000000", value_parser = clap::value_parser!(u32).range(2..))]

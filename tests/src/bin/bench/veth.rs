@@ -1,13 +1,12 @@
 //! What limiter, nftables and hashlimit each add to a real packet.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf,
     programs::{Xdp, XdpMode},
 };
 use limiter_tests::{
     figures::{Summary, grouped, ratio},
-    instance::Instance,
     network::{DEVICE, Network},
     traffic::Wire,
 };
@@ -37,65 +36,76 @@ struct Cost {
 
 pub fn report(options: &Options) -> Result<()> {
     println!("\nNanoseconds that each limiter adds to a packet across a veth, above a bare verdict at its own hook.");
-    println!("The control is one bare hook above another. The whole send includes the sender and the veth.\n");
-    println!(
-        "| Sources | limiter | nftables | hashlimit | Ratio to nftables | Ratio to hashlimit | Control \
-         | Whole send: limiter, nftables, hashlimit |\n|---|--:|--:|--:|--:|--:|--:|--:|"
-    );
+    println!("The control is one bare drop above another. The whole send includes the sender and the veth.\n");
+    println!("| Sources | Limiter | Added | Times limiter's | Control | Whole send |\n|---|---|--:|--:|--:|--:|");
+    let bare = [Bare::new(options, false)?, Bare::new(options, true)?];
     for sources in SOURCES {
-        let rounds = options.alternate(|turn| measure(options, Guard::ALL[turn], sources))?;
-        let of = |figure: fn(&Cost) -> f64| rounds.each_ref().map(|costs| Summary::of(costs.iter().map(figure)));
-        let [limiter, nftables, hashlimit] = of(|cost| cost.added);
-        println!(
-            "| {} | {limiter} | {nftables} | {hashlimit} | {} | {} | {} | {} |",
-            if sources == RANDOM { "Forged".into() } else { grouped(sources.into()) },
-            ratio(nftables, limiter),
-            ratio(hashlimit, limiter),
-            Summary::of(rounds.iter().flatten().map(|cost| cost.control)),
-            of(|cost| cost.whole).map(|whole| format!("{whole:.0}")).join(", "),
-        );
+        let results: [_; 3] = options.alternate(|turn| measure(options, Guard::ALL[turn], sources, &bare))?;
+        let name = if sources == RANDOM { "Forged".into() } else { grouped(sources.into()) };
+        let ours = Summary::of(results[0].iter().map(|cost| cost.added));
+        for (guard, rounds) in Guard::ALL.into_iter().zip(&results) {
+            let of = |figure: fn(&Cost) -> f64| Summary::of(rounds.iter().map(figure));
+            let (added, control, whole) = (of(|cost| cost.added), of(|cost| cost.control), of(|cost| cost.whole));
+            let ratio = if guard == Guard::Limiter { String::new() } else { ratio(added, ours) };
+            println!("| {name} | {} | {added} | {ratio} | {control} | {whole:.0} |", guard.name());
+        }
     }
     Ok(())
 }
 
-/// Where a network's memory happens to lie changes its speed. So each round makes its own, and the spread shows that.
-fn measure(options: &Options, guard: Guard, sources: u32) -> Result<Cost> {
+/// Where a table or a network happens to lie in memory changes its speed. So each round makes its own, and the spread
+/// shows that.
+fn measure(options: &Options, guard: Guard, sources: u32, [drops, passes]: &[Bare; 2]) -> Result<Cost> {
     let guarded = Guarded::new(guard, Limits { sources, total: None })?;
-    // What XDP passes travels further than what it drops, so limiter is held against both, in its own proportions.
-    // The first two bare hooks give its usual verdict, and a third the other.
-    let usually_passes = sources > 1;
-    let count = if guard == Guard::Limiter { 3 } else { 2 };
-    let bare = (0..count).map(|_| Network::new()).collect::<Result<Vec<_>>>()?;
-    let attach = |(network, passes)| attach_bare(options, network, passes);
-    let verdicts = [usually_passes, usually_passes, !usually_passes].into_iter().filter(|_| guard == Guard::Limiter);
-    let _programs = bare.iter().zip(verdicts).map(attach).collect::<Result<Vec<_>>>()?;
-    let networks: Vec<_> = [&guarded.network].into_iter().chain(&bare).collect();
-    networks.iter().try_for_each(|network| guard.discard(&network.server, true))?;
-
-    let (mut frames, wire) = (Frames::new(sources, false), Wire::out_of(&guarded.network.client, DEVICE)?);
+    let (network, packets) = (&guarded.network, options.packets.div_ceil(40));
+    guard.discard(&network.server, true)?;
+    let (mut frames, wire) = (Frames::new(sources, false), Wire::out_of(&network.client, DEVICE)?);
     (0..sources.min(FORGED_FIRST)).try_for_each(|number| wire.send(frames.of(number), 1))?;
-    let turns = Turns::take(&networks, &mut frames, options.packets.div_ceil(40))?;
-    let unusual = guarded.instance().map(Instance::status).transpose()?.map_or(0.0, |status| {
-        let unusual = if usually_passes { status.dropped } else { status.passed };
-        unusual.packets as f64 / (status.passed.packets + status.dropped.packets) as f64
-    });
+
+    // The subjects are the guard, a bare drop twice, and for limiter a bare pass. What XDP passes travels further than
+    // what it drops, so limiter is held against both, in its own proportions.
+    let (turns, passed) = match guarded.instance() {
+        Some(instance) => {
+            let homes = [network, &drops.network, &drops.network, &passes.network].map(|network| &network.server);
+            let before = instance.status()?;
+            let turns = Turns::of_programs(&homes, &mut frames, packets)?;
+            let after = instance.status()?;
+            let passed = after.passed.packets - before.passed.packets;
+            let counted = passed + after.dropped.packets - before.dropped.packets;
+            ensure!(counted >= packets.into(), "limiter counted {counted} of the {packets} packets that were sent");
+            (turns, Some(passed as f64 / counted as f64))
+        }
+        None => {
+            let bare = [Network::new()?, Network::new()?];
+            bare.iter().try_for_each(|network| guard.discard(&network.server, true))?;
+            (Turns::of_networks(&[network, &bare[0], &bare[1]], &mut frames, packets)?, None)
+        }
+    };
     guarded.verify()?;
-    let baseline = |times: &[f64]| (1.0 - unusual) * times[1].midpoint(times[2]) + unusual * times[count];
+    let above_drop = turns.excess(0, 1).midpoint(turns.excess(0, 2));
     Ok(Cost {
-        added: turns.median(|times| times[0] - baseline(times)),
-        control: turns.median(|times| times[2] - times[1]),
-        whole: turns.median(|times| times[0]),
+        added: passed.map_or(above_drop, |share| (1.0 - share) * above_drop + share * turns.excess(0, 3)),
+        control: turns.excess(2, 1),
+        whole: turns.whole(0),
     })
 }
 
-/// Attaches a program that only gives a verdict, until the result is dropped.
-fn attach_bare(options: &Options, network: &Network, passes: bool) -> Result<Ebpf> {
-    let (mut ebpf, name) = match passes {
-        true => (Ebpf::load_file(rivals::object("xdp-dispatcher")?)?, "xdp_pass"),
-        false => (Ebpf::load(&options.programs()?)?, "drop_everything"),
-    };
-    let program: &mut Xdp = ebpf.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?;
-    program.load()?;
-    network.server.enter(|| Ok(program.attach(DEVICE, XdpMode::Driver)?))?;
-    Ok(ebpf)
+/// An XDP program that only gives a verdict, on a veth of its own.
+struct Bare {
+    _ebpf: Ebpf,
+    network: Network,
+}
+
+impl Bare {
+    fn new(options: &Options, passes: bool) -> Result<Self> {
+        let (mut ebpf, name) = match passes {
+            true => (Ebpf::load_file(rivals::object("xdp-dispatcher")?)?, "xdp_pass"),
+            false => (Ebpf::load(&options.programs()?)?, "drop_everything"),
+        };
+        let program: &mut Xdp = ebpf.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?;
+        program.load()?;
+        let network = Network::new()?;
+        network.server.enter(|| Ok(program.attach(DEVICE, XdpMode::Driver)?))?;
+        Ok(Self { _ebpf: ebpf, network })
+    }
 }
