@@ -112,12 +112,15 @@ pub struct Secret {
 
 impl Default for Secret {
     fn default() -> Self {
-        Self::new([0, GOLDEN])
+        Self::PUBLIC
     }
 }
 
 impl Secret {
-    pub fn new([whitener, multiplier]: [u64; 2]) -> Self {
+    /// For digests that all hosts must agree on, and that place nothing in a table.
+    pub const PUBLIC: Self = Self::new([0, GOLDEN]);
+
+    pub const fn new([whitener, multiplier]: [u64; 2]) -> Self {
         Self { whitener, multiplier: multiplier | 1 }
     }
 

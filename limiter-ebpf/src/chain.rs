@@ -6,6 +6,7 @@ use crate::{
     counters::{self, RuleId},
     packet::Packet,
     rule::Action,
+    share::Share,
     word::{blur, turns},
 };
 
@@ -20,9 +21,11 @@ pub const MAX_DEPTH: u32 = 16;
 #[inline(always)]
 pub fn charge(machine: &impl Machine, packet: &Packet, first: Step) -> Option<RuleId> {
     let depth = machine.settings().depth.min(MAX_DEPTH);
+    let share =
+        |id, counts| if machine.settings().fleet.on() { machine.share(packet, id, counts) } else { Share::WHOLE };
     if first.is_last() && machine.rule(first.rule()?)?.action != Action::OBSERVE {
         let id = first.rule()?;
-        if !machine.charge(packet, id) {
+        if !machine.charge(packet, id, share(id, true)) {
             return Some(id);
         }
         return counters::tally(machine, id, |tally| tally.passed.record(packet.length)).and(None);
@@ -34,7 +37,7 @@ pub fn charge(machine: &impl Machine, packet: &Packet, first: Step) -> Option<Ru
     let mut step = if paid == 0 { first } else { first.next(machine)? };
     for place in turns(0, depth) {
         let id = step.rule()?;
-        if machine.charge(packet, id) {
+        if machine.charge(packet, id, share(id, true)) {
             // Else the verifier would follow what comes next once for each value of the bits.
             charged = blur(charged | (1 + paid) << place);
         } else {
@@ -59,7 +62,7 @@ pub fn charge(machine: &impl Machine, packet: &Packet, first: Step) -> Option<Ru
         if charged & 1 != 0 {
             match refuser {
                 None => _ = counters::tally(machine, id, |tally| tally.passed.record(packet.length)),
-                Some(_) => machine.refund(packet, id),
+                Some(_) => machine.refund(packet, id, share(id, false)),
             }
         }
         let Some(next) = step.next(machine) else { break };

@@ -4,10 +4,12 @@ use crate::{
     bans::{self, Ban, Offence},
     clock::Nanos,
     counters::{Page, RuleId},
+    fleet,
     gate::Gate,
     packet::Packet,
     rule::{self, Rule},
     settings::Settings,
+    share::Share,
     window,
     word::{Line, Word},
 };
@@ -68,13 +70,18 @@ pub trait Machine: Sized {
     // function once, however many paths lead to it. Along a chain of calls, all share 512 bytes of stack.
 
     #[inline(always)]
-    fn charge(&self, packet: &Packet, id: RuleId) -> bool {
-        rule::charge(self, packet, id)
+    fn share(&self, packet: &Packet, id: RuleId, counts: bool) -> Share {
+        fleet::share(self, packet, id, counts.into()).unwrap_or(Share::WHOLE)
     }
 
     #[inline(always)]
-    fn refund(&self, packet: &Packet, id: RuleId) {
-        rule::refund(self, packet, id);
+    fn charge(&self, packet: &Packet, id: RuleId, share: Share) -> bool {
+        rule::charge(self, packet, id, share)
+    }
+
+    #[inline(always)]
+    fn refund(&self, packet: &Packet, id: RuleId, share: Share) {
+        rule::refund(self, packet, id, share);
     }
 
     #[inline(always)]

@@ -6,8 +6,8 @@ use crate::{
     Machine,
     bucket::{self, Bucket},
     clock::Nanos,
+    share::Share,
     table::{Gauge, Slot, Table},
-    warmup::Chill,
     window::Window,
 };
 
@@ -25,13 +25,13 @@ pub struct Meter {
 pub struct Demand {
     /// One, or the packet's length.
     pub amount: u64,
-    pub chill: Chill,
+    pub share: Share,
 }
 
 impl Demand {
     #[inline(always)]
     pub fn cost(&self, bucket: &Bucket) -> u64 {
-        self.chill.dearer(self.amount.wrapping_mul(bucket.cost))
+        self.share.dearer(self.amount.wrapping_mul(bucket.cost))
     }
 }
 
@@ -49,7 +49,7 @@ impl Meter {
     #[inline(always)]
     pub fn take(&self, machine: &impl Machine, slot: &Slot, now: u64, demand: Demand) -> bool {
         if self.is_window(machine) {
-            let limit = demand.chill.fewer(self.window.limit);
+            let limit = demand.share.fewer(self.window.limit);
             self.window.take(machine, &self.table, slot, now, demand.amount, limit)
         } else {
             self.bucket.take(slot.state, now, demand.cost(&self.bucket))

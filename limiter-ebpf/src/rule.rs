@@ -4,15 +4,17 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     Machine,
-    address::Prefix,
+    address::{Prefix, Secret},
     bucket,
     clock::{Clock, Nanos},
     counters::{self, Lease, RuleId},
+    fleet::Fleet,
     meter::{Demand, Meter},
     packet::Packet,
     quick,
     service::Service,
     settings::Flag,
+    share::Share,
     shed::{Shed, Visitor},
     table::{Arrival, Gauge, Slot},
     warmup::Warmup,
@@ -49,7 +51,10 @@ pub struct Rule {
     pub destination: [Prefix; 2],
     /// What a CPU takes from a total in advance, in the bucket's units, so that CPUs seldom write to it.
     pub lease: u64,
+    /// The arena's line that holds the rule's warmth and its share of a fleet's total.
+    pub first_line: u64,
     pub warmup: Warmup,
+    pub fleet: Fleet,
     pub shed: Shed,
     /// What counts as one source for fair shedding, and for bans.
     pub visitor: [Prefix; 2],
@@ -62,32 +67,44 @@ pub struct Rule {
 
 /// Uses up the packet's worth of a rule, or says that it does not fit.
 #[inline(always)]
-pub fn charge(machine: &impl Machine, packet: &Packet, id: RuleId) -> bool {
-    machine.rule(id).and_then(|rule| rule.charge(machine, id, packet, rule.clock.read(machine))) != Some(false)
+pub fn charge(machine: &impl Machine, packet: &Packet, id: RuleId, share: Share) -> bool {
+    machine.rule(id).and_then(|rule| rule.charge(machine, id, packet, share, rule.clock.read(machine))) != Some(false)
 }
 
 /// Gives back what [`charge`] took, since a later rule has refused the packet.
 #[inline(always)]
-pub fn refund(machine: &impl Machine, packet: &Packet, id: RuleId) -> Option<()> {
-    machine.rule(id).and_then(|rule| rule.refund(machine, packet, rule.clock.read(machine)))
+pub fn refund(machine: &impl Machine, packet: &Packet, id: RuleId, share: Share) -> Option<()> {
+    machine.rule(id).and_then(|rule| rule.refund(machine, packet, share, rule.clock.read(machine)))
 }
 
 impl Rule {
     #[inline(always)]
-    fn amount(&self, packet: &Packet) -> u64 {
+    pub fn amount(&self, packet: &Packet) -> u64 {
         if self.bytes.on() { packet.length.into() } else { 1 }
     }
 
     #[inline(always)]
     pub fn key(&self, machine: &impl Machine, packet: &Packet) -> u64 {
-        let (table, family) = (&self.meter.table, packet.family.index());
+        self.meter.table.key(self.digest(machine, packet, &self.meter.table.secret))
+    }
+
+    #[inline(always)]
+    pub fn digest(&self, machine: &impl Machine, packet: &Packet, secret: &Secret) -> u64 {
+        let family = packet.family.index();
         if !machine.settings().wide_keys.on() || !self.wide.on() {
-            return table.key(self.source[family].short_digest(packet.source));
+            return self.source[family].short_digest(packet.source);
         }
-        let source = self.source[family].digest(packet.source, &table.secret);
-        let destination = self.destination[family].digest(packet.destination, &table.secret);
+        let source = self.source[family].digest(packet.source, secret);
+        let destination = self.destination[family].digest(packet.destination, secret);
         let port = u32::from(packet.selector.port()) & self.port_mask;
-        table.key(table.secret.chain(table.secret.chain(source, destination), port.into()))
+        secret.chain(secret.chain(source, destination), port.into())
+    }
+
+    /// The part of `share` that the rule is warm enough for, once `amount` has arrived.
+    #[inline(always)]
+    pub fn warmed(&self, machine: &impl Machine, share: Share, now: Nanos, amount: u64) -> Share {
+        let warmth = self.warmup.feed(machine, self.first_line, now, amount);
+        if machine.settings().fleet.on() { share.of(warmth) } else { warmth }
     }
 
     /// [`charge`] for a bucket with no shedding or warm-up. Also gives the number of evictions, for the caller
@@ -114,9 +131,9 @@ impl Rule {
     }
 
     #[inline(always)]
-    fn charge(&self, machine: &impl Machine, id: RuleId, packet: &Packet, now: Nanos) -> Option<bool> {
+    fn charge(&self, machine: &impl Machine, id: RuleId, packet: &Packet, share: Share, now: Nanos) -> Option<bool> {
         let amount = self.amount(packet);
-        let demand = Demand { amount, chill: self.warmup.feed(machine, now, amount) };
+        let demand = Demand { amount, share: self.warmed(machine, share, now, amount) };
         let (key, gauge) =
             (self.key(machine, packet), Gauge { forgivable: self.forgivable, ..self.meter.gauge(machine, now) });
         // Only a bucket has a forgivable debt. A total has no key to be new.
@@ -176,17 +193,17 @@ impl Rule {
         }
 
         if let Some((state, visitor)) = visit {
-            let load = if overloaded { amount.wrapping_mul(self.shed.weight) >> 8 } else { 0 };
+            let load = if overloaded { demand.share.dearer(amount.wrapping_mul(self.shed.weight) >> 8) } else { 0 };
             if fits { visitor.loaded(load) } else { visitor.refused() }.store(state);
         }
         Some(fits)
     }
 
     #[inline(always)]
-    fn refund(&self, machine: &impl Machine, packet: &Packet, now: Nanos) -> Option<()> {
-        let demand = Demand { amount: self.amount(packet), chill: self.warmup.feed(machine, now, 0) };
+    fn refund(&self, machine: &impl Machine, packet: &Packet, share: Share, now: Nanos) -> Option<()> {
+        let demand = Demand { amount: self.amount(packet), share: self.warmed(machine, share, now, 0) };
         let table = &self.meter.table;
-        let slot = table.get(machine, self.key(machine, packet))?.merged(machine, table)?;
+        let slot = table.get(self.key(machine, packet), |number| machine.line(number))?.merged(machine, table)?;
         self.meter.refund(machine, &slot, now, demand);
         if self.shed.is_on(machine) && slot.was_refused() {
             bucket::refund(self.pacer(machine, &slot)?, demand.cost(&self.shed.pacer));

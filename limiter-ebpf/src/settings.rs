@@ -55,6 +55,7 @@ pub struct Settings {
     pub fairness: Flag,
     pub leases: Flag,
     pub warmup: Flag,
+    pub fleet: Flag,
     pub resets: Flag,
     pub strikes: Flag,
     pub bulkheads: Flag,
@@ -72,7 +73,6 @@ pub struct Settings {
     pub bare_count: u32,
     /// The indexes of the interfaces whose frames start at the IP header.
     pub bare_interfaces: [u32; MAX_INTERFACES],
-    pub padding: u32,
 }
 
 impl Settings {

@@ -120,12 +120,12 @@ impl Table {
 
     /// The slot of `key`, if it has one.
     #[inline(always)]
-    pub fn get<'a>(&self, machine: &'a impl Machine, key: u64) -> Option<Slot<'a>> {
-        let near = self.near(machine, key)?;
+    pub fn get<'a>(&self, key: u64, line: impl Fn(u32) -> Option<&'a Line> + Copy) -> Option<Slot<'a>> {
+        let near = self.set(key >> 32, line)?;
         if self.sets == 1 {
             return Some(near.slot(0, Arrival::Known));
         }
-        near.holder(key).or_else(|| self.far(machine, key).filter(|_| near.has_spilled())?.holder(key))
+        near.holder(key).or_else(|| self.set(key & 0xffff_ffff, line).filter(|_| near.has_spilled())?.holder(key))
     }
 
     #[inline(always)]
@@ -142,6 +142,12 @@ impl Table {
     fn set<'a>(&self, half: u64, line: impl Fn(u32) -> Option<&'a Line>) -> Option<Set<'a>> {
         let number = self.first.wrapping_add(((half * u64::from(self.sets)) >> 32) as u32);
         Some(Set { line: line(number)?, number })
+    }
+
+    /// Every slot, for the daemon.
+    pub fn slots<'a>(&self, arena: &'a [Line]) -> impl Iterator<Item = Slot<'a>> {
+        let sets = (self.first..self.first + self.sets).map(|number| Set { line: &arena[number as usize], number });
+        sets.flat_map(|set| (0..WAYS).map(move |way| set.slot(way, Arrival::Known)))
     }
 
     /// Puts a key of another table into an empty slot of this one, which no packet reads yet, and gives its index.

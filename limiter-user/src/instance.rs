@@ -33,9 +33,13 @@ impl Instance {
         Path::new("/var/lib/limiter").join(&self.0)
     }
 
+    pub fn is_default(&self) -> bool {
+        self.0 == "default"
+    }
+
     /// How to start a command for this instance, for messages.
     pub fn command(&self) -> String {
-        if self.0 == "default" { "limiter".into() } else { format!("limiter --instance {self}") }
+        if self.is_default() { "limiter".into() } else { format!("limiter --instance {self}") }
     }
 
     /// `None` if another process holds it.

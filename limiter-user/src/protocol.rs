@@ -12,6 +12,7 @@ use crate::{
         degrade::Level,
         entries::Kind,
     },
+    status::FleetStatus,
     why::Question,
 };
 
@@ -35,6 +36,8 @@ pub enum Request {
     },
     /// Answered with [`crate::why::Answer`].
     Why(Question),
+    /// Answered with [`Roster`].
+    Roster,
 
     /// Answered with nothing, and then with a line for each [`Event`].
     Events {
@@ -68,6 +71,12 @@ pub enum Request {
     Report {
         name: String,
         calls: Calls,
+    },
+    Publish {
+        text: String,
+    },
+    Forget {
+        hosts: Vec<String>,
     },
     Reload,
     Detach,
@@ -117,12 +126,37 @@ pub struct Row {
     /// None for a row that stands for a whole large file.
     pub address: Option<AddressRange>,
     pub entries: usize,
-    /// `command`, `configuration`, `FILE:LINE` or `rule NAME`.
+    /// `command`, `configuration`, `FILE:LINE` or `rule NAME`. In a fleet, `on HOST` may follow.
     pub origin: String,
     pub reason: Option<String>,
     /// Seconds left, and the time in RFC 3339.
     pub expires_in: Option<f64>,
     pub expires_at: Option<String>,
+}
+
+/// What `limiter fleet status` reports.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Roster {
+    pub fleet: FleetStatus,
+    pub hosts: Vec<FleetHost>,
+    /// Hosts that have not come back since the store lost its data.
+    pub missing: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FleetHost {
+    pub name: String,
+    pub this: bool,
+    pub silent: bool,
+    /// Seconds ago.
+    pub last_seen: f64,
+    /// Of the published rules, or zero, and why it is not the latest.
+    pub version: u32,
+    pub problem: Option<String>,
+    /// By rule, its part of each total.
+    pub shares: BTreeMap<String, f64>,
+    /// The sources, or other keys, whose limits it shares with the other hosts.
+    pub heavy_keys: usize,
 }
 
 /// One line of `limiter events`.

@@ -123,6 +123,10 @@ impl Simulator {
         verdict::judge(self, frame)
     }
 
+    pub fn arena(&self) -> &[Line] {
+        &self.arena
+    }
+
     pub fn totals(&self) -> Totals {
         self.pages.borrow().iter().map(std::slice::from_ref).collect()
     }

@@ -25,6 +25,21 @@ pub struct Status {
     pub services: Vec<BreakerStatus>,
     pub dependencies: Vec<BreakerStatus>,
     pub degrade: DegradeStatus,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FleetStatus {
+    pub name: String,
+    pub store: String,
+    pub connected: bool,
+    pub error: Option<String>,
+    /// The number of hosts, when this one last heard.
+    pub size: u16,
+    /// Of the published rules in force, or zero, and why it is not the latest.
+    pub version: u32,
+    pub problem: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +72,12 @@ pub struct RuleStatus {
     /// Seconds until a `set --for` undoes itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_in: Option<f64>,
+    /// It is one of the fleet's rules.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub published: bool,
+    /// This host's part of a fleet's total.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -153,6 +174,8 @@ impl Status {
                     reports_delayed: total.unreported,
                 },
                 expires_in: None,
+                published: rule.published.is_some(),
+                share: None,
             })
         });
         Self {

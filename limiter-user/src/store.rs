@@ -7,12 +7,13 @@
 use std::{
     fs::{self, File, OpenOptions},
     io::{self, BufRead, BufReader},
+    marker::PhantomData,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{config::AddressRange, files, guard::entries::Kind, instance::private_folder};
 
@@ -55,7 +56,7 @@ pub enum Change {
 }
 
 #[derive(Debug)]
-pub struct Store {
+pub struct Store<C = Change> {
     path: PathBuf,
     /// Opened by the first change, so a limiter that stores nothing needs no disk.
     file: Option<File>,
@@ -64,12 +65,20 @@ pub struct Store {
     /// That length when the file was last written whole.
     compacted: u64,
     unsynced: bool,
+    changes: PhantomData<C>,
 }
 
-impl Store {
+impl<C: Serialize + DeserializeOwned> Store<C> {
     /// Calls `replay` with each stored change. A damaged line is left out, and the file as it was is kept beside it.
-    pub fn open(folder: &Path, mut replay: impl FnMut(Change)) -> Result<Self> {
-        let mut store = Self { path: folder.join("store.jsonl"), file: None, length: 0, compacted: 0, unsynced: false };
+    pub fn open(folder: &Path, mut replay: impl FnMut(C)) -> Result<Self> {
+        let mut store = Self {
+            path: folder.join("store.jsonl"),
+            file: None,
+            length: 0,
+            compacted: 0,
+            unsynced: false,
+            changes: PhantomData,
+        };
         let context = || format!("cannot read {}", store.path.display());
         let mut reader = match File::open(&store.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(store),
@@ -109,16 +118,16 @@ impl Store {
     }
 
     /// Writes changes, which a killed daemon then keeps. After an error, none of them is stored.
-    pub fn append(&mut self, changes: &[Change]) -> Result<()> {
+    pub fn append(&mut self, changes: &[C]) -> Result<()> {
         self.write(changes, false)
     }
 
     /// Like [`Self::append`], and they outlast a power cut too.
-    pub fn commit(&mut self, changes: &[Change]) -> Result<()> {
+    pub fn commit(&mut self, changes: &[C]) -> Result<()> {
         self.write(changes, true)
     }
 
-    fn write(&mut self, changes: &[Change], sync: bool) -> Result<()> {
+    fn write(&mut self, changes: &[C], sync: bool) -> Result<()> {
         if self.length == 0 {
             self.rewrite([])?;
         }
@@ -155,7 +164,7 @@ impl Store {
     }
 
     /// Replaces the file with one that holds just these changes.
-    pub fn rewrite(&mut self, changes: impl IntoIterator<Item = Change>) -> Result<()> {
+    pub fn rewrite(&mut self, changes: impl IntoIterator<Item = C>) -> Result<()> {
         // Also after a failure, so that it is not tried again until the file has doubled.
         self.compacted = self.length;
         let bytes = [lines([Header { version: VERSION }]), lines(changes)].concat();

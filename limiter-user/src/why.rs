@@ -9,7 +9,6 @@ use limiter_ebpf::{
     meter::Demand,
     packet::Packet,
     policy::Policy,
-    rule::Rule,
     verdict::{self, Verdict},
 };
 use serde::{Deserialize, Serialize};
@@ -115,18 +114,19 @@ pub fn matches<'a>(machine: &'a impl Machine, packet: &Packet) -> impl Iterator<
 }
 
 /// What the packet's key has left of a rule, and what it has when it owes nothing.
-pub fn allowance(machine: &impl Machine, rule: &Rule, packet: &Packet) -> Option<(u64, u64)> {
+pub fn allowance(machine: &impl Machine, id: RuleId, packet: &Packet) -> Option<(u64, u64)> {
+    let rule = machine.rule(id)?;
     let (meter, now) = (&rule.meter, rule.clock.read(machine));
-    let (gauge, chill) = (meter.gauge(machine, now), rule.warmup.feed(machine, now, 0));
+    let (gauge, share) = (meter.gauge(machine, now), rule.warmed(machine, machine.share(packet, id, false), now, 0));
     let slot = meter.table.find(machine, rule.key(machine, packet), gauge)?;
     if meter.window.cell == 0 {
-        let (bucket, cost) = (&meter.bucket, Demand { amount: 1, chill }.cost(&meter.bucket).max(1));
+        let (bucket, cost) = (&meter.bucket, Demand { amount: 1, share }.cost(&meter.bucket).max(1));
         let left = |debt| (bucket.capacity.saturating_sub(debt) / cost).max((debt == 0).into());
         return Some((left(bucket.debt(slot.state.get(), gauge.now)), left(0)));
     }
     // To take nothing moves the window on to the present.
-    meter.take(machine, &slot, gauge.now, Demand { amount: 0, chill });
-    let limit = chill.fewer(meter.window.limit).max(1);
+    meter.take(machine, &slot, gauge.now, Demand { amount: 0, share });
+    let limit = share.fewer(meter.window.limit).max(1);
     Some((limit.saturating_sub(gauge.rank(0, slot.state.get())), limit))
 }
 

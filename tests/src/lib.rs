@@ -13,6 +13,7 @@ pub mod packet;
 pub mod page;
 pub mod pcap;
 pub mod process;
+pub mod redis;
 pub mod status;
 pub mod tcp;
 pub mod traffic;

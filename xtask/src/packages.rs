@@ -32,7 +32,12 @@ pub const RIVALS: &[Tool] =
 /// To read a command's peak memory, in the benchmark.
 pub const USAGE: &[Tool] = &[tool("time", "time")];
 /// To run a fleet's store, cut hosts off from it and make its certificates, in the tests.
-pub const FLEET: &[Tool] = &[tool("redis-server", "redis-server"), tool("nft", "nftables"), tool("openssl", "openssl")];
+pub const FLEET: &[Tool] = &[
+    tool("redis-server", "redis-server"),
+    tool("nft", "nftables"),
+    tool("openssl", "openssl"),
+    tool("faketime", "faketime"),
+];
 /// To read what the operator's commands write, in the tests.
 pub const VIEW: &[Tool] = &[
     tool("tcpdump", "tcpdump"),

@@ -24,7 +24,7 @@ pub fn lasting(text: &str) -> Result<Duration, String> {
 }
 
 /// The key, the flag, the name of its value, whether it may be repeated, and its help.
-const FLAGS: [(&str, &str, &str, bool, &str); 18] = [
+const FLAGS: [(&str, &str, &str, bool, &str); 19] = [
     ("match", "match", "TRAFFIC", true, "udp/53, tcp/80,443, udp/27000-27100, tcp or icmp [default: all IP traffic]"),
     ("from", "from", "ADDR", true, "Only these sources"),
     ("to", "to", "ADDR", true, "Only these destinations"),
@@ -48,6 +48,7 @@ const FLAGS: [(&str, &str, &str, bool, &str); 18] = [
     ("warmup", "warmup", "DURATION", false, "The time to reach the full rate after a quiet spell"),
     ("cold_factor", "cold-factor", "N", false, "The cold rate is the rate divided by this [default: 3]"),
     ("clock", "clock", "CLOCK", false, "auto (the default), or fine: nanoseconds, where auto would count in ticks"),
+    ("scope", "scope", "SCOPE", false, "host (the default), or fleet: all hosts hold the limit together"),
     ("ban", "ban", "TERMS", false, "Ban those who stay over the limit: after=5000,within=10s,for=1min,max=1h"),
 ];
 

@@ -8,6 +8,7 @@ mod detach;
 mod doctor;
 mod events;
 mod flags;
+mod fleet;
 mod interrupt;
 mod lists;
 mod manual;
@@ -85,6 +86,8 @@ enum Verb {
     Report(breakers::Report),
     /// Shed the services of low priority, or all but the critical ones
     Degrade(breakers::Degrade),
+    /// Show the hosts that share limits with this one, or publish rules to them
+    Fleet(fleet::Fleet),
     /// Say what would happen to a packet now, what decides it, and the allowance left
     Why(why::Why),
     /// Follow bans, breaker changes, reloads and other changes
@@ -122,6 +125,7 @@ fn dispatch(Arguments { instance, json, watch, verb }: Arguments) -> Result<()> 
         Verb::Doctor(doctor) => return doctor.run(output),
         Verb::Completions(completions) => return completions.run(),
         Verb::Manual(manual) => return manual.run(),
+        Verb::Fleet(fleet) => return fleet.run(client, output),
         Verb::Why(why) => return why.run(client, output),
         Verb::Events(events) => return events.run(client, output),
         Verb::Capture(capture) => return capture.run(client, output),

@@ -73,7 +73,7 @@ impl Run {
         };
         start_log();
         // A problem in a file comes with its place, so a bare one is in the flags.
-        service::run(instance, Origin { file, interfaces, flags }, mode).map_err(|error| {
+        service::run(instance, Origin { file, interfaces, flags, ..Origin::default() }, mode).map_err(|error| {
             match error.downcast::<Problem>() {
                 Ok(problem) => Misuse(problem.message).into(),
                 Err(other) => other,

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     guard::degrade::Level,
     protocol::Request,
-    status::{RuleStatus, Status},
+    status::{FleetStatus, RuleStatus, Status},
     text::{counted, grouped, seconds, short},
 };
 
@@ -109,6 +109,13 @@ fn breakers(status: &Status) -> String {
     if rows.is_empty() { String::new() } else { table(["BREAKER", "STATE", "WHY", "REFUSED"], 3, rows) }
 }
 
+pub fn fleet_notes(fleet: &FleetStatus) -> Vec<String> {
+    let rules = if fleet.version == 0 { String::new() } else { format!(", rules version {}", fleet.version) };
+    let summary = format!("fleet {} at {}: {}{rules}", fleet.name, fleet.store, counted(fleet.size.into(), "host"));
+    let problem = fleet.problem.as_ref().map(|why| format!("this host refuses the latest rules: {why}"));
+    [Some(summary), fleet.error.clone(), problem].into_iter().flatten().collect()
+}
+
 fn notes(status: &Status) -> Vec<String> {
     let degrade = &status.degrade;
     let mut notes =
@@ -121,7 +128,9 @@ fn notes(status: &Status) -> Vec<String> {
     if lists.bans_refused > 0 {
         notes.push(format!("there was no room to ban {} offenders", grouped(lists.bans_refused)));
     }
-    for RuleStatus { name, table, expires_in, .. } in &status.rules {
+    notes.extend(status.fleet.iter().flat_map(fleet_notes));
+    for RuleStatus { name, table, expires_in, share, .. } in &status.rules {
+        notes.extend(share.map(|share| format!("{name}: this host has {:.1}% of the limit", 100.0 * share)));
         notes.extend(expires_in.map(|left| format!("{name}: set for {} more", seconds(Duration::from_secs_f64(left)))));
         if table.evicted > 0 {
             let (slots, evicted, rate) =

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use limiter_ebpf::{
     address::Secret,
     counters::RuleId,
-    rule as kernel,
+    fleet, rule as kernel,
     table::{Table, WAYS},
     word::Line,
 };
@@ -25,6 +25,7 @@ const FLOOD: f64 = 16e6;
 const SETS_OF_A_FAST_RULE: u32 = 4096;
 const VISITOR_SETS: u32 = 16384;
 const STRIKE_SETS: u32 = 8192;
+const DEMAND_SETS: u32 = 4096;
 const MIN_SETS: u32 = 16;
 
 /// Where each rule's state is. It is pinned beside the arena, so its fields belong to the pinned layout's version.
@@ -43,6 +44,9 @@ pub struct Place {
     pub first: u32,
     /// Of the limit's table, the visitors' and the strikes'.
     pub tables: [Shape; 3],
+    /// A table of each key's demand follows those, for the fleet.
+    #[serde(default)]
+    pub counts_demand: bool,
     pub secret: [u64; 2],
     /// What the counters of this number read when the rule was given it.
     pub baseline: RuleTotals,
@@ -60,19 +64,24 @@ impl Shape {
     }
 }
 
-/// A rule's first line holds its warmth, and a service's its count of connections.
-fn lines(tables: &[Shape; 3]) -> u32 {
-    1 + tables.iter().map(|shape| shape.lines()).sum::<u32>()
+fn with_demand([limit, visitors, strikes]: [Shape; 3], counts_demand: bool) -> [Shape; 4] {
+    let sets = if counts_demand { limit.sets.min(DEMAND_SETS) } else { 0 };
+    [limit, visitors, strikes, Shape { sets, side_words: fleet::SIDE_WORDS }]
+}
+
+/// A rule's first line holds its warmth and its share, and a service's its count of connections.
+fn lines(tables: [Shape; 3], counts_demand: bool) -> u32 {
+    1 + with_demand(tables, counts_demand).into_iter().map(Shape::lines).sum::<u32>()
 }
 
 impl Place {
     pub fn lines(&self) -> std::ops::Range<usize> {
-        self.first as usize..(self.first + lines(&self.tables)) as usize
+        self.first as usize..(self.first + lines(self.tables, self.counts_demand)) as usize
     }
 
-    pub fn tables(&self) -> [Table; 3] {
+    pub fn tables(&self) -> [Table; 4] {
         let mut next = self.first + 1;
-        self.tables.map(|shape @ Shape { sets, side_words }| {
+        with_demand(self.tables, self.counts_demand).map(|shape @ Shape { sets, side_words }| {
             let first = next;
             next += shape.lines();
             Table { secret: Secret::new(self.secret), first, sets, side: (first + sets) * Line::WORDS, side_words }
@@ -80,9 +89,9 @@ impl Place {
     }
 
     pub fn install(&self, rule: &mut kernel::Rule) {
-        [rule.meter.table, rule.shed.visitors, rule.strikes.table] = self.tables();
+        [rule.meter.table, rule.shed.visitors, rule.strikes.table, rule.fleet.demand] = self.tables();
         rule.service.bulkhead.table = rule.meter.table;
-        rule.warmup.line = self.first.into();
+        rule.first_line = self.first.into();
         // A table with room for any flood is full only of debts that would be paid within a tick or so. Two packets
         // of a large burst are then not worth a second cache line.
         let bucket = &rule.meter.bucket;
@@ -99,6 +108,7 @@ pub struct Tenant {
     pub meaning: String,
     /// The tables that it would like.
     pub tables: [Shape; 3],
+    pub counts_demand: bool,
     pub can_shrink: bool,
 }
 
@@ -106,7 +116,14 @@ impl Tenant {
     pub fn of(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> Self {
         let ban = (compiled.strikes.window.cell, compiled.strikes.window.ring);
         let meaning = serde_json::to_string(&(&rule.limit, ban)).expect("plain data");
-        Self { name: rule.name.clone(), meaning, tables: wishes(rule, compiled, memory), can_shrink: true }
+        let counts_demand = rule.limit.fleet && !rule.limit.per.is_total();
+        Self {
+            name: rule.name.clone(),
+            meaning,
+            tables: wishes(rule, compiled, memory),
+            counts_demand,
+            can_shrink: true,
+        }
     }
 }
 
@@ -139,7 +156,8 @@ fn wishes(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> [Shape; 3] {
 /// Halves the largest tables until all fit in three quarters of the memory. The rest is room for changes.
 fn shrink(all: &mut [Tenant], memory: u64) -> Result<(), Problem> {
     loop {
-        let bytes = all.iter().map(|tenant| u64::from(lines(&tenant.tables)) * LINE_BYTES).sum::<u64>();
+        let bytes =
+            all.iter().map(|tenant| u64::from(lines(tenant.tables, tenant.counts_demand)) * LINE_BYTES).sum::<u64>();
         if bytes <= memory / 4 * 3 {
             return Ok(());
         }
@@ -178,13 +196,13 @@ pub fn plan(mut tenants: Vec<Tenant>, memory: u64, old: &Layout) -> Result<(Layo
     let mut layout = Layout { lines: old.lines, rules: BTreeMap::new() };
     let mut moves = Moves::default();
     let mut staying = Vec::new();
-    for Tenant { name, meaning, tables, .. } in tenants {
+    for Tenant { name, meaning, tables, counts_demand, .. } in tenants {
         let before = old.rules.get(&name);
         let same = before.filter(|before| before.meaning == meaning);
         let id = before.map(|before| before.id).or_else(|| free_ids.next()).expect("no more rules than numbers");
         let (first, secret) = same.map_or_else(|| (0, super::secret()), |same| (same.first, same.secret));
         let baseline = before.map(|before| before.baseline).unwrap_or_default();
-        layout.rules.insert(name.clone(), Place { id, meaning, first, tables, secret, baseline });
+        layout.rules.insert(name.clone(), Place { id, meaning, first, tables, counts_demand, secret, baseline });
         let list = if same.is_some_and(|same| same.tables == tables) { &mut staying } else { &mut moves.rules };
         list.push((name, same.is_some()));
     }
@@ -220,8 +238,8 @@ impl Layout {
         let (mut end, mut largest) = (0, 0);
         for place in self.rules.values_mut() {
             place.first = end;
-            end += lines(&place.tables);
-            largest = largest.max(lines(&place.tables));
+            end = place.lines().end as u32;
+            largest = largest.max(end - place.first);
         }
         let spare = if self.rules.len() > 1 { largest.max(end / 8) } else { 0 };
         self.lines = (u64::from(end + spare).max(FIRST_ARENA / LINE_BYTES)).min(memory / LINE_BYTES) as u32;

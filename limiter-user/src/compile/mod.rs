@@ -23,6 +23,7 @@ use limiter_ebpf::{
     policy::{Bank, Small},
     rule::{self as kernel, Action},
     settings::{Flag, Settings},
+    share::Share,
     trie::Trie,
 };
 
@@ -43,6 +44,8 @@ pub struct Target {
     pub cpus: u32,
     /// The indexes of the interfaces that have no Ethernet header.
     pub bare_interfaces: Vec<u32>,
+    /// What it takes of a fleet's total until it has leased a share.
+    pub fleet_share: Share,
     pub diagnostics: bool,
     /// Someone runs `top` or `capture`.
     pub sampling: bool,
@@ -57,6 +60,7 @@ impl Default for Target {
             tick: Duration::ZERO,
             cpus: 1,
             bare_interfaces: Vec::new(),
+            fleet_share: Share::WHOLE,
             diagnostics: false,
             sampling: false,
             manual_clock: false,
@@ -174,6 +178,7 @@ pub fn compile(
         fairness: any(|rule| rule.shed.visitors.sets != 0),
         leases: any(|rule| rule.lease != 0),
         warmup: any(|rule| rule.warmup.length != 0),
+        fleet: any(|rule| rule.fleet.unleased.0 != 0),
         resets: any(|rule| rule.action == Action::REJECT || rule.service.covers != 0),
         strikes: any(|rule| rule.bans.on()),
         sampling: target.sampling.into(),
@@ -182,7 +187,6 @@ pub fn compile(
         manual_clock: target.manual_clock.into(),
         bare_count: target.bare_interfaces.len() as u32,
         bare_interfaces: Zeroable::zeroed(),
-        padding: 0,
     };
     let plain = members.iter().filter(|member| member.kind == Kind::Plain);
     let mut plain = plain.map(|member| &rules[member.id.number() as usize]);

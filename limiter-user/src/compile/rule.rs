@@ -7,10 +7,12 @@ use limiter_ebpf::{
     address::{Family, Prefix},
     bucket::{Bucket, MAX_SKEW},
     clock::Clock,
+    fleet::{Fleet, Holding},
     meter::Meter,
     rule as kernel,
+    share::Share,
     shed::{self, Shed},
-    warmup::Warmup,
+    warmup::{COLD_BITS, Warmup},
     window::{CELL_SHIFT, Window},
 };
 
@@ -56,8 +58,10 @@ pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
         port_mask: if per.port { u16::MAX.into() } else { 0 },
         destination: keyed(per.destination, [32, 128]),
         lease: lease(limit, &meter.bucket, target),
+        first_line: 0,
         warmup: warmup(limit),
-        shed: shed(limit),
+        fleet: fleet(limit, target),
+        shed: shed(limit, &meter.window),
         visitor: prefixes(if per.subnet { HOST_PREFIXES } else { limit.prefixes }),
         offender: prefixes(limit.prefixes),
         strikes: rule.ban.as_ref().map_or_else(Meter::zeroed, strikes),
@@ -66,8 +70,9 @@ pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
 
 /// Whether [`kernel::Rule::charge_plain`] does all that the rule needs. It cannot find a total, which has no key.
 pub fn is_plain(limit: &Limit, rule: &kernel::Rule) -> bool {
-    let extras = [rule.meter.window.cell, rule.warmup.length, rule.shed.pacer.capacity, rule.lease];
-    extras == [0; 4] && !limit.per.is_total() && rule.action != kernel::Action::OBSERVE
+    let extras =
+        [rule.meter.window.cell, rule.warmup.length, rule.shed.pacer.capacity, rule.lease, rule.fleet.unleased.0];
+    extras == [0; 5] && !limit.per.is_total() && rule.action != kernel::Action::OBSERVE
 }
 
 /// What a packet of this size counts for.
@@ -99,7 +104,8 @@ fn meter(limit: &Limit, tick: Duration) -> Meter {
     let mut meter = Meter::zeroed();
     match limit.algorithm {
         Algorithm::TokenBucket { burst } | Algorithm::LeakyBucket { burst } => {
-            meter.bucket = bucket(limit.rate, burst, cold_factor(limit));
+            let dearest = if limit.fleet { Share::WHOLE.parts() as f64 } else { cold_factor(limit) };
+            meter.bucket = bucket(limit.rate, burst, dearest);
         }
         Algorithm::FixedWindow => meter.window = window(period / FIXED_CELLS, FIXED_CELLS - 1, 0, count),
         // A packet counts in its own cell and the `cells` after it, so for more than a whole period. The coarse clock
@@ -121,12 +127,12 @@ fn window(cell: Duration, span: u32, ring: u32, limit: u64) -> Window {
 
 /// A scale up to 1,024 makes the cost exact, and wraps the clock no sooner than every 200 days. A rate that needs
 /// more has its cost rounded up, by a millionth or, for the very fastest, by what 16 bits of fraction leave.
-fn bucket(rate: Rate, burst: u64, cold_factor: f64) -> Bucket {
+fn bucket(rate: Rate, burst: u64, dearest: f64) -> Bucket {
     let (count, period) = (u128::from(rate.count), rate.period.as_nanos());
     let exact = (1..=1024u128).find(|scale| (period * scale).is_multiple_of(count));
     let scale = exact.unwrap_or(((count << 20) / period).clamp(1, 1 << 16));
-    // No debt may pass 2^58: the burst, and on top of it a largest packet at the cold rate.
-    let largest = (amount(rate, LARGEST_PACKET) as f64 * cold_factor).ceil() as u128;
+    // No debt may pass 2^58: the burst, and on top of it a largest packet at the least share of the rate.
+    let largest = (amount(rate, LARGEST_PACKET) as f64 * dearest).ceil() as u128;
     let deepest = ((u128::from(burst) + largest) * period).div_ceil(count) + u128::from(MAX_SKEW);
     let scale = scale.min((1 << 58) / deepest).max(1);
     let shift = (deepest.ilog2() + 1).saturating_sub(58) * u32::from(scale == 1);
@@ -154,16 +160,25 @@ fn warmup(limit: &Limit) -> Warmup {
     let hold = (length / 4).min(Duration::from_secs(1)).as_nanos() as u64;
     Warmup {
         length: length.as_nanos() as u64,
-        cold: (65536.0 / cold_factor).ceil() as u64,
+        cold: (f64::from(1 << COLD_BITS) / cold_factor).ceil() as u64,
         credit: (credit(256).ceil() as u64).min(u64::MAX / amount(limit.rate, LARGEST_PACKET)),
         hold: hold.max(credit(amount(limit.rate, FULL_PACKET)) as u64),
-        line: 0,
     }
+}
+
+/// A key has its whole limit until it is found to be heavy on several hosts. Two seconds' worth shows that it is.
+fn fleet(limit: &Limit, target: &Target) -> Fleet {
+    if !limit.fleet {
+        return Fleet::zeroed();
+    }
+    let share = if limit.per.is_total() { target.fleet_share } else { Share::WHOLE };
+    let enough = (2.0 * limit.rate.per_second()) as u64 + 64 * amount(limit.rate, FULL_PACKET);
+    Fleet { unleased: Holding::new(share, share), demand: Default::default(), enough }
 }
 
 /// The shedding zone is 64 ms of the rate or 16 packets, whichever is more, and must fit in the limit's own burst.
 /// A bucket of one packet has no room to prefer anyone, and does not shed.
-fn shed(limit: &Limit) -> Shed {
+fn shed(limit: &Limit, window: &Window) -> Shed {
     let (rate, packet) = (limit.rate, amount(limit.rate, FULL_PACKET));
     let room = limit.algorithm.burst().unwrap_or(rate.count) - packet;
     let zone = (rate.per_second() * 0.064).max(16.0 * packet as f64).min(room as f64 * 0.75);
@@ -172,7 +187,9 @@ fn shed(limit: &Limit) -> Shed {
     }
     // In an overload a window is spread out, just under the rate that it can sustain, so that it never runs dry.
     let stretch = match limit.algorithm {
-        Algorithm::SlidingWindow { cells } => f64::from(cells + 1) / f64::from(cells) * 1.01,
+        Algorithm::SlidingWindow { cells } => {
+            f64::from(cells + 1) * window.cell as f64 / rate.period.as_nanos() as f64 * 1.01
+        }
         Algorithm::FixedWindow => 1.005,
         _ => 1.0,
     };

@@ -41,6 +41,7 @@ pub fn tenant(service: &Service, compiled: &kernel::Rule) -> Tenant {
         name: service.key(),
         meaning: serde_json::to_string(&caps).expect("plain data"),
         tables: [if service.is_capped() { table } else { Shape::default() }, Shape::default(), Shape::default()],
+        counts_demand: false,
         can_shrink: false,
     }
 }

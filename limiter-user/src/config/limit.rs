@@ -30,6 +30,9 @@ pub struct Limit {
     pub warmup: Option<Warmup>,
     /// The user asked for the fine clock.
     pub fine_clock: bool,
+    /// The hosts of a fleet hold it together.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fleet: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -140,6 +143,7 @@ impl Limit {
             shed: (!per.source).then(|| shed.unwrap_or(Shed::Fair)),
             warmup: warmup(section, rate)?,
             fine_clock: section.get("clock", keyword(&[("auto", false), ("fine", true)]))? == Some(true),
+            fleet: section.get("scope", keyword(&[("host", false), ("fleet", true)]))? == Some(true),
         })
     }
 }
@@ -149,7 +153,8 @@ impl fmt::Display for Limit {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let what = if self.connections { " connections" } else { "" };
         let per = if self.per.is_total() { "in total".into() } else { format!("per {}", self.per.names().join("+")) };
-        write!(formatter, "{}{what} {per}", self.rate)?;
+        let across = if self.fleet { " across the fleet" } else { "" };
+        write!(formatter, "{}{what} {per}{across}", self.rate)?;
         match self.algorithm {
             Algorithm::TokenBucket { burst } if burst == self.rate.count => Ok(()),
             Algorithm::TokenBucket { burst } => write!(formatter, ", burst {burst}"),

@@ -2,6 +2,7 @@
 
 mod addresses;
 pub mod edit;
+pub mod fleet;
 mod limit;
 pub mod list;
 mod problem;
@@ -34,7 +35,7 @@ pub const MAX_FILE_BYTES: u64 = 16 << 20;
 const FORMAT_VERSION: u64 = 1;
 const DEFAULT_MEMORY: u64 = 64 << 20;
 
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 14] = [
     "version",
     "interfaces",
     "memory",
@@ -48,6 +49,7 @@ const KEYS: [&str; 13] = [
     "service",
     "dependency",
     "degrade",
+    "fleet",
 ];
 
 #[derive(Clone, Debug)]
@@ -68,6 +70,7 @@ pub struct Config {
     pub services: Vec<Service>,
     pub dependencies: Vec<Dependency>,
     pub degrade: Triggers,
+    pub fleet: Option<fleet::Fleet>,
 }
 
 impl Config {
@@ -81,7 +84,7 @@ impl Config {
         let rules = rules(&file)?;
         let (services, dependencies) = service::read(&file, &rules)?;
         let degrade = file.section("degrade", &service::DEGRADE_KEYS)?;
-        Ok(Self {
+        let config = Self {
             interfaces: interfaces(&file)?,
             memory: file.get("memory", units::size(1_000_000..=4 << 30))?.unwrap_or(DEFAULT_MEMORY),
             metrics: file.get("metrics", listener)?,
@@ -94,7 +97,13 @@ impl Config {
             services,
             dependencies,
             degrade: degrade.as_ref().map(Triggers::read).transpose()?.unwrap_or_default(),
-        })
+            fleet: file.section("fleet", &fleet::KEYS)?.as_ref().map(fleet::Fleet::read).transpose()?,
+        };
+        // A file that names no interface may be meant for `fleet apply`.
+        if !config.interfaces.is_empty() {
+            config.check_fleet()?;
+        }
+        Ok(config)
     }
 }
 

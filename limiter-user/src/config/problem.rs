@@ -24,6 +24,11 @@ impl Problem {
         let number = before.matches('\n').count() + 1;
         let head: Vec<char> = before.rsplit('\n').next().unwrap_or("").chars().collect();
         let tail: String = after.lines().next().unwrap_or("").chars().take(CONTEXT).collect();
+        let line = (String::from_iter(&head) + after.lines().next().unwrap_or("")).to_lowercase();
+        // It may hold the password of the fleet's store.
+        if line.contains("pass") || line.contains("://") && line.contains('@') {
+            return anyhow::anyhow!("{name}: line {number}, column {}: {self}", head.len() + 1);
+        }
         let shown = &head[head.len().saturating_sub(CONTEXT)..];
         let marks = tail.char_indices().take_while(|&(index, _)| index < span.len()).count().max(1);
         anyhow::anyhow!(

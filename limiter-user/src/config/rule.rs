@@ -8,7 +8,7 @@ use super::{
     units::{self, DAY},
 };
 
-pub const KEYS: [&str; 19] = [
+pub const KEYS: [&str; 20] = [
     "name",
     "match",
     "from",
@@ -27,6 +27,7 @@ pub const KEYS: [&str; 19] = [
     "warmup",
     "cold_factor",
     "clock",
+    "scope",
     "ban",
 ];
 
@@ -37,6 +38,8 @@ pub struct Rule {
     pub limit: Limit,
     pub action: Action,
     pub ban: Option<BanTerms>,
+    /// Its name in the fleet's rules, if it is one of those.
+    pub published: Option<String>,
     /// Where it starts in its file.
     pub span: Option<Range<usize>>,
 }
@@ -79,6 +82,7 @@ impl Rule {
                 .as_ref()
                 .map(BanTerms::read)
                 .transpose()?,
+            published: None,
             span: section.span(),
         };
         if rule.limit.connections && !rule.scope.has_tcp() {

@@ -13,6 +13,7 @@ use super::{Daemon, events::Events, ledger::Calendar};
 use crate::{
     compile::{self, Layout},
     config::{Action, AddressRange, BanTerms, Config},
+    fleet::replica::Target,
     guard::bans::{Bans, Record, Sentence},
     kernel::Kernel,
     text::{grouped, quoted, seconds},
@@ -57,6 +58,11 @@ impl Court {
             passed: 0,
             refused_before: 0,
         }
+    }
+
+    /// By family, the prefix lengths of each rule's bans.
+    pub fn prefixes(&self) -> impl Iterator<Item = [u8; 2]> {
+        self.statutes.values().map(|statute| statute.prefixes)
     }
 
     pub fn is_unseated(&self) -> bool {
@@ -119,7 +125,7 @@ impl Daemon {
         let calendar = Calendar::new(self.now());
         let offences: Vec<_> = std::iter::from_fn(|| self.kernel.next_offence()).take(BATCH).collect();
         let court = &mut self.court;
-        let mut changes = Vec::new();
+        let (mut changes, mut banned) = (Vec::new(), Vec::new());
         let is_protected = |address| self.protected.as_ref().is_some_and(|protected| protected.contains(address));
         for offence in offences.iter().filter(|offence| !is_protected(offence.source.ip(offence.family))) {
             let Some(statute) = court.statutes.get(&offence.rule.number()) else { continue };
@@ -139,6 +145,7 @@ impl Daemon {
                     continue;
                 }
                 changes.push(calendar.ban(range, &record));
+                banned.push(Target::Ban(range));
             }
             court.passed += 1;
             let (kind, verb) = if statute.observes { ("would-ban", "would ban") } else { ("ban", "banned") };
@@ -147,6 +154,7 @@ impl Daemon {
             let publish = if court.passed <= LOGGED_A_SECOND { Events::publish } else { Events::publish_unlogged };
             publish(&mut self.events, kind, range, message);
         }
+        self.tell_fleet(banned, false);
         // The bans are in force whether or not the disk takes them.
         if !changes.is_empty() {
             self.ledger.store.append(&changes)?;

@@ -9,6 +9,7 @@ use super::{Daemon, Next, ledger::Calendar};
 use crate::{
     compile::lists::FOR_EVER,
     config::{AddressRange, list::MAX_ENTRIES, section::label, units::LONGEST},
+    fleet::replica::Target,
     guard::entries::{Kind, Terms},
     host::protected::{Protected, Role},
     protocol::{Addition, Done, Row},
@@ -35,6 +36,8 @@ impl Daemon {
         ranges.dedup();
         let held = Kind::BOTH.map(|kind| self.sources.len(kind) + self.ledger.entries.len(kind)).iter().sum::<usize>();
         ensure!(held + ranges.len() <= MAX_ENTRIES, "the lists can hold {} entries", grouped(MAX_ENTRIES as u64));
+        let shared: Vec<_> = ranges.iter().filter(|_| kind == Kind::Block && self.fleet.is_some()).copied().collect();
+        self.check_fleet_room(shared.len())?;
         let reason = reason.filter(|reason| !reason.is_empty());
         let reason = reason.map(|reason| label(200)(&reason)).transpose().map_err(|why| anyhow!("--reason: {why}"))?;
         if kind == Kind::Block && !force {
@@ -62,6 +65,7 @@ impl Daemon {
                 .extend(allowed.map(|(allow, origin)| format!("{allow} is allowed by {origin}, and that wins")));
         }
         self.change_entries(kind, &ranges, Some(terms.clone()), calendar.addition(kind, ranges.clone(), &terms))?;
+        done.warnings.extend(self.tell_fleet(shared.into_iter().map(Target::Block).collect(), false));
         Ok(done)
     }
 
@@ -82,6 +86,8 @@ impl Daemon {
         } else if !pardons.is_empty() {
             self.ledger.store.commit(&[change])?;
         }
+        let unblocked = ranges.iter().filter(|_| kind == Kind::Block).copied().map(Target::Block);
+        let untold = self.tell_fleet(unblocked.chain(pardons.iter().copied().map(Target::Ban)).collect(), true);
         for range in pardons {
             self.ledger.bans.pardon(&range);
             self.court.write(&mut self.kernel, range, None)?;
@@ -102,7 +108,7 @@ impl Daemon {
             (true, None) => format!("nothing to remove: no such {} is in force", kind.name()),
             (false, _) => format!("no longer {state}: {}", describe(&ranges)),
         };
-        Ok(Done { message, warnings })
+        Ok(Done { message, warnings: warnings.into_iter().chain(untold).collect() })
     }
 
     fn change_entries(
@@ -138,18 +144,20 @@ impl Daemon {
                 expires_at: until.map(|until| humantime::format_rfc3339_seconds(wall(until)).to_string()),
             }
         };
+        let on = |target| self.author(target).map(|host| format!(" on {host}")).unwrap_or_default();
         let mut rows = Vec::new();
         for (kind, bans) in [("ban", &self.ledger.bans), ("would-ban", &self.court.dry_run)] {
             let serving = bans.records().filter(|(_, record)| record.until > calendar.now);
-            rows.extend(
-                serving
-                    .map(|(range, record)| row(kind, Some(range), format!("rule {}", record.rule), None, record.until)),
-            );
+            rows.extend(serving.map(|(range, record)| {
+                row(kind, Some(range), format!("rule {}{}", record.rule, on(Target::Ban(range))), None, record.until)
+            }));
         }
         for kind in Kind::BOTH {
             let commands = self.ledger.entries.iter(kind, calendar.now);
             rows.extend(commands.map(|(range, terms)| {
-                row(kind.name(), Some(range), "command".into(), terms.reason.as_deref(), terms.until)
+                let origin =
+                    format!("command{}", if kind == Kind::Block { on(Target::Block(range)) } else { String::new() });
+                row(kind.name(), Some(range), origin, terms.reason.as_deref(), terms.until)
             }));
         }
         rows.extend(

@@ -7,6 +7,7 @@ mod checks;
 mod circuits;
 mod control;
 mod events;
+mod fleet;
 mod health;
 mod interfaces;
 mod ledger;
@@ -21,17 +22,18 @@ mod why;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use limiter_ebpf::{clock::Nanos, trie::Trie};
+use limiter_ebpf::{clock::Nanos, share::Share, trie::Trie};
 
 pub use self::rules::Origin;
 use self::{
-    bans::Court, circuits::Circuits, events::Events, health::Vitals, interfaces::Bindings, ledger::Ledger,
-    rates::Samples, rules::Running, scrapes::Endpoint, watch::Watchers,
+    bans::Court, circuits::Circuits, events::Events, fleet::Member, health::Vitals, interfaces::Bindings,
+    ledger::Ledger, rates::Samples, rules::Running, scrapes::Endpoint, watch::Watchers,
 };
 use crate::{
     compile::{self, Layout, Screen, Target, lists::BulkList},
     config::edit::Keys,
     files,
+    fleet::holder::Shared,
     guard::{
         entries::{Kind, MAX_RECENT},
         sources::Sources,
@@ -45,6 +47,7 @@ use crate::{
 };
 
 pub struct Daemon {
+    instance: Instance,
     mode: Option<Mode>,
     running: Running,
     sources: Sources,
@@ -62,6 +65,7 @@ pub struct Daemon {
     endpoint: Endpoint,
     circuits: Circuits,
     vitals: Vitals,
+    fleet: Option<Member>,
 }
 
 /// What a change brings. What it leaves out stays as it is, and is compiled again with the ledger as it stands.
@@ -88,8 +92,9 @@ impl Daemon {
             log::info!("taking over the limits that were left in force");
         }
         let mut daemon = Self {
+            instance: instance.clone(),
             mode,
-            running,
+            running: running.clone(),
             sources: Sources::default(),
             ledger: Ledger::open(&instance.store(), kernel.now().coarse)?,
             court: Court::new(),
@@ -102,9 +107,10 @@ impl Daemon {
             endpoint,
             circuits: Circuits::new(kernel.gates()),
             vitals: Vitals::default(),
+            fleet: None,
             kernel,
         };
-        daemon.enforce_lists(None, sources)?.iter().for_each(|warning| log::warn!("{warning}"));
+        daemon.enforce_file(running, sources)?.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(daemon)
     }
 
@@ -137,7 +143,8 @@ impl Daemon {
             ban_secret: self.court.secret,
         };
 
-        let target = Target { sampling: self.watchers.count() > 0, ..self.kernel.target(&interfaces) };
+        let fleet_share = self.fleet.as_ref().map_or(Share::WHOLE, Member::part);
+        let target = Target { sampling: self.watchers.count() > 0, fleet_share, ..self.kernel.target(&interfaces) };
         let (metrics, listener) = (config.metrics, self.endpoint.bind(config.metrics)?);
         // What is set for a while must be able to undo itself.
         if let Some(lasting) = running.without_overrides() {
@@ -150,7 +157,7 @@ impl Daemon {
         if self.court.is_unseated() {
             self.court.seat(config, &Layout::default(), &self.ledger.bans, &mut self.kernel)?;
         }
-        let new_caps = prepared.compiled().new_caps();
+        let (new_caps, shared) = (prepared.compiled().new_caps(), Shared::all(config, prepared.compiled()));
         // Only a file brings dependencies. A hook that cannot follow the routes holds up no other change.
         if next.sources.is_some() {
             self.kernel.hook(&health::exits(config, &interfaces)?)?;
@@ -160,6 +167,9 @@ impl Daemon {
         self.kernel.commit(prepared, &interfaces, self.mode)?;
 
         self.endpoint.serve(metrics, listener);
+        if let Some(member) = &mut self.fleet {
+            member.follow(shared, self.kernel.arena()?);
+        }
         (self.bindings, self.protected, self.bulk) = (bindings, protected, screen.bulk);
         if let Some(running) = next.running {
             self.running = running;
@@ -184,9 +194,9 @@ impl Daemon {
     }
 
     /// Makes a change that brings new lists, and gives the warnings about them.
-    fn enforce_lists(&mut self, running: Option<Running>, sources: Sources) -> Result<Vec<String>> {
+    fn enforce_lists(&mut self, running: Running, sources: Sources) -> Result<Vec<String>> {
         self.ledger.check_lists(&sources)?;
-        let next = Next { running, sources: Some(sources), new_bulk: true };
+        let next = Next { running: Some(running), sources: Some(sources), new_bulk: true };
         self.enforce(next, |_| Ok(())).inspect_err(|_| _ = self.follow_routes())?;
         let mut warnings =
             self.protected.as_ref().map(|protected| self.sources.lock_outs(protected)).unwrap_or_default();
@@ -197,7 +207,7 @@ impl Daemon {
     fn reload(&mut self) -> Result<Done> {
         let running = self.running.reloaded()?;
         let sources = Sources::read(&running.config, running.folder())?;
-        let warnings = self.enforce_lists(Some(running), sources)?;
+        let warnings = self.enforce_file(running, sources)?;
         Ok(Done { message: format!("reloaded: {}", self.sources.summary(&self.running.config)), warnings })
     }
 
@@ -254,7 +264,7 @@ impl Daemon {
         self.samples.push(self.kernel.totals()?);
         let now = self.now();
         self.court.tend(&mut self.ledger.bans, &mut self.kernel, &mut self.events, now)?;
-        self.ledger.tend(now)
+        self.tend_fleet().and(self.ledger.tend(now))
     }
 
     fn status(&mut self) -> Result<Status> {
@@ -271,6 +281,7 @@ impl Daemon {
         status.lists =
             ListStatus { allows, blocks, bans: self.ledger.bans.serving(), bans_refused: self.court.refused };
         self.health_status(&mut status, &totals);
+        self.fleet_status(&mut status, &totals);
         Ok(status)
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -11,7 +12,7 @@ use toml_edit::{Array, DocumentMut, Table};
 
 use crate::{
     config::{
-        Config, MAX_FILE_BYTES, Problem,
+        Config, MAX_FILE_BYTES, Problem, Rule,
         edit::{self, Keys},
     },
     files,
@@ -21,7 +22,7 @@ use crate::{
 /// The name of the rule that the flags of `run` make.
 const FLAG_RULE: &str = "default";
 
-/// What `run` was given.
+/// What `run` was given, and what the fleet has published.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
     /// Absolute.
@@ -29,6 +30,7 @@ pub struct Origin {
     /// In place of the file's.
     pub interfaces: Vec<String>,
     pub flags: Keys,
+    pub published: Arc<[Rule]>,
 }
 
 /// A `set --for` or an `unset --for`.
@@ -116,13 +118,32 @@ impl Running {
         if !origin.interfaces.is_empty() {
             config.interfaces.clone_from(&origin.interfaces);
         }
+        config.check_fleet()?;
+        if config.fleet.is_some() {
+            config.adopt(&origin.published)?;
+        }
         Ok(Self { config, origin, lasting, text, overrides })
+    }
+
+    /// With these as the fleet's rules.
+    pub fn with_published(&self, rules: Vec<Rule>) -> Result<Self, Problem> {
+        if rules.is_empty() && self.origin.published.is_empty() {
+            return Ok(self.clone());
+        }
+        Self::new(
+            Origin { published: rules.into(), ..self.origin.clone() },
+            self.lasting.clone(),
+            self.overrides.clone(),
+        )
     }
 
     /// Lays `keys` over the rule as it runs, or with none removes it. A lasting change is laid over the saved rule
     /// too, and what was set for a while still undoes itself. Only a rule that was never saved is saved whole.
     pub fn edited(&self, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) -> Result<(Self, Option<Save>)> {
         let name = name.trim();
+        if self.config.rules.iter().any(|rule| rule.name == name && rule.published.is_some()) {
+            bail!("rule {} is the fleet's\n  fix: change it in the fleet's file, and run `fleet apply`", quoted(name));
+        }
         let saved = edit::rule(&mut document(&self.lasting)?, name);
         let current = self.overrides.get(name).and_then(|change| change.rule.clone()).or_else(|| saved.clone());
         if keys.is_none() && current.is_none() {
@@ -215,6 +236,17 @@ impl Running {
                 let absolute = paths.iter().map(|path| self.folder().join(path).to_string_lossy().into_owned());
                 edit::assign(&mut document, key, Array::from_iter(absolute).into());
             }
+        }
+        if let Some((fleet, table)) = self.config.fleet.as_ref().zip(document.remove("fleet")) {
+            // A new table, since a comment in the old one may hold a password too.
+            let mut printed = Table::from_iter([("url", fleet.url.to_string()), ("name", fleet.name.clone())]);
+            printed.extend(fleet.host.clone().map(|host| ("host", host)));
+            for (key, path) in [("password_file", &fleet.password_file), ("ca_file", &fleet.ca_file)] {
+                printed
+                    .extend(path.as_ref().map(|path| (key, self.folder().join(path).to_string_lossy().into_owned())));
+            }
+            printed.set_position(table.as_table().and_then(Table::position));
+            document.insert("fleet", printed.into());
         }
         Ok(document.to_string())
     }

@@ -18,7 +18,7 @@ use tokio::{
 use super::{
     Daemon, Origin, Running,
     control::{self, Call, Caller},
-    health,
+    fleet, health,
     lists::describe,
     scrapes::Endpoint,
     watch,
@@ -104,18 +104,18 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
     // Each kind of work that the outside can cause waits a while after its last turn.
     let [mut next_offences, mut next_host, mut next_expiry, mut next_samples, mut next_beat] = [Instant::now(); 5];
     let mut complaints = Complaints::default();
-    loop {
+    let ending = loop {
         let expiry = daemon.running.next_expiry().map(|expiry| expiry.max(next_expiry));
         let outcome = tokio::select! {
-            _ = interrupt.recv() => return Ok(Ending::Detach(None)),
-            _ = terminate.recv() => return Ok(Ending::Detach(None)),
+            _ = interrupt.recv() => break Ending::Detach(None),
+            _ = terminate.recv() => break Ending::Detach(None),
             _ = hand_over.recv() => return daemon.ledger.store.sync().map(|()| Ending::HandOver),
             _ = hang_up.recv() => {
                 _ = reload(&mut daemon).inspect_err(|error| log::error!("the running rules stay: {error:#}"));
                 Ok(())
             }
             Some(call) = calls.recv() => match answer(&mut daemon, call) {
-                Some(ending) => return Ok(ending),
+                Some(ending) => break ending,
                 None => Ok(()),
             },
             ready = async { pause(next_offences).await; offences.readable().await } => {
@@ -126,6 +126,7 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
                 }
                 heard.map(drop)
             }
+            Some(message) = fleet::message(&mut daemon.fleet) => daemon.hear_fleet(message),
             Some(scrape) = scrapes.recv() => daemon.status().map(|status| _ = scrape.send(status)),
             () = pause(next_samples), if daemon.kernel.is_sampling() => {
                 let passed = daemon.pass_samples();
@@ -162,7 +163,9 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
             }
         };
         outcome.unwrap_or_else(|error| complaints.log(&error));
-    }
+    };
+    daemon.fleet.take().into_iter().for_each(fleet::Member::leave);
+    Ok(ending)
 }
 
 /// Tells systemd, if that started the daemon.
@@ -204,6 +207,9 @@ fn answer(daemon: &mut Daemon, Call { request, caller }: Call) -> Option<Ending>
         Request::Degrade { level, lasting } => {
             ("degrade", level.map_or("auto".into(), |level| level.to_string()), daemon.degrade(level, lasting))
         }
+        Request::Roster => return send_later(caller, daemon.roster()),
+        Request::Publish { text } => return send_later(caller, daemon.publish(text)),
+        Request::Forget { hosts } => return send_later(caller, daemon.forget(hosts)),
         Request::Reload => return send(caller, reload(daemon)),
         Request::Set { name, keys, lasting } => ("rule", name.clone(), daemon.edit(&name, Some(&keys), lasting)),
         Request::Unset { name, lasting } => ("rule", name.clone(), daemon.edit(&name, None, lasting)),
@@ -230,6 +236,15 @@ fn send<T: serde::Serialize + 'static>(caller: Caller, result: Result<T>) -> Opt
         sent.await;
         release_memory();
     });
+    None
+}
+
+/// Answers once the work is done, and goes on meanwhile.
+fn send_later<T: serde::Serialize + Send + 'static>(
+    caller: Caller,
+    work: Result<impl Future<Output = Result<T>> + Send + 'static>,
+) -> Option<Ending> {
+    tokio::spawn(async { caller.answer(async { work?.await }.await).await });
     None
 }
 

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use anyhow::{Result, anyhow, ensure};
 use limiter_ebpf::{
-    Machine,
     address::{Address, Family},
     counters::{Reason, RuleId},
     packet::{ICMP, ICMPV6, Packet, Selector},
@@ -87,7 +86,7 @@ impl Daemon {
         let verdict = why::judge(&live.probe(), packet);
         let probe = live.probe();
         let allowance = |id| {
-            let (rule, (left, of)) = (self.rule_numbered(id)?, why::allowance(&probe, probe.rule(id)?, &packet)?);
+            let (rule, (left, of)) = (self.rule_numbered(id)?, why::allowance(&probe, id, &packet)?);
             let unit = why::unit(&rule.limit);
             let (name, limit, action) = (rule.name.clone(), rule.limit.to_string(), rule.action.name().into());
             Some(Allowance { name, limit, action, left, of, unit: unit.into() })

@@ -100,6 +100,10 @@ impl Bans {
         Some(range)
     }
 
+    pub fn get(&self, range: &AddressRange) -> Option<&Record> {
+        self.records.get(range)
+    }
+
     pub fn serving(&self) -> usize {
         self.serving.len()
     }

@@ -51,7 +51,7 @@ use self::{
     samples::Queue,
     state::{Manifest, State},
 };
-pub use self::{bans::BanTable, links::Attachment, probe::Live, program::Clocks};
+pub use self::{bans::BanTable, links::Attachment, places::Arena, probe::Live, program::Clocks};
 use crate::{
     compile::{Compiled, Layout, Target, Words},
     host::{Framing, Interface, Mode},
@@ -149,8 +149,7 @@ impl Kernel {
             cpus: aya::util::nr_cpus().map_or(1, |cpus| cpus as u32),
             bare_interfaces: bare.map(|interface| interface.index).collect(),
             diagnostics: log::log_enabled!(log::Level::Trace),
-            sampling: false,
-            manual_clock: false,
+            ..Target::default()
         }
     }
 

@@ -7,16 +7,20 @@ use limiter_ebpf::{
     address::Family,
     bulkhead::{Bulkhead, Connection, Socket, Sockets},
     clock::Nanos,
+    warmup,
     word::Line,
 };
 
 use super::{Kernel, maps::Mapped};
 use crate::compile::Place;
 
-/// The arena, with every connection in it taken to be open.
-struct Arena(Mapped<Line>);
+/// The state of every rule in force.
+pub type Arena = Mapped<Line>;
 
-impl Sockets for Arena {
+/// The arena, with every connection in it taken to be open.
+struct AllOpen(Arena);
+
+impl Sockets for AllOpen {
     fn line(&self, index: u32) -> Option<&Line> {
         self.0.get(index as usize)
     }
@@ -31,13 +35,17 @@ impl Sockets for Arena {
 }
 
 impl Kernel {
+    pub fn arena(&self) -> Result<Arena> {
+        Mapped::new(&self.state.arena)
+    }
+
     /// Counts connections, given as server and client, that were open before their caps came into force.
     pub fn count_connections(
         &self,
         bulkhead: &Bulkhead,
         all: impl Iterator<Item = (SocketAddr, SocketAddr)>,
     ) -> Result<()> {
-        let arena = Arena(Mapped::new(&self.state.arena)?);
+        let arena = AllOpen(self.arena()?);
         for (server, client) in all {
             let (family, from) = (Family::of(client.ip()), client.ip().into());
             let connection = Connection::new(family, from, server.ip().into(), [client.port(), server.port()]);
@@ -48,7 +56,7 @@ impl Kernel {
 
     /// Makes a rule with a warm-up cold.
     pub fn chill(&self, place: &Place) -> Result<()> {
-        Mapped::<Line>::new(&self.state.arena)?[place.first as usize].0.iter().for_each(|word| word.set(0));
+        self.arena()?[place.first as usize].0[..warmup::WORDS].iter().for_each(|word| word.set(0));
         Ok(())
     }
 }

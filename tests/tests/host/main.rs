@@ -9,6 +9,7 @@ mod config;
 mod degrade;
 mod edits;
 mod engine;
+mod fleet;
 mod lists;
 mod parser;
 mod replay;

@@ -62,5 +62,5 @@ fn a_damaged_line_costs_only_itself_and_a_later_format_is_left_alone() {
     assert_eq!(fs::read_to_string(path.with_extension("damaged")).unwrap(), damaged);
 
     fs::write(&path, "{\"version\":2}\n").unwrap();
-    assert!(Store::open(folder.path(), drop).unwrap_err().to_string().contains("upgrade"));
+    assert!(<Store>::open(folder.path(), drop).unwrap_err().to_string().contains("upgrade"));
 }

@@ -28,12 +28,13 @@ fn largest_policy() -> String {
         "rate = '10M/s'; per = 'total'",
         "rate = '900/s'; per = 'destination, port'; algorithm = 'fixed-window'",
         "rate = '20kB/s'; per = 'source, port'; algorithm = 'leaky-bucket'; action = 'observe'; ipv6_prefix = 128",
+        "rate = '400/s'; per = 'subnet, destination'; scope = 'fleet'",
     ];
     // No packet here goes to their port, since only the kernel has sockets to count.
     let service = |n| {
         format!("[[service]]\nname = {n}\nmatch = 'tcp/8080'\nmax_connections = 9\nmax_connections_per_source = 2\n")
     };
-    rules(&features.into_iter().chain(["rate = '500/s'"; 11]).collect::<Vec<_>>())
+    rules(&features.into_iter().chain(["rate = '500/s'"; 10]).collect::<Vec<_>>())
         + &(0..4).map(service).collect::<String>()
 }
 

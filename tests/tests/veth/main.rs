@@ -21,6 +21,7 @@ mod escapes;
 mod events;
 mod fail2ban;
 mod files;
+mod fleet;
 mod foreign;
 mod harness;
 mod lab;

@@ -10,11 +10,13 @@ use limiter_ebpf::{
     bans::{self, Ban, Offence},
     clock::Nanos,
     counters::{Page, RuleId},
+    fleet,
     gate::Gate,
     machine::Shared,
     packet::Packet,
     rule::{self, Rule},
     settings::{Flag, Settings},
+    share::Share,
     window,
     word::Line,
 };
@@ -136,13 +138,18 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
     }
 
     #[inline(always)]
-    fn charge(&self, packet: &Packet, id: RuleId) -> bool {
-        limiter_charge(packet, id.0) != 0
+    fn share(&self, packet: &Packet, id: RuleId, counts: bool) -> Share {
+        Share::of_parts(limiter_share(packet, id.0, counts.into()))
     }
 
     #[inline(always)]
-    fn refund(&self, packet: &Packet, id: RuleId) {
-        limiter_refund(packet, id.0);
+    fn charge(&self, packet: &Packet, id: RuleId, share: Share) -> bool {
+        limiter_charge(packet, id.0, share.parts()) != 0
+    }
+
+    #[inline(always)]
+    fn refund(&self, packet: &Packet, id: RuleId, share: Share) {
+        limiter_refund(packet, id.0, share.parts());
     }
 
     #[inline(always)]
@@ -167,14 +174,23 @@ pub fn when<'a>(feature: Flag, packet: *const Packet) -> Option<&'a Packet> {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_charge(packet: *const Packet, id: u32) -> u32 {
-    when(settings().chains, packet).is_none_or(|packet| rule::charge(&KERNEL, packet, RuleId(id))).into()
+extern "C" fn limiter_share(packet: *const Packet, id: u32, counts: u32) -> u64 {
+    let share = when(settings().fleet, packet).and_then(|packet| fleet::share(&KERNEL, packet, RuleId(id), counts));
+    share.unwrap_or(Share::WHOLE).parts()
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_refund(packet: *const Packet, id: u32) -> u32 {
-    when(settings().chains, packet).and_then(|packet| rule::refund(&KERNEL, packet, RuleId(id))).is_some().into()
+extern "C" fn limiter_charge(packet: *const Packet, id: u32, share: u64) -> u32 {
+    let share = Share::of_parts(share);
+    when(settings().chains, packet).is_none_or(|packet| rule::charge(&KERNEL, packet, RuleId(id), share)).into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_refund(packet: *const Packet, id: u32, share: u64) -> u32 {
+    let share = Share::of_parts(share);
+    when(settings().chains, packet).and_then(|packet| rule::refund(&KERNEL, packet, RuleId(id), share)).is_some().into()
 }
 
 #[unsafe(no_mangle)]

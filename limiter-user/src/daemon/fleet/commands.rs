@@ -1,0 +1,112 @@
+//! `fleet status`, `fleet apply` and `fleet forget`. Each is answered when the store has been, without holding up the loop.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokio::sync::oneshot;
+
+use super::{Daemon, Member};
+use crate::{
+    config::fleet::published,
+    fleet::{Edition, StoreTime, lease::Subject, plan::Board, session::Session},
+    protocol::{Done, FleetHost, Roster},
+    text::counted,
+};
+
+/// Another host's round can get in first, five times a second.
+const TRIES: usize = 8;
+
+impl Member {
+    fn ask<T: Send + 'static, W: FnOnce(&mut Session) -> Result<T> + Send + 'static>(
+        &self,
+        work: W,
+    ) -> impl Future<Output = Result<T>> + use<T, W> {
+        let (done, outcome) = oneshot::channel();
+        if let Some((link, _)) = &self.link {
+            link.ask(work, |result| _ = done.send(result));
+        }
+        async { outcome.await.context("the fleet's settings changed meanwhile")? }
+    }
+}
+
+fn until_done<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    (0..TRIES).find_map(|_| attempt().transpose()).context("other hosts kept getting in first; try again")?
+}
+
+impl Daemon {
+    fn member(&self) -> Result<&Member> {
+        self.fleet.as_ref().context("this host is in no fleet\n  fix: add a [fleet] section to its file, and reload")
+    }
+
+    /// Without the store, it shows this host alone.
+    pub(in crate::daemon) fn roster(&mut self) -> Result<impl Future<Output = Result<Roster>> + use<>> {
+        let status = self.status()?;
+        let member = self.member()?;
+        let id = member.copy.identity.id.clone();
+        let mut fleet = status.fleet.context("there is no fleet")?;
+        let shares = status.rules.into_iter().filter_map(|rule| Some((rule.name, rule.share?))).collect();
+        let (name, version, problem) = (member.copy.identity.host.to_string(), fleet.version, fleet.problem.clone());
+        let alone = FleetHost { name, this: true, version, problem, shares, ..FleetHost::default() };
+        let board = member.ask(move |session| until_done(|| session.revise(|board, now| hosts(board, &id, now))));
+        Ok(async move {
+            let outcome = board.await;
+            (fleet.connected, fleet.error) = (outcome.is_ok(), outcome.as_ref().err().map(ToString::to_string));
+            let (hosts, missing) = outcome.unwrap_or((vec![alone], 0));
+            Ok(Roster { fleet, hosts, missing })
+        })
+    }
+
+    /// The rules are tried beside this host's own first, and are in force here when it is answered.
+    pub(in crate::daemon) fn publish(&self, text: String) -> Result<impl Future<Output = Result<Done>> + use<>> {
+        let member = self.member()?;
+        let rules = published(&text).map_err(|problem| problem.in_file("the file", &text))?;
+        let what = counted(rules.len(), "rule");
+        self.fitted(&self.running, rules).context("they do not fit beside this host's own rules")?;
+        let (known, fleet) = (member.latest().map(|known| (known.time, known.version)), member.access.fleet.clone());
+        let next = move |stored: Option<Edition>, now: StoreTime| {
+            let latest = stored.map(|stored| (stored.time, stored.version)).max(known);
+            let version = latest.map_or(1, |(_, version)| version.saturating_add(1));
+            Some(Edition { time: now.following(latest.map(|(time, _)| time)), version, text: text.clone() })
+        };
+        let edition = member.ask(move |session| until_done(|| session.publish(&next)));
+        Ok(async move {
+            let edition = edition.await.map_err(|why| anyhow!("{why}\n  fix: apply the file again when it is back"))?;
+            Ok(Done::new(format!("published {what} to fleet {fleet}, as version {}", edition.version)))
+        })
+    }
+
+    pub(in crate::daemon) fn forget(&self, names: Vec<String>) -> Result<impl Future<Output = Result<Done>> + use<>> {
+        let named = !names.is_empty();
+        let forget = move |board: &mut Board, now| board.forget(&names, now);
+        let count = self.member()?.ask(move |session| until_done(|| session.revise(&forget)));
+        Ok(async move {
+            let count = count.await?;
+            ensure!(count > 0 || !named, "no host of that name is silent\n  fix: look at `fleet status`");
+            Ok(Done::new(format!("forgot {}", counted(count, "silent host"))))
+        })
+    }
+}
+
+/// Every host by name, and how many more are awaited.
+fn hosts(board: &Board, own: &str, now: StoreTime) -> (Vec<FleetHost>, usize) {
+    let hosts = board.seats.iter().map(|(id, seat)| {
+        let (report, silent) = (&seat.report, seat.is_silent(now));
+        let totals = report.claims.iter().filter_map(|claim| match &claim.subject {
+            Subject::Total(name) => {
+                Some((name.to_string(), if silent { claim.fallback } else { claim.held }.fraction()))
+            }
+            Subject::Key(_) => None,
+        });
+        FleetHost {
+            name: report.host.to_string(),
+            this: id == own,
+            silent,
+            last_seen: now.since(report.time).as_secs_f64(),
+            version: report.version,
+            problem: report.problem.as_ref().map(ToString::to_string),
+            heavy_keys: report.claims.len() - totals.clone().count(),
+            shares: totals.collect(),
+        }
+    });
+    let mut hosts: Vec<_> = hosts.collect();
+    hosts.sort_by(|a, b| a.name.cmp(&b.name));
+    (hosts, board.missing())
+}

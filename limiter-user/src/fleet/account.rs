@@ -1,0 +1,104 @@
+//! One total or key of a rule, as the packet path has it: its share, and what it has used of that.
+
+use limiter_ebpf::{
+    clock::Moment,
+    fleet::{DEADLINE, Holding},
+    rule::Rule,
+    share::Share,
+    table::Slot,
+    word::{Line, Word},
+};
+
+use super::lease::Lease;
+
+pub struct Account<'a> {
+    pub rule: &'a Rule,
+    pub arena: &'a [Line],
+    pub now: Moment,
+    /// In the rule's tables.
+    pub key: u64,
+    pub holding: &'a Word,
+}
+
+pub fn word(arena: &[Line], index: u32) -> &Word {
+    &arena[(index / Line::WORDS) as usize].0[(index % Line::WORDS) as usize]
+}
+
+impl Account<'_> {
+    fn holding(&self) -> Holding {
+        Some(Holding(self.holding.get())).filter(|holding| holding.0 != 0).unwrap_or(self.rule.fleet.unleased)
+    }
+
+    pub fn has_lapsed(&self) -> bool {
+        self.now.coarse.0 >= self.arena[self.rule.first_line as usize].0[DEADLINE].get()
+    }
+
+    pub fn share(&self) -> Share {
+        self.holding().share(self.has_lapsed())
+    }
+
+    pub fn fallback(&self) -> Share {
+        self.holding().fallback()
+    }
+
+    fn slot(&self) -> Option<Slot<'_>> {
+        self.rule.meter.table.get(self.key, |number| self.arena.get(number as usize))
+    }
+
+    /// How much of the fleet's whole burst or window it has used.
+    pub fn spent(&self) -> Share {
+        let (meter, now) = (&self.rule.meter, self.now.on(self.rule.clock));
+        let state = self.slot().map(|slot| slot.state.get());
+        Share::of_fraction(state.map_or(0.0, |state| match meter.window.cell {
+            0 => self.share().fraction() * self.emptiness(state),
+            _ => meter.window.gauge(now).rank(0, state) as f64 / meter.window.limit as f64,
+        }))
+    }
+
+    /// What no other host may have. What a window has admitted stays with the host until the window moves on.
+    pub fn held(&self) -> Share {
+        let counted = if self.rule.meter.window.cell == 0 { Share::NONE } else { self.spent() };
+        // A host whose lease has ended may soon take all of its fallback.
+        self.share().max(counted).max(if self.has_lapsed() { self.fallback() } else { Share::NONE })
+    }
+
+    /// Zero for a full bucket, and one for an empty one.
+    fn emptiness(&self, state: u64) -> f64 {
+        let bucket = &self.rule.meter.bucket;
+        bucket.debt(state, bucket.gauge(self.now.on(self.rule.clock)).now) as f64 / bucket.capacity as f64
+    }
+
+    /// Takes up a lease, and gives the tokens that the new share has no room for.
+    ///
+    /// A bucket's state is a part of its size, which follows the share. It is rewritten here so that the bucket keeps
+    /// its tokens, or a flooder that moves from host to host would find a fresh burst at each.
+    pub fn take_up(&self, lease: Lease) -> Share {
+        let (old, new) = (self.share().fraction(), lease.share.at_least_some().fraction());
+        self.holding.set(Holding::new(lease.share, lease.fallback).0);
+        let (bucket, time) = (&self.rule.meter.bucket, self.now.on(self.rule.clock));
+        let Some(slot) = self.slot().filter(|_| old != new) else { return Share::NONE };
+        if self.rule.meter.window.cell != 0 {
+            self.ease_pacer(&slot, (1.0 - old / new) * self.rule.meter.window.limit as f64);
+            return Share::NONE;
+        }
+        let (state, now) = (slot.state.get(), bucket.gauge(time).now);
+        let tokens = old * (1.0 - self.emptiness(state)) + lease.tokens.fraction();
+        let owed = bucket.debt(state, now);
+        let debt = (((1.0 - tokens / new) * bucket.capacity as f64) as u64).min(bucket.horizon);
+        if owed != 0 || !slot.state.replace(state, now.wrapping_add(debt)) {
+            slot.state.add(debt.wrapping_sub(owed));
+        }
+        self.ease_pacer(&slot, owed.saturating_sub(debt) as f64 / bucket.cost as f64);
+        Share::of_fraction(tokens - new)
+    }
+
+    /// Takes the time of this many packets or bytes off the pacer, or shedding would keep new room from being used.
+    fn ease_pacer(&self, slot: &Slot, relief: f64) {
+        let (meter, pacer) = (&self.rule.meter, &self.rule.shed.pacer);
+        if pacer.capacity != 0 {
+            let state = word(self.arena, meter.table.side_of(slot.index) + meter.window.ring);
+            let level = pacer.debt(state.get(), pacer.gauge(self.now.on(self.rule.clock)).now);
+            state.add(level.min((relief * pacer.cost as f64) as u64).wrapping_neg());
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What a host keeps of its fleet on disk, to start from when the store is away.
+
+use std::path::Path;
+
+use anyhow::Result;
+use limiter_ebpf::share::Share;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Edition, Label,
+    lease::Standing,
+    replica::{Record, Replica, Target},
+};
+use crate::store::Store;
+
+/// Who a host is in its fleet.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    /// Drawn at random, since machines may share a name.
+    pub id: String,
+    pub host: Label,
+    pub standing: Option<Standing>,
+    /// It has told the others that it is gone, so they do not wait for it.
+    pub left: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Line {
+    Identity(Identity),
+    Rules(Edition),
+    Record(Record),
+    Pending { target: Target, lifted: bool },
+}
+
+#[derive(Debug)]
+pub struct Copy {
+    pub identity: Identity,
+    /// The edition in force.
+    pub edition: Option<Edition>,
+    pub replica: Replica,
+    pub store: Store<Line>,
+}
+
+impl Copy {
+    pub fn open(instance: &Path, fleet: &str, host: Label) -> Result<Self> {
+        let (mut known, mut edition, mut replica) = (None, None, Replica::default());
+        let store = Store::open(&instance.join(format!("fleet-{fleet}")), |line| match line {
+            Line::Identity(identity) => known = Some(identity),
+            Line::Rules(rules) => edition = Some(rules),
+            Line::Record(record) => replica.restore(record),
+            Line::Pending { target, lifted } => replica.note(target, lifted),
+        })?;
+        // A disk that was cloned for a host of another name is no member yet.
+        let standing = known.as_ref().and_then(|known| known.standing);
+        let fresh = Identity { id: format!("{:016x}", crate::compile::secret()[0]), host, standing, left: true };
+        Ok(Self { identity: known.filter(|known| known.host == fresh.host).unwrap_or(fresh), edition, replica, store })
+    }
+
+    /// A host that has never reached the store knows of no other.
+    pub fn part(&self) -> Share {
+        self.identity.standing.map_or(Share::WHOLE, |standing| standing.part)
+    }
+
+    pub fn hosts(&self) -> u16 {
+        self.identity.standing.map_or(1, |standing| standing.hosts)
+    }
+
+    pub fn identify(&mut self, identity: Identity) -> Result<()> {
+        if identity == self.identity {
+            return Ok(());
+        }
+        self.identity = identity;
+        self.store.append(&[Line::Identity(self.identity.clone())])
+    }
+
+    /// Syncs the file, and rewrites it if it is mostly out of date.
+    pub fn tend(&mut self) -> Result<()> {
+        if !self.store.is_bloated() {
+            return self.store.sync();
+        }
+        let head = [Line::Identity(self.identity.clone())].into_iter().chain(self.edition.clone().map(Line::Rules));
+        let pending = self.replica.pending().map(|(target, lifted)| Line::Pending { target, lifted });
+        self.store.rewrite(head.chain(self.replica.records().cloned().map(Line::Record)).chain(pending))
+    }
+}

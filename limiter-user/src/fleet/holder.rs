@@ -1,0 +1,244 @@
+//! A host's side of the leases: it measures demand, makes claims, and takes up the answers. It is told the time.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use limiter_ebpf::{
+    address::Secret,
+    clock::{Moment, Nanos},
+    fleet::{DEADLINE, HELD, HOLDING, NAME, TOTAL},
+    rule::Rule,
+    share::Share,
+    table::{FLAGS, Slot},
+    word::Line,
+};
+
+use super::{
+    Label,
+    account::{Account, word},
+    lease::{ALONE, Claim, Grant, LEASE, Lease, Subject},
+};
+use crate::{
+    compile::Compiled,
+    config::{Config, fleet::PREFIX, units::Rate},
+    totals::Totals,
+};
+
+/// The most keys that one host claims, and that all do together, which bounds the work of a round.
+const KEYS_OF_A_HOST: usize = 1024;
+const KEYS_OF_A_FLEET: usize = 16384;
+const FEWEST_KEYS: usize = 16;
+/// Demands above this many times the limit rank alike, so that every host picks the same flooders.
+const FLOOD: f64 = 4.0;
+
+/// A rule with `scope = "fleet"`.
+#[derive(Clone, Debug)]
+pub struct Shared {
+    /// What every host calls it.
+    name: Label,
+    number: u32,
+    rate: Rate,
+    rule: Rule,
+}
+
+impl Shared {
+    pub fn all(config: &Config, compiled: &Compiled) -> Vec<Self> {
+        let shared = config.rules.iter().filter(|rule| rule.limit.fleet).map(|rule| {
+            let name = rule.published.as_ref().map_or_else(|| rule.name.clone(), |name| format!("{PREFIX}{name}"));
+            let number = compiled.layout.rules[&rule.name].id;
+            Self { name: Label::new(&name), number, rate: rule.limit.rate, rule: compiled.rules[number as usize] }
+        });
+        shared.collect()
+    }
+
+    /// An amount in this time, as a multiple of the rate.
+    fn load(&self, amount: u64, elapsed: Duration) -> f64 {
+        self.rate.nanos_for(amount) / elapsed.as_nanos().max(1) as f64
+    }
+
+    /// What tells its keys from the same keys of another rule.
+    fn salt(&self) -> u64 {
+        self.name.as_str().bytes().fold(0, |salt, byte| Secret::PUBLIC.chain(salt, byte.into()))
+    }
+}
+
+/// The packet path's state at one moment.
+#[derive(Clone, Copy)]
+pub struct Reading<'a> {
+    pub arena: &'a [Line],
+    pub totals: &'a Totals,
+    pub now: Moment,
+}
+
+/// What is known of a subject between two surveys.
+#[derive(Clone, Copy, Debug, Default)]
+struct Memo {
+    number: u32,
+    key: u64,
+    /// In the last survey, and the mean of the last two.
+    load: f64,
+    demand: f64,
+    /// The rule's counters, for a total.
+    offered: Option<u64>,
+    freed: Share,
+}
+
+#[derive(Debug)]
+struct Asked {
+    number: u64,
+    time: Nanos,
+    subjects: Vec<Subject>,
+}
+
+#[derive(Debug)]
+pub struct Holder {
+    /// By number.
+    rules: BTreeMap<u32, Shared>,
+    memos: BTreeMap<Subject, Memo>,
+    asked: Option<Asked>,
+    surveyed: Nanos,
+    /// When the report was made whose answer is in force.
+    renewed: Nanos,
+}
+
+impl Holder {
+    pub fn new(now: Nanos) -> Self {
+        Self { rules: BTreeMap::new(), memos: BTreeMap::new(), asked: None, surveyed: now, renewed: now }
+    }
+
+    /// Takes up the rules of a new policy.
+    pub fn follow(&mut self, rules: Vec<Shared>) {
+        self.rules = rules.into_iter().map(|shared| (shared.number, shared)).collect();
+    }
+
+    /// Stops waiting for an answer, as the report may never have arrived.
+    pub fn give_up(&mut self) {
+        self.asked = None;
+    }
+
+    /// Takes up `grant` if it answers the report that is out, and says whether it did.
+    pub fn accept(&mut self, grant: &Grant, reading: Reading) -> bool {
+        let timely = |asked: &mut Asked| asked.number == grant.number && reading.now.coarse < asked.time.after(LEASE);
+        let Some(asked) = self.asked.take_if(timely) else { return false };
+        for (subject, &lease) in asked.subjects.iter().zip(&grant.leases) {
+            let freed = self.account(subject, reading).map(|account| account.take_up(lease));
+            self.memos.entry(subject.clone()).and_modify(|memo| memo.freed = freed.unwrap_or_default());
+        }
+        for shared in self.rules.values() {
+            reading.arena[shared.rule.first_line as usize].0[DEADLINE].set(asked.time.after(LEASE).0);
+        }
+        self.renewed = asked.time;
+        true
+    }
+
+    /// The claims of report `number`, unless the last one may still be answered.
+    pub fn claim(&mut self, number: u64, hosts: u16, reading: Reading) -> Option<Vec<Claim>> {
+        let time = reading.now.coarse;
+        if self.asked.as_ref().is_some_and(|asked| time < asked.time.after(LEASE)) {
+            return None;
+        }
+        self.survey(hosts, reading);
+        let claims = self.memos.iter().filter_map(|(subject, memo)| {
+            let account = self.account(subject, reading)?;
+            let (demand, held, fallback) = (Share::of_fraction(memo.demand), account.held(), account.fallback());
+            Some(Claim { subject: subject.clone(), demand, held, fallback, freed: memo.freed })
+        });
+        let claims: Vec<_> = claims.collect();
+        self.memos.values_mut().for_each(|memo| memo.freed = Share::NONE);
+        self.asked = Some(Asked { number, time, subjects: claims.iter().map(|claim| claim.subject.clone()).collect() });
+        Some(claims)
+    }
+
+    /// Once a second. Without the store, it lets go of keys that have gone quiet, and in time takes the fallbacks.
+    pub fn tend(&mut self, hosts: u16, reading: Reading) {
+        if reading.now.coarse.since(self.renewed) < ALONE {
+            return;
+        }
+        self.survey(hosts, reading);
+        for account in self.memos.keys().filter_map(|subject| self.account(subject, reading)) {
+            account.take_up(Lease { share: account.fallback(), fallback: account.fallback(), tokens: Share::NONE });
+        }
+    }
+
+    /// The share of each total, by the number of its rule.
+    pub fn shares<'a>(&'a self, reading: Reading<'a>) -> impl Iterator<Item = (u32, Share)> {
+        let totals = self.rules.values().filter(|shared| shared.rule.fleet.demand.sets == 0);
+        totals.map(move |shared| (shared.number, account(shared, None, reading).share()))
+    }
+
+    fn account<'a>(&'a self, subject: &Subject, reading: Reading<'a>) -> Option<Account<'a>> {
+        let memo = self.memos.get(subject)?;
+        let shared = self.rules.get(&memo.number)?;
+        let demand = &shared.rule.fleet.demand;
+        match subject {
+            Subject::Total(name) => (*name == shared.name && demand.sets == 0).then(|| account(shared, None, reading)),
+            Subject::Key(_) if demand.sets <= 1 => None,
+            Subject::Key(_) => {
+                let slot = demand.get(memo.key, |number| reading.arena.get(number as usize))?;
+                Some(account(shared, Some(slot), reading))
+            }
+        }
+    }
+
+    /// Measures the demand since the last survey, and chooses the keys to hold.
+    fn survey(&mut self, hosts: u16, reading: Reading) {
+        let elapsed = reading.now.coarse.since(std::mem::replace(&mut self.surveyed, reading.now.coarse));
+        let before = std::mem::take(&mut self.memos);
+        let noted = |subject: &Subject, shared: &Shared, key, load| {
+            let old = before.get(subject).filter(|old| old.number == shared.number);
+            let demand = f64::midpoint(load, old.map_or(load, |old| old.load));
+            Memo { number: shared.number, key, load, demand, ..old.copied().unwrap_or_default() }
+        };
+        // What stays below this on every host adds up to a quarter of the limit.
+        let heavy = 0.25 / f64::from(hosts);
+        let mut keys = Vec::new();
+        for shared in self.rules.values() {
+            let demand = &shared.rule.fleet.demand;
+            if demand.sets == 0 {
+                let (subject, counts) = (Subject::Total(shared.name.clone()), reading.totals.rule(shared.number));
+                let both = [counts.passed, counts.limited];
+                let offered = both.iter().map(|count| if shared.rule.bytes.on() { count.bytes } else { count.packets });
+                let offered: u64 = offered.sum();
+                let earlier =
+                    before.get(&subject).filter(|old| old.number == shared.number).and_then(|old| old.offered);
+                let load = shared.load(offered.saturating_sub(earlier.unwrap_or(offered)), elapsed);
+                self.memos.insert(subject.clone(), Memo { offered: Some(offered), ..noted(&subject, shared, 0, load) });
+            }
+            let salt = shared.salt();
+            for slot in demand.slots(reading.arena).filter(|slot| slot.state.get() != 0) {
+                let (count, name) = (slot.state.get(), word(reading.arena, demand.side_of(slot.index) + NAME).get());
+                let (subject, load) = (Subject::Key(name ^ salt), shared.load(count & !HELD, elapsed));
+                let is_held = count & HELD != 0;
+                if hosts < 2 || !is_held && load < heavy {
+                    slot.state.set(0);
+                    continue;
+                }
+                if !is_held {
+                    word(reading.arena, demand.side_of(slot.index) + HOLDING).set(0);
+                }
+                let memo = noted(&subject, shared, slot.key.get() & !FLAGS, load);
+                // A key is held until its debt is paid, so that to take turns on the hosts earns nothing.
+                let spent = account(shared, Some(slot), reading).spent();
+                let wanted = memo.demand >= heavy / 2.0 || spent != Share::NONE;
+                let weight = memo.demand.min(FLOOD) + (spent != Share::NONE) as u8 as f64 + f64::from(is_held) * heavy;
+                keys.push((if wanted { weight } else { 0.0 }, subject, memo, slot));
+            }
+        }
+        keys.sort_unstable_by(|(a, a_name, ..), (b, b_name, ..)| b.total_cmp(a).then_with(|| a_name.cmp(b_name)));
+        let most = (KEYS_OF_A_FLEET / usize::from(hosts.max(1))).clamp(FEWEST_KEYS, KEYS_OF_A_HOST);
+        for (rank, (weight, subject, memo, slot)) in keys.into_iter().enumerate() {
+            let holds = rank < most && weight > 0.0 && !self.memos.contains_key(&subject);
+            slot.state.set(if holds { HELD } else { 0 });
+            self.memos.extend(holds.then_some((subject, memo)));
+        }
+    }
+}
+
+/// The total of a rule, or the key that has this slot in its table of demand.
+fn account<'a>(shared: &'a Shared, slot: Option<Slot>, Reading { arena, now, .. }: Reading<'a>) -> Account<'a> {
+    let rule = &shared.rule;
+    let (key, holding) = match slot {
+        None => (0, &arena[rule.first_line as usize].0[TOTAL]),
+        Some(slot) => (slot.key.get() & !FLAGS, word(arena, rule.fleet.demand.side_of(slot.index) + HOLDING)),
+    };
+    Account { rule, arena, now, key, holding }
+}

@@ -1,0 +1,138 @@
+//! The thread that talks to the store, so that a slow one holds up nothing else.
+
+use std::{
+    sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, anyhow};
+
+use super::{
+    plan::Board,
+    session::{Access, News, Outgoing, Session},
+};
+
+pub const BEAT: Duration = Duration::from_millis(250);
+/// The least time between two beats, however much there is to say.
+const HURRIED: Duration = Duration::from_millis(50);
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LAST_RETRY: Duration = Duration::from_secs(2);
+/// How long a daemon that stops waits for its shares to be given back.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// What the thread needs of its host.
+pub trait Host: Send + 'static {
+    /// Trades news for what the host has to say. None if it no longer listens.
+    fn trade(&mut self, news: News) -> Option<Outgoing>;
+    /// The store cannot be used, for this reason.
+    fn lose(&mut self, why: String);
+}
+
+/// Work for the connection. It gives what is to be done after the beat that follows, once the host has seen the result.
+type Job = Box<dyn FnOnce(Result<&mut Session, String>) -> Box<dyn FnOnce()> + Send>;
+
+enum Errand {
+    Hurry,
+    Job(Job),
+    Leave(Sender<()>),
+}
+
+/// The thread ends when this is dropped.
+#[derive(Debug)]
+pub struct Link(Sender<Errand>, Access);
+
+impl Link {
+    pub fn start(access: Access, id: String, host: impl Host) -> Result<Self> {
+        let (sender, errands) = mpsc::channel();
+        let link = Self(sender, access.clone());
+        thread::Builder::new().name("fleet".into()).spawn(move || run(&access, &id, host, &errands))?;
+        Ok(link)
+    }
+
+    /// Asks for the next beat at once.
+    pub fn hurry(&self) {
+        _ = self.0.send(Errand::Hurry);
+    }
+
+    /// Runs `work` on the connection. `done` gets the result once the host has heard of what it changed.
+    pub fn ask<T: 'static>(
+        &self,
+        work: impl FnOnce(&mut Session) -> Result<T> + Send + 'static,
+        done: impl FnOnce(Result<T>) + Send + 'static,
+    ) {
+        let access = self.1.clone();
+        _ = self.0.send(Errand::Job(Box::new(move |session| {
+            let result = session.and_then(|session| work(session).map_err(|error| access.explain(&error)));
+            Box::new(move || done(result.map_err(|why| anyhow!(why))))
+        })));
+    }
+
+    /// Gives the host's shares back, and says whether the store took them. The host must have stopped trading.
+    pub fn leave(self) -> bool {
+        let (done, outcome) = mpsc::channel();
+        self.0.send(Errand::Leave(done)).is_ok() && outcome.recv_timeout(FAREWELL).is_ok()
+    }
+}
+
+fn run(access: &Access, id: &str, mut host: impl Host, errands: &Receiver<Errand>) {
+    let (mut session, mut retry, mut jobs): (Option<Session>, _, Vec<Job>) = (None, FIRST_RETRY, Vec::new());
+    loop {
+        let started = Instant::now();
+        // A job gets a beat before it, which shows whether the connection is sound, and one after.
+        let mut beaten = match &mut session {
+            Some(session) => beat(session, &mut host),
+            none => Session::open(access, id).and_then(|new| beat(none.insert(new), &mut host)),
+        };
+        let mut answers = Vec::new();
+        for job in jobs.drain(..) {
+            let failure = beaten.as_ref().err().map(|error| access.explain(error));
+            answers
+                .push(job(session.as_mut().filter(|_| failure.is_none()).ok_or_else(|| failure.unwrap_or_default())));
+        }
+        if let Some(session) = session.as_mut().filter(|_| beaten.is_ok() && !answers.is_empty()) {
+            beaten = beat(session, &mut host);
+        }
+        answers.into_iter().for_each(|answer| answer());
+
+        let mut next = match beaten {
+            Ok(more) => {
+                retry = FIRST_RETRY;
+                started + if more { HURRIED } else { BEAT }
+            }
+            Err(error) => {
+                session = None;
+                host.lose(access.explain(&error));
+                retry = LAST_RETRY.min(2 * retry);
+                Instant::now() + retry.mul_f64(0.5 + fastrand::f64() / 2.0)
+            }
+        };
+        loop {
+            match errands.recv_timeout(next.saturating_duration_since(Instant::now())) {
+                Ok(Errand::Hurry) if session.is_none() => {}
+                Ok(Errand::Hurry) => next = next.min(started + HURRIED),
+                Ok(Errand::Job(job)) => {
+                    jobs.push(job);
+                    next = Instant::now();
+                }
+                Ok(Errand::Leave(done)) => {
+                    return session.iter_mut().flat_map(Session::leave).for_each(|()| _ = done.send(()));
+                }
+                Err(RecvTimeoutError::Timeout) => break,
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+}
+
+/// Says whether the host has more to send.
+fn beat(session: &mut Session, host: &mut impl Host) -> Result<bool> {
+    let news = session.poll()?;
+    let (now, has_turn) = (news.now(), news.has_turn);
+    let Some(outgoing) = host.trade(news) else { return Ok(false) };
+    session.send(&outgoing, now)?;
+    if has_turn {
+        session.revise(Board::settle)?;
+    }
+    Ok(outgoing.more)
+}

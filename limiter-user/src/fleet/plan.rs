@@ -1,0 +1,203 @@
+//! Shares out each limit among the hosts that claim it.
+//!
+//! A host's share may fall at once, but it grows only into what the others have reported giving up. A silent host
+//! may be dead or may be cut off and still limiting, so its fallback is kept for it.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use limiter_ebpf::share::Share;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    StoreTime,
+    lease::{Claim, FORGOTTEN, Grant, Lease, Report, SILENT, Standing, Subject, parts},
+};
+
+/// What is spread evenly whatever the demand, so that no host is shut: a 64th.
+const FLOOR: usize = 64;
+/// A host is given a 32nd more than it was offered.
+const HEADROOM: usize = 32;
+/// The most that one round adds to a plan's age.
+const LONGEST_STEP: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    pub time: StoreTime,
+    /// For how long rounds have been played. An outage of the store, or a jump of its clock, makes no host silent.
+    pub age: Duration,
+    /// After the store has lost its data: how many hosts there were, and how many of those are back.
+    pub expected: u16,
+    pub returned: u16,
+    /// Tokens that one host has freed and no other has taken yet.
+    pub pools: Vec<Pool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pool(Subject, #[serde(with = "parts")] Share);
+
+/// A host's latest report, and the latest answer to any.
+#[derive(Clone, Debug)]
+pub struct Seat {
+    pub report: Report,
+    pub grant: Option<Grant>,
+}
+
+impl Seat {
+    pub fn answer(&self) -> Option<&Grant> {
+        self.grant.as_ref().filter(|grant| grant.number == self.report.number)
+    }
+
+    pub fn is_silent(&self, now: StoreTime) -> bool {
+        now.since(self.report.time) > SILENT
+    }
+
+    fn unheard(&self, plan: &Plan) -> Duration {
+        self.answer().map_or(Duration::ZERO, |grant| plan.age.saturating_sub(grant.age))
+    }
+}
+
+/// All that the store holds about shares.
+#[derive(Clone, Debug, Default)]
+pub struct Board {
+    pub epoch: u64,
+    pub plan: Plan,
+    /// By the id of the host.
+    pub seats: BTreeMap<String, Seat>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Presence {
+    Live,
+    /// Silent, and its lease may still run.
+    Quiet,
+    Lapsed,
+}
+
+/// One host's claim to one subject.
+struct Party<'a> {
+    claim: &'a Claim,
+    presence: Presence,
+    /// The most that it may be using, and falling back to.
+    holding: Share,
+    fallback: Share,
+    /// Where its answer goes, if it awaits one.
+    answer: Option<&'a mut Lease>,
+}
+
+impl Board {
+    /// The hosts that are still awaited after a loss of data.
+    pub fn missing(&self) -> usize {
+        if self.plan.age < FORGOTTEN { self.plan.expected.saturating_sub(self.plan.returned).into() } else { 0 }
+    }
+
+    /// Answers every report that awaits it.
+    pub fn settle(&mut self, now: StoreTime) {
+        let plan = &mut self.plan;
+        plan.age = plan.age.saturating_add(now.since(std::mem::replace(&mut plan.time, now)).min(LONGEST_STEP));
+        self.seats.retain(|_, seat| seat.unheard(plan) < FORGOTTEN);
+        let newcomers = self.seats.values().filter(|seat| seat.grant.is_none());
+        for before in newcomers.filter_map(|seat| seat.report.standing).filter(|before| before.epoch != self.epoch) {
+            (plan.expected, plan.returned) = (plan.expected.max(before.hosts), plan.returned.saturating_add(1));
+        }
+
+        let (missing, age) = (self.missing(), self.plan.age);
+        let hosts = self.seats.len() + missing;
+        let vacant = Share::of_fraction(missing as f64 / f64::from(self.plan.expected.max(1)));
+        let silent = self.seats.values().filter(|seat| seat.is_silent(now));
+        let kept =
+            silent.clone().map(|seat| seat.grant.as_ref().map_or(Share::WHOLE / hosts, |last| last.standing.part));
+        let live = self.seats.len() - silent.count();
+        let part = room(kept.sum::<Share>() + vacant, live, hosts) / live;
+        let standing = Standing { epoch: self.epoch, hosts: hosts.try_into().unwrap_or(u16::MAX), part };
+
+        let mut subjects: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for seat in self.seats.values_mut() {
+            let presence = match (seat.is_silent(now), seat.unheard(&self.plan) > SILENT) {
+                (false, false) => Presence::Live,
+                (true, false) => Presence::Quiet,
+                (_, true) => Presence::Lapsed,
+            };
+            let awaits = seat.answer().is_none_or(|grant| grant.leases.len() != seat.report.claims.len());
+            let Seat { report, grant } = seat;
+            if awaits {
+                let leases = vec![Lease::default(); report.claims.len()];
+                *grant = Some(Grant { number: report.number, age, standing, leases });
+            }
+            for (claim, lease) in report.claims.iter().zip(grant.iter_mut().flat_map(|grant| &mut grant.leases)) {
+                let (holding, mut fallback) = (claim.held.max(lease.share), claim.fallback.max(lease.fallback));
+                // Else a source that moves from a dead host to another would find its whole limit kept there.
+                if matches!(claim.subject, Subject::Key(_)) {
+                    fallback = fallback.min(Share::WHOLE / hosts);
+                }
+                let party = Party { claim, presence, holding, fallback, answer: awaits.then_some(lease) };
+                subjects.entry(&claim.subject).or_default().push(party);
+            }
+        }
+
+        let mut pools: BTreeMap<_, _> = self.plan.pools.drain(..).map(|Pool(subject, pool)| (subject, pool)).collect();
+        // Until their leases have ended, the missing hosts may hold anything.
+        let frozen = missing > 0 && age < SILENT + LONGEST_STEP;
+        for (subject, parties) in subjects {
+            let absent = if matches!(subject, Subject::Total(_)) { (missing, vacant) } else { (0, Share::NONE) };
+            let pool = divide(parties, absent, frozen, pools.remove(subject).unwrap_or_default());
+            self.plan.pools.extend((pool != Share::NONE).then(|| Pool(subject.clone(), pool)));
+        }
+    }
+
+    /// Frees what is kept for silent hosts: for those named, or with no names for all. Gives how many there were.
+    pub fn forget(&mut self, names: &[String], now: StoreTime) -> usize {
+        let before = self.seats.len() + self.missing();
+        let named = |seat: &Seat| names.is_empty() || names.iter().any(|name| name == seat.report.host.as_str());
+        self.seats.retain(|_, seat| !(seat.is_silent(now) && named(seat)));
+        if names.is_empty() {
+            self.plan.returned = self.plan.returned.max(self.plan.expected);
+        }
+        before - self.seats.len() - self.missing()
+    }
+}
+
+/// What `live` hosts may share when this much is `kept` for the rest. Each has half an even part whatever is kept,
+/// or hosts that replace dead ones would be shut.
+fn room(kept: Share, live: usize, hosts: usize) -> Share {
+    (Share::WHOLE - kept).max(Share::of_fraction(live as f64 / (2 * hosts.max(1)) as f64))
+}
+
+/// Answers the claims to one subject, and gives the tokens that are left in its pool.
+fn divide(parties: Vec<Party>, (missing, vacant): (usize, Share), frozen: bool, mut pool: Share) -> Share {
+    let hosts = parties.len() + missing;
+    let (live, silent): (Vec<_>, Vec<_>) = parties.into_iter().partition(|party| party.presence == Presence::Live);
+    let lasting = room(silent.iter().map(|party| party.fallback).sum::<Share>() + vacant, live.len(), hosts);
+    let quiet = silent.iter().filter(|party| party.presence == Presence::Quiet);
+    let room = lasting - quiet.map(|party| party.holding - party.fallback).sum();
+    let fallback = lasting / live.len();
+
+    let targets = level(room, &live.iter().map(|party| party.claim.demand).collect::<Vec<_>>());
+    let mut free = if frozen { Share::NONE } else { room - live.iter().map(|party| party.holding).sum() };
+    pool = pool + live.iter().filter(|party| party.answer.is_some()).map(|party| party.claim.freed).sum();
+    for (Party { claim, answer, .. }, target) in live.into_iter().zip(targets) {
+        let Some(answer) = answer else { continue };
+        let share = target.min(claim.held + free);
+        let tokens = pool.min(share - claim.held);
+        (free, pool) = (free - (share - claim.held), pool - tokens);
+        *answer = Lease { share, fallback, tokens };
+    }
+    // A report that has grown stale on its way is answered with what the host would have anyway.
+    for Party { claim, answer, fallback, .. } in silent {
+        answer.into_iter().for_each(|answer| *answer = Lease { share: claim.held.min(fallback), fallback, ..*answer });
+    }
+    pool.min(free)
+}
+
+/// Gives the light hosts their demand and levels the heavy ones. What nobody needs is spread evenly.
+fn level(room: Share, demands: &[Share]) -> Vec<Share> {
+    let floor = room / FLOOR / demands.len();
+    let mut order: Vec<_> = (0..demands.len()).collect();
+    order.sort_by_key(|&index| demands[index]);
+    let (mut targets, mut left) = (vec![Share::NONE; demands.len()], room);
+    for (served, index) in order.into_iter().enumerate() {
+        let want = floor.max(demands[index] + demands[index] / HEADROOM);
+        targets[index] = want.min(left / (demands.len() - served));
+        left = left - targets[index];
+    }
+    targets.into_iter().map(|target| target + left / demands.len()).collect()
+}

@@ -1,0 +1,102 @@
+//! Blocks and bans, as replicas come to agree on them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use limiter::fleet::{
+    Label, StoreTime,
+    lease::Report,
+    replica::{Record, Replica, Sanction, Target},
+};
+
+fn target(text: &str) -> Target {
+    Target::Block(text.parse().unwrap())
+}
+
+#[derive(Default)]
+struct Host {
+    replica: Replica,
+    blocked: BTreeSet<Target>,
+    /// How much of the log it has read, while it is connected.
+    read: Option<usize>,
+}
+
+#[derive(Default)]
+struct Store {
+    records: BTreeSet<Record>,
+    log: Vec<Record>,
+}
+
+impl Host {
+    fn change(&mut self, target: Target, blocks: bool) {
+        _ = if blocks { self.blocked.insert(target) } else { self.blocked.remove(&target) };
+        self.replica.note(target, !blocks);
+    }
+
+    /// Gives the records that it made. With `delivers` false, the connection breaks before they reach the store.
+    fn beat(&mut self, store: &mut Store, now: StoreTime, delivers: bool) -> Vec<Record> {
+        let news = self.read.map_or_else(|| store.records.iter().cloned().collect(), |read| store.log[read..].to_vec());
+        for record in self.replica.merge(news, self.read.is_none(), now) {
+            let target = record.target;
+            _ = if record.sanction.is_some() { self.blocked.insert(target) } else { self.blocked.remove(&target) };
+        }
+        let sanction = Sanction { until: StoreTime::NEVER, why: None, probation: None };
+        let current = |target| self.blocked.contains(&target).then(|| sanction.clone());
+        let made = self.replica.record(3, &Label::new("host"), now, current);
+        let [added, removed] = self.replica.outgoing(3, &mut fastrand::Rng::with_seed(now.0));
+        self.read = delivers.then_some(store.log.len());
+        if delivers {
+            store.log.extend(added.clone());
+            store.records.extend(added);
+            store.records.retain(|record| !removed.contains(record));
+        }
+        made
+    }
+}
+
+#[test]
+fn after_any_run_of_faults_every_host_and_a_newcomer_have_the_latest_change_to_each_address() {
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut hosts, mut store): ([Host; 4], Store) = Default::default();
+        let mut made = Vec::new();
+        for step in 0..200 {
+            let host = &mut hosts[random.usize(..3)];
+            match random.u8(..20) {
+                0 => {
+                    store = Store::default();
+                    hosts.iter_mut().for_each(|host| host.read = None);
+                }
+                1..8 => {
+                    let target = target(&format!("192.0.2.{}", random.u8(..6)));
+                    host.change(target, !host.blocked.contains(&target));
+                }
+                roll => made.extend(host.beat(&mut store, StoreTime(10 * step), roll > 10)),
+            }
+        }
+        for step in 200..240 {
+            made.extend(hosts[step % 4].beat(&mut store, StoreTime(10 * step as u64), true));
+        }
+        made.sort();
+        let latest: BTreeMap<_, _> = made.iter().map(|record| (record.target, record.sanction.is_some())).collect();
+        let expected: BTreeSet<_> = latest.into_iter().filter_map(|(target, on)| on.then_some(target)).collect();
+        hosts.iter().for_each(|host| assert_eq!(host.blocked, expected, "seed {seed}"));
+    }
+}
+
+#[test]
+fn a_range_that_no_host_could_vouch_for_does_not_travel() {
+    for (range, travels) in [("10.0.0.0/8", true), ("0.0.0.0/7", false), ("2001::/16", true), ("::/0", false)] {
+        assert_eq!(target(range).can_travel(), travels, "{range}");
+    }
+    assert!(!Target::Ban("192.0.2.1-192.0.2.9".parse().unwrap()).can_travel());
+}
+
+#[test]
+fn a_report_with_a_control_character_or_more_than_the_whole_is_not_read() {
+    let report = |host: &str, held: u64| {
+        let claim = serde_json::json!({ "subject": "dns", "demand": 0, "held": held, "fallback": 0, "freed": 0 });
+        let report = serde_json::json!({ "number": 1, "time": 1, "host": host, "version": 0, "claims": [claim] });
+        serde_json::from_value::<Report>(report).is_ok()
+    };
+    assert_eq!([report("a", 1 << 20), report("a\x1b[2J", 1), report("a", (1 << 20) + 1)], [true, false, false]);
+}

@@ -1,0 +1,92 @@
+//! Limits across hosts, under real traffic. How soon they settle is for the tests on a set clock, and the benchmark.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail};
+use limiter_tests::{packet::Packet, process::Signal};
+
+use super::Fleet;
+use crate::lab::{ip, rule};
+
+const LIMIT: f64 = 1000.0;
+/// With no socket behind it.
+const PORT: u16 = 9100;
+
+fn shared(per: &str) -> String {
+    rule("main", &format!("udp/{PORT}"), "1000/s") + &format!("per = '{per}'\nscope = 'fleet'\nburst = 200\n")
+}
+
+impl Fleet {
+    /// Offers each host these multiples of the limit from one source for two seconds. Gives the multiple that passed.
+    fn offer(&self, loads: [u64; 3]) -> Result<f64> {
+        let frame = Packet::udp(ip("198.51.100.1"), PORT).bytes();
+        let passed = || {
+            let each = self.hosts.iter().map(|host| Ok(host.limiter.status()?.rule("main").passed.packets));
+            each.sum::<Result<u64>>()
+        };
+        let (before, start, mut sent) = (passed()?, Instant::now(), 0);
+        while sent < 2 * LIMIT as u64 {
+            let due = (start.elapsed().as_secs_f64() * LIMIT) as u64;
+            self.hosts.iter().zip(loads).try_for_each(|(host, load)| host.wire.send(&frame, load * (due - sent)))?;
+            sent = due;
+            thread::sleep(Duration::from_millis(2));
+        }
+        Ok((passed()? - before) as f64 / start.elapsed().as_secs_f64() / LIMIT)
+    }
+
+    /// Keeps up a load until this multiple passes, give or take 5%. From the second try on, never more than the limit.
+    fn settle_at(&self, loads: [u64; 3], expected: f64) -> Result<()> {
+        self.offer(loads)?;
+        let mut seen = Vec::new();
+        for _ in 0..20 {
+            let passed = self.offer(loads)?;
+            seen.push(passed);
+            // The burst is a tenth of two seconds' worth.
+            assert!(passed <= 1.15, "{seen:?} under {loads:?}");
+            if (passed - expected).abs() <= 0.05 {
+                return Ok(());
+            }
+        }
+        bail!("{seen:?} under {loads:?}, and never {expected}")
+    }
+}
+
+#[test]
+fn a_total_follows_the_load_and_holds_through_every_fault_of_the_store() -> Result<()> {
+    let mut fleet = Fleet::new(&shared("total"))?;
+    fleet.settle_at([2, 0, 0], 1.0)?;
+    assert!(super::roster(&fleet.hosts[1])?["hosts"][0]["shares"]["main"].as_f64().unwrap() > 0.5);
+    fleet.store.cut_off(&[0])?;
+    fleet.settle_at([2, 2, 2], 1.0)?;
+    fleet.store.start("")?;
+    fleet.settle_at([0, 2, 0], 2.0 / 3.0)?;
+    fleet.store.signal(Signal::STOP)?;
+    fleet.settle_at([2, 2, 2], 1.0)?;
+    fleet.store.signal(Signal::CONT)?;
+    fleet.store.cut_off(&[])?;
+    fleet.settle_at([0, 0, 2], 1.0)
+}
+
+#[test]
+fn a_source_earns_nothing_by_spreading_over_the_hosts() -> Result<()> {
+    let mut fleet = Fleet::new(&shared("source"))?;
+    fleet.settle_at([2, 2, 2], 1.0)?;
+    let light = Packet::udp(ip("198.51.100.2"), PORT).bytes();
+    let before = fleet.hosts[0].limiter.status()?.rule("main").passed.packets;
+    fleet.hosts[0].wire.send(&light, 190)?;
+    assert_eq!(fleet.hosts[0].limiter.status()?.rule("main").passed.packets - before, 190);
+    fleet.store.stop();
+    fleet.settle_at([2, 2, 2], 1.0)
+}
+
+#[test]
+fn a_host_that_starts_without_the_store_takes_only_its_even_part() -> Result<()> {
+    let mut fleet = Fleet::new(&(rule("main", "udp/9000", "300/day") + "per = 'total'\nscope = 'fleet'\n"))?;
+    fleet.store.stop();
+    fleet.reboot(1)?;
+    assert!((99..=100).contains(&fleet.hosts[1].send(limiter_tests::network::CLIENT_V4, 400)?));
+    Ok(())
+}
