@@ -2,6 +2,7 @@
 
 mod carry;
 mod classify;
+mod lag;
 mod layout;
 pub mod lists;
 mod rule;
@@ -29,6 +30,7 @@ use limiter_ebpf::{
 
 use self::{classify::Member, layout::Tenant, lists::Listed};
 pub use self::{
+    lag::Lag,
     layout::{Layout, Moves, Place},
     words::Words,
 };

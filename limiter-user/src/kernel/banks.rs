@@ -3,15 +3,16 @@
 use std::{
     sync::atomic::{Ordering, fence},
     thread::{self, JoinHandle},
-    time::Duration,
 };
 
 use anyhow::Result;
 use aya::maps::MapData;
 use limiter_ebpf::{counters::RuleId, policy::Bank, rule::Rule, word::Word};
-use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::maps::{self, Mapped};
+use super::{
+    maps::{self, Mapped},
+    sys::await_packets,
+};
 use crate::compile::Compiled;
 
 const RULE_WORDS: usize = size_of::<Rule>() / size_of::<Word>();
@@ -84,10 +85,7 @@ impl Banks {
         self.active = self.spare();
         fence(Ordering::SeqCst);
         policy[0].set(self.active.start.into());
-        // XDP runs under RCU, and this waits for a grace period. A kernel with tickless CPUs refuses it.
-        let wait =
-            || membarrier(MembarrierCommand::Global).unwrap_or_else(|_| thread::sleep(Duration::from_millis(20)));
-        self.draining = thread::Builder::new().spawn(wait).inspect_err(|_| wait()).ok();
+        self.draining = thread::Builder::new().spawn(await_packets).inspect_err(|_| await_packets()).ok();
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::sys::Link;
+use super::{state, sys::Link};
 use crate::host::{
     Framing, Interface, Mode,
     advice::{self, Finding, Level},
@@ -60,7 +60,8 @@ pub struct Links {
 }
 
 impl Links {
-    /// Takes over what an earlier daemon left attached, and gives the id of the newest program among that.
+    /// Takes over what an earlier daemon left attached, and gives the id of the newest program among that whose
+    /// state is pinned.
     pub fn adopt(folder: &Path) -> Result<(Self, Option<u32>)> {
         let (mut attached, mut newest) = (Vec::new(), None);
         for (pin, link) in pinned(folder)? {
@@ -75,10 +76,10 @@ impl Links {
                      fix: give this one a name of its own with --instance\n   or: remove that one with `detach`"
                 );
             };
-            newest = newest.max(Some(program));
+            newest = newest.max(Some((state::folder(folder, program).exists(), program)));
             attached.push(Attachment { index, mode, note: None, link, pin });
         }
-        Ok((Self { folder: folder.into(), attached }, newest))
+        Ok((Self { folder: folder.into(), attached }, newest.map(|(_, program)| program)))
     }
 
     /// Forgets the links whose interfaces have been deleted.

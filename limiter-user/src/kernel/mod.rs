@@ -49,11 +49,11 @@ use self::{
     maps::Mapped,
     program::Loader,
     samples::Queue,
-    state::{Manifest, State},
+    state::{Folder, Manifest, State},
 };
 pub use self::{bans::BanTable, links::Attachment, places::Arena, probe::Live, program::Clocks};
 use crate::{
-    compile::{Compiled, Layout, Target, Words},
+    compile::{Compiled, Lag, Layout, Target, Words},
     host::{Framing, Interface, Mode},
     instance::private_folder,
     totals::Totals,
@@ -85,8 +85,7 @@ struct Loaded {
     settings: Settings,
     banks: Banks,
     samples: Option<Rc<Queue>>,
-    /// Where its state is pinned.
-    folder: PathBuf,
+    folder: Folder,
 }
 
 /// A policy that the kernel has accepted, and that no packet meets yet.
@@ -200,7 +199,7 @@ impl Kernel {
             && bytemuck::bytes_of(&loaded.settings) == bytemuck::bytes_of(&compiled.settings)
             && loaded.banks.stage(&compiled)?
         {
-            state.describe(&loaded.folder, compiled.bank)?;
+            state.describe(&loaded.folder.path, compiled.bank)?;
             return Ok(Prepared { loaded: None, compiled, state, list });
         }
         Ok(Prepared { loaded: Some(self.load(&compiled, &state, &list)?), compiled, state, list })
@@ -221,18 +220,23 @@ impl Kernel {
         maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
         let mut object = self.loader.load(&compiled.settings, &maps)?;
         let folder = state::folder(&self.pins, program::verify(&mut object, "limiter")?.info()?.id());
-        state.publish(self.loader.stage(), &folder, compiled.bank)?;
+        let folder = state.publish(self.loader.stage(), folder, compiled.bank)?;
         Ok(Loaded { object, settings: compiled.settings, banks, samples, folder })
     }
 
     /// Puts a policy in force on just these interfaces. After a failure the old one still is.
     pub fn commit(&mut self, prepared: Prepared, interfaces: &[Interface], mode: Option<Mode>) -> Result<()> {
         let Prepared { loaded, compiled, state, list } = prepared;
-        // As late as can be: what the old policy admits after a table is copied, the new one does not know of.
-        if compiled.moves.rules.iter().any(|(_, keeps_state)| *keeps_state || !compiled.moves.new_arena) {
-            let now = if compiled.settings.manual_clock.on() { self.manual_clock()?.now() } else { self.now() };
-            compiled.carry(self.layout(), &Mapped::new(&self.state.arena)?, &Mapped::new(&state.arena)?, now);
-        }
+        let manual_clock = compiled.settings.manual_clock.on().then(|| self.manual_clock()).transpose()?;
+        let clocks = self.clocks;
+        let now = || manual_clock.as_ref().map_or_else(|| clocks.now(), ManualClock::now);
+        let moves = compiled.moves.rules.iter().any(|(_, keeps_state)| *keeps_state || !compiled.moves.new_arena);
+        let arenas =
+            moves.then(|| anyhow::Ok([Mapped::new(&self.state.arena)?, Mapped::new(&state.arena)?])).transpose()?;
+        let [from, to] = arenas.as_ref().map_or([&[][..]; 2], |[from, to]| [from, to]);
+        let mut lag = if moves { compiled.carry(self.layout(), from, to, now()) } else { Lag::default() };
+        lag.make_up(from, to, now);
+
         let previous = self.loaded.as_ref().map(Loaded::descriptor).transpose()?;
         let next = loaded.as_ref().map(Loaded::descriptor).transpose()?.or(previous).context("no program is loaded")?;
         // The commit point: for each interface with a new program, and for all at once with a flip.
@@ -241,14 +245,14 @@ impl Kernel {
             (None, Some(current)) => current.banks.flip().map(|()| current)?,
             (new, current) => current.insert(new.context("no program is loaded")?),
         };
-        (self.state, self.list) = (state, list);
-
-        // Earlier states, those of other versions, and any that was prepared in vain.
-        for entry in fs::read_dir(&self.pins).into_iter().flatten().flatten() {
-            if entry.path().is_dir() && entry.path() != loaded.folder {
-                _ = fs::remove_dir_all(entry.path());
-            }
+        if !lag.is_empty() {
+            // At once, since a source can have its tokens twice until then, and again for the last of the old packets.
+            lag.make_up(from, to, now);
+            sys::await_packets();
+            lag.make_up(from, to, now);
         }
+        (self.state, self.list) = (state, list);
+        loaded.folder.keep();
         Ok(())
     }
 

@@ -48,6 +48,32 @@ pub struct State {
     pub counters: Rc<MapData>,
 }
 
+/// Where a program's state is pinned. Until it is kept, to drop it unpins that.
+pub struct Folder {
+    pub path: PathBuf,
+    kept: bool,
+}
+
+impl Folder {
+    /// Its program is in force. Every other folder goes: earlier states, and those of other versions.
+    pub fn keep(&mut self) {
+        self.kept = true;
+        for entry in self.path.parent().and_then(|pins| fs::read_dir(pins).ok()).into_iter().flatten().flatten() {
+            if entry.path().is_dir() && entry.path() != self.path {
+                _ = fs::remove_dir_all(entry.path());
+            }
+        }
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        if !self.kept {
+            _ = fs::remove_dir_all(&self.path);
+        }
+    }
+}
+
 pub fn folder(pins: &Path, program: u32) -> PathBuf {
     pins.join(format!("v{VERSION}-{program}"))
 }
@@ -106,14 +132,15 @@ impl State {
     }
 
     /// Turns the folder that a new program's maps were loaded through into `folder`, by one rename.
-    pub fn publish(&self, stage: &Path, folder: &Path, bank: Bank) -> Result<()> {
+    pub fn publish(&self, stage: &Path, folder: PathBuf, bank: Bank) -> Result<Folder> {
         for entry in fs::read_dir(stage)?.flatten() {
             if !PINNED.iter().chain([&POLICY]).any(|name| entry.file_name() == *name) {
                 fs::remove_file(entry.path())?;
             }
         }
         self.describe(stage, bank)?;
-        fs::rename(stage, folder).with_context(|| format!("cannot create {}", folder.display()))
+        fs::rename(stage, &folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        Ok(Folder { path: folder, kept: false })
     }
 
     pub fn totals(&self) -> Result<Totals> {

@@ -9,9 +9,12 @@ use std::{
         unix::ffi::OsStrExt,
     },
     path::Path,
+    thread,
+    time::Duration,
 };
 
 use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_attach_type, bpf_cmd, bpf_link_info};
+use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::host::Mode;
 
@@ -72,6 +75,12 @@ impl Link {
         };
         Ok((interface != 0).then_some((interface, program)))
     }
+}
+
+/// Waits until every packet that is being judged has been.
+pub fn await_packets() {
+    // XDP runs under RCU, and this waits for a grace period. A kernel with tickless CPUs refuses it.
+    membarrier(MembarrierCommand::Global).unwrap_or_else(|_| thread::sleep(Duration::from_millis(20)));
 }
 
 fn at_path(command: bpf_cmd, path: &Path, object: i32) -> io::Result<i32> {

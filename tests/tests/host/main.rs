@@ -10,6 +10,7 @@ mod degrade;
 mod edits;
 mod engine;
 mod fleet;
+mod lag;
 mod lists;
 mod parser;
 mod replay;
