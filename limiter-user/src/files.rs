@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{Read, Write},
+    io::{self, Read, Write},
     os::unix::fs::{MetadataExt, fchown},
     path::Path,
 };
@@ -27,12 +27,21 @@ pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {
     let write = || -> Result<()> {
         let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
         let folder = target.parent().context("it is not in a folder")?;
-        let mut file = tempfile::Builder::new().prefix(".limiter").tempfile_in(folder)?;
+        // Named for its target, so that what a killed writer left can be told from other writers' files.
+        let prefix =
+            format!(".limiter-{:08x}-", crc32fast::hash(target.file_name().unwrap_or_default().as_encoded_bytes()));
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        for left in entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes())) {
+            _ = fs::remove_file(left.path());
+        }
+        // tempfile's errors name the random path, which would make each repeat of one fault look new.
+        let made = tempfile::Builder::new().prefix(&prefix).tempfile_in(folder);
+        let file = made.map_err(|error| io::Error::from(error.kind()))?;
         if let Ok(old) = fs::metadata(&target) {
             fchown(&file, Some(old.uid()), Some(old.gid()))?;
             file.as_file().set_permissions(old.permissions())?;
         }
-        file.write_all(contents)?;
+        file.as_file().write_all(contents)?;
         file.as_file().sync_all()?;
         file.persist(&target)?;
         Ok(File::open(folder)?.sync_all()?)

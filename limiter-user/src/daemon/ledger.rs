@@ -74,7 +74,7 @@ impl Ledger {
     pub fn open(folder: &Path, now: Nanos) -> Result<Self> {
         let calendar = Calendar::new(now);
         let (mut entries, mut bans, mut filled_lists) = (Entries::default(), Bans::default(), Vec::new());
-        let store = Store::open(folder, |change| match change {
+        let store = Store::open_timed(folder, |change: Change, shift| match change.shifted(shift) {
             Change::Add { kind, ranges, until, reason, forced } => {
                 let until = until.map_or(FOR_EVER, |until| calendar.coarse(until));
                 entries.restore(kind, &ranges, Some(Terms { until, reason, forced }));

@@ -1,6 +1,7 @@
 //! What this host is like: its interfaces, its own addresses, and whether it can run the program.
 
 pub mod advice;
+pub mod clock;
 pub mod cpu;
 pub mod device;
 mod interface;

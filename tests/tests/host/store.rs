@@ -48,7 +48,11 @@ fn format_1_opens_whole() {
         [Change::Add { until: Some(WallTime(1_800_000_000_000)), .. }, _, _, Change::Lists(_)]
     ));
     store.rewrite(changes).unwrap();
-    assert_eq!(fs::read_to_string(folder.path().join("store.jsonl")).unwrap(), text);
+    let rewritten = fs::read_to_string(folder.path().join("store.jsonl")).unwrap();
+    assert!(
+        rewritten.starts_with(r#"{"version":1,"#) && rewritten.lines().skip(1).eq(text.lines().skip(1)),
+        "{rewritten}"
+    );
 }
 
 #[test]
