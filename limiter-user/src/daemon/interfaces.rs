@@ -2,11 +2,36 @@
 
 use anyhow::{Result, ensure};
 
-use crate::{host::Interface, kernel::Attachment, status::InterfaceStatus};
+use super::{Daemon, Next};
+use crate::{
+    host::{Interface, protected::Protected},
+    kernel::Attachment,
+    status::InterfaceStatus,
+};
 
-/// Each configured name, with the interface that it stands for now.
+const GONE: &str = "it is gone or runs another XDP program, and is limited again when it is back";
+
+#[derive(Clone, Debug)]
+struct Binding {
+    /// As it is configured.
+    name: String,
+    /// What that stands for now.
+    interface: Option<Interface>,
+    /// Why the interface that now has the name cannot be limited.
+    refusal: Option<String>,
+}
+
 #[derive(Clone, Debug, Default)]
-pub struct Bindings(Vec<(String, Option<Interface>)>);
+pub struct Bindings {
+    all: Vec<Binding>,
+    /// The index of an interface that has come back, for the one change that attaches to it. Any other change leaves
+    /// it alone, and so cannot fail for its sake.
+    invited: Option<u32>,
+}
+
+fn is_attached(attached: &[Attachment], index: u32) -> bool {
+    attached.iter().any(|link| link.index == index)
+}
 
 impl Bindings {
     /// A name that is new must exist. One that was bound before stays with its interface through a rename, and may be
@@ -16,49 +41,82 @@ impl Bindings {
             !names.is_empty(),
             "no interface is named\n  fix: limiter run eth0 …\n   or: interfaces = [\"eth0\"] at the top of the file"
         );
+        // A link outlasts a move to another namespace, and its index may then be another interface's.
+        let is_ours = |found: &Interface| found.program.is_some() && is_attached(attached, found.index);
         let bind = |name: &String| {
-            let interface = match self.0.iter().find(|(known, _)| known == name) {
-                None => Some(Interface::require(name)?),
-                Some((_, before)) => {
-                    let held = before.as_ref().filter(|before| attached.iter().any(|link| link.index == before.index));
-                    match (Interface::by_name(name)?, held) {
-                        (None, Some(renamed)) => Interface::by_index(renamed.index)?,
-                        // One that comes back with someone else's program is left to that, and holds up no change.
-                        (Some(found), _)
-                            if found.program.is_some() && attached.iter().all(|link| link.index != found.index) =>
-                        {
-                            None
-                        }
-                        (found, _) => found,
-                    }
-                }
+            let Some(before) = self.all.iter().find(|binding| binding.name == *name) else {
+                return Ok(Binding { name: name.clone(), interface: Some(Interface::require(name)?), refusal: None });
             };
-            Ok((name.clone(), interface))
+            let named = Interface::by_name(name)?;
+            let refusal = before.refusal.clone().filter(|_| named.is_some());
+            let mut interface = named.filter(|found| is_ours(found) || self.invited == Some(found.index));
+            if let (None, Some(renamed)) = (&interface, &before.interface) {
+                interface = Interface::by_index(renamed.index)?.filter(is_ours);
+            }
+            Ok(Binding { name: name.clone(), refusal: refusal.filter(|_| interface.is_none()), interface })
         };
-        names.iter().map(bind).collect::<Result<_>>().map(Self)
+        Ok(Self { all: names.iter().map(bind).collect::<Result<_>>()?, invited: None })
     }
 
     pub fn present(&self) -> Vec<Interface> {
-        self.0.iter().filter_map(|(_, interface)| interface.clone()).collect()
-    }
-
-    pub fn missing(&self) -> Vec<&str> {
-        self.0.iter().filter(|(_, interface)| interface.is_none()).map(|(name, _)| name.as_str()).collect()
+        self.all.iter().filter_map(|binding| binding.interface.clone()).collect()
     }
 
     pub fn status(&self, attached: &[Attachment]) -> Vec<InterfaceStatus> {
-        let one = |(name, interface): &(String, Option<Interface>)| {
+        let one = |Binding { name, interface, refusal }: &Binding| {
             let link =
                 interface.as_ref().and_then(|interface| attached.iter().find(|link| link.index == interface.index));
             let (mode, note) = match link {
                 Some(link) => (link.mode.to_string(), link.note.clone()),
-                None => (
-                    "detached".into(),
-                    Some("it is gone or runs another XDP program, and is limited again when it is back".into()),
-                ),
+                None => ("detached".into(), Some(refusal.as_deref().unwrap_or(GONE).into())),
             };
             InterfaceStatus { name: interface.as_ref().map_or(name, |interface| &interface.name).clone(), mode, note }
         };
-        self.0.iter().map(one).collect()
+        self.all.iter().map(one).collect()
+    }
+}
+
+impl Daemon {
+    /// Catches up with a change to the host's interfaces, addresses, gateways or resolvers, and says whether it mattered.
+    pub(super) fn follow_host(&mut self) -> Result<bool> {
+        let mut changed = self.follow_interfaces()?;
+        if self.is_guarded() && self.protected != Some(Protected::discover()?) {
+            self.enforce(Next::default(), |_| Ok(()))?;
+            changed = true;
+        }
+        self.follow_routes().map(|()| changed)
+    }
+
+    /// Lets go of the interfaces that have left, takes up those that are back, and says whether there were any.
+    pub(super) fn follow_interfaces(&mut self) -> Result<bool> {
+        let attached = self.kernel.attachments();
+        let bindings = self.bindings.rebind(&self.running.config.interfaces, attached)?;
+        let mut changed = false;
+        for (before, now) in self.bindings.all.iter().zip(&bindings.all) {
+            if before.interface.is_some() && now.interface.is_none() {
+                log::warn!("{} is gone; it will be limited again when it is back", now.name);
+                changed = true;
+            }
+        }
+        let present = bindings.present();
+        self.bindings = bindings;
+        if attached.iter().any(|link| present.iter().all(|interface| interface.index != link.index)) {
+            self.enforce(Next::default(), |_| Ok(()))?;
+        }
+
+        for number in 0..self.bindings.all.len() {
+            // One that comes back with someone else's program is left to that.
+            let found = Interface::by_name(&self.bindings.all[number].name)?;
+            let Some(arrival) = found.filter(|found| found.program.is_none()) else { continue };
+            self.bindings.invited = Some(arrival.index);
+            let refusal = self.enforce(Next::default(), |_| Ok(())).err().map(|error| format!("{error:#}"));
+            self.bindings.invited = None;
+            changed |= refusal.is_none();
+            let summary = refusal.as_ref().and_then(|why| why.lines().next()).map(String::from);
+            if std::mem::replace(&mut self.bindings.all[number].refusal, summary.clone()) != summary {
+                refusal.inspect(|why| log::error!("{} is back, but is not limited: {why}", arrival.name));
+            }
+        }
+        Ok(changed)
     }
 }

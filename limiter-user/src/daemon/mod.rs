@@ -205,6 +205,7 @@ impl Daemon {
     }
 
     fn reload(&mut self) -> Result<Done> {
+        self.follow_interfaces()?;
         let running = self.running.reloaded()?;
         let sources = Sources::read(&running.config, running.folder())?;
         let warnings = self.enforce_file(running, sources)?;
@@ -236,22 +237,6 @@ impl Daemon {
             self.events.publish("rule", &name, format_args!("the change to rule {} has run out", quoted(&name)));
         }
         Ok(())
-    }
-
-    /// Catches up with a change to the host's interfaces, addresses, gateways or resolvers, and says whether it mattered.
-    fn follow_host(&mut self) -> Result<bool> {
-        let attached = self.kernel.attachments();
-        let bindings = self.bindings.rebind(&self.running.config.interfaces, attached)?;
-        let unattached =
-            bindings.present().iter().any(|interface| attached.iter().all(|link| link.index != interface.index));
-        if unattached || self.is_guarded() && self.protected != Some(Protected::discover()?) {
-            return self.enforce(Next::default(), |_| Ok(())).and_then(|()| self.follow_routes()).map(|()| true);
-        }
-        for name in bindings.missing().iter().filter(|name| !self.bindings.missing().contains(name)) {
-            log::warn!("{name} is gone; it will be limited again when it is back");
-        }
-        self.bindings = bindings;
-        self.follow_routes().map(|()| false)
     }
 
     /// Whether there are blocks or bans to protect addresses from.
