@@ -3,15 +3,21 @@
 use std::{
     fmt,
     fs::{DirBuilder, File, TryLockError},
-    os::unix::fs::DirBuilderExt,
+    io::Read,
+    net::Shutdown,
+    os::unix::{fs::DirBuilderExt, net::UnixStream},
     path::{Path, PathBuf},
     str::FromStr,
+    sync::Once,
+    thread,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 
 pub const BPF_FILE_SYSTEM: &str = "/sys/fs/bpf";
-const RUNTIME: &str = "/run/limiter";
+pub const RUNTIME: &str = "/run/limiter";
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Instance(String);
@@ -42,16 +48,36 @@ impl Instance {
         if self.is_default() { "limiter".into() } else { format!("limiter --instance {self}") }
     }
 
-    /// `None` if another process holds it.
+    /// `None` if another process keeps it. One that does not answer may be starting or on its way out, and is waited for.
     pub fn lock(&self) -> Result<Option<Lock>> {
         private_folder(Path::new(RUNTIME))?;
         let path = self.socket().with_extension("lock");
         let file = File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
-        match file.try_lock() {
-            Ok(()) => Ok(Some(Lock(file))),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
+        let (started, told) = (Instant::now(), Once::new());
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(Some(Lock(file))),
+                Err(TryLockError::WouldBlock) if started.elapsed() > LOCK_PATIENCE || self.answers() => {
+                    return Ok(None);
+                }
+                Err(TryLockError::WouldBlock) => {}
+                Err(TryLockError::Error(error)) => {
+                    return Err(error).context(format!("cannot lock {}", path.display()));
+                }
+            }
+            told.call_once(|| log::info!("waiting for another limiter of this instance to start or to end"));
+            thread::sleep(Duration::from_millis(20));
         }
+    }
+
+    /// A daemon that runs answers even an empty request.
+    fn answers(&self) -> bool {
+        let answer = UnixStream::connect(self.socket()).and_then(|mut stream| {
+            stream.set_read_timeout(Some(Duration::from_millis(500)))?;
+            stream.shutdown(Shutdown::Write)?;
+            stream.read_exact(&mut [0])
+        });
+        answer.is_ok()
     }
 }
 

@@ -1,6 +1,7 @@
 //! The CLI's end of the control socket.
 
 use std::{
+    fmt,
     io::{BufRead, BufReader, ErrorKind, Read, Write},
     os::unix::net::UnixStream,
     time::Duration,
@@ -20,6 +21,23 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 const GARBLED: &str = "cannot understand the daemon; after an upgrade, restart it";
 const ENDED: &str = "the daemon has stopped or restarted\n  fix: run this again once it is back";
+
+#[derive(Debug)]
+pub struct Unanswered {
+    command: String,
+    /// Or else the client's patience ran out.
+    pub hung_up: bool,
+}
+
+impl fmt::Display for Unanswered {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            formatter,
+            "the daemon did not answer, so a change may or may not have been made\n  fix: look at `{} status`",
+            self.command
+        )
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Client<'a>(pub &'a Instance);
@@ -72,12 +90,10 @@ impl Client<'_> {
         _ = stream.write_all(&line);
         line.clear();
         let mut reader = BufReader::new(stream);
-        _ = reader.read_until(b'\n', &mut line);
+        let read = reader.read_until(b'\n', &mut line);
         if !line.ends_with(b"\n") {
-            bail!(
-                "the daemon did not answer, so a change may or may not have been made\n  fix: look at `{} status`",
-                self.0.command()
-            );
+            let hung_up = !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+            bail!(Unanswered { command: self.0.command(), hung_up });
         }
         match serde_json::from_slice(&line).context(GARBLED)? {
             Response::Ok(answer) => Ok(Some((answer, reader))),

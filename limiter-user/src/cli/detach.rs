@@ -1,10 +1,8 @@
 //! `limiter detach`.
 
-use std::{thread::sleep, time::Duration};
-
 use anyhow::{Result, bail};
 
-use super::client::Client;
+use super::client::{Client, Unanswered};
 use crate::{
     host::requirements,
     kernel,
@@ -14,17 +12,18 @@ use crate::{
 pub fn run(client: Client) -> Result<Done> {
     requirements::privileges()?;
     let instance = client.0;
-    // A daemon that holds the lock and does not listen is starting or stopping.
-    for _ in 0..300 {
+    for _ in 0..3 {
         if let Some(_lock) = instance.lock()? {
             let attached = kernel::in_force(&instance.pins())?;
             kernel::detach(&instance.pins())?;
             return Ok(Done::new(if attached == 0 { "nothing was attached" } else { "detached" }));
         }
-        if let Some(done) = client.try_call(&Request::Detach)? {
-            return Ok(done);
+        match client.try_call(&Request::Detach) {
+            Ok(Some(done)) => return Ok(done),
+            // It was stopping already, perhaps for another `detach`.
+            Err(error) if error.downcast_ref::<Unanswered>().is_some_and(|lost| lost.hung_up) => {}
+            other => _ = other?,
         }
-        sleep(Duration::from_millis(100));
     }
     bail!("the daemon of instance {instance} does not answer\n  fix: kill it, and run `detach` again")
 }

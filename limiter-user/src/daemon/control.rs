@@ -4,8 +4,9 @@ use std::{
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::Path,
+    pin::pin,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +15,7 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
     sync::{
-        Semaphore,
+        OwnedSemaphorePermit, Semaphore,
         broadcast::{self, error::RecvError},
         mpsc,
     },
@@ -24,6 +25,8 @@ use tokio::{
 use crate::protocol::{MAX_REQUEST_BYTES, Request, Response};
 
 const MAX_CLIENTS: usize = 256;
+/// How long a client may take while others wait for its place.
+const CROWDED_PATIENCE: Duration = Duration::from_millis(500);
 /// The most readers of one kind of stream.
 pub const MAX_FOLLOWERS: usize = 64;
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -34,14 +37,32 @@ pub struct Call {
     pub caller: Caller,
 }
 
-pub struct Caller(UnixStream);
+pub struct Caller(UnixStream, Place);
+
+/// One of the [`MAX_CLIENTS`], held from the connection to the end of the answer.
+struct Place(OwnedSemaphorePermit);
+
+impl Place {
+    /// Waits on the client, unless it stalls.
+    async fn wait<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let (mut work, started) = (pin!(work), Instant::now());
+        loop {
+            if let Ok(done) = timeout(CROWDED_PATIENCE, &mut work).await {
+                return Some(done);
+            }
+            if self.0.semaphore().available_permits() == 0 || started.elapsed() >= PATIENCE {
+                return None;
+            }
+        }
+    }
+}
 
 impl Caller {
     /// The future that sends the answer.
     pub fn answer<T: Serialize>(mut self, result: Result<T>) -> impl Future<Output = ()> + use<T> {
         let response = result.map_or_else(|error| Response::Error(format!("{error:#}")), Response::Ok);
         let line = line(&response);
-        async move { _ = timeout(PATIENCE, self.0.write_all(&line)).await }
+        async move { _ = self.1.wait(self.0.write_all(&line)).await }
     }
 
     /// Agrees, and sends `first` and then the feed until the caller goes, or takes longer than `patience` over one
@@ -53,6 +74,8 @@ impl Caller {
         lost: impl Fn(u64) -> Arc<[u8]>,
         patience: Option<Duration>,
     ) {
+        // Streams have a bound of their own.
+        drop(self.1);
         let mut message: Arc<[u8]> = [line(&Response::Ok(())), first.concat()].concat().into();
         let mut unexpected = [0];
         while let Ok(Ok(())) = timeout(patience.unwrap_or(Duration::MAX), self.0.write_all(&message)).await {
@@ -90,23 +113,23 @@ pub fn listen(path: &Path) -> Result<mpsc::Receiver<Call>> {
             };
             let calls = calls.clone();
             tokio::spawn(async move {
-                match read(&mut stream).await {
-                    Ok(request) => _ = calls.send(Call { request, caller: Caller(stream) }).await,
-                    Err(error) => Caller(stream).answer::<()>(Err(error)).await,
+                let place = Place(place);
+                match read(&mut stream, &place).await {
+                    Ok(request) => _ = calls.send(Call { request, caller: Caller(stream, place) }).await,
+                    Err(error) => Caller(stream, place).answer::<()>(Err(error)).await,
                 }
-                drop(place);
             });
         }
     });
     Ok(receiver)
 }
 
-async fn read(stream: &mut UnixStream) -> Result<Request> {
+async fn read(stream: &mut UnixStream, place: &Place) -> Result<Request> {
     // The socket's mode and folder say the same. This holds even if someone loosens those.
     let user = stream.peer_cred()?.uid();
     ensure!(user == 0 || user == rustix::process::geteuid().as_raw(), "permission denied\n  fix: run it with sudo");
     let mut line = Vec::new();
     let mut reader = BufReader::with_capacity(1 << 16, stream.take(MAX_REQUEST_BYTES));
-    timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await.context("the request did not arrive")??;
+    place.wait(reader.read_until(b'\n', &mut line)).await.context("the request did not arrive")??;
     serde_json::from_slice(&line).context("the daemon does not understand the request; after an upgrade, restart it")
 }

@@ -75,6 +75,8 @@ pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()
             Err(error) => {
                 if kernel::in_force(&instance.pins())? == 0 {
                     kernel::detach(&instance.pins())?;
+                } else {
+                    log::warn!("this daemon is giving up, and the limits are still in force");
                 }
                 return Err(error);
             }

@@ -8,7 +8,7 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use crate::instance::BPF_FILE_SYSTEM;
+use crate::instance::{BPF_FILE_SYSTEM, RUNTIME, private_folder};
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
 
@@ -41,9 +41,11 @@ pub fn has_bpf_file_system() -> bool {
 
 /// Mounts the BPF file system, if nothing has.
 pub fn bpf_file_system() -> Result<()> {
-    // A second mount would hide the first one's pins, so instances that start together take turns.
-    let turn = fs::File::open("/sys/fs").context("cannot open /sys/fs")?;
-    turn.lock().context("cannot lock /sys/fs")?;
+    // A second mount would hide the first one's pins, so instances that start together take turns. The lock is on a
+    // folder that no other user can open, and so hold up a start.
+    private_folder(RUNTIME.as_ref())?;
+    let turn = fs::File::open(RUNTIME).and_then(|folder| folder.lock().map(|()| folder));
+    let _turn = turn.with_context(|| format!("cannot lock {RUNTIME}"))?;
     if has_bpf_file_system() {
         return Ok(());
     }
