@@ -1,6 +1,11 @@
 //! A running `limiter run`.
 
-use std::{fs, process::Command, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -42,6 +47,15 @@ impl Daemon {
             Some((_, after)) => after,
             None => panic!("{text:?} is missing or out of order in:\n{log}"),
         });
+    }
+
+    /// A path as the daemon sees it, with its own mounts.
+    pub fn view(&self, path: &Path) -> PathBuf {
+        format!("/proc/{}/root{}", self.pid(), path.display()).into()
+    }
+
+    pub fn await_logged(&self, text: &str) -> Result<()> {
+        wait_for(&format!("{text:?} in the log"), || Ok(self.log()?.contains(text).then_some(())))
     }
 
     /// A number in its `/proc/PID/status`.

@@ -22,8 +22,8 @@ const fn tool(program: &'static str, package: &'static str) -> Tool {
 
 /// To make namespaces and devices.
 pub const NETWORK: &[Tool] = &[tool("ip", "iproute2")];
-/// To send real traffic in the tests.
-pub const TRAFFIC: &[Tool] = &[tool("ping", "iputils-ping"), tool("iperf3", "iperf3")];
+/// To send real traffic, and to show a daemon another time, in the tests.
+pub const TRAFFIC: &[Tool] = &[tool("ping", "iputils-ping"), tool("iperf3", "iperf3"), tool("faketime", "faketime")];
 /// To run fail2ban.
 pub const PYTHON: &[Tool] = &[tool("python3", "python3")];
 /// The limiters and block lists that the benchmark compares with.

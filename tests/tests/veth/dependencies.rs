@@ -7,6 +7,8 @@ use std::{
         Arc,
         atomic::{AtomicU16, Ordering},
     },
+    thread,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -14,6 +16,7 @@ use limiter_tests::{
     http::{OK, Server, UNAVAILABLE},
     instance::CONFIG,
     network::{CLIENT_V4, CLIENT_V6, DEVICE},
+    packet::{SERVER_MAC, SERVER_V4},
     process::{Signal, run, wait_for},
     tcp::{self, Attempt},
 };
@@ -142,5 +145,29 @@ fn the_filters_go_with_the_daemon_the_dependency_or_a_detach() -> Result<()> {
     lab.limiter.write(CONFIG, &config(""))?;
     lab.limiter.cli("reload")?;
     assert_eq!(filters(&lab)?, 0);
+    Ok(())
+}
+
+#[test]
+fn slow_handshakes_open_it() -> Result<()> {
+    let terms = "breaker = { slow = '200ms', min_calls = 6, open = '1h', window = '1h' }";
+    let (lab, _daemon) = Lab::running(&(dependency("db", &[DB]) + terms))?;
+    let (caller, callee) = (&lab.network.server, &lab.network.client);
+    let _db = tcp::listen(callee, PORT, 16)?;
+    assert_eq!(call(&lab, &[DB; 3])?, "PPP");
+
+    // The callee holds its answers for as long as it cannot find the caller's link address.
+    caller.set("ipv4/conf/all/arp_ignore", "8")?;
+    callee.ip(&format!("neighbour delete {SERVER_V4} dev {DEVICE}"))?;
+    let attempts = (0..3).map(|_| Attempt::start(caller, None, DB)).collect::<Result<Vec<_>>>()?;
+    thread::sleep(Duration::from_millis(250));
+    let address = SERVER_MAC.map(|byte| format!("{byte:02x}")).join(":");
+    callee.ip(&format!("neighbour replace {SERVER_V4} lladdr {address} dev {DEVICE}"))?;
+    for attempt in attempts {
+        attempt.finish()?;
+    }
+    let cause = lab.limiter.await_breaker("db", "open")?.cause;
+    assert!(cause.contains(" of 6 handshakes"), "{cause}");
+    assert_eq!(call(&lab, &[DB])?, "D");
     Ok(())
 }

@@ -1,13 +1,20 @@
 //! What outlives the daemon, and the machine.
 
-use std::fs;
+use std::{
+    fs,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Result;
-use limiter_tests::process::Signal;
+use limiter_ebpf::bans::MAX_BANS;
+use limiter_tests::{
+    process::{Signal, wait_for},
+    traffic::Sink,
+};
 
 use crate::{
     bans::{banning, offend},
-    lab::Lab,
+    lab::{Lab, PORT, config, forged},
 };
 
 #[test]
@@ -70,4 +77,31 @@ fn a_write_that_a_crash_cut_short_costs_nothing_else() -> Result<()> {
     let _daemon = lab.limiter.restart()?;
     assert_eq!(lab.probe("203.0.113.1 203.0.113.2 203.0.113.3")?, "DDP");
     Ok(())
+}
+
+#[test]
+fn a_full_ban_table_refuses_newcomers_whose_limits_still_hold_until_there_is_room() -> Result<()> {
+    let lab = Lab::new()?;
+    let until = (SystemTime::UNIX_EPOCH.elapsed()? + Duration::from_secs(3600)).as_millis();
+    let terms = format!(r#""rule":"main","length_ms":3600000,"until":{until},"forgotten":{until}"#);
+    let bans: String =
+        (1..MAX_BANS).map(|n| format!("{{\"ban\":{{\"range\":\"{}\",{terms}}}}}\n", forged(n))).collect();
+    fs::create_dir_all(lab.limiter.store())?;
+    fs::write(lab.limiter.store().join("store.jsonl"), "{\"version\":1}\n".to_owned() + &bans)?;
+    let daemon = lab.limiter.start_with(&config(&banning("1h")))?;
+    let other = Sink::new(&lab.network.server, PORT + 1)?;
+    let sources = format!("{} {} 198.51.100.1 198.51.100.2", forged(1), forged(MAX_BANS - 1));
+    let await_fates =
+        |fates| wait_for(fates, || Ok((lab.probe_at(&other, PORT + 1, &sources)? == fates).then_some(())));
+
+    assert_eq!(offend(&lab, "198.51.100.1", 30)?, 10);
+    await_fates("DDDP")?;
+    assert_eq!(offend(&lab, "198.51.100.2", 30)?, 10);
+    daemon.await_logged("no room to ban 1 offenders")?;
+    assert_eq!(lab.limiter.status()?.lists.bans, u64::from(MAX_BANS));
+    assert_eq!((lab.probe_at(&other, PORT + 1, &sources)?, offend(&lab, "198.51.100.2", 1)?), ("DDDP".into(), 0));
+
+    lab.limiter.cli(&format!("unblock {}", forged(1)))?;
+    assert_eq!(offend(&lab, "198.51.100.2", 30)?, 0);
+    await_fates("PDDD")
 }

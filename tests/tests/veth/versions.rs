@@ -1,15 +1,23 @@
 //! Other versions of the kernel, and of limiter.
 
-use std::fs;
+use std::{fs, io, path::Path};
 
 use anyhow::Result;
 use limiter_tests::{
+    daemon::Daemon,
+    instance::{CONFIG, binary},
     network::{CLIENT_V4, DEVICE},
     packet::Packet,
-    process::run,
+    process::{Signal, run},
+    traffic::Sink,
 };
+use object::{Object, ObjectSection};
 
-use crate::lab::{Lab, PORT, TEN_A_DAY, ip, ten_a_day};
+use crate::{
+    bans::{banning, offend},
+    lab::{Lab, PORT, TEN_A_DAY, ip},
+    trials::footprint::files,
+};
 
 #[test]
 fn an_old_kernel_is_named_beside_the_oldest_that_works() -> Result<()> {
@@ -20,27 +28,121 @@ fn an_old_kernel_is_named_beside_the_oldest_that_works() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn the_pins_of_another_version_are_replaced_without_a_gap() -> Result<()> {
-    let (lab, daemon) = Lab::running(&ten_a_day())?;
-    lab.limiter.cli("block 198.51.100.1")?;
-    assert_eq!(lab.send(CLIENT_V4, 30)?, 10);
-    daemon.kill()?;
-    let folders = || -> Result<Vec<_>> {
-        Ok(fs::read_dir(lab.limiter.pins())?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir()).collect())
-    };
-    let [state] = &folders()?[..] else { panic!("{:?}", folders()?) };
-    let program = lab.network.server.xdp_program(DEVICE)?.expect("it is attached");
-    let foreign = state.with_file_name(format!("v0-{program}"));
-    fs::rename(state, &foreign)?;
+const OBJECT: &[u8] = include_bytes!("../../../limiter-user/bpf/limiter.o");
+/// Turns the command of a script into the binary that `release` wrote.
+const NEXT: &str = "shift; set -- ./next \"$@\"";
 
-    let mut daemon = None;
-    lab.under_traffic(&[Packet::udp(ip("198.51.100.1"), PORT)], || {
-        lab.limiter.restart().map(|started| daemon = Some(started))
+/// Writes a copy of the binary whose BPF object has been edited.
+fn release(lab: &Lab, edit: impl FnOnce(&mut [u8])) -> Result<()> {
+    let mut bytes = fs::read(binary()?)?;
+    let start = (0..bytes.len()).step_by(8).find(|&at| bytes[at..].starts_with(OBJECT)).expect("it has the object");
+    edit(&mut bytes[start..][..OBJECT.len()]);
+    // A child that another test forks could hold this file open for writing, so it is a copy of it that runs.
+    fs::write(lab.limiter.folder().join("built"), bytes)?;
+    run(&mut lab.limiter.script("install built next", ""))?.success().map(drop)
+}
+
+/// Has the XDP program begin with `code`.
+fn overwrite(object: &mut [u8], code: [u8; 8]) {
+    let file = object::File::parse(OBJECT).expect("it is ELF");
+    let (start, _) = file.section_by_name("xdp.frags").and_then(|code| code.file_range()).expect("it has the program");
+    object[start as usize..][..8].copy_from_slice(&code);
+}
+
+/// A daemon with a block, a ban and a bucket that has four packets left.
+fn seasoned() -> Result<(Lab, Daemon)> {
+    let (lab, daemon) = Lab::running(&banning("1h"))?;
+    lab.limiter.cli("block 198.51.100.1")?;
+    offend(&lab, "198.51.100.2", 30)?;
+    lab.await_listed(&["ban 198.51.100.2", "block 198.51.100.1"])?;
+    assert_eq!(lab.send(CLIENT_V4, 6)?, 6);
+    Ok((lab, daemon))
+}
+
+/// While `work` runs, the block and the ban let nothing through to a port with no rule, and a third source loses nothing.
+fn assert_no_gap<T>(lab: &Lab, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (shut, open) = (Sink::new(&lab.network.server, PORT + 1)?, Sink::new(&lab.network.server, PORT + 2)?);
+    let packets = [("198.51.100.1", 1), ("198.51.100.2", 1), ("198.51.100.3", 2)];
+    let mut outcome = None;
+    let sent = lab.under_traffic(&packets.map(|(source, port)| Packet::udp(ip(source), PORT + port)), || {
+        work().map(|done| outcome = Some(done))
     })?;
-    assert_eq!(lab.sink.count()?, 0);
-    assert!(daemon.as_ref().expect("it started").log()?.contains("fresh state"));
-    assert_eq!(lab.send(CLIENT_V4, 30)?, 10);
-    assert!(!foreign.exists() && folders()?.len() == 1);
+    assert!(sent > 0);
+    assert_eq!((shut.count()?, open.count()?), (0, sent));
+    Ok(outcome.expect("it succeeded"))
+}
+
+#[test]
+fn a_new_binary_with_the_same_layout_takes_over_with_no_gap_and_all_state() -> Result<()> {
+    let (lab, daemon) = seasoned()?;
+    release(&lab, |object| {
+        let licence = object.windows(12).position(|text| text == b"Dual MIT/GPL").expect("it has one");
+        object[licence..][..12].copy_from_slice(b"Dual BSD/GPL");
+    })?;
+    let program = lab.network.server.xdp_program(DEVICE)?;
+    let _daemon = assert_no_gap(&lab, || {
+        daemon.stop(Signal::USR2)?.success()?;
+        lab.limiter.restart_after(NEXT)
+    })?;
+    assert_ne!(lab.network.server.xdp_program(DEVICE)?, program);
+    assert_eq!(lab.send(CLIENT_V4, 14)?, 4);
+    assert_eq!(lab.limiter.status()?.rule("main").packets(), (20, 30));
+    Ok(())
+}
+
+#[test]
+fn pins_of_another_layout_are_replaced_with_no_gap_in_blocks_or_bans() -> Result<()> {
+    let changes: [fn(&Path) -> io::Result<()>; 3] = [
+        |state| fs::rename(state, state.to_string_lossy().replace("/v1-", "/v0-")),
+        |state| fs::rename(state.join("SHARED"), state.join("ARENA")),
+        |state| fs::remove_file(state.join("COUNTERS")),
+    ];
+    for change in changes {
+        let (lab, daemon) = seasoned()?;
+        daemon.stop(Signal::USR2)?.success()?;
+        let folders = || -> Result<Vec<_>> {
+            Ok(fs::read_dir(lab.limiter.pins())?
+                .flatten()
+                .map(|entry| entry.path())
+                .filter(|path| path.is_dir())
+                .collect())
+        };
+        change(&folders()?[0])?;
+        let foreign = folders()?;
+        let daemon = assert_no_gap(&lab, || lab.limiter.restart())?;
+        daemon.assert_logged(&["fresh state"]);
+        assert_eq!(lab.send(CLIENT_V4, 20)?, 10);
+        assert!(folders()?.len() == 1 && folders()? != foreign);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_binary_whose_program_is_refused_leaves_the_old_one_in_force() -> Result<()> {
+    let (lab, daemon) = seasoned()?;
+    // r0 = r9, which holds nothing yet.
+    release(&lab, |object| overwrite(object, [0xbf, 0x90, 0, 0, 0, 0, 0, 0]))?;
+    let program = lab.network.server.xdp_program(DEVICE)?;
+    assert_no_gap(&lab, || {
+        daemon.stop(Signal::USR2)?.success()?;
+        let mut next = lab.limiter.script(&format!("{NEXT}; exec \"$@\""), &format!("run --config {CONFIG}"));
+        run(&mut next)?.assert_fails(1, &["verifier refused", "still in force"]);
+        Ok(())
+    })?;
+    assert_eq!((lab.network.server.xdp_program(DEVICE)?, lab.send(CLIENT_V4, 2)?), (program, 2));
+    let _daemon = assert_no_gap(&lab, || lab.limiter.restart())?;
+    assert_eq!(lab.send(CLIENT_V4, 12)?, 2);
+    Ok(())
+}
+
+#[test]
+fn takeovers_that_keep_failing_pile_nothing_up() -> Result<()> {
+    let (lab, daemon) = seasoned()?;
+    daemon.kill()?;
+    let pins = files(&lab.limiter.pins())?.len();
+    for _ in 0..3 {
+        lab.limiter.attempt(&format!("run --config {CONFIG} --mode generic"))?.assert_fails(1, &["change of mode"]);
+    }
+    assert_eq!((files(&lab.limiter.pins())?.len(), lab.send(CLIENT_V4, 14)?), (pins, 4));
     Ok(())
 }
