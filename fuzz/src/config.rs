@@ -67,7 +67,9 @@ pub(crate) fn meaning(config: &Config) -> String {
 
 pub(crate) fn prints_itself(running: &Running) {
     let mut expected = running.config.clone();
-    for path in expected.allow_files.iter_mut().chain(&mut expected.block_files) {
+    let fleet_files =
+        expected.fleet.iter_mut().flat_map(|fleet| fleet.password_file.iter_mut().chain(&mut fleet.ca_file));
+    for path in expected.allow_files.iter_mut().chain(&mut expected.block_files).chain(fleet_files) {
         *path = running.folder().join(&path);
     }
     let printed = running.printed().unwrap();

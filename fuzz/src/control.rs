@@ -1,11 +1,11 @@
 //! The control protocol. An input is some requests, a line each, and they meet the parts of the daemon that need no
 //! kernel. `tests/tests/veth/requests.rs` sends mutations of the same seeds to a real one.
 
-use std::{fs, time::Duration};
+use std::{collections::HashSet, fs, time::Duration};
 
 use limiter::{
     compile::lists::BulkList,
-    config::{BreakerTerms, Config, Traffic, edit::Keys},
+    config::{BreakerTerms, Config, Traffic, edit::Keys, fleet},
     daemon::rules::Running,
     guard::{
         breaker::{Breaker, Witness},
@@ -66,6 +66,16 @@ fn check(input: &[u8]) -> bool {
                     assert_one_safe_line(&why);
                 });
             }
+            Request::Publish { text } => match fleet::published(text) {
+                Ok(published) => {
+                    let mut config = Config::parse(RULES).unwrap();
+                    config.adopt(&published).unwrap();
+                    let names: HashSet<_> = config.rules.iter().map(|rule| &rule.name).collect();
+                    assert_eq!(names.len(), config.rules.len(), "two rules have one name");
+                    sends_packets(&config).unwrap_or_else(|problem| assert_one_safe_line(&problem.message));
+                }
+                Err(problem) => assert_one_safe_line(&problem.message),
+            },
             _ => {}
         }
     }

@@ -19,10 +19,11 @@ use crate::{
 /// The verifier's limit is a million.
 const MAX_VERIFIED: u32 = 500_000;
 /// With the rule that is counted, and those that are plain, as many as one packet may meet.
-const FEATURES: [&str; 6] = [
+const FEATURES: [&str; 7] = [
     "action = 'reject'\nexcept = '10.0.0.2'\nclock = 'fine'",
     "per = 'subnet'\nalgorithm = 'sliding-window'\ncells = 100\nwarmup = '5s'\nto = '192.0.2.0/24'",
     "per = 'total'",
+    "per = 'subnet, destination'\nscope = 'fleet'",
     "per = 'total'\nshed = 'random'",
     "per = 'destination, port'\nalgorithm = 'fixed-window'",
     "per = 'source, port'\nalgorithm = 'leaky-bucket'\naction = 'observe'\nipv6_prefix = 128",
@@ -31,10 +32,10 @@ const FEATURES: [&str; 6] = [
 fn policy() -> String {
     let mut text = format!(
         "interfaces = ['{DEVICE}', 'tun0']\nmetrics = '127.0.0.1:9640'\nallow = '203.0.113.7'\nblock_files = 'list'\n\
-         [degrade]\npackets = '1G/s'\n"
+         [degrade]\npackets = '1G/s'\n[fleet]\nurl = 'unix:///absent'\n"
     );
     text += &(rule("main", "udp/9000", "10/day") + "ban = { after = 30, within = '1h', for = '1h' }\n");
-    for (number, keys) in FEATURES.into_iter().chain([""; 9]).enumerate() {
+    for (number, keys) in FEATURES.into_iter().chain([""; 8]).enumerate() {
         text += &(rule(&format!("wide{number}"), "udp/9000", "200k/s") + keys + "\n");
     }
     text += &(service("api", "tcp/8080") + "max_connections = 9\nmax_connections_per_source = 2\nbreaker = {}\n");

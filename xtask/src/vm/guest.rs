@@ -87,7 +87,8 @@ fn test(selection: &Selection) -> Result<()> {
 
 fn tier_command(tier: &str) -> Command {
     let mut command = Command::new(format!("/bin/{tier}"));
-    command.envs([("PATH", "/bin"), ("LANG", "C.UTF-8"), ("LIMITER_BIN", "/bin/limiter")]).arg("--color=never");
+    command.envs([("PATH", "/bin"), ("LANG", "C.UTF-8"), ("LIMITER_BIN", "/bin/limiter")]);
+    command.env("OPENSSL_CONF", "/dev/null").arg("--color=never");
     command
 }
 

@@ -23,9 +23,25 @@ use crate::{
 };
 
 /// What the veth tests run, where busybox has none or one that takes other options.
-const TOOLS: [&str; 15] = [
-    "ip", "tc", "sh", "env", "install", "mount", "unshare", "setpriv", "setarch", "ping", "iperf3", "tcpdump",
-    "editcap", "tmux", "ethtool",
+const TOOLS: [&str; 18] = [
+    "ip",
+    "tc",
+    "sh",
+    "env",
+    "install",
+    "mount",
+    "unshare",
+    "setpriv",
+    "setarch",
+    "ping",
+    "iperf3",
+    "tcpdump",
+    "editcap",
+    "tmux",
+    "ethtool",
+    "redis-server",
+    "redis-cli",
+    "openssl",
 ];
 /// tmux starts only with this.
 const LOCALE: &str = "usr/lib/locale/C.utf8/LC_CTYPE";
@@ -35,7 +51,7 @@ pub fn run(kernel: &Kernel, selection: &Selection) -> Result<()> {
         cfg!(target_arch = "x86_64"),
         "the guest runs this machine's binaries on an x86-64 kernel\n  fix: run this on x86-64"
     );
-    packages::install(&[packages::NETWORK, packages::TRAFFIC, packages::VIEW, packages::VM])?;
+    packages::install(&[packages::NETWORK, packages::TRAFFIC, packages::VIEW, packages::FLEET, packages::VM])?;
     let kernel = kernel.fetch()?;
     let built = Built::dev(&["--bin", "xtask", "--bin", "limiter", "--test", "kernel", "--test", "veth"])?;
 
