@@ -11,7 +11,7 @@ pub const LEFT_OUT: &[(&str, &str)] = &[
     ("fleet::limits::a_total_follows_", "the guest has no nftables to cut a host off with"),
     ("fleet::sanctions::hosts_agree_after_a_partition_", "the guest has no nftables to cut a host off with"),
     ("fleet::sanctions::hosts_whose_clocks_differ_", "the guest has no libfaketime"),
-    ("services::a_rule_with_a_warm_up_", "it must send 200 packets in under 0.4 s of real time"),
+    ("clocks::", "the guest has no libfaketime"),
 ];
 
 #[derive(Default, clap::Args)]
