@@ -262,10 +262,13 @@ impl Builder<'_> {
                 format!("{why}; with `per`, one rule can serve many ports or destinations"),
             ));
         }
+        // Where each rule has its own port, a set has few members, and so only a word or two can differ.
+        let used: Vec<_> = (0..set.0.len()).filter(|&index| set.0[index] != 0).collect();
+        let alike = |a: &Set, b: &Set| used.iter().all(|&index| (a.0[index] ^ b.0[index]) & set.0[index] == 0);
         let mut previous: Option<(&Set, Step)> = None;
         for (place, class) in (table..).zip(&classes.matching) {
             let step = match previous {
-                Some((before, step)) if set.and(before).eq(set.and(class)) => step,
+                Some((before, step)) if alike(before, class) => step,
                 _ => self.step(Set(set.and(class).collect()), side + 1)?,
             };
             previous = Some((class, step));

@@ -5,6 +5,7 @@ mod breakers;
 mod chart;
 mod control;
 mod cpus;
+mod fleet;
 mod flood;
 mod guards;
 mod hooks;
@@ -97,6 +98,7 @@ const TABLES: &[(&str, Report)] = &[
     ("bans", bans::report),
     ("hooks", hooks::report),
     ("breakers", breakers::report),
+    ("fleet", fleet::report),
     ("view", view::report),
     ("scaling", scaling::report),
 ];

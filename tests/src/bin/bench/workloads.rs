@@ -21,6 +21,9 @@ pub const RANDOM: u32 = 1 << 30;
 /// The rule that the textbook limiter has compiled in.
 const STANDARD: &str = "match = 'udp/9000'\nrate = '1000/s'\nburst = 100";
 
+/// A store that is away changes nothing for a packet.
+const FLEET: &str = "[fleet]\nurl = 'redis://127.0.0.1'";
+
 pub fn all() -> Vec<Workload> {
     let standard_with = |keys: &str| rule("main", &format!("{STANDARD}\n{keys}"));
     let udp = |keys: &str| rule("main", &format!("match = 'udp/9000'\n{keys}"));
@@ -79,6 +82,8 @@ pub fn all() -> Vec<Workload> {
         row("random total", total("main", "rate = '200k/s'\nshed = 'random'")),
         open_total.sources(1024),
         open_total.sources(1024).cpus(2),
+        row("fleet total", total("main", "rate = '200k/s'\nscope = 'fleet'") + FLEET),
+        row("fleet, per source", standard_with("scope = 'fleet'") + FLEET),
         row("warm-up", standard_with("warmup = '10s'")),
         row("observe", standard_with("action = 'observe'")),
         row("reject", tcp("count = 'connections'\naction = 'reject'")).syns(),
