@@ -18,6 +18,11 @@ impl Family {
     }
 
     #[inline(always)]
+    pub fn numbered(index: u32) -> Self {
+        Self(index & 1)
+    }
+
+    #[inline(always)]
     pub fn index(self) -> usize {
         (self.0 & 1) as usize
     }

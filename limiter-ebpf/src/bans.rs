@@ -91,7 +91,7 @@ pub fn strike(machine: &impl Machine, packet: &Packet, id: RuleId) -> Option<()>
     let key = table.key(rule.offender[packet.family.index()].digest(packet.source, &table.secret));
     let now = machine.coarse_now();
     let gauge = window.gauge(now);
-    let slot = table.find(machine, key, gauge)?;
+    let slot = table.find(machine, key, || gauge)?;
     let quiet_until = || machine.word(table.side_of(slot.index).wrapping_add(window.ring));
     if slot.was_refused() && now.0 < quiet_until()?.get()
         || window.take(machine, table, &slot, gauge.now, 1, window.limit)

@@ -4,6 +4,7 @@ use crate::{
     Machine,
     classify::Step,
     counters::{self, RuleId},
+    meter::Demand,
     packet::Packet,
     rule::Action,
     share::Share,
@@ -69,4 +70,38 @@ pub fn charge(machine: &impl Machine, packet: &Packet, first: Step) -> Option<Ru
         (step, charged) = (next, charged >> 1);
     }
     refuser
+}
+
+/// The total at the end of a list, if it is overloaded and sheds a packet that every rule before it has room for.
+///
+/// That is most of a flood. It spares each of those rules a charge and a refund, and their tables the forged keys.
+#[inline(always)]
+pub fn shed_early(machine: &impl Machine, packet: &Packet, first: Step) -> Option<RuleId> {
+    let depth = machine.settings().depth.min(MAX_DEPTH);
+    let mut last = first;
+    for _ in turns(1, depth) {
+        let Some(next) = last.next(machine) else { break };
+        last = next;
+    }
+    let (id, total) = last.rule().and_then(|id| Some((id, machine.rule(id)?)))?;
+    let now = total.clock.read(machine);
+    let level = total.overload(machine, &total.meter.table.only(machine)?, now)?;
+    if level == 0 {
+        return None;
+    }
+    let mut step = first;
+    for _ in turns(1, depth) {
+        let Some(next) = step.next(machine) else { break };
+        if !machine.rule(step.rule()?)?.has_room(machine, packet)? {
+            return None;
+        }
+        step = next;
+    }
+    let demand = Demand { amount: total.amount(packet), share: Share::WHOLE };
+    let visit = total.visit(machine, packet, now, true)?;
+    if total.spares(machine, id, visit, level, demand) {
+        return None;
+    }
+    visit.inspect(|visit| visit.visitor.refused().store(visit.state));
+    Some(id)
 }

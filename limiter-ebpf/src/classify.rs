@@ -36,6 +36,7 @@ impl Step {
     const BY_DESTINATION: u64 = 1 << 18;
     const BY_SOURCE: u64 = 1 << 19;
     const MANAGEMENT_SHIFT: u32 = 20;
+    const BEFORE_TOTAL: u64 = 1 << 26;
     const TOO_BIG: u64 = 1 << 24;
 
     /// `rule`, and then the step at word `next`, unless that is zero.
@@ -94,6 +95,16 @@ impl Step {
     #[inline(always)]
     pub fn is_plain(self) -> bool {
         self.0 & Kind::Plain as u64 != 0
+    }
+
+    /// Marks a link from which only buckets with no warm-up or share lead on, to a total that sheds.
+    pub fn before_total(self) -> Self {
+        Self(self.0 | Self::BEFORE_TOTAL)
+    }
+
+    #[inline(always)]
+    pub fn is_before_total(self) -> bool {
+        self.0 & Self::BEFORE_TOTAL != 0
     }
 
     #[inline(always)]

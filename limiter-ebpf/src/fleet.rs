@@ -70,7 +70,7 @@ pub fn share(machine: &impl Machine, packet: &Packet, id: RuleId, counts: u32) -
     }
     let mut holding = machine.line(rule.first_line as u32)?.0[TOTAL].get();
     if demand.sets != 0 {
-        let slot = demand.find(machine, rule.key(machine, packet), COUNTS)?;
+        let slot = demand.find(machine, rule.key(machine, packet), || COUNTS)?;
         let (side, count) = (demand.side_of(slot.index), slot.state.get());
         if counts != 0 && count & !HELD < *enough && slot.state.add(rule.amount(packet)) == 0 {
             machine.word(side.wrapping_add(NAME))?.set(rule.digest(machine, packet, &Secret::PUBLIC));

@@ -52,6 +52,14 @@ pub trait Frame: Sized {
     }
 }
 
+/// The `T` at `offset` in these bytes.
+#[inline(always)]
+pub fn within<T: Header>(bytes: &[u8], offset: usize) -> Option<&T> {
+    let bytes = bytes.get(offset..)?.get(..size_of::<T>())?;
+    // SAFETY: there are enough bytes, and any bytes at any address are a `Header`.
+    Some(unsafe { &*bytes.as_ptr().cast() })
+}
+
 /// # Safety
 ///
 /// The type has an alignment of one, and any bytes are a valid value of it.

@@ -20,6 +20,7 @@ pub mod classify;
 pub mod clock;
 pub mod counters;
 pub mod dependency;
+pub mod flat;
 pub mod fleet;
 pub mod frame;
 pub mod gate;

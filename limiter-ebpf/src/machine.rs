@@ -2,6 +2,8 @@
 
 use crate::{
     bans::{self, Ban, Offence},
+    chain,
+    classify::Step,
     clock::Nanos,
     counters::{Page, RuleId},
     fleet,
@@ -10,6 +12,7 @@ use crate::{
     rule::{self, Rule},
     settings::Settings,
     share::Share,
+    table::{Gauge, Table, Ticket},
     window,
     word::{Line, Word},
 };
@@ -60,14 +63,36 @@ pub trait Machine: Sized {
     /// Tells the daemon, unless the queue is full.
     fn report(&self, offence: &Offence) -> bool;
 
+    /// Where the bank in force starts.
+    #[inline(always)]
+    fn bank(&self) -> Option<u64> {
+        self.policy(0)
+    }
+
     /// A word of the arena.
     #[inline(always)]
     fn word(&self, index: u32) -> Option<&Word> {
         Some(&self.line(index / Line::WORDS)?.0[(index % Line::WORDS) as usize])
     }
 
+    /// Two words of the arena, counted in twos.
+    #[inline(always)]
+    fn pair(&self, index: u32) -> Option<&[Word; 2]> {
+        self.line(index / (Line::WORDS / 2))?.0.as_chunks().0.get((index % (Line::WORDS / 2)) as usize)
+    }
+
     // The XDP program overrides the rest with global functions that call the same code. The verifier checks a global
     // function once, however many paths lead to it. Along a chain of calls, all share 512 bytes of stack.
+
+    #[inline(always)]
+    fn claim(&self, table: &Table, key: u64, gauge: &Gauge) -> Ticket {
+        table.claim(self, key, gauge).map_or(Ticket::VOID, |slot| slot.ticket())
+    }
+
+    #[inline(always)]
+    fn shed_early(&self, packet: &Packet, first: Step) -> Option<RuleId> {
+        chain::shed_early(self, packet, first)
+    }
 
     #[inline(always)]
     fn share(&self, packet: &Packet, id: RuleId, counts: bool) -> Share {

@@ -113,6 +113,18 @@ impl Packet {
         self.tcp_header(frame).map(|header| u16::from_be_bytes([header[0], header[1]]))
     }
 
+    /// A copy. The compiler would make a plain one in words, and then pack the small fields of every packet to match.
+    #[inline(always)]
+    pub fn by_fields(&self) -> Self {
+        let hidden = |field: u32| opaque(field.into()) as u32;
+        let (family, selector) =
+            (Family::numbered(hidden(self.family.index() as u32)), Selector(hidden(self.selector.0)));
+        let (fragment, transport) = (hidden(self.fragment.into()) as u16, hidden(self.transport.into()) as u16);
+        let address = |address: Address| Address { high: opaque(address.high), low: opaque(address.low) };
+        let (source, destination) = (address(self.source), address(self.destination));
+        Self { source, destination, family, selector, length: hidden(self.length), fragment, transport }
+    }
+
     /// All zeroes. Given plain ones, the compiler would call `memset`, which on BPF writes a byte at a time.
     #[inline(always)]
     pub fn blank() -> Self {

@@ -1,5 +1,6 @@
 //! From a frame to a [`Packet`].
 
+use bytemuck::Zeroable;
 use network_types::{
     eth::{EthHdr, EtherType},
     ip::{IpProto, Ipv4Hdr, Ipv6Hdr},
@@ -9,7 +10,7 @@ use network_types::{
 use crate::{
     address::{Address, Family},
     counters::Reason,
-    frame::Frame,
+    frame::{self, Frame},
     packet::{ICMP, ICMPV6, Packet, Selector, TCP, UDP},
     word::{below, blur, opaque},
 };
@@ -42,24 +43,26 @@ pub struct Offsets {
 #[inline(always)]
 pub fn plain(frame: &impl Frame) -> Option<Packet> {
     const IP: usize = EthHdr::LEN;
-    let packet = &mut Packet::blank();
-    let finish = |packet: &mut Packet, protocol, header_length, length: usize| {
+    let packet = &mut Packet::zeroed();
+    let finish = |packet: &mut Packet, protocol, header_length, udp: Option<&[u8; 8]>, length: usize| {
         packet.selector = match protocol {
-            UDP if length >= header_length + 8 => Selector::of_udp(frame.at(IP + header_length)?),
+            UDP if length >= header_length + 8 => Selector::of_udp(udp?),
             TCP if length >= header_length + 20 => Selector::of_tcp(frame.at(IP + header_length)?),
             _ => return None,
         };
         (packet.length, packet.transport) = (length as u32, (IP + header_length) as u16);
         frame.shows(IP + length).then_some(*packet)
     };
-    let header = frame.at::<Ipv4Hdr>(IP).filter(|_| !frame.is_bare())?;
-    let ether_type = type_before(frame, IP).ok()?;
+    // One check covers the headers of the shortest packet that comes this way.
+    let start = frame.at::<[u8; IP + Ipv4Hdr::LEN + 8]>(0).filter(|_| !frame.is_bare())?;
+    let ether_type = u16::from_ne_bytes([start[IP - 2], start[IP - 1]]);
     if ether_type == IPV4 {
+        let header = frame::within::<Ipv4Hdr>(start, IP)?;
         if header.vihl != 0x45 || u16::from_ne_bytes(header.frags) & (MORE_FRAGMENTS | FRAGMENT_OFFSET).to_be() != 0 {
             return None;
         }
         addresses_v4(header, packet);
-        finish(packet, header.proto, Ipv4Hdr::LEN, u16::from_be_bytes(header.tot_len).into())
+        finish(packet, header.proto, Ipv4Hdr::LEN, start.last_chunk(), u16::from_be_bytes(header.tot_len).into())
     } else {
         let header = frame.at::<Ipv6Hdr>(IP).filter(|header| ether_type == IPV6 && header.vcf[0] >> 4 == 6)?;
         addresses_v6(header, packet);
@@ -67,6 +70,7 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
             packet,
             header.next_hdr,
             Ipv6Hdr::LEN,
+            frame.at(IP + Ipv6Hdr::LEN),
             Ipv6Hdr::LEN + usize::from(u16::from_be_bytes(header.payload_len)),
         )
     }

@@ -55,7 +55,7 @@ impl Policy {
 
     #[inline(always)]
     pub fn current(machine: &impl Machine) -> Option<Self> {
-        machine.policy(0).map(|start| Self(start as u32))
+        machine.bank().map(|start| Self(start as u32))
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ use crate::{
     service::Service,
     settings::Flag,
     share::Share,
-    shed::{Shed, Visitor},
+    shed::{Shed, Visit, Visitor},
     table::{Arrival, Gauge, Slot},
     warmup::Warmup,
     word::Word,
@@ -120,7 +120,7 @@ impl Rule {
             Some(slot) => slot,
             None => match quick::admit(near, key, gauge.now, cost, self.forgivable) {
                 Some(evicted) => return Some((true, evicted)),
-                None => table.claim(machine, near, key, gauge)?,
+                None => machine.claim(table, key, &gauge).slot(machine)?,
             },
         };
         let fits = bucket.take(slot.state, gauge.now, cost);
@@ -130,71 +130,115 @@ impl Rule {
         Some((fits, (slot.arrival == Arrival::Displacing).into()))
     }
 
+    /// Whether a bucket with no warm-up or share would admit the packet, and is not overloaded. It changes nothing.
+    #[inline(always)]
+    pub fn has_room(&self, machine: &impl Machine, packet: &Packet) -> Option<bool> {
+        let Meter { table, bucket, .. } = &self.meter;
+        let Some(slot) = table.get(self.key(machine, packet), |number| machine.line(number)) else { return Some(true) };
+        let (slot, now) = (slot.merged(machine, table)?, self.clock.read(machine));
+        let debt = bucket.debt(slot.state.get(), bucket.gauge(now).now);
+        let fits = debt == 0 || debt + self.amount(packet).wrapping_mul(bucket.cost) <= bucket.capacity;
+        Some(fits && self.overload(machine, &slot, now)? == 0)
+    }
+
+    /// The level of a slot's pacer, which is zero unless it is shedding.
+    #[inline(always)]
+    pub fn overload(&self, machine: &impl Machine, slot: &Slot, now: Nanos) -> Option<u64> {
+        if !slot.was_refused() || !self.shed.is_on(machine) {
+            return Some(0);
+        }
+        Some(self.shed.pacer.debt(self.pacer(machine, slot)?.get(), self.shed.pacer.gauge(now).now))
+    }
+
+    /// What a fair limit knows of the packet's source.
+    #[inline(always)]
+    pub fn visit<'a>(
+        &self,
+        machine: &'a impl Machine,
+        packet: &Packet,
+        now: Nanos,
+        overloaded: bool,
+    ) -> Option<Option<Visit<'a>>> {
+        if !self.shed.is_fair(machine) {
+            return Some(None);
+        }
+        let visitors = &self.shed.visitors;
+        let key = visitors.key(self.visitor[packet.family.index()].digest(packet.source, &visitors.secret));
+        let near = visitors.near(machine, key)?;
+        let state = match near.holder(key).or_else(|| near.seize(key, &Visitor::gauge(now))) {
+            Some(slot) => slot.merged(machine, visitors)?.state,
+            None => machine.claim(visitors, key, &Visitor::gauge(now)).slot(machine)?.state,
+        };
+        Some(Some(Visit { state, visitor: Visitor::recall(state.get(), Visitor::gauge(now), overloaded) }))
+    }
+
+    /// Whether an overloaded limit lets the packet by.
+    #[inline(always)]
+    pub fn spares(&self, machine: &impl Machine, id: RuleId, visit: Option<Visit>, level: u64, demand: Demand) -> bool {
+        let reserve = match visit {
+            Some(visit) => self.shed.fair_reserve(visit.visitor),
+            None => self.shed.random_reserve(self.dice(machine, id)),
+        };
+        level + reserve + demand.cost(&self.shed.pacer) <= self.shed.pacer.capacity
+    }
+
     #[inline(always)]
     fn charge(&self, machine: &impl Machine, id: RuleId, packet: &Packet, share: Share, now: Nanos) -> Option<bool> {
-        let amount = self.amount(packet);
+        let (amount, table) = (self.amount(packet), &self.meter.table);
         let demand = Demand { amount, share: self.warmed(machine, share, now, amount) };
-        let (key, gauge) =
-            (self.key(machine, packet), Gauge { forgivable: self.forgivable, ..self.meter.gauge(machine, now) });
-        // Only a bucket has a forgivable debt. A total has no key to be new.
-        if self.forgivable != 0 && self.meter.table.sets != 1 {
-            let near = self.meter.table.near(machine, key)?;
-            if near.holder(key).is_none()
-                && let Some(evicted) =
-                    quick::admit(near, key, gauge.now, demand.cost(&self.meter.bucket), self.forgivable)
-            {
-                return counters::tally(machine, id, |tally| tally.evicted += evicted).map(|()| true);
+        let slot = if table.sets == 1 {
+            table.only(machine)?
+        } else {
+            let key = self.key(machine, packet);
+            let near = table.near(machine, key)?;
+            match near.holder(key) {
+                Some(slot) => slot.merged(machine, table)?,
+                None => {
+                    let gauge = Gauge { forgivable: self.forgivable, ..self.meter.gauge(machine, now) };
+                    // Only a bucket has a forgivable debt.
+                    if gauge.forgivable != 0
+                        && let Some(evicted) =
+                            quick::admit(near, key, gauge.now, demand.cost(&self.meter.bucket), gauge.forgivable)
+                    {
+                        return counters::tally(machine, id, |tally| tally.evicted += evicted).map(|()| true);
+                    }
+                    let slot = machine.claim(table, key, &gauge).slot(machine)?;
+                    counters::tally(machine, id, |tally| {
+                        tally.evicted += u64::from(slot.arrival == Arrival::Displacing)
+                    });
+                    slot
+                }
             }
-        }
-        let slot = self.meter.table.find(machine, key, gauge)?;
-        if slot.arrival == Arrival::Displacing {
-            counters::tally(machine, id, |tally| tally.evicted += 1);
-        }
-        let take = || {
-            self.take_leased(machine, id, &slot, gauge.now, demand)
-                || self.meter.take(machine, &slot, gauge.now, demand)
         };
-        let sheds = self.shed.is_on(machine);
 
-        let pacer = &self.shed.pacer;
-        let paced_now = pacer.gauge(now).now;
-        let level =
-            if sheds && slot.was_refused() { pacer.debt(self.pacer(machine, &slot)?.get(), paced_now) } else { 0 };
-        let overloaded = level != 0;
-
-        let mut visit = None;
+        let level = self.overload(machine, &slot, now)?;
         // A key that has only just come has no overload to share out, and most such keys are forged.
-        if self.shed.is_fair(machine) && slot.arrival == Arrival::Known {
-            let visitors = &self.shed.visitors;
-            let source = self.visitor[packet.family.index()].digest(packet.source, &visitors.secret);
-            let gauge = Visitor::gauge(now);
-            let state = visitors.find(machine, visitors.key(source), gauge)?.state;
-            visit = Some((state, Visitor::recall(state.get(), gauge, overloaded)));
-        }
-
-        let mut fits = true;
-        if overloaded {
-            let reserve = match visit {
-                Some((_, visitor)) => self.shed.fair_reserve(visitor),
-                None => self.shed.random_reserve(self.dice(machine, id)),
-            };
-            fits = level + reserve + demand.cost(pacer) <= pacer.capacity;
-        }
+        let visit = if slot.arrival == Arrival::Known { self.visit(machine, packet, now, level != 0)? } else { None };
+        let mut fits = level == 0 || self.spares(machine, id, visit, level, demand);
         if fits {
-            fits = take();
+            let time = self.meter.gauge(machine, now).now;
+            fits = self.take_leased(machine, id, &slot, time, demand) || self.meter.take(machine, &slot, time, demand);
+            let pacer = &self.shed.pacer;
             if !fits {
                 slot.note_refusal();
-                if sheds {
-                    self.pacer(machine, &slot)?.set(paced_now.wrapping_add(pacer.capacity));
+                if self.shed.is_on(machine) {
+                    self.pacer(machine, &slot)?.set(pacer.gauge(now).now.wrapping_add(pacer.capacity));
                 }
-            } else if overloaded {
+            } else if level != 0 {
                 self.pacer(machine, &slot)?.add(demand.cost(pacer));
             }
         }
 
-        if let Some((state, visitor)) = visit {
-            let load = if overloaded { demand.share.dearer(amount.wrapping_mul(self.shed.weight) >> 8) } else { 0 };
-            if fits { visitor.loaded(load) } else { visitor.refused() }.store(state);
+        if let Some(Visit { state, visitor }) = visit {
+            let load = || demand.share.dearer(amount.wrapping_mul(self.shed.weight) >> 8);
+            if !fits {
+                visitor.refused()
+            } else if level != 0 {
+                visitor.loaded(load())
+            } else {
+                visitor
+            }
+            .store(state);
         }
         Some(fits)
     }

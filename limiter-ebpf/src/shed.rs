@@ -27,8 +27,8 @@ const MEMORY: u64 = 120;
 
 /// The load of a source that gets the whole rate, at the end of a slice. Loads are in nanoseconds of that rate.
 pub const FULL_LOAD: u64 = 2 << SLICE_SHIFT;
-/// A source's first packet ranks as if it had this load: above a flooder, below a light source that is known.
-const STRANGER_LOAD: u64 = FULL_LOAD / 32;
+/// A source's first packet ranks as if it had a 32nd of that: above a flooder, below a light source that is known.
+const STRANGER_LEVEL: u64 = 16 * ((FULL_LOAD / 32).ilog2() as u64 - 3);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -73,7 +73,12 @@ impl Shed {
     /// as heavy ones, and so that a random load still spreads the drops at a thousandfold overload.
     #[inline(always)]
     fn reserve(&self, load: u64) -> u64 {
-        level(load).saturating_sub(self.floor.into()).min(self.levels.into()).wrapping_mul(self.step)
+        self.reserve_at(level(load))
+    }
+
+    #[inline(always)]
+    fn reserve_at(&self, level: u64) -> u64 {
+        level.saturating_sub(self.floor.into()).min(self.levels.into()).wrapping_mul(self.step)
     }
 
     #[inline(always)]
@@ -84,13 +89,21 @@ impl Shed {
     /// Veterans share the top third of the zone, and everyone else the lower five eighths.
     #[inline(always)]
     pub fn fair_reserve(&self, visitor: Visitor) -> u64 {
-        let reserve = self.reserve(if visitor.is_stranger() { STRANGER_LOAD } else { visitor.load() });
+        let reserve =
+            if visitor.is_stranger() { self.reserve_at(STRANGER_LEVEL) } else { self.reserve(visitor.load()) };
         if visitor.is_veteran() {
             reserve * 5 / 16
         } else {
             (u64::from(self.levels).wrapping_mul(self.step) * 3 + reserve * 5) / 8
         }
     }
+}
+
+/// A source's record, and where it is kept.
+#[derive(Clone, Copy, Debug)]
+pub struct Visit<'a> {
+    pub state: &'a Word,
+    pub visitor: Visitor,
 }
 
 /// What a fair limit remembers of a source. From the top: the slice in which it is forgotten, its standing, its

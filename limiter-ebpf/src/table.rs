@@ -34,6 +34,7 @@ pub struct Table {
 /// Tells what a state word owes at one moment, whichever algorithm wrote it.
 ///
 /// Every state is a time plus a debt, and wraps. It is live while it is at most `horizon` ahead of `now`.
+#[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Gauge {
     pub now: u64,
@@ -74,14 +75,42 @@ pub enum Arrival {
     Displacing,
 }
 
+/// A slot as one number, which is all that a BPF function can return.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket(pub u64);
+
+impl Ticket {
+    /// It leads to no slot.
+    pub const VOID: Self = Self(u32::MAX as u64);
+
+    #[inline(always)]
+    fn new(index: u32, arrival: Arrival) -> Self {
+        Self((arrival as u64) << 32 | u64::from(index))
+    }
+
+    #[inline(always)]
+    pub fn slot(self, machine: &impl Machine) -> Option<Slot<'_>> {
+        let (index, [key, state]) = (self.0 as u32, machine.pair(self.0 as u32 / 2)?);
+        let arrival = match self.0 >> 32 {
+            0 => Arrival::Known,
+            1 => Arrival::New,
+            _ => Arrival::Displacing,
+        };
+        Some(Slot { index, key, state, arrival })
+    }
+}
+
 impl<'a> Slot<'a> {
     /// The same slot, by a pointer whose offset the verifier cannot know. The nine ways to reach a slot then meet
     /// in one state, and the code that follows is checked once.
     #[inline(always)]
     pub fn merged(self, machine: &'a impl Machine, table: &Table) -> Option<Self> {
-        let index = self.index ^ table.zero();
-        let number = index / Line::WORDS;
-        Some(Set { line: machine.line(number)?, number }.slot(index / 2, self.arrival))
+        Ticket::new(self.index ^ table.zero(), self.arrival).slot(machine)
+    }
+
+    #[inline(always)]
+    pub fn ticket(&self) -> Ticket {
+        Ticket::new(self.index, self.arrival)
     }
 
     #[inline(always)]
@@ -163,39 +192,45 @@ impl Table {
         Some(slot.index)
     }
 
-    /// [`Self::claim`], for a caller with much still to do: see [`Slot::merged`].
+    /// The one slot of a total.
     #[inline(always)]
-    pub fn find<'a>(&self, machine: &'a impl Machine, key: u64, gauge: Gauge) -> Option<Slot<'a>> {
-        // A total has one key, and so needs no search.
-        if self.sets == 1 {
-            return Some(Set { line: machine.line(self.first)?, number: self.first }.slot(self.zero(), Arrival::Known));
-        }
-        self.claim(machine, self.near(machine, key)?, key, gauge)?.merged(machine, self)
+    pub fn only<'a>(&self, machine: &'a impl Machine) -> Option<Slot<'a>> {
+        Ticket::new(self.first.wrapping_mul(Line::WORDS) ^ self.zero(), Arrival::Known).slot(machine)
     }
 
-    /// The slot of `key`, whose first set is `near`. One is claimed if it has none, and a new slot owes nothing.
+    /// The slot of `key`. One is claimed if it has none, and a new slot owes nothing.
     #[inline(always)]
-    pub fn claim<'a>(&self, machine: &'a impl Machine, near: Set<'a>, key: u64, gauge: Gauge) -> Option<Slot<'a>> {
-        if let Some(slot) = near.holder(key) {
-            return Some(slot);
+    pub fn find<'a>(&self, machine: &'a impl Machine, key: u64, gauge: impl FnOnce() -> Gauge) -> Option<Slot<'a>> {
+        if self.sets == 1 {
+            return self.only(machine);
         }
+        match self.near(machine, key)?.holder(key) {
+            Some(slot) => slot.merged(machine, self),
+            None => machine.claim(self, key, &gauge()).slot(machine),
+        }
+    }
+
+    /// The rest of [`Self::find`], for a key that was not in its first set.
+    #[inline(always)]
+    pub fn claim<'a>(&self, machine: &'a impl Machine, key: u64, gauge: &Gauge) -> Option<Slot<'a>> {
+        let near = self.near(machine, key)?;
         if near.has_spilled()
             && let Some(slot) = self.far(machine, key)?.holder(key)
         {
             return Some(slot);
         }
 
-        let (mut set, mut bid) = (near, near.cheapest(&gauge));
+        let (mut set, mut bid) = (near, near.cheapest(gauge));
         if bid.rank() > gauge.forgivable || bid.rank() != 0 && near.has_flags() {
             let far = self.far(machine, key)?;
-            let other = far.cheapest(&gauge);
+            let other = far.cheapest(gauge);
             if other.rank() < bid.rank() {
                 near.note_spill();
                 (set, bid) = (far, other);
             }
         }
         // Another CPU may have claimed for this key since the search, and so made its slot look taken.
-        if let Some(slot) = set.holder(key) {
+        if let Some(slot) = near.holder(key).or_else(|| set.holder(key)) {
             return Some(slot);
         }
         let slot = set.slot(bid.0 as u32, if bid.rank() == 0 { Arrival::New } else { Arrival::Displacing });
@@ -250,7 +285,20 @@ impl<'a> Set<'a> {
     }
 
     #[inline(always)]
-    pub fn has_flags(self) -> bool {
+    pub fn holds(self, way: u32, key: u64) -> bool {
+        same(self.key(way), key)
+    }
+
+    /// Whether it has neither this key nor a flag.
+    #[inline(always)]
+    pub fn is_open_to(self, key: u64) -> bool {
+        let mut flags = 0;
+        (0..WAYS).map(|way| self.key(way)).inspect(|stored| flags |= stored).all(|stored| stored != key)
+            && flags & FLAGS == 0
+    }
+
+    #[inline(always)]
+    fn has_flags(self) -> bool {
         (self.key(0) | self.key(1) | self.key(2) | self.key(3)) & FLAGS != 0
     }
 
@@ -270,7 +318,22 @@ impl<'a> Set<'a> {
 
     #[inline(always)]
     pub fn holder(self, key: u64) -> Option<Slot<'a>> {
-        (0..WAYS).find(|&way| same(self.key(way), key)).map(|way| self.slot(way, Arrival::Known))
+        (0..WAYS).find(|&way| self.holds(way, key)).map(|way| self.slot(way, Arrival::Known))
+    }
+
+    /// Gives `key` a slot of no more than a forgivable rank, with plain stores, unless it may be in its second
+    /// set. It is for records that may be lost in a race.
+    #[inline(always)]
+    pub fn seize(self, key: u64, gauge: &Gauge) -> Option<Slot<'a>> {
+        let bid = |way: u32| gauge.rank(0, self.state(way)) << 3 | u64::from(way);
+        let best = Bid(least(least(bid(0), bid(1)), least(bid(2), bid(3))));
+        if best.rank() > gauge.forgivable || self.has_spilled() {
+            return None;
+        }
+        let slot = self.slot(best.0 as u32, Arrival::New);
+        slot.state.set(gauge.now);
+        slot.key.set(key);
+        Some(slot)
     }
 
     #[inline(always)]

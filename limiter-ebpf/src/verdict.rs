@@ -40,7 +40,7 @@ pub fn judge(machine: &impl Machine, frame: &mut impl Frame) -> Verdict {
             if let Err(reason) = frame.parse(&mut packet) {
                 return offer(machine, frame, &packet, settle(machine, reason, &packet));
             }
-            packet
+            packet.by_fields()
         }
     };
     let verdict = decide(machine, frame, &packet).unwrap_or(Verdict { reason: Reason::Unmatched, refuser: None });
@@ -87,6 +87,12 @@ fn decide(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet) -> Op
         step = step.next(machine).unwrap_or(Step::END);
     }
     let Some(id) = step.rule() else { return Some(settle(machine, Reason::Unmatched, packet)) };
+    if machine.settings().shedding.on()
+        && step.is_before_total()
+        && let Some(id) = machine.shed_early(packet, step)
+    {
+        return limit(machine, frame, packet, id);
+    }
     if step.is_plain() {
         let (fits, evicted) = machine.rule(id)?.charge_plain(machine, packet)?;
         if fits && step.is_last() {

@@ -11,7 +11,7 @@ use limiter_ebpf::{
     bans::{Ban, Offence},
     clock::{Moment, Nanos},
     counters::{Page, RuleId},
-    frame::{Frame, Header},
+    frame::{self, Frame, Header},
     machine::Shared,
     rule::Rule,
     settings::Settings,
@@ -44,9 +44,7 @@ impl<'a> HostFrame<'a> {
 
 impl Frame for HostFrame<'_> {
     fn at<T: Header>(&self, offset: usize) -> Option<&T> {
-        let bytes = self.bytes.get(offset..)?.get(..size_of::<T>())?;
-        // SAFETY: there are enough bytes, and any bytes at any address are a `Header`.
-        Some(unsafe { &*bytes.as_ptr().cast() })
+        frame::within(self.bytes, offset)
     }
 
     fn shows(&self, length: usize) -> bool {

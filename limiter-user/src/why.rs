@@ -118,7 +118,7 @@ pub fn allowance(machine: &impl Machine, id: RuleId, packet: &Packet) -> Option<
     let rule = machine.rule(id)?;
     let (meter, now) = (&rule.meter, rule.clock.read(machine));
     let (gauge, share) = (meter.gauge(machine, now), rule.warmed(machine, machine.share(packet, id, false), now, 0));
-    let slot = meter.table.find(machine, rule.key(machine, packet), gauge)?;
+    let slot = meter.table.find(machine, rule.key(machine, packet), || gauge)?;
     if meter.window.cell == 0 {
         let (bucket, cost) = (&meter.bucket, Demand { amount: 1, share }.cost(&meter.bucket).max(1));
         let left = |debt| (bucket.capacity.saturating_sub(debt) / cost).max((debt == 0).into());

@@ -31,6 +31,7 @@ const MAX_WORDS: usize = 8 << 20;
 pub struct Member<'a> {
     pub id: RuleId,
     pub kind: Kind,
+    pub foresight: Foresight,
     name: &'a str,
     span: &'a Option<Range<usize>>,
     scope: &'a Scope,
@@ -38,13 +39,31 @@ pub struct Member<'a> {
     concerns: Vec<RangeInclusive<Selector>>,
 }
 
+/// What [`limiter_ebpf::chain::shed_early`] can do with a member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Foresight {
+    None,
+    /// Tell whether it has room, without a charge.
+    Room,
+    /// Have it shed, as well.
+    Shedding,
+}
+
 const EVERYTHING: RangeInclusive<Selector> = Selector(0)..=Selector(Selector::COUNT - 1);
 const SYNS: RangeInclusive<Selector> = Selector::syn(0)..=Selector::syn(u16::MAX);
 
 impl<'a> Member<'a> {
-    pub fn rule(Rule { name, span, scope, limit, .. }: &'a Rule, plain: bool) -> Self {
+    pub fn rule(Rule { name, span, scope, limit, .. }: &'a Rule, plain: bool, foresight: Foresight) -> Self {
         let concerns = vec![if limit.connections { SYNS } else { EVERYTHING }];
-        Self { id: RuleId(0), kind: if plain { Kind::Plain } else { Kind::Other }, name, span, scope, concerns }
+        Self {
+            id: RuleId(0),
+            kind: if plain { Kind::Plain } else { Kind::Other },
+            foresight,
+            name,
+            span,
+            scope,
+            concerns,
+        }
     }
 
     /// Of TCP, a service without caps sees only the SYNs, so its open connections cost nothing.
@@ -53,7 +72,7 @@ impl<'a> Member<'a> {
         let others = [0..=packet::TCP - 1, packet::TCP + 1..=u8::MAX]
             .map(|all| Selector::portless(*all.start())..=Selector::portless(*all.end()));
         let concerns = [Selector::udp(0)..=Selector::udp(u16::MAX), tcp].into_iter().chain(others).collect();
-        Self { id: RuleId(0), kind: Kind::Service, name, span, scope, concerns }
+        Self { id: RuleId(0), kind: Kind::Service, foresight: Foresight::None, name, span, scope, concerns }
     }
 }
 
@@ -289,8 +308,12 @@ impl Builder<'_> {
         }
         self.services = self.services.max(services.len() as u32);
         self.depth = self.depth.max(rules.len() as u32);
+        let mut foreseen = members.last().is_some_and(|last| last.foresight == Foresight::Shedding);
         Ok(members.iter().rev().fold(Step::END, |rest, member| {
-            Step::link(member.id, member.kind, if rest == Step::END { 0 } else { self.words.push([rest.0]) })
+            let step =
+                Step::link(member.id, member.kind, if rest == Step::END { 0 } else { self.words.push([rest.0]) });
+            foreseen &= member.foresight != Foresight::None;
+            if foreseen && rest != Step::END { step.before_total() } else { step }
         }))
     }
 }

@@ -132,7 +132,8 @@ pub fn compile(
     });
     let limits = ordered.into_iter().map(|own| {
         let compiled = rule::compile(own, target);
-        (Tenant::of(own, &compiled, config.memory), compiled, Member::rule(own, rule::is_plain(&own.limit, &compiled)))
+        let member = Member::rule(own, rule::is_plain(&own.limit, &compiled), rule::foresight(&own.limit, &compiled));
+        (Tenant::of(own, &compiled, config.memory), compiled, member)
     });
     let (tenants, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
     let names: Vec<_> = tenants.iter().map(|tenant| tenant.name.clone()).collect();

@@ -16,7 +16,7 @@ use limiter_ebpf::{
     window::{CELL_SHIFT, Window},
 };
 
-use super::Target;
+use super::{Target, classify::Foresight};
 use crate::config::{
     self, Action, Algorithm, BanTerms, FULL_PACKET, HOST_PREFIXES, Limit, Rule,
     units::{Rate, Unit},
@@ -73,6 +73,15 @@ pub fn is_plain(limit: &Limit, rule: &kernel::Rule) -> bool {
     let extras =
         [rule.meter.window.cell, rule.warmup.length, rule.shed.pacer.capacity, rule.lease, rule.fleet.unleased.0];
     extras == [0; 5] && !limit.per.is_total() && rule.action != kernel::Action::OBSERVE
+}
+
+pub fn foresight(limit: &Limit, rule: &kernel::Rule) -> Foresight {
+    let sheds = limit.per.is_total() && rule.shed.pacer.capacity != 0 && rule.action != kernel::Action::OBSERVE;
+    match [rule.meter.window.cell, rule.warmup.length, rule.fleet.unleased.0] {
+        [0, 0, 0] if sheds => Foresight::Shedding,
+        [0, 0, 0] => Foresight::Room,
+        _ => Foresight::None,
+    }
 }
 
 /// What a packet of this size counts for.

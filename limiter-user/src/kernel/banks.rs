@@ -38,8 +38,8 @@ impl Banks {
         };
         let rule_count = (compiled.rules.len() + 32).next_power_of_two();
         let banks = Self {
-            policy: maps::array::<u64>("limiter_policy", (Bank::FIRST.start + 2 * words) as usize)?,
-            rules: maps::array::<Rule>("limiter_rules", 2 * rule_count)?,
+            policy: maps::flat::<u64>("limiter_policy", (Bank::FIRST.start + 2 * words) as usize)?,
+            rules: maps::flat::<Rule>("limiter_rules", 2 * rule_count)?,
             words,
             rule_count,
             active: compiled.bank,

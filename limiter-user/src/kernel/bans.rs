@@ -26,7 +26,7 @@ impl BanTable {
         let kind = bpf_map_type::BPF_MAP_TYPE_HASH;
         let map = maps::create::<u64, Ban>("limiter_bans", kind, MAX_BANS as usize, BPF_F_NO_PREALLOC)?;
         let entries = Map::HashMap(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?).try_into()?;
-        let filter_map = maps::array::<Word>("limiter_filter", 1 << FILTER_BITS >> 6)?;
+        let filter_map = maps::flat::<Word>("limiter_filter", 1 << FILTER_BITS >> 6)?;
         Ok(Self { map, entries, filter: Mapped::new(&filter_map)?, filter_map, weights: FxHashMap::default() })
     }
 

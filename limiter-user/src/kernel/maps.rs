@@ -18,15 +18,23 @@ use limiter_ebpf::{
 use memmap2::{MmapOptions, MmapRaw};
 
 pub fn create<K, V>(name: &str, kind: bpf_map_type, entries: usize, flags: u32) -> Result<MapData> {
-    let (key, value) = (size_of::<K>() as u32, size_of::<V>() as u32);
-    let definition = aya_obj::Map::new_from_params(kind as u32, key, value, entries.max(1) as u32, flags);
-    let size = (entries * size_of::<V>()).div_ceil(1 << 20);
+    sized(name, kind, [size_of::<K>(), size_of::<V>(), entries.max(1)], flags)
+}
+
+fn sized(name: &str, kind: bpf_map_type, [key, value, entries]: [usize; 3], flags: u32) -> Result<MapData> {
+    let definition = aya_obj::Map::new_from_params(kind as u32, key as u32, value as u32, entries as u32, flags);
+    let size = (entries * value).div_ceil(1 << 20);
     MapData::create(definition, name, None).with_context(|| format!("the kernel would not give {size} MiB for {name}"))
 }
 
 /// An array of zeroes that can be mapped. That also aligns its values to cache lines.
 pub fn array<V>(name: &str, entries: usize) -> Result<MapData> {
     create::<u32, V>(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, entries, BPF_F_MMAPABLE)
+}
+
+/// The same as one long value, for [`limiter_ebpf::flat`].
+pub fn flat<V>(name: &str, entries: usize) -> Result<MapData> {
+    sized(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, [size_of::<u32>(), entries * size_of::<V>(), 1], BPF_F_MMAPABLE)
 }
 
 fn map(array: &MapData, bytes: usize) -> Result<MmapRaw> {

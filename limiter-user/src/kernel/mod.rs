@@ -8,6 +8,7 @@ mod bans;
 mod calls;
 mod links;
 mod maps;
+mod marks;
 mod places;
 mod probe;
 mod program;
@@ -189,7 +190,7 @@ impl Kernel {
         let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(Page::RULES));
         let mut state = State { manifest: Manifest { layout: compiled.layout.clone(), pages }, ..self.state.clone() };
         if compiled.moves.new_arena {
-            state.arena = maps::array::<Line>("limiter_arena", compiled.layout.lines as usize)?.into();
+            state.arena = maps::flat::<Line>("limiter_arena", compiled.layout.lines as usize)?.into();
         }
         let same_maps = list.is_none() && !compiled.moves.new_arena;
         let list = list.map_or(Ok(self.list.clone()), |list| maps::filled("limiter_list", &list.words).map(Rc::new))?;

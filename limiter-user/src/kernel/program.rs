@@ -16,28 +16,15 @@ use limiter_ebpf::{
     clock::{Moment, Nanos},
     settings::Settings,
 };
-use object::{Object, ObjectSection};
+use object::{Object, ObjectSection, SectionKind};
 
+use super::marks;
 use crate::instance::private_folder;
 
 /// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/limiter.o");
-const MAPS: [&str; 14] = [
-    "POLICY",
-    "LIST",
-    "RULES",
-    "ARENA",
-    "SHARED",
-    "COUNTERS",
-    "BAN_FILTER",
-    "BANS",
-    "OFFENCES",
-    "SAMPLES",
-    "GATES",
-    "CALLEES",
-    "HANDSHAKES",
-    "AYA_LOGS",
-];
+const MAPS: [&str; 9] =
+    ["LIST", "COUNTERS", "BANS", "OFFENCES", "SAMPLES", "GATES", "CALLEES", "HANDSHAKES", "AYA_LOGS"];
 
 /// aya takes existing maps only by their pins, so each load passes them through a folder.
 pub struct Loader {
@@ -69,8 +56,8 @@ impl Loader {
             map.pin(self.stage.join(name))?;
         }
         // aya could set them, but only from data that lives as long as the loader.
-        let section =
-            object::File::parse(OBJECT).ok().and_then(|file| file.section_by_name(".rodata.settings")?.file_range());
+        let file = object::File::parse(OBJECT).ok().context("the BPF object is damaged")?;
+        let section = file.section_by_name(".rodata.settings").and_then(|section| section.file_range());
         let (start, _) = section
             .filter(|&(_, size)| size == size_of::<Settings>() as u64)
             .context("the BPF object is out of date")?;
@@ -78,6 +65,10 @@ impl Loader {
         let object = &mut bytemuck::cast_slice_mut(&mut words)[..OBJECT.len()];
         object.copy_from_slice(OBJECT);
         object[start as usize..][..size_of::<Settings>()].copy_from_slice(bytemuck::bytes_of(settings));
+        let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
+        for (start, size) in code.filter_map(|section| section.file_range()) {
+            marks::fill(bytemuck::cast_slice_mut(&mut object[start as usize..][..size as usize]), maps)?;
+        }
         self.aya
             .load(object)
             .context("the kernel refused the BPF object; in a container, limiter needs the host's root")

@@ -87,7 +87,7 @@ impl State {
         let per_cpu = bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY;
         Ok(Self {
             manifest: Manifest::default(),
-            arena: maps::array::<Line>("limiter_arena", 1)?.into(),
+            arena: maps::flat::<Line>("limiter_arena", 1)?.into(),
             shared: maps::array::<Shared>("limiter_shared", 1)?.into(),
             counters: maps::create::<u32, Page>("limiter_counts", per_cpu, Page::COUNT as usize, 0)?.into(),
         })

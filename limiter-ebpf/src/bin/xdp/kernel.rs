@@ -8,17 +8,20 @@ use aya_ebpf::{
 use limiter_ebpf::{
     Machine,
     bans::{self, Ban, Offence},
+    chain,
+    classify::Step,
     clock::Nanos,
     counters::{Page, RuleId},
-    fleet,
+    flat, fleet,
     gate::Gate,
     machine::Shared,
     packet::Packet,
     rule::{self, Rule},
     settings::{Flag, Settings},
     share::Share,
+    table::{Gauge, Table, Ticket},
     window,
-    word::Line,
+    word::{Line, Word, opaque},
 };
 
 /// Mutable only so that the compiler does not fold these values in. The daemon fills it, and the kernel freezes it.
@@ -27,25 +30,57 @@ use limiter_ebpf::{
 static mut SETTINGS: Settings = Settings::LEAN;
 
 #[map]
-static POLICY: Array<u64> = Array::with_max_entries(1, 0);
-#[map]
 static LIST: Array<u64> = Array::with_max_entries(1, 0);
-#[map]
-static RULES: Array<Rule> = Array::with_max_entries(1, 0);
-#[map]
-static ARENA: Array<Line> = Array::with_max_entries(1, 0);
-#[map]
-static SHARED: Array<Shared> = Array::with_max_entries(1, 0);
 #[map]
 static COUNTERS: PerCpuArray<Page> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static GATES: Array<Gate> = Array::with_max_entries(1, 0);
 #[map]
-static BAN_FILTER: Array<u64> = Array::with_max_entries(1, 0);
-#[map]
 static BANS: HashMap<u64, Ban> = HashMap::with_max_entries(1, 0);
 #[map]
 static OFFENCES: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
+
+/// A mark that the daemon replaces. It is loaded anew at each use, which is cheaper than to keep it.
+#[inline(always)]
+fn marked<const MARK: u64>() -> u64 {
+    let value;
+    // SAFETY: it only sets the register.
+    unsafe { core::arch::asm!("{0} = {mark} ll", out(reg) value, mark = const MARK, options(nomem, nostack)) };
+    value
+}
+
+#[inline(always)]
+fn element<T, const ADDRESS: u64, const LENGTH: u64>(index: u32) -> Option<&'static T> {
+    let index = opaque(index.into());
+    // SAFETY: the array has that many elements.
+    (index < marked::<LENGTH>()).then(|| unsafe { at(marked::<ADDRESS>() + index * size_of::<T>() as u64) })
+}
+
+#[inline(always)]
+fn first<T, const ADDRESS: u64>() -> &'static T {
+    // SAFETY: no array is empty.
+    unsafe { at(marked::<ADDRESS>()) }
+}
+
+/// # Safety
+///
+/// `address` is that of an element of a flat array of `T`.
+#[inline(always)]
+unsafe fn at<T>(address: u64) -> &'static T {
+    // SAFETY: the program keeps its maps alive. While packets run, the daemon writes only whole words, or the bank
+    // that none reads.
+    unsafe {
+        core::hint::assert_unchecked(address != 0);
+        &*(address as *const T)
+    }
+}
+
+/// An element of one of the [`flat`] arrays.
+macro_rules! element {
+    ($array:ident, $index:expr) => {
+        element::<_, { flat::$array.address_mark }, { flat::$array.length_mark }>($index)
+    };
+}
 
 #[inline(always)]
 pub fn settings() -> &'static Settings {
@@ -86,8 +121,13 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
     }
 
     #[inline(always)]
+    fn bank(&self) -> Option<u64> {
+        Some(first::<Word, { flat::POLICY.address_mark }>().get())
+    }
+
+    #[inline(always)]
     fn policy(&self, index: u32) -> Option<u64> {
-        POLICY.get(index).copied()
+        element!(POLICY, index).copied()
     }
 
     #[inline(always)]
@@ -97,17 +137,27 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
 
     #[inline(always)]
     fn rule(&self, id: RuleId) -> Option<&Rule> {
-        RULES.get(id.0)
+        element!(RULES, id.0)
     }
 
     #[inline(always)]
     fn line(&self, index: u32) -> Option<&Line> {
-        ARENA.get(index)
+        element!(ARENA, index)
+    }
+
+    #[inline(always)]
+    fn word(&self, index: u32) -> Option<&Word> {
+        element!(ARENA_WORDS, index)
+    }
+
+    #[inline(always)]
+    fn pair(&self, index: u32) -> Option<&[Word; 2]> {
+        element!(ARENA_PAIRS, index)
     }
 
     #[inline(always)]
     fn shared(&self) -> Option<&Shared> {
-        SHARED.get(0)
+        Some(first::<_, { flat::SHARED.address_mark }>())
     }
 
     #[inline(always)]
@@ -123,7 +173,7 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
 
     #[inline(always)]
     fn ban_filter(&self, index: u32) -> Option<u64> {
-        BAN_FILTER.get(index).copied()
+        element!(BAN_FILTER, index).copied()
     }
 
     #[inline(always)]
@@ -135,6 +185,16 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
     #[inline(always)]
     fn report(&self, offence: &Offence) -> bool {
         OFFENCES.output::<Offence>(offence, 0).is_ok()
+    }
+
+    #[inline(always)]
+    fn claim(&self, table: &Table, key: u64, gauge: &Gauge) -> Ticket {
+        Ticket(limiter_claim(table, key, gauge))
+    }
+
+    #[inline(always)]
+    fn shed_early(&self, packet: &Packet, first: Step) -> Option<RuleId> {
+        u32::try_from(limiter_shed(packet, first.0)).ok().map(RuleId)
     }
 
     #[inline(always)]
@@ -170,6 +230,21 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
 pub fn when<'a>(feature: Flag, packet: *const Packet) -> Option<&'a Packet> {
     // SAFETY: the verifier lets a caller pass only null or a whole packet, which outlives the call.
     unsafe { packet.as_ref() }.filter(|_| feature.on())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_claim(table: *const Table, key: u64, gauge: *const Gauge) -> u64 {
+    // SAFETY: the verifier lets a caller pass only null or a whole value, which outlives the call.
+    let given = unsafe { table.as_ref().zip(gauge.as_ref()) };
+    given.and_then(|(table, gauge)| table.claim(&KERNEL, key, gauge)).map_or(Ticket::VOID, |slot| slot.ticket()).0
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_shed(packet: *const Packet, first: u64) -> u64 {
+    let refuser = when(settings().shedding, packet).and_then(|packet| chain::shed_early(&KERNEL, packet, Step(first)));
+    refuser.map_or(u64::MAX, |id| id.0.into())
 }
 
 #[unsafe(no_mangle)]

@@ -1,6 +1,7 @@
 //! The entry points. The maps are in `kernel`, and the frame in `frame`.
 #![no_std]
 #![no_main]
+#![feature(asm_experimental_arch)]
 
 mod calls;
 mod frame;
