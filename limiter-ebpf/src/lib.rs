@@ -12,6 +12,7 @@
 #![cfg_attr(target_arch = "bpf", expect(internal_features, reason = "BPF has no stable compare-and-swap"))]
 
 pub mod address;
+pub mod arena;
 pub mod bans;
 pub mod bucket;
 pub mod bulkhead;

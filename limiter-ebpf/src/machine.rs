@@ -1,6 +1,7 @@
 //! What the verdict needs from the place where it runs.
 
 use crate::{
+    arena::Arena,
     bans::{self, Ban, Offence},
     chain,
     classify::Step,
@@ -12,9 +13,8 @@ use crate::{
     rule::{self, Rule},
     settings::Settings,
     share::Share,
-    table::{Gauge, Table, Ticket},
     window,
-    word::{Line, Word},
+    word::Word,
 };
 
 /// State that belongs to no rule.
@@ -36,7 +36,7 @@ pub struct Shared {
 /// Memory and clocks: maps and helpers in the kernel, vectors on the host.
 ///
 /// An index out of range gives `None`. The daemon compiles none, and the verdict passes the packet.
-pub trait Machine: Sized {
+pub trait Machine: Arena {
     fn settings(&self) -> &Settings;
     fn coarse_now(&self) -> Nanos;
     fn fine_now(&self) -> Nanos;
@@ -47,7 +47,6 @@ pub trait Machine: Sized {
     fn list(&self, index: u32) -> Option<u64>;
     fn rule(&self, id: RuleId) -> Option<&Rule>;
 
-    fn line(&self, index: u32) -> Option<&Line>;
     fn shared(&self) -> Option<&Shared>;
     /// Lends a page of this CPU's counters.
     fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R>;
@@ -69,25 +68,8 @@ pub trait Machine: Sized {
         self.policy(0)
     }
 
-    /// A word of the arena.
-    #[inline(always)]
-    fn word(&self, index: u32) -> Option<&Word> {
-        Some(&self.line(index / Line::WORDS)?.0[(index % Line::WORDS) as usize])
-    }
-
-    /// Two words of the arena, counted in twos.
-    #[inline(always)]
-    fn pair(&self, index: u32) -> Option<&[Word; 2]> {
-        self.line(index / (Line::WORDS / 2))?.0.as_chunks().0.get((index % (Line::WORDS / 2)) as usize)
-    }
-
     // The XDP program overrides the rest with global functions that call the same code. The verifier checks a global
     // function once, however many paths lead to it. Along a chain of calls, all share 512 bytes of stack.
-
-    #[inline(always)]
-    fn claim(&self, table: &Table, key: u64, gauge: &Gauge) -> Ticket {
-        table.claim(self, key, gauge).map_or(Ticket::VOID, |slot| slot.ticket())
-    }
 
     #[inline(always)]
     fn shed_early(&self, packet: &Packet, first: Step) -> Option<RuleId> {

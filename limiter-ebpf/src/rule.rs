@@ -134,7 +134,7 @@ impl Rule {
     #[inline(always)]
     pub fn has_room(&self, machine: &impl Machine, packet: &Packet) -> Option<bool> {
         let Meter { table, bucket, .. } = &self.meter;
-        let Some(slot) = table.get(self.key(machine, packet), |number| machine.line(number)) else { return Some(true) };
+        let Some(slot) = table.get(machine, self.key(machine, packet)) else { return Some(true) };
         let (slot, now) = (slot.merged(machine, table)?, self.clock.read(machine));
         let debt = bucket.debt(slot.state.get(), bucket.gauge(now).now);
         let fits = debt == 0 || debt + self.amount(packet).wrapping_mul(bucket.cost) <= bucket.capacity;
@@ -247,7 +247,7 @@ impl Rule {
     fn refund(&self, machine: &impl Machine, packet: &Packet, share: Share, now: Nanos) -> Option<()> {
         let demand = Demand { amount: self.amount(packet), share: self.warmed(machine, share, now, 0) };
         let table = &self.meter.table;
-        let slot = table.get(self.key(machine, packet), |number| machine.line(number))?.merged(machine, table)?;
+        let slot = table.get(machine, self.key(machine, packet))?.merged(machine, table)?;
         self.meter.refund(machine, &slot, now, demand);
         if self.shed.is_on(machine) && slot.was_refused() {
             bucket::refund(self.pacer(machine, &slot)?, demand.cost(&self.shed.pacer));

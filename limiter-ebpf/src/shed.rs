@@ -195,3 +195,11 @@ impl Visitor {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_stranger_has_the_level_of_its_load() {
+        assert_eq!(super::level(super::FULL_LOAD / 32), super::STRANGER_LEVEL);
+    }
+}

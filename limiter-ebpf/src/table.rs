@@ -7,8 +7,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Machine,
     address::Secret,
+    arena::Arena,
     word::{Line, Word, below, least, opaque},
 };
 
@@ -89,8 +89,8 @@ impl Ticket {
     }
 
     #[inline(always)]
-    pub fn slot(self, machine: &impl Machine) -> Option<Slot<'_>> {
-        let (index, [key, state]) = (self.0 as u32, machine.pair(self.0 as u32 / 2)?);
+    pub fn slot(self, arena: &impl Arena) -> Option<Slot<'_>> {
+        let (index, [key, state]) = (self.0 as u32, arena.pair(self.0 as u32 / 2)?);
         let arrival = match self.0 >> 32 {
             0 => Arrival::Known,
             1 => Arrival::New,
@@ -104,8 +104,8 @@ impl<'a> Slot<'a> {
     /// The same slot, by a pointer whose offset the verifier cannot know. The nine ways to reach a slot then meet
     /// in one state, and the code that follows is checked once.
     #[inline(always)]
-    pub fn merged(self, machine: &'a impl Machine, table: &Table) -> Option<Self> {
-        Ticket::new(self.index ^ table.zero(), self.arrival).slot(machine)
+    pub fn merged(self, arena: &'a impl Arena, table: &Table) -> Option<Self> {
+        Ticket::new(self.index ^ table.zero(), self.arrival).slot(arena)
     }
 
     #[inline(always)]
@@ -149,28 +149,28 @@ impl Table {
 
     /// The slot of `key`, if it has one.
     #[inline(always)]
-    pub fn get<'a>(&self, key: u64, line: impl Fn(u32) -> Option<&'a Line> + Copy) -> Option<Slot<'a>> {
-        let near = self.set(key >> 32, line)?;
+    pub fn get<'a>(&self, arena: &'a impl Arena, key: u64) -> Option<Slot<'a>> {
+        let near = self.near(arena, key)?;
         if self.sets == 1 {
             return Some(near.slot(0, Arrival::Known));
         }
-        near.holder(key).or_else(|| self.set(key & 0xffff_ffff, line).filter(|_| near.has_spilled())?.holder(key))
+        near.holder(key).or_else(|| self.far(arena, key).filter(|_| near.has_spilled())?.holder(key))
     }
 
     #[inline(always)]
-    pub fn near<'a>(&self, machine: &'a impl Machine, key: u64) -> Option<Set<'a>> {
-        self.set(key >> 32, |number| machine.line(number))
+    pub fn near<'a>(&self, arena: &'a impl Arena, key: u64) -> Option<Set<'a>> {
+        self.set(arena, key >> 32)
     }
 
     #[inline(always)]
-    fn far<'a>(&self, machine: &'a impl Machine, key: u64) -> Option<Set<'a>> {
-        self.set(key & 0xffff_ffff, |number| machine.line(number))
+    fn far<'a>(&self, arena: &'a impl Arena, key: u64) -> Option<Set<'a>> {
+        self.set(arena, key & 0xffff_ffff)
     }
 
     #[inline(always)]
-    fn set<'a>(&self, half: u64, line: impl Fn(u32) -> Option<&'a Line>) -> Option<Set<'a>> {
+    fn set<'a>(&self, arena: &'a impl Arena, half: u64) -> Option<Set<'a>> {
         let number = self.first.wrapping_add(((half * u64::from(self.sets)) >> 32) as u32);
-        Some(Set { line: line(number)?, number })
+        Some(Set { line: arena.line(number)?, number })
     }
 
     /// Every slot, for the daemon.
@@ -180,9 +180,8 @@ impl Table {
     }
 
     /// Puts a key of another table into an empty slot of this one, which no packet reads yet, and gives its index.
-    pub fn adopt(&self, arena: &[Line], stored: u64) -> Option<u32> {
-        let [near, far] = [stored >> 32, stored & 0xffff_ffff & !FLAGS]
-            .map(|half| self.set(half, |number| arena.get(number as usize)));
+    pub fn adopt(&self, arena: &impl Arena, stored: u64) -> Option<u32> {
+        let [near, far] = [self.near(arena, stored), self.far(arena, stored & !FLAGS)];
         let empty = |set: Set<'_>| (0..WAYS).find(|&way| set.key(way) == 0);
         let slot = match empty(near?) {
             Some(way) => near?.slot(way, Arrival::New),
@@ -194,35 +193,35 @@ impl Table {
 
     /// The one slot of a total.
     #[inline(always)]
-    pub fn only<'a>(&self, machine: &'a impl Machine) -> Option<Slot<'a>> {
-        Ticket::new(self.first.wrapping_mul(Line::WORDS) ^ self.zero(), Arrival::Known).slot(machine)
+    pub fn only<'a>(&self, arena: &'a impl Arena) -> Option<Slot<'a>> {
+        Ticket::new(self.first.wrapping_mul(Line::WORDS) ^ self.zero(), Arrival::Known).slot(arena)
     }
 
     /// The slot of `key`. One is claimed if it has none, and a new slot owes nothing.
     #[inline(always)]
-    pub fn find<'a>(&self, machine: &'a impl Machine, key: u64, gauge: impl FnOnce() -> Gauge) -> Option<Slot<'a>> {
+    pub fn find<'a>(&self, arena: &'a impl Arena, key: u64, gauge: impl FnOnce() -> Gauge) -> Option<Slot<'a>> {
         if self.sets == 1 {
-            return self.only(machine);
+            return self.only(arena);
         }
-        match self.near(machine, key)?.holder(key) {
-            Some(slot) => slot.merged(machine, self),
-            None => machine.claim(self, key, &gauge()).slot(machine),
+        match self.near(arena, key)?.holder(key) {
+            Some(slot) => slot.merged(arena, self),
+            None => arena.claim(self, key, &gauge()).slot(arena),
         }
     }
 
     /// The rest of [`Self::find`], for a key that was not in its first set.
     #[inline(always)]
-    pub fn claim<'a>(&self, machine: &'a impl Machine, key: u64, gauge: &Gauge) -> Option<Slot<'a>> {
-        let near = self.near(machine, key)?;
+    pub fn claim<'a>(&self, arena: &'a impl Arena, key: u64, gauge: &Gauge) -> Option<Slot<'a>> {
+        let near = self.near(arena, key)?;
         if near.has_spilled()
-            && let Some(slot) = self.far(machine, key)?.holder(key)
+            && let Some(slot) = self.far(arena, key)?.holder(key)
         {
             return Some(slot);
         }
 
         let (mut set, mut bid) = (near, near.cheapest(gauge));
         if bid.rank() > gauge.forgivable || bid.rank() != 0 && near.has_flags() {
-            let far = self.far(machine, key)?;
+            let far = self.far(arena, key)?;
             let other = far.cheapest(gauge);
             if other.rank() < bid.rank() {
                 near.note_spill();

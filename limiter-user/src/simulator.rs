@@ -8,6 +8,7 @@ use std::{
 use bytemuck::Zeroable;
 use limiter_ebpf::{
     Machine,
+    arena::Arena,
     bans::{Ban, Offence},
     clock::{Moment, Nanos},
     counters::{Page, RuleId},
@@ -146,6 +147,12 @@ fn arena(compiled: &Compiled) -> Vec<Line> {
     (0..compiled.layout.lines).map(|_| Line::default()).collect()
 }
 
+impl Arena for Simulator {
+    fn line(&self, index: u32) -> Option<&Line> {
+        self.arena.get(index as usize)
+    }
+}
+
 impl Machine for Simulator {
     fn settings(&self) -> &Settings {
         &self.compiled.settings
@@ -170,10 +177,6 @@ impl Machine for Simulator {
 
     fn rule(&self, id: RuleId) -> Option<&Rule> {
         self.compiled.rules.get(id.number() as usize)
-    }
-
-    fn line(&self, index: u32) -> Option<&Line> {
-        self.arena.get(index as usize)
     }
 
     fn shared(&self) -> Option<&Shared> {

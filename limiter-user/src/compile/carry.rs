@@ -85,7 +85,7 @@ fn rehash((old, from): (&Table, &[Line]), known: &[Pair], (new, to): (&Table, &[
     live.sort_unstable_by(|a, b| b.cmp(a));
     for (_, number) in live {
         let ([key, state], slot) = (known[number as usize], old.first * Line::WORDS + 2 * number);
-        let Some(free) = new.adopt(to, key) else { continue };
+        let Some(free) = new.adopt(&to, key) else { continue };
         word(to, free + 1).set(state);
         for index in 0..old.side_words {
             word(to, new.side_of(free) + index).set(word(from, old.side_of(slot) + index).get());

@@ -4,14 +4,8 @@
 //! has gained is added to its debt in the new table, which packets may be using by then.
 
 use limiter_ebpf::{
-    Machine,
-    bans::{Ban, Offence},
     clock::{Clock, Moment, Nanos},
-    counters::{Page, RuleId},
-    machine::Shared,
     meter::Meter,
-    rule::Rule,
-    settings::Settings,
     table::{FLAGS, Gauge, Table},
     word::{Line, Word},
 };
@@ -65,8 +59,8 @@ fn charge(meter: &Meter, arena: &[Line], [old_key, before]: Pair, [key, after]: 
     if gained == 0 {
         return None;
     }
-    let (arena, Meter { table, bucket, window }) = (Arena(arena), meter);
-    let state = table.find(&arena, key & !FLAGS, gauge)?.state;
+    let Meter { table, bucket, window } = meter;
+    let state = table.find(&arena, key & !FLAGS, || gauge)?.state;
     let present = state.get();
     // The bit above a window's count says that the slot's ring is its own, which is not so of a free slot.
     let afresh = after.wrapping_sub(owed(after) - gained) & !gauge.debt.wrapping_add(1);
@@ -77,57 +71,4 @@ fn charge(meter: &Meter, arena: &[Line], [old_key, before]: Pair, [key, after]: 
         state.add(gained.min(most.saturating_sub(owed(state.get()))));
     }
     Some(())
-}
-
-/// As much of a machine as it takes to claim a slot.
-struct Arena<'a>(&'a [Line]);
-
-impl Machine for Arena<'_> {
-    fn line(&self, index: u32) -> Option<&Line> {
-        self.0.get(index as usize)
-    }
-
-    fn settings(&self) -> &Settings {
-        &Settings::LEAN
-    }
-
-    fn coarse_now(&self) -> Nanos {
-        Nanos(0)
-    }
-
-    fn fine_now(&self) -> Nanos {
-        Nanos(0)
-    }
-
-    fn policy(&self, _: u32) -> Option<u64> {
-        None
-    }
-
-    fn list(&self, _: u32) -> Option<u64> {
-        None
-    }
-
-    fn rule(&self, _: RuleId) -> Option<&Rule> {
-        None
-    }
-
-    fn shared(&self) -> Option<&Shared> {
-        None
-    }
-
-    fn counters<R>(&self, _: u32, _: impl FnOnce(&mut Page) -> R) -> Option<R> {
-        None
-    }
-
-    fn ban_filter(&self, _: u32) -> Option<u64> {
-        None
-    }
-
-    fn ban(&self, _: u64) -> Option<Ban> {
-        None
-    }
-
-    fn report(&self, _: &Offence) -> bool {
-        false
-    }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use limiter_ebpf::{
     address::Secret,
     counters::RuleId,
-    fleet, rule as kernel,
+    flat, fleet, rule as kernel,
     table::{Table, WAYS},
     word::Line,
 };
@@ -166,10 +166,13 @@ fn shrink(all: &mut [Tenant], memory: u64) -> Result<(), Problem> {
         let most = shapes.iter().map(|shape| shape.sets).max().unwrap_or(0) / 2;
         if most < MIN_SETS {
             let needed = (bytes * 4 / 3).div_ceil(1 << 20);
-            return Err(Problem::new(
-                None,
-                format!("the rules and services need more memory; set memory = \"{needed}MiB\" or more"),
-            ));
+            let fix = match bytes <= flat::MAX_BYTES / 4 * 3 {
+                true => format!("set memory = \"{needed}MiB\" or more"),
+                false => {
+                    format!("{needed} MiB is more than the kernel can address, so lower their caps on connections")
+                }
+            };
+            return Err(Problem::new(None, format!("the rules and services need more memory; {fix}")));
         }
         shapes.into_iter().for_each(|shape| shape.sets = shape.sets.min(most));
     }
@@ -186,6 +189,7 @@ pub struct Moves {
 
 /// Places `tenants`. In an arena that stays, nothing new overlaps anything in `old`, which is still in use.
 pub fn plan(mut tenants: Vec<Tenant>, memory: u64, old: &Layout) -> Result<(Layout, Moves), Problem> {
+    let memory = memory.min(flat::MAX_BYTES);
     shrink(&mut tenants, memory)?;
 
     // A number that has just been freed is the last to be given out again, as its old rule may still be counting.

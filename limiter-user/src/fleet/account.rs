@@ -42,7 +42,7 @@ impl Account<'_> {
     }
 
     fn slot(&self) -> Option<Slot<'_>> {
-        self.rule.meter.table.get(self.key, |number| self.arena.get(number as usize))
+        self.rule.meter.table.get(&self.arena, self.key)
     }
 
     /// How much of the fleet's whole burst or window it has used.

@@ -172,10 +172,7 @@ impl Holder {
         match subject {
             Subject::Total(name) => (*name == shared.name && demand.sets == 0).then(|| account(shared, None, reading)),
             Subject::Key(_) if demand.sets <= 1 => None,
-            Subject::Key(_) => {
-                let slot = demand.get(memo.key, |number| reading.arena.get(number as usize))?;
-                Some(account(shared, Some(slot), reading))
-            }
+            Subject::Key(_) => Some(account(shared, Some(demand.get(&reading.arena, memo.key)?), reading)),
         }
     }
 

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use bytemuck::Zeroable;
 use limiter_ebpf::{
     Machine,
+    arena::Arena,
     bans::{Ban, Offence},
     clock::{Moment, Nanos},
     counters::{Page, RuleId},
@@ -79,6 +80,14 @@ fn copy(line: &Line) -> Line {
     copy
 }
 
+impl Arena for Probe<'_> {
+    fn line(&self, index: u32) -> Option<&Line> {
+        let live = self.live.arena.get(index as usize)?;
+        let mut copies = self.copies.iter().map(|cell| cell.get_or_init(|| (index, copy(live))));
+        copies.find(|(number, _)| *number == index).map(|(_, line)| line)
+    }
+}
+
 impl Machine for Probe<'_> {
     fn settings(&self) -> &Settings {
         self.live.settings
@@ -102,12 +111,6 @@ impl Machine for Probe<'_> {
 
     fn rule(&self, id: RuleId) -> Option<&Rule> {
         self.live.rules.get(id.0 as usize)
-    }
-
-    fn line(&self, index: u32) -> Option<&Line> {
-        let live = self.live.arena.get(index as usize)?;
-        let mut copies = self.copies.iter().map(|cell| cell.get_or_init(|| (index, copy(live))));
-        copies.find(|(number, _)| *number == index).map(|(_, line)| line)
     }
 
     fn shared(&self) -> Option<&Shared> {

@@ -10,7 +10,14 @@ struct Sender(Option<u32>, u64, Range<u64>);
 
 /// What passes of each sender's packets from `counted` milliseconds on. The clock ticks as a kernel's does.
 fn run(keys: &str, senders: &[Sender], counted: u64) -> Vec<u64> {
-    let mut rig = Rig::with(&rules(&[keys]), Target { tick: ms(4), ..Target::default() });
+    run_on(&mut ticking(&[keys]), senders, counted)
+}
+
+fn ticking(all: &[&str]) -> Rig {
+    Rig::with(&rules(all), Target { tick: ms(4), ..Target::default() })
+}
+
+fn run_on(rig: &mut Rig, senders: &[Sender], counted: u64) -> Vec<u64> {
     let mut random = fastrand::Rng::with_seed(3);
     let mut arrivals = Vec::new();
     for (index, Sender(_, rate, during)) in senders.iter().enumerate() {
@@ -95,4 +102,19 @@ fn with_no_overload_nothing_is_shed_and_newcomers_get_the_whole_limit() {
 fn a_total_that_is_leased_to_cpus_is_still_exact() {
     let mut rig = Rig::new(&["rate = '10M/s'; burst = 5000; per = 'total'"]);
     assert_eq!(rig.burst(&from(1), 6000), 5000);
+}
+
+#[test]
+fn behind_other_rules_a_total_sheds_alike_and_each_refusal_counts_under_the_narrowest() {
+    let mut rig =
+        ticking(&["rate = '50/s'; burst = 10", "rate = '1M/s'; per = 'subnet'", "rate = '1000/s'; per = 'total'"]);
+    let senders = [Sender(Some(1), 20, 0..7000), Sender(Some(2), 2000, 0..7000), Sender(None, 10_000, 3000..7000)];
+    let passed = run_on(&mut rig, &senders, 5000);
+    assert!(passed[0] >= 38 && passed[1] <= 101 && near(passed.iter().sum(), 2000, 3), "{passed:?}");
+
+    // A flooder meets the total only while its own bucket has room, and no forged source is over its own limit.
+    let [own, subnet, total] = ["a", "b", "c"].map(|name| rig.rule(name));
+    assert!((5600..=14_000).contains(&own.limited.packets) && subnet.limited.packets == 0, "{own:?}");
+    assert_eq!(own.limited.packets + total.limited.packets + total.passed.packets, 140 + 14_000 + 40_000);
+    assert!(own.passed == total.passed && subnet.passed == total.passed);
 }

@@ -7,6 +7,7 @@ use aya_ebpf::{
 };
 use limiter_ebpf::{
     Machine,
+    arena::Arena,
     bans::{self, Ban, Offence},
     chain,
     classify::Step,
@@ -102,6 +103,28 @@ impl<const LEAN: bool> Maps<LEAN> {
     }
 }
 
+impl<const LEAN: bool> Arena for Maps<LEAN> {
+    #[inline(always)]
+    fn line(&self, index: u32) -> Option<&Line> {
+        element!(ARENA, index)
+    }
+
+    #[inline(always)]
+    fn word(&self, index: u32) -> Option<&Word> {
+        element!(ARENA_WORDS, index)
+    }
+
+    #[inline(always)]
+    fn pair(&self, index: u32) -> Option<&[Word; 2]> {
+        element!(ARENA_PAIRS, index)
+    }
+
+    #[inline(always)]
+    fn claim(&self, table: &Table, key: u64, gauge: &Gauge) -> Ticket {
+        Ticket(limiter_claim(table, key, gauge))
+    }
+}
+
 impl<const LEAN: bool> Machine for Maps<LEAN> {
     #[inline(always)]
     fn settings(&self) -> &Settings {
@@ -141,21 +164,6 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
     }
 
     #[inline(always)]
-    fn line(&self, index: u32) -> Option<&Line> {
-        element!(ARENA, index)
-    }
-
-    #[inline(always)]
-    fn word(&self, index: u32) -> Option<&Word> {
-        element!(ARENA_WORDS, index)
-    }
-
-    #[inline(always)]
-    fn pair(&self, index: u32) -> Option<&[Word; 2]> {
-        element!(ARENA_PAIRS, index)
-    }
-
-    #[inline(always)]
     fn shared(&self) -> Option<&Shared> {
         Some(first::<_, { flat::SHARED.address_mark }>())
     }
@@ -185,11 +193,6 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
     #[inline(always)]
     fn report(&self, offence: &Offence) -> bool {
         OFFENCES.output::<Offence>(offence, 0).is_ok()
-    }
-
-    #[inline(always)]
-    fn claim(&self, table: &Table, key: u64, gauge: &Gauge) -> Ticket {
-        Ticket(limiter_claim(table, key, gauge))
     }
 
     #[inline(always)]

@@ -12,6 +12,7 @@ use aya_ebpf::{
 use limiter_ebpf::{
     Machine,
     address::Family,
+    arena::Arena,
     bulkhead::{Connection, Socket, Sockets},
     clock::Nanos,
     counters::RuleId,
