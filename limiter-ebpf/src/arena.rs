@@ -1,7 +1,7 @@
 //! The memory that holds every rule's state.
 
 use crate::{
-    table::{Gauge, Table, Ticket},
+    table::{Gauge, Spot, Table},
     word::{Line, Word},
 };
 
@@ -22,8 +22,8 @@ pub trait Arena: Sized {
 
     /// The XDP program makes this a function of its own, so that the paths around it stay in registers.
     #[inline(always)]
-    fn claim(&self, table: &Table, key: u64, gauge: &Gauge) -> Ticket {
-        table.claim(self, key, gauge).map_or(Ticket::VOID, |slot| slot.ticket())
+    fn claim(&self, table: &Table, key: u64, gauge: &Gauge) -> Spot {
+        table.claim(self, key, gauge).map_or(Spot::VOID, |slot| slot.spot())
     }
 }
 

@@ -8,6 +8,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     address::{Address, Family, Prefix},
+    arena::Arena,
     clock::Nanos,
     table::{Table, WAYS},
     word::{Line, Word, blur},
@@ -39,8 +40,7 @@ pub enum Socket {
 }
 
 /// The arena, and the kernel's sockets.
-pub trait Sockets {
-    fn line(&self, index: u32) -> Option<&Line>;
+pub trait Sockets: Arena {
     /// `place` starts with a [`Connection`].
     fn socket(&self, place: &Line) -> Socket;
     /// Calls `turn` with 0, 1 and so on, up to `count` times or until it gives `None`.

@@ -37,6 +37,9 @@ pub struct Shared {
 ///
 /// An index out of range gives `None`. The daemon compiles none, and the verdict passes the packet.
 pub trait Machine: Arena {
+    /// Its settings are [`Settings::LEAN`].
+    const IS_LEAN: bool = false;
+
     fn settings(&self) -> &Settings;
     fn coarse_now(&self) -> Nanos;
     fn fine_now(&self) -> Nanos;

@@ -77,9 +77,9 @@ pub enum Arrival {
 
 /// A slot as one number, which is all that a BPF function can return.
 #[derive(Clone, Copy, Debug)]
-pub struct Ticket(pub u64);
+pub struct Spot(pub u64);
 
-impl Ticket {
+impl Spot {
     /// It leads to no slot.
     pub const VOID: Self = Self(u32::MAX as u64);
 
@@ -105,12 +105,12 @@ impl<'a> Slot<'a> {
     /// in one state, and the code that follows is checked once.
     #[inline(always)]
     pub fn merged(self, arena: &'a impl Arena, table: &Table) -> Option<Self> {
-        Ticket::new(self.index ^ table.zero(), self.arrival).slot(arena)
+        Spot::new(self.index ^ table.zero(), self.arrival).slot(arena)
     }
 
     #[inline(always)]
-    pub fn ticket(&self) -> Ticket {
-        Ticket::new(self.index, self.arrival)
+    pub fn spot(&self) -> Spot {
+        Spot::new(self.index, self.arrival)
     }
 
     #[inline(always)]
@@ -194,7 +194,7 @@ impl Table {
     /// The one slot of a total.
     #[inline(always)]
     pub fn only<'a>(&self, arena: &'a impl Arena) -> Option<Slot<'a>> {
-        Ticket::new(self.first.wrapping_mul(Line::WORDS) ^ self.zero(), Arrival::Known).slot(arena)
+        Spot::new(self.first.wrapping_mul(Line::WORDS) ^ self.zero(), Arrival::Known).slot(arena)
     }
 
     /// The slot of `key`. One is claimed if it has none, and a new slot owes nothing.

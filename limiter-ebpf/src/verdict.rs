@@ -31,18 +31,22 @@ pub struct Verdict {
 
 /// Decides what happens to a frame, and counts it.
 #[inline(always)]
-pub fn judge(machine: &impl Machine, frame: &mut impl Frame) -> Verdict {
-    let packet = match parse::plain(frame) {
-        Some(packet) => packet,
-        // A place of its own, so that a plain packet can stay in registers.
-        None => {
-            let mut packet = Packet::blank();
-            if let Err(reason) = frame.parse(&mut packet) {
-                return offer(machine, frame, &packet, settle(machine, reason, &packet));
-            }
-            packet.by_fields()
+pub fn judge<M: Machine>(machine: &M, frame: &mut impl Frame) -> Verdict {
+    let mut packet;
+    if let Some(plain) = parse::plain(frame) {
+        packet = plain;
+    } else {
+        let mut apart = Packet::blank();
+        packet = apart;
+        // A packet whose address is taken cannot stay in registers. Only the lean path would leave it there.
+        let parsed = if M::IS_LEAN { &mut apart } else { &mut packet };
+        if let Err(reason) = frame.parse(parsed) {
+            return offer(machine, frame, parsed, settle(machine, reason, parsed));
         }
-    };
+        if M::IS_LEAN {
+            packet = apart.by_fields();
+        }
+    }
     let verdict = decide(machine, frame, &packet).unwrap_or(Verdict { reason: Reason::Unmatched, refuser: None });
     // A refusal is offered earlier, before a reset can overwrite the frame.
     if verdict.refuser.is_none() { offer(machine, frame, &packet, verdict) } else { verdict }

@@ -226,7 +226,7 @@ impl<C: Serialize + DeserializeOwned> Store<C> {
     }
 
     /// Whether a rewrite is due: most of the file is out of date, or it does not hold what is in force.
-    pub fn is_bloated(&self) -> bool {
+    pub fn wants_rewrite(&self) -> bool {
         let bloated = self.length > 2 * self.compacted + (1 << 20);
         (bloated || self.outdated || self.is_lost()) && Instant::now() >= self.next_rewrite
     }

@@ -32,13 +32,9 @@ impl Addresses {
             if argument == "-" {
                 ranges.extend(List::read_from(Path::new("standard input"), io::stdin())?.ranges());
             } else {
-                ranges.extend(
-                    words(&argument).iter().map(|word| word.parse::<AddressRange>().map_err(Misuse)).collect::<Result<
-                        Vec<_>,
-                        _,
-                    >>(
-                    )?,
-                );
+                for word in words(&argument) {
+                    ranges.push(word.parse().map_err(Misuse)?);
+                }
             }
         }
         ensure!(!ranges.is_empty(), "no address was given");

@@ -6,8 +6,8 @@ use std::{
 };
 
 use anyhow::Result;
-use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
 
 use crate::{
     protocol::Done,
@@ -53,12 +53,20 @@ pub fn write(text: &str) -> Result<()> {
 }
 
 /// Columns with no rules between them. Those from `numbers` on are set to the right.
+///
+/// comfy-table takes more than a kilobyte for each row, and `list --all` can have millions.
 pub fn table<const N: usize>(header: [&str; N], numbers: usize, rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        column.set_cell_alignment(if index < numbers { CellAlignment::Left } else { CellAlignment::Right });
+    let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(rows).collect();
+    let widths: [_; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
+    let mut text = String::new();
+    for row in rows {
+        for (column, cell) in row.iter().enumerate() {
+            let padding = " ".repeat(widths[column] - cell.width());
+            text.extend(if column < numbers { [cell, &padding, "  "] } else { [&padding, cell, "  "] });
+        }
+        text.truncate(text.trim_end_matches(' ').len());
+        text.push('\n');
     }
-    table.trim_fmt()
+    text.pop();
+    text
 }

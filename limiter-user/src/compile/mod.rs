@@ -102,9 +102,9 @@ pub fn secret() -> [u64; 2] {
 }
 
 impl Compiled {
-    /// The caps whose tables start empty, by the key of their service.
+    /// The caps whose tables are new or copied, and so may lack connections, by the key of their service.
     pub fn new_caps(&self) -> Vec<(String, Bulkhead)> {
-        let fresh = self.moves.rules.iter().filter(|(_, keeps_state)| !keeps_state);
+        let fresh = self.moves.rules.iter();
         let caps =
             fresh.map(|(name, _)| (name.clone(), self.rules[self.layout.rules[name].id as usize].service.bulkhead));
         caps.filter(|(_, caps)| caps.total + caps.per_source > 0).collect()

@@ -58,7 +58,7 @@ impl Daemon {
             || self.vitals.degrader.until().is_some()
     }
 
-    /// Takes up the configuration that has just come into force. `new_caps` are those whose tables are empty.
+    /// Takes up the configuration that has just come into force. `new_caps` are those whose tables may lack connections.
     pub(super) fn follow_health(&mut self, new_caps: &[(String, Bulkhead)]) -> Result<()> {
         self.circuits.follow(&self.running.config, self.kernel.layout());
         self.set_callees()?;

@@ -3,11 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::{Daemon, Next};
-use crate::{
-    host::{Interface, protected::Protected},
-    kernel::Attachment,
-    status::InterfaceStatus,
-};
+use crate::{host::Interface, kernel::Attachment, status::InterfaceStatus};
 
 const GONE: &str = "it is gone or runs another XDP program, and is limited again when it is back";
 
@@ -80,8 +76,8 @@ impl Daemon {
     /// Catches up with a change to the host's interfaces, addresses, gateways or resolvers, and says whether it mattered.
     pub(super) fn follow_host(&mut self) -> Result<bool> {
         let mut changed = self.follow_interfaces()?;
-        if self.is_guarded() && self.protected != Some(Protected::discover()?) {
-            self.enforce(Next::default(), |_| Ok(()))?;
+        if self.is_guarded() && self.protected != Some(self.discover_protected()?) {
+            self.enforce_unsaved(Next::default())?;
             changed = true;
         }
         self.follow_routes().map(|()| changed)
@@ -101,7 +97,7 @@ impl Daemon {
         let present = bindings.present();
         self.bindings = bindings;
         if attached.iter().any(|link| present.iter().all(|interface| interface.index != link.index)) {
-            self.enforce(Next::default(), |_| Ok(()))?;
+            self.enforce_unsaved(Next::default())?;
         }
 
         for number in 0..self.bindings.all.len() {
@@ -109,7 +105,7 @@ impl Daemon {
             let found = Interface::by_name(&self.bindings.all[number].name)?;
             let Some(arrival) = found.filter(|found| found.program.is_none()) else { continue };
             self.bindings.invited = Some(arrival.index);
-            let refusal = self.enforce(Next::default(), |_| Ok(())).err().map(|error| format!("{error:#}"));
+            let refusal = self.enforce_unsaved(Next::default()).err().map(|error| format!("{error:#}"));
             self.bindings.invited = None;
             changed |= refusal.is_none();
             let summary = refusal.as_ref().and_then(|why| why.lines().next()).map(String::from);

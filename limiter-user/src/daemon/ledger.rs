@@ -131,7 +131,7 @@ impl Ledger {
         if jumped {
             self.calendar = calendar;
         }
-        if self.store.is_empty() || !jumped && !self.store.is_bloated() {
+        if self.store.is_empty() || !jumped && !self.store.wants_rewrite() {
             return self.store.sync();
         }
         self.entries.sweep(now);

@@ -1,9 +1,6 @@
-//! `block`, `unblock`, `allow`, `disallow` and `list`.
-
-use std::time::{Duration, SystemTime};
+//! `block`, `unblock`, `allow` and `disallow`.
 
 use anyhow::{Result, anyhow, bail, ensure};
-use limiter_ebpf::clock::Nanos;
 
 use super::{Daemon, Next, ledger::Calendar};
 use crate::{
@@ -11,14 +8,12 @@ use crate::{
     config::{AddressRange, list::MAX_ENTRIES, section::label, units::LONGEST},
     fleet::replica::Target,
     guard::entries::{Kind, Terms},
-    host::protected::{Protected, Role},
-    protocol::{Addition, Done, Row},
+    host::protected::Role,
+    protocol::{Addition, Done},
     store::Change,
     text::{grouped, seconds},
 };
 
-/// A file with more entries than this is one row of `list`, unless all are asked for.
-const LISTED_IN_FULL: usize = 1000;
 /// After removing up to this many entries, each is checked for others that still cover it.
 const CHECKED: usize = 10;
 
@@ -42,7 +37,7 @@ impl Daemon {
         let reason = reason.map(|reason| label(200)(&reason)).transpose().map_err(|why| anyhow!("--reason: {why}"))?;
         if kind == Kind::Block && !force {
             let ssh = ssh_clients.into_iter().map(|address| (address, Role::SshClient)).collect();
-            for protected in [ssh, Protected::discover()?] {
+            for protected in [ssh, self.discover_protected()?] {
                 if let Some((range, (address, role))) =
                     ranges.iter().find_map(|range| Some((range, protected.within(range).next()?)))
                 {
@@ -127,55 +122,5 @@ impl Daemon {
     fn covering(&self, kind: Kind, test: impl Fn(&AddressRange) -> bool + Copy) -> Option<(AddressRange, String)> {
         let commands = self.ledger.entries.iter(kind, self.now()).filter(|(range, _)| test(range));
         commands.map(|(range, _)| (range, "a command".to_owned())).chain(self.sources.find(kind, test)).next()
-    }
-
-    pub(super) fn list(&self, all: bool) -> Vec<Row> {
-        let calendar = Calendar::new(self.now());
-        let row = |kind: &str, range, origin: String, reason: Option<&str>, until: Nanos| {
-            let until = Some(until).filter(|&until| until != FOR_EVER);
-            let wall = |until| SystemTime::UNIX_EPOCH + Duration::from_millis(calendar.wall(until).0);
-            Row {
-                kind: kind.into(),
-                address: range,
-                entries: 1,
-                origin,
-                reason: reason.filter(|reason| !reason.is_empty()).map(Into::into),
-                expires_in: until.map(|until| until.since(calendar.now).as_secs_f64()),
-                expires_at: until.map(|until| humantime::format_rfc3339_seconds(wall(until)).to_string()),
-            }
-        };
-        let on = |target| self.author(target).map(|host| format!(" on {host}")).unwrap_or_default();
-        let mut rows = Vec::new();
-        for (kind, bans) in [("ban", &self.ledger.bans), ("would-ban", &self.court.dry_run)] {
-            let serving = bans.records().filter(|(_, record)| record.until > calendar.now);
-            rows.extend(serving.map(|(range, record)| {
-                row(kind, Some(range), format!("rule {}{}", record.rule, on(Target::Ban(range))), None, record.until)
-            }));
-        }
-        for kind in Kind::BOTH {
-            let commands = self.ledger.entries.iter(kind, calendar.now);
-            rows.extend(commands.map(|(range, terms)| {
-                let origin =
-                    format!("command{}", if kind == Kind::Block { on(Target::Block(range)) } else { String::new() });
-                row(kind.name(), Some(range), origin, terms.reason.as_deref(), terms.until)
-            }));
-        }
-        rows.extend(
-            self.sources
-                .inline
-                .iter()
-                .map(|&(kind, range)| row(kind.name(), Some(range), "configuration".into(), None, FOR_EVER)),
-        );
-        for (kind, list) in &self.sources.files {
-            let path = list.path.display();
-            if list.len() > LISTED_IN_FULL && !all {
-                rows.push(Row { entries: list.len(), ..row(kind.name(), None, path.to_string(), None, FOR_EVER) });
-            } else {
-                rows.extend(list.entries().map(|(range, line, remark)| {
-                    row(kind.name(), Some(range), format!("{path}:{line}"), Some(remark), FOR_EVER)
-                }));
-            }
-        }
-        rows
     }
 }

@@ -13,6 +13,7 @@ mod interfaces;
 mod ledger;
 mod lists;
 mod rates;
+mod rows;
 pub mod rules;
 mod scrapes;
 pub mod service;
@@ -38,7 +39,10 @@ use crate::{
         entries::{Kind, MAX_RECENT},
         sources::Sources,
     },
-    host::{Mode, protected::Protected},
+    host::{
+        Mode,
+        protected::{Protected, Role},
+    },
     instance::Instance,
     kernel::Kernel,
     protocol::Done,
@@ -129,7 +133,7 @@ impl Daemon {
 
         let blocks = sources.len(Kind::Block) + entries.len(Kind::Block) + self.ledger.bans.serving();
         let guarded = blocks > 0 || config.rules.iter().any(|rule| rule.ban.is_some());
-        let protected = guarded.then(Protected::discover).transpose()?;
+        let protected = guarded.then(|| self.discover_protected()).transpose()?;
         // Small lists join the recent entries, which saves each packet a lookup and each reload a new program.
         let small = Kind::BOTH.map(|kind| sources.len(kind)).iter().sum::<usize>() <= MAX_RECENT;
         let listed = |wanted: bool| sources.listed().take(if wanted { usize::MAX } else { 0 });
@@ -193,11 +197,21 @@ impl Daemon {
         self.follow_health(&new_caps)
     }
 
+    fn enforce_unsaved(&mut self, next: Next) -> Result<()> {
+        self.enforce(next, |_| Ok(()))
+    }
+
+    /// The addresses that blocks and bans spare.
+    fn discover_protected(&self) -> Result<Protected> {
+        let store = self.fleet.iter().flat_map(Member::store_addresses).map(|&address| (address, Role::FleetStore));
+        Ok(Protected::discover()?.with(store))
+    }
+
     /// Makes a change that brings new lists, and gives the warnings about them.
     fn enforce_lists(&mut self, running: Running, sources: Sources) -> Result<Vec<String>> {
         self.ledger.check_lists(&sources)?;
         let next = Next { running: Some(running), sources: Some(sources), new_bulk: true };
-        self.enforce(next, |_| Ok(())).inspect_err(|_| _ = self.follow_routes())?;
+        self.enforce_unsaved(next).inspect_err(|_| _ = self.follow_routes())?;
         let mut warnings =
             self.protected.as_ref().map(|protected| self.sources.lock_outs(protected)).unwrap_or_default();
         warnings.extend(self.ledger.note_lists(&self.sources).err().map(|error| format!("{error:#}")));
@@ -232,7 +246,7 @@ impl Daemon {
     /// Undoes each `--for` that has run out.
     fn expire_overrides(&mut self) -> Result<()> {
         let (running, names) = self.running.expired(Instant::now())?;
-        self.enforce(Next { running: Some(running), ..Next::default() }, |_| Ok(()))?;
+        self.enforce_unsaved(Next { running: Some(running), ..Next::default() })?;
         for name in names {
             self.events.publish("rule", &name, format_args!("the change to rule {} has run out", quoted(&name)));
         }

@@ -42,6 +42,7 @@ enum Ending {
 }
 
 pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()> {
+    map_large_blocks();
     let running = Running::load(origin)?;
     running.config.interfaces.iter().try_for_each(|name| Interface::require(name).map(drop))?;
     requirements::kernel()?;
@@ -255,6 +256,15 @@ fn published(daemon: &mut Daemon, kind: &str, subject: &str, done: Result<Done>)
         daemon.events.publish(kind, subject, &done.message);
         done.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     })
+}
+
+/// Has each large block go back to the system when it is freed, which lowers the peak while a list is rebuilt.
+fn map_large_blocks() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and no other thread runs yet.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+    }
 }
 
 /// Gives back what compiling a policy or reading a list has freed, which glibc would keep.

@@ -15,10 +15,8 @@ use super::{
     control::{Caller, MAX_FOLLOWERS, PATIENCE, line},
 };
 use crate::{
-    compile::lists::FOR_EVER,
-    guard::entries::Kind,
     host::Framing,
-    protocol::{Batch, Row, Tap, samples},
+    protocol::{Batch, Tap, samples},
 };
 
 /// Between batches.
@@ -76,7 +74,7 @@ impl Daemon {
         let until = if watched { self.now().after(LEASE) } else { Nanos(0) };
         self.kernel.order_samples(Order { budget: *budget, passes, frames }, until)?;
         if watched != self.kernel.is_sampling() {
-            self.enforce(Next::default(), |_| Ok(()))?;
+            self.enforce_unsaved(Next::default())?;
         }
         Ok(())
     }
@@ -109,26 +107,5 @@ impl Daemon {
             _ = feed.send(message.clone());
         }
         self.follow_watchers()
-    }
-
-    /// Up to `most` of the bans, and as many of the blocks that commands made.
-    pub(super) fn sanctions(&self, most: usize) -> Vec<Row> {
-        let now = self.now();
-        let row = |kind: &str, range, origin, reason, until: Nanos| Row {
-            kind: kind.into(),
-            address: Some(range),
-            entries: 1,
-            origin,
-            reason,
-            expires_in: (until != FOR_EVER).then(|| until.since(now).as_secs_f64()),
-            expires_at: None,
-        };
-        let blocks = self.ledger.entries.iter(Kind::Block, now).take(most);
-        let bans = self.ledger.bans.records().filter(|(_, record)| record.until > now).take(most);
-        bans.map(|(range, record)| row("ban", range, format!("rule {}", record.rule), None, record.until))
-            .chain(
-                blocks.map(|(range, terms)| row("block", range, "command".into(), terms.reason.clone(), terms.until)),
-            )
-            .collect()
     }
 }

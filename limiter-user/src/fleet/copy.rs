@@ -76,7 +76,7 @@ impl Copy {
 
     /// Syncs the file, and rewrites it if it is mostly out of date.
     pub fn tend(&mut self) -> Result<()> {
-        if !self.store.is_bloated() {
+        if !self.store.wants_rewrite() {
             return self.store.sync();
         }
         let head = [Line::Identity(self.identity.clone())].into_iter().chain(self.edition.clone().map(Line::Rules));

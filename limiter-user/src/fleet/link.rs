@@ -1,6 +1,7 @@
 //! The thread that talks to the store, so that a slow one holds up nothing else.
 
 use std::{
+    net::IpAddr,
     sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     thread,
     time::{Duration, Instant},
@@ -9,8 +10,9 @@ use std::{
 use anyhow::{Result, anyhow};
 
 use super::{
+    access::Access,
     plan::Board,
-    session::{Access, News, Outgoing, Session},
+    session::{News, Outgoing, Session},
 };
 
 pub const BEAT: Duration = Duration::from_millis(250);
@@ -25,6 +27,8 @@ const FAREWELL: Duration = Duration::from_secs(1);
 pub trait Host: Send + 'static {
     /// Trades news for what the host has to say. None if it no longer listens.
     fn trade(&mut self, news: News) -> Option<Outgoing>;
+    /// The thread is about to connect to one of these.
+    fn locate(&mut self, addresses: Vec<IpAddr>);
     /// The store cannot be used, for this reason.
     fn lose(&mut self, why: String);
 }
@@ -82,7 +86,10 @@ fn run(access: &Access, id: &str, mut host: impl Host, errands: &Receiver<Errand
         // A job gets a beat before it, which shows whether the connection is sound, and one after.
         let mut beaten = match &mut session {
             Some(session) => beat(session, &mut host),
-            none => Session::open(access, id).and_then(|new| beat(none.insert(new), &mut host)),
+            none => {
+                host.locate(access.addresses());
+                Session::open(access, id).and_then(|new| beat(none.insert(new), &mut host))
+            }
         };
         let mut answers = Vec::new();
         for job in jobs.drain(..) {

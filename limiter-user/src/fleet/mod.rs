@@ -10,6 +10,7 @@
 //!
 //! What a host needs in order to start without the store is in its [`copy`].
 
+pub mod access;
 mod account;
 pub mod copy;
 pub mod holder;

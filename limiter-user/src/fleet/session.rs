@@ -11,25 +11,23 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
-    path::PathBuf,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use redis::{
-    Client, Connection, Pipeline, TlsCertificates, cmd, pipe,
+    Connection, Pipeline, cmd, pipe,
     streams::{StreamRangeReply, StreamReadReply},
 };
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Edition, StoreTime,
+    access::Access,
     lease::{Grant, Report},
     plan::{Board, Plan, Seat},
     replica::{MAX_RECORDS, Record},
 };
-use crate::{config::fleet::StoreUrl, files, text::printable};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 /// The least time between two rounds of planning.
@@ -37,54 +35,6 @@ const TURN: Duration = Duration::from_millis(200);
 /// A host that falls further behind than this many batches reads all the records again.
 const LOG_BATCHES: usize = 1024;
 const PAGE: usize = 4096;
-
-/// How to reach a fleet.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Access {
-    pub url: StoreUrl,
-    pub fleet: String,
-    /// They are read for each connection, so a new password needs no reload.
-    pub password_file: Option<PathBuf>,
-    pub ca_file: Option<PathBuf>,
-}
-
-impl Access {
-    /// It connects to nothing yet.
-    pub fn client(&self) -> Result<Client> {
-        let mut info = self.url.connection();
-        if let Some(password) = self.password()? {
-            info = info.clone().set_redis_settings(info.redis_settings().clone().set_password(password));
-        }
-        let Some(path) = &self.ca_file else { return Ok(Client::open(info)?) };
-        let roots = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        Client::build_with_tls(info, TlsCertificates { client_tls: None, root_cert: Some(roots) })
-            .with_context(|| format!("{} is not a PEM certificate", path.display()))
-    }
-
-    fn password(&self) -> Result<Option<String>> {
-        let Some(path) = &self.password_file else {
-            return Ok(self.url.connection().redis_settings().password().map(Into::into));
-        };
-        let text = files::read(path, 1 << 20)?;
-        let password = text.trim();
-        ensure!(password.lines().count() == 1, "{} should hold the password alone, on one line", path.display());
-        Ok(Some(password.into()))
-    }
-
-    /// An error as one line. A server may quote what it was sent, so the password is taken out.
-    pub fn explain(&self, error: &anyhow::Error) -> String {
-        let mut text = match error.downcast_ref::<redis::RedisError>() {
-            Some(error) if error.is_timeout() => "it does not answer".into(),
-            Some(error) => error.to_string(),
-            None => format!("{error:#}"),
-        };
-        if let Some(password) = self.password().ok().flatten().filter(|password| !password.is_empty()) {
-            text = text.replace(&password, "…");
-        }
-        let text: String = printable(&text).replace('\n', " ").chars().take(300).collect();
-        format!("cannot use the fleet's store at {}: {text}", self.url.address())
-    }
-}
 
 /// What one look at the store shows.
 #[derive(Debug)]

@@ -26,6 +26,7 @@ pub enum Role {
     Gateway,
     Resolver,
     SshClient,
+    FleetStore,
 }
 
 impl fmt::Display for Role {
@@ -35,6 +36,7 @@ impl fmt::Display for Role {
             Self::Gateway => "this host's gateway",
             Self::Resolver => "this host's resolver",
             Self::SshClient => "your SSH client",
+            Self::FleetStore => "the fleet's store",
         })
     }
 }
@@ -66,6 +68,11 @@ impl Protected {
             ask(question, Extent::All, &mut note).context("cannot read this host's addresses and routes")?;
         }
         Ok(protected)
+    }
+
+    pub fn with(mut self, more: impl IntoIterator<Item = (IpAddr, Role)>) -> Self {
+        self.0.extend(more);
+        self
     }
 
     fn note_gateways(&mut self, attributes: &[RouteAttribute]) {

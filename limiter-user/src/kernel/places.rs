@@ -20,11 +20,13 @@ pub type Arena = Mapped<Line>;
 /// The arena, with every connection in it taken to be open.
 struct AllOpen(Arena);
 
-impl Sockets for AllOpen {
+impl limiter_ebpf::arena::Arena for AllOpen {
     fn line(&self, index: u32) -> Option<&Line> {
         self.0.get(index as usize)
     }
+}
 
+impl Sockets for AllOpen {
     fn socket(&self, _: &Line) -> Socket {
         Socket::Open
     }

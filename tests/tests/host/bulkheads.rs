@@ -20,11 +20,13 @@ struct Host {
     open: RefCell<HashSet<[u64; 5]>>,
 }
 
-impl Sockets for Host {
+impl limiter_ebpf::arena::Arena for Host {
     fn line(&self, index: u32) -> Option<&Line> {
         self.arena.get(index as usize)
     }
+}
 
+impl Sockets for Host {
     fn socket(&self, place: &Line) -> Socket {
         let tuple = std::array::from_fn(|word| place.0[word].get());
         if self.open.borrow().contains(&tuple) { Socket::Open } else { Socket::Listener }

@@ -20,7 +20,7 @@ use limiter_ebpf::{
     rule::{self, Rule},
     settings::{Flag, Settings},
     share::Share,
-    table::{Gauge, Table, Ticket},
+    table::{Gauge, Spot, Table},
     window,
     word::{Line, Word, opaque},
 };
@@ -120,12 +120,14 @@ impl<const LEAN: bool> Arena for Maps<LEAN> {
     }
 
     #[inline(always)]
-    fn claim(&self, table: &Table, key: u64, gauge: &Gauge) -> Ticket {
-        Ticket(limiter_claim(table, key, gauge))
+    fn claim(&self, table: &Table, key: u64, gauge: &Gauge) -> Spot {
+        Spot(limiter_claim(table, key, gauge))
     }
 }
 
 impl<const LEAN: bool> Machine for Maps<LEAN> {
+    const IS_LEAN: bool = LEAN;
+
     #[inline(always)]
     fn settings(&self) -> &Settings {
         if LEAN { &Settings::LEAN } else { settings() }
@@ -240,7 +242,7 @@ pub fn when<'a>(feature: Flag, packet: *const Packet) -> Option<&'a Packet> {
 extern "C" fn limiter_claim(table: *const Table, key: u64, gauge: *const Gauge) -> u64 {
     // SAFETY: the verifier lets a caller pass only null or a whole value, which outlives the call.
     let given = unsafe { table.as_ref().zip(gauge.as_ref()) };
-    given.and_then(|(table, gauge)| table.claim(&KERNEL, key, gauge)).map_or(Ticket::VOID, |slot| slot.ticket()).0
+    given.and_then(|(table, gauge)| table.claim(&KERNEL, key, gauge)).map_or(Spot::VOID, |slot| slot.spot()).0
 }
 
 #[unsafe(no_mangle)]

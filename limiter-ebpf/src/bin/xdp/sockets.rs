@@ -70,12 +70,14 @@ impl XdpFrame {
     }
 }
 
-impl Sockets for XdpFrame {
+impl Arena for XdpFrame {
     #[inline(always)]
     fn line(&self, index: u32) -> Option<&Line> {
         KERNEL.line(index)
     }
+}
 
+impl Sockets for XdpFrame {
     #[inline(always)]
     fn socket(&self, place: &Line) -> Socket {
         self.look_up((&raw const *place).cast(), place.0[4].get())

@@ -1,6 +1,9 @@
 //! Blocks and bans, between the ledger and the fleet's records.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
 use limiter_ebpf::{
@@ -8,7 +11,7 @@ use limiter_ebpf::{
     clock::Nanos,
 };
 
-use super::{BATCH, Daemon, Next};
+use super::{Daemon, Next};
 use crate::{
     compile::lists::FOR_EVER,
     config::{AddressRange, units::LONGEST},
@@ -27,6 +30,8 @@ use crate::{
     text::{grouped, seconds},
 };
 
+/// The most records that are sent in one beat.
+const BATCH: usize = 4096;
 /// Past this many different terms, to rebuild the lists once is quicker than to change them for each.
 const FEW: usize = 16;
 /// The most blocks and bans of one beat that are logged by name.
@@ -180,7 +185,7 @@ impl Daemon {
             return Ok(());
         }
         self.fleet.iter_mut().for_each(|member| member.behind = true);
-        self.enforce(Next { new_bulk, ..Next::default() }, |_| Ok(()))
+        self.enforce_unsaved(Next { new_bulk, ..Next::default() })
     }
 
     /// Starts or ends a ban, unless it changes nothing or this host cannot have it.
@@ -212,7 +217,7 @@ impl Daemon {
     }
 
     /// By family, the prefix lengths of the bans that are in force or that a rule can make.
-    fn ban_lengths(&self) -> [std::collections::BTreeSet<u8>; 2] {
+    fn ban_lengths(&self) -> [BTreeSet<u8>; 2] {
         let mut lengths = self.ledger.bans.lengths();
         for prefixes in self.court.prefixes() {
             lengths.iter_mut().zip(prefixes).for_each(|(lengths, length)| _ = lengths.insert(length));

@@ -14,9 +14,10 @@ use limiter::{
     config::Config,
     fleet::{
         Label,
+        access::Access,
         lease::{Claim, LEASE, Report, Subject},
         link::{Host, Link},
-        session::{Access, News, Outgoing},
+        session::{News, Outgoing},
     },
 };
 use limiter_ebpf::share::Share;
@@ -136,6 +137,8 @@ impl Host for Simulated {
         let report = Report { number, time: news.now(), host, standing, version: 1, problem: None, claims };
         Some(Outgoing { report: Some(report), ..Outgoing::default() })
     }
+
+    fn locate(&mut self, _: Vec<std::net::IpAddr>) {}
 
     fn lose(&mut self, why: String) {
         eprintln!("{why}");

@@ -49,6 +49,21 @@ fn what_one_host_forces_never_cuts_another_off() -> Result<()> {
 }
 
 #[test]
+fn no_block_or_ban_falls_on_the_store() -> Result<()> {
+    let fleet = Fleet::new(&banning("1h"))?;
+    let (origin, other) = (&fleet.hosts[0], &fleet.hosts[1]);
+    origin.limiter.attempt("block 10.77.0.0/24")?.assert_fails(1, &["the fleet's store"]);
+    // The second host reaches the store at 10.77.1.1, which the first does not know.
+    offend(origin, "10.77.0.1", 30)?;
+    offend(origin, "10.77.1.1", 30)?;
+    origin.await_listed(&["ban 10.77.1.1"])?;
+    origin.limiter.cli("block 10.77.1.0/24")?;
+    other.await_listed(&["block 10.77.1.0/24"])?;
+    assert_eq!(other.probe("10.77.1.1 10.77.1.9")?, "PD");
+    Ok(())
+}
+
+#[test]
 fn hosts_agree_after_a_partition_and_a_store_that_comes_back_empty() -> Result<()> {
     let mut fleet = Fleet::new("")?;
     fleet.hosts[0].limiter.cli("block 198.51.100.1 198.51.100.2")?;

@@ -1,0 +1,139 @@
+//! What the daemon holds as a member of a fleet, and its end of the link's thread.
+
+use std::{net::IpAddr, path::Path, sync::mpsc::Sender};
+
+use anyhow::Result;
+use limiter_ebpf::share::Share;
+use tokio::sync::mpsc;
+
+use crate::{
+    daemon::Running,
+    fleet::{
+        Edition, Label, StoreTime,
+        access::Access,
+        copy::{Copy, Identity},
+        holder::{Holder, Shared},
+        link::{Host, Link},
+        session::{News, Outgoing},
+    },
+    instance::Instance,
+    kernel::Arena,
+};
+
+pub enum Message {
+    Trade(Box<News>, Sender<Outgoing>),
+    Located(Vec<IpAddr>),
+    Lost(String),
+}
+
+/// The thread's way to the daemon's loop.
+struct Mailbox(mpsc::UnboundedSender<Message>);
+
+impl Host for Mailbox {
+    fn trade(&mut self, news: News) -> Option<Outgoing> {
+        let (reply, answer) = std::sync::mpsc::channel();
+        self.0.send(Message::Trade(news.into(), reply)).ok()?;
+        answer.recv().ok()
+    }
+
+    fn locate(&mut self, addresses: Vec<IpAddr>) {
+        _ = self.0.send(Message::Located(addresses));
+    }
+
+    fn lose(&mut self, why: String) {
+        _ = self.0.send(Message::Lost(why));
+    }
+}
+
+pub struct Member {
+    pub(super) access: Access,
+    pub(super) copy: Copy,
+    pub(super) holder: Holder,
+    /// None until a policy is in force.
+    pub(super) arena: Option<Arena>,
+    pub(super) link: Option<(Link, mpsc::UnboundedReceiver<Message>)>,
+    /// Where the store was last found. A ban there would cut the hosts off from its own lift.
+    pub(super) store_addresses: Vec<IpAddr>,
+    /// Why the store cannot be used.
+    pub(super) outage: Option<String>,
+    /// Newer rules that cannot be put in force here, and why.
+    pub(super) refused: Option<(Edition, String)>,
+    /// Blocks or bans have arrived that the policy in force lacks.
+    pub(super) behind: bool,
+    pub(super) swept: StoreTime,
+}
+
+impl Member {
+    /// How to reach the fleet that a configuration names, and this host's name in it.
+    pub(super) fn terms(running: &Running, instance: &Instance) -> Option<(Access, Label)> {
+        let fleet = running.config.fleet.clone()?;
+        let [password_file, ca_file] =
+            [fleet.password_file, fleet.ca_file].map(|path| path.map(|path| running.folder().join(path)));
+        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = fleet.host.unwrap_or(if instance.is_default() { machine } else { format!("{machine}/{instance}") });
+        Some((Access { url: fleet.url, fleet: fleet.name, password_file, ca_file }, Label::new(&host)))
+    }
+
+    pub(super) fn open((access, host): (Access, Label), folder: &Path, holder: Holder) -> Result<Self> {
+        access.client()?;
+        let copy = Copy::open(folder, &access.fleet, host)?;
+        let outage = Some("not connected yet".into());
+        Ok(Self {
+            access,
+            copy,
+            holder,
+            arena: None,
+            link: None,
+            store_addresses: Vec::new(),
+            outage,
+            refused: None,
+            behind: false,
+            swept: StoreTime(0),
+        })
+    }
+
+    /// Starts the thread that talks to the store.
+    pub(super) fn connect(&mut self) -> Result<()> {
+        let (mailbox, messages) = mpsc::unbounded_channel();
+        let link = Link::start(self.access.clone(), self.copy.identity.id.clone(), Mailbox(mailbox))?;
+        self.link = Some((link, messages));
+        Ok(())
+    }
+
+    pub fn store_addresses(&self) -> &[IpAddr] {
+        &self.store_addresses
+    }
+
+    pub fn part(&self) -> Share {
+        self.copy.part()
+    }
+
+    /// Takes up the policy that has just been put in force.
+    pub fn follow(&mut self, rules: Vec<Shared>, arena: Arena) {
+        self.holder.follow(rules);
+        (self.arena, self.behind) = (Some(arena), false);
+    }
+
+    /// Gives its shares back to the others.
+    pub fn leave(mut self) {
+        // The mailbox goes first, or the thread could wait on it for a trade.
+        let link = self.link.take().map(|(link, _)| link);
+        if link.is_some_and(Link::leave) {
+            _ = self.copy.identify(Identity { left: true, ..self.copy.identity.clone() });
+        }
+    }
+
+    pub(super) fn version(&self) -> u32 {
+        self.copy.edition.as_ref().map_or(0, |edition| edition.version)
+    }
+
+    /// The latest edition that this host has seen, in force or not.
+    pub(super) fn latest(&self) -> Option<&Edition> {
+        self.refused.as_ref().map(|(edition, _)| edition).or(self.copy.edition.as_ref())
+    }
+}
+
+/// The next message from the link's thread. Without a fleet there is never one.
+pub async fn message(member: &mut Option<Member>) -> Option<Message> {
+    member.as_mut()?.link.as_mut()?.1.recv().await
+}

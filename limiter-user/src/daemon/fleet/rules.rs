@@ -1,0 +1,91 @@
+//! Joining and leaving a fleet with a configuration file, and the rules that it publishes.
+
+use anyhow::Result;
+
+use super::Member;
+use crate::{
+    config::{Rule, fleet::published},
+    daemon::{Daemon, Next, Running},
+    fleet::{Edition, copy::Line, holder::Holder},
+    guard::sources::Sources,
+    text::counted,
+};
+
+fn rules_of(edition: &Edition) -> Result<Vec<Rule>> {
+    published(&edition.text)
+        .map_err(|problem| problem.in_file(format_args!("version {}", edition.version), &edition.text))
+}
+
+impl Daemon {
+    /// Puts a configuration file in force, and joins, changes or leaves a fleet as it says. Gives the warnings.
+    pub(in crate::daemon) fn enforce_file(&mut self, running: Running, sources: Sources) -> Result<Vec<String>> {
+        let terms = Member::terms(&running, &self.instance);
+        if terms == self.fleet.as_ref().map(|member| (member.access.clone(), member.copy.identity.host.clone())) {
+            let warnings = self.enforce_lists(running, sources)?;
+            // The host's own rules may have made room.
+            if let Some((edition, _)) = self.fleet.as_mut().and_then(|member| member.refused.take()) {
+                self.adopt_edition(edition);
+            }
+            return Ok(warnings);
+        }
+
+        let open = |terms| Member::open(terms, &self.instance.store(), Holder::new(self.now()));
+        let mut member = terms.map(open).transpose()?;
+        let mut running = running.with_published(Vec::new())?;
+        if let Some(member) = &mut member
+            && let Some(edition) = member.copy.edition.take()
+        {
+            match rules_of(&edition).and_then(|rules| self.fitted(&running, rules)) {
+                Ok(fitted) => (running, member.copy.edition) = (fitted, Some(edition)),
+                Err(error) => {
+                    log::error!("the fleet's rules are not in force: {error:#}");
+                    member.refused = Some((edition, format!("{error:#}")));
+                }
+            }
+        }
+        let old = std::mem::replace(&mut self.fleet, member);
+        let warnings = match self.enforce_lists(running, sources) {
+            Ok(warnings) => warnings,
+            Err(error) => {
+                self.fleet = old;
+                return Err(error);
+            }
+        };
+        let id = self.fleet.as_ref().map(|member| member.copy.identity.id.clone());
+        old.filter(|old| Some(&old.copy.identity.id) != id.as_ref()).into_iter().for_each(Member::leave);
+        self.fleet.iter_mut().try_for_each(Member::connect)?;
+        Ok(warnings)
+    }
+
+    /// `running` with these published rules, if they compile together.
+    pub(super) fn fitted(&self, running: &Running, rules: Vec<Rule>) -> Result<Running> {
+        let running = running.with_published(rules)?;
+        crate::compile::alone(&running.config, &self.kernel.target(&[]))?;
+        Ok(running)
+    }
+
+    /// Puts the fleet's rules in force whole, or keeps the ones that are.
+    pub(super) fn adopt_edition(&mut self, edition: Edition) {
+        let outcome = rules_of(&edition).and_then(|rules| {
+            let count = rules.len();
+            let running = self.running.with_published(rules)?;
+            self.enforce_unsaved(Next { running: Some(running), ..Next::default() }).map(|()| count)
+        });
+        let (Some(member), version) = (&mut self.fleet, edition.version) else { return };
+        match outcome {
+            Ok(count) => {
+                let message = format!("version {version} of the fleet's rules is in force: {}", counted(count, "rule"));
+                self.events.publish("fleet-rules", version, message);
+                _ = member.copy.store.commit(&[Line::Rules(edition.clone())]).inspect_err(|why| log::error!("{why:#}"));
+                (member.copy.edition, member.refused) = (Some(edition), None);
+            }
+            Err(error) => {
+                let message =
+                    format!("version {version} of the fleet's rules is refused, and changes nothing: {error:#}");
+                log::error!("{message}");
+                self.events.publish_unlogged("fleet-rules-failed", version, message);
+                member.refused = Some((edition, format!("{error:#}")));
+            }
+        }
+    }
+}
