@@ -18,7 +18,7 @@ pub fn read_text(input: impl Read, max_bytes: u64) -> Result<String> {
 }
 
 pub fn read(path: &Path, max_bytes: u64) -> Result<String> {
-    let text = File::open(path).map_err(Into::into).and_then(|file| read_text(file, max_bytes));
+    let text = crate::input::open(path).and_then(|file| read_text(file, max_bytes));
     text.with_context(|| format!("cannot read {}", path.display()))
 }
 

@@ -5,7 +5,10 @@ use std::{
     fs::{DirBuilder, File, TryLockError},
     io::Read,
     net::Shutdown,
-    os::unix::{fs::DirBuilderExt, net::UnixStream},
+    os::unix::{
+        fs::{DirBuilderExt, MetadataExt},
+        net::UnixStream,
+    },
     path::{Path, PathBuf},
     str::FromStr,
     sync::Once,
@@ -13,7 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 pub const BPF_FILE_SYSTEM: &str = "/sys/fs/bpf";
 pub const RUNTIME: &str = "/run/limiter";
@@ -85,6 +88,20 @@ impl Instance {
 pub fn private_folder(path: &Path) -> Result<()> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
     made.with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// Whether the folder that holds every instance's pins is there. Anyone may create in a BPF file system that was
+/// mounted with no mode, so there it must not be another user's, who could empty it or make it a link to anywhere.
+pub fn has_pins_folder(pins: &Path) -> Result<bool> {
+    let folder = pins.parent().context("the pins are in a folder")?;
+    let Ok(owner) = folder.symlink_metadata().map(|metadata| metadata.uid()) else { return Ok(false) };
+    let closed = Path::new(BPF_FILE_SYSTEM).metadata()?.mode() & 0o022 == 0;
+    ensure!(
+        closed || owner == 0 || owner == rustix::process::geteuid().as_raw(),
+        "{0} belongs to user {owner}\n  fix: sudo chmod 700 {BPF_FILE_SYSTEM} && sudo rm -r {0}",
+        folder.display()
+    );
+    Ok(true)
 }
 
 impl FromStr for Instance {

@@ -29,7 +29,12 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use self::{client::Client, output::Output};
-use crate::{guard::entries::Kind, instance::Instance, protocol::Request, text::printable};
+use crate::{
+    guard::entries::Kind,
+    instance::Instance,
+    protocol::Request,
+    text::{message, printable},
+};
 
 /// Holds each source to its packet rate, in the network driver.
 ///
@@ -106,11 +111,20 @@ enum Verb {
 }
 
 pub fn main() -> ExitCode {
-    let Err(error) = dispatch(Arguments::parse()) else { return ExitCode::SUCCESS };
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(help) if !help.use_stderr() => help.exit(),
+        // It quotes the arguments as they came.
+        Err(error) => {
+            _ = write!(io::stderr(), "{}", printable(&error.to_string()));
+            return ExitCode::from(2);
+        }
+    };
+    let Err(error) = dispatch(arguments) else { return ExitCode::SUCCESS };
     if error.is::<output::Closed>() {
         return ExitCode::SUCCESS;
     }
-    _ = writeln!(io::stderr(), "error: {}", printable(&format!("{error:#}")));
+    _ = writeln!(io::stderr(), "error: {}", message(&format!("{error:#}")));
     if error.is::<flags::Misuse>() { ExitCode::from(2) } else { ExitCode::FAILURE }
 }
 

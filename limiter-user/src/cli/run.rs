@@ -15,7 +15,7 @@ use crate::{
     daemon::{Origin, service},
     host::Mode,
     instance::Instance,
-    text::printable,
+    text::message,
 };
 
 #[derive(Debug, Args)]
@@ -94,7 +94,7 @@ fn start_log() {
             log::Level::Warn => "warning: ",
             _ => "",
         };
-        writeln!(out, "{time}{level}{}", printable(&record.args().to_string()))
+        writeln!(out, "{time}{level}{}", message(&record.args().to_string()))
     });
     logger.init();
 }

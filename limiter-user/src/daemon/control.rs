@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{UnixListener, UnixStream},
     sync::{
         OwnedSemaphorePermit, Semaphore,
@@ -22,7 +22,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::protocol::{MAX_REQUEST_BYTES, Request, Response};
+use crate::protocol::{Request, Response};
 
 const MAX_CLIENTS: usize = 256;
 /// How long a client may take while others wait for its place.
@@ -128,8 +128,6 @@ async fn read(stream: &mut UnixStream, place: &Place) -> Result<Request> {
     // The socket's mode and folder say the same. This holds even if someone loosens those.
     let user = stream.peer_cred()?.uid();
     ensure!(user == 0 || user == rustix::process::geteuid().as_raw(), "permission denied\n  fix: run it with sudo");
-    let mut line = Vec::new();
-    let mut reader = BufReader::with_capacity(1 << 16, stream.take(MAX_REQUEST_BYTES));
-    place.wait(reader.read_until(b'\n', &mut line)).await.context("the request did not arrive")??;
+    let line = place.wait(super::request::line(stream)).await.context("the request did not arrive")??;
     serde_json::from_slice(&line).context("the daemon does not understand the request; after an upgrade, restart it")
 }

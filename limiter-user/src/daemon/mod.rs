@@ -14,6 +14,7 @@ mod ledger;
 mod lists;
 mod rates;
 mod rows;
+mod request;
 pub mod rules;
 mod scrapes;
 pub mod service;

@@ -56,7 +56,7 @@ pub use self::{bans::BanTable, links::Attachment, places::Arena, probe::Live, pr
 use crate::{
     compile::{Compiled, Lag, Layout, Target, Words},
     host::{Framing, Interface, Mode},
-    instance::private_folder,
+    instance::{has_pins_folder, private_folder},
     totals::Totals,
 };
 
@@ -107,6 +107,8 @@ impl Prepared {
 impl Kernel {
     /// Takes over whatever is pinned in `pins`. The caller holds the instance's lock.
     pub fn open(pins: &Path) -> Result<Self> {
+        private_folder(pins.parent().context("the pins are in a folder")?)?;
+        has_pins_folder(pins)?;
         private_folder(pins)?;
         let (links, program) = Links::adopt(pins)?;
         let inherited = program.and_then(|program| {
@@ -323,6 +325,9 @@ pub fn in_force(pins: &Path) -> Result<usize> {
 
 /// Removes an instance from the kernel, whichever version left it there. The caller holds its lock.
 pub fn detach(pins: &Path) -> Result<()> {
+    if !has_pins_folder(pins)? {
+        return Ok(());
+    }
     for (pin, link) in links::pinned(pins)? {
         link.detach().with_context(|| format!("cannot detach {}", pin.display()))?;
     }

@@ -63,6 +63,9 @@ fn names_and_reasons_that_hold_them_are_refused() -> Result<()> {
     let others = [
         "set main --rate @",
         "set main --ban @=1",
+        "@",
+        "--@",
+        "block 192.0.2.2 --for @",
         "unset @",
         "breaker @ open",
         "report @ --ok 1",
@@ -77,6 +80,7 @@ fn names_and_reasons_that_hold_them_are_refused() -> Result<()> {
     for words in others {
         assert!(!attempt(&lab, words, &hostile())?.status.success(), "{words}");
     }
+    assert!(!attempt(&lab, "check @", "a\nforged")?.stderr.contains("\nforged"));
     for line in ["@ = 1", "'@' = 1", "block_files = '@'", "[[service]]\nname = '@'", "[[rule]]\nname = 1 @"] {
         lab.limiter.write(CONFIG, &line.replace('@', &hostile()))?;
         attempt(&lab, "reload", "")?.assert_fails(1, &["line"]);

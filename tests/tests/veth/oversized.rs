@@ -30,6 +30,7 @@ fn a_configuration_that_is_too_large_is_refused() -> Result<()> {
     for words in ["check /dev/zero", "check huge", "run --config /dev/urandom", "replay - --config huge"] {
         capped(&lab, "exec \"$@\"", words)?.assert_fails(1, &["16 MiB"]);
     }
+    capped(&lab, "exec \"$@\"", "check pipe")?.assert_fails(1, &["nothing writes"]);
     lab.limiter.write("deep", &format!("allow = {}", "[".repeat(100_000)))?;
     capped(&lab, "exec \"$@\"", "check deep")?.assert_fails(1, &["line 1"]);
     Ok(())

@@ -136,3 +136,22 @@ fn the_daemon_needs_only_the_capabilities_that_the_docs_and_the_unit_list() -> R
     assert!(!lab.is_attached()?);
     Ok(())
 }
+
+#[test]
+fn a_folder_or_a_link_that_a_user_planted_among_the_pins_is_refused() -> Result<()> {
+    let lab = Lab::new()?;
+    let bystander = lab.limiter.folder().join(lab.limiter.name());
+    fs::create_dir(&bystander)?;
+    for plant in ["mkdir -m 777", "ln -s \"$PWD\""] {
+        let script = format!(
+            "mount -t bpf -o mode=1777 bpf /sys/fs/bpf
+             setpriv --reuid={NOBODY} {plant} /sys/fs/bpf/limiter; exec timeout 60 \"$@\""
+        );
+        for words in ["detach", &format!("run {DEVICE} {TEN_A_DAY}")] {
+            let outcome = run(&mut lab.limiter.script(&script, words))?;
+            assert!(bystander.exists(), "{outcome}");
+            outcome.assert_fails(1, &["/sys/fs/bpf/limiter belongs to"]);
+        }
+    }
+    Ok(())
+}

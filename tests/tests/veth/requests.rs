@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use limiter::text::is_disruptive;
 use limiter_fuzz::{config::RULES, control::requests, mutation::mutant};
 use limiter_tests::{instance::CONFIG, network::DEVICE, process::Signal};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::Value;
 
 use crate::{calls::service, lab::Lab};
@@ -57,4 +58,19 @@ fn every_mutated_request_is_answered_and_what_it_leaves_loads_again() -> Result<
     assert!(log.status.success() && !log.stderr.replace('\n', "").contains(is_disruptive), "{log}");
     assert!(!lab.limiter.restart()?.log()?.contains("damaged"));
     Ok(())
+}
+
+#[test]
+fn a_request_with_no_end_is_refused_under_a_cap_on_memory() -> Result<()> {
+    let (lab, daemon) = Lab::running("")?;
+    let cap = Some((daemon.statistic("VmSize")? << 10) + (128 << 20));
+    prlimit(Pid::from_raw(daemon.pid().cast_signed()), Resource::As, Rlimit { current: cap, maximum: cap })?;
+    for (start, why) in [("", "16 MiB"), (r#"{"set":"#, "16 MiB"), (r#"{"add":"#, "no memory")] {
+        let mut stream = connect(&lab)?;
+        stream.write_all(start.as_bytes())?;
+        assert!((0..8192).any(|_| stream.write_all(&[b' '; 1 << 16]).is_err()), "it took 512 MiB");
+        let answer = answer(stream)?;
+        assert!(answer["error"].as_str().is_some_and(|error| error.contains(why)), "{answer}");
+    }
+    lab.limiter.status().map(drop)
 }
