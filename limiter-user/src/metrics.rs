@@ -84,6 +84,13 @@ pub fn render(status: &Status) -> String {
     page.family("breaker_refusals_total", help, ["kind", "name"], refusals);
     let help = "0 while nothing is shed, 1 for services of low priority, and 2 for all but the critical ones.";
     page.family("degrade_level", help, [], [([], status.degrade.level as u64)]);
+    if let Some(fleet) = &status.fleet {
+        page.family("fleet_connected", "1 while the fleet's store answers.", [], [([], fleet.connected.into())]);
+        page.family("fleet_hosts", "The hosts of the fleet, when this one last heard.", [], [([], fleet.size.into())]);
+        page.family("fleet_rules_version", "Of the published rules in force.", [], [([], fleet.version.into())]);
+        let refused = [([], fleet.problem.is_some().into())];
+        page.family("fleet_rules_refused", "1 while later rules cannot be put in force here.", [], refused);
+    }
     page.0
 }
 

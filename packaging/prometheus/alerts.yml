@@ -60,3 +60,11 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is overloaded, and sheds services"
           description: "`limiter status` shows which, and why."
+
+      - alert: LimiterFleetAdrift
+        expr: limiter_fleet_connected == 0 or limiter_fleet_rules_refused == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is cut off from its fleet, or refuses its rules"
+          description: "It goes on limiting. `limiter fleet status` says why."

@@ -33,7 +33,7 @@ pub fn demo(scene: Option<&str>) -> Result<()> {
 }
 
 pub fn bench(arguments: &[OsString]) -> Result<()> {
-    packages::install(&[packages::NETWORK, packages::RIVALS, packages::USAGE])?;
+    packages::install(&[packages::NETWORK, packages::RIVALS, packages::USAGE, packages::FLEET])?;
     let object = ebpf::Builder::new()?.build("limiter-bench")?;
     let limiter = Built::release()?.program("limiter")?;
     let bench = Built::dev(&["--bin", "bench"])?.program("bench")?;

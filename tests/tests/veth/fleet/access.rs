@@ -3,6 +3,7 @@
 use anyhow::Result;
 use limiter_tests::{
     instance::CONFIG,
+    page,
     process::{run, wait_for},
     redis::Redis,
 };
@@ -13,7 +14,7 @@ use crate::lab::{Lab, config};
 const PASSWORD: &str = "hunter2-hunter2";
 
 fn with_fleet(keys: &str) -> String {
-    config(&format!("[fleet]\n{keys}\n"))
+    config(&format!("metrics = '127.0.0.1:9640'\n[fleet]\n{keys}\n"))
 }
 
 #[test]
@@ -38,8 +39,10 @@ fn a_password_works_from_a_url_or_a_file_and_is_never_shown() -> Result<()> {
         for keys in &forms {
             let daemon = host.limiter.start_with(&with_fleet(keys))?;
             assert_eq!(roster(&host)?["fleet"]["connected"], connects, "{keys} with {words}");
+            let (_, page) = page::get(&host.network.server, 9640, "/metrics")?;
+            assert!(page.contains(&format!("limiter_fleet_connected {}", u8::from(connects))), "{page}");
             let commands = ["config", "status", "status --json", "fleet status", "check limiter.toml"];
-            for shown in commands.map(|words| host.limiter.cli(words)).into_iter().chain([daemon.log()]) {
+            for shown in commands.map(|words| host.limiter.cli(words)).into_iter().chain([daemon.log(), Ok(page)]) {
                 let shown = shown?;
                 assert!(!shown.contains("hunter2"), "{shown}");
             }
