@@ -30,12 +30,13 @@ impl Bucket {
 
     #[inline(always)]
     pub fn gauge(&self, now: Nanos) -> Gauge {
-        Gauge {
-            now: now.0.wrapping_shr(self.shift).wrapping_mul(self.scale.into()),
-            horizon: self.horizon,
-            debt: u64::MAX,
-            forgivable: 0,
-        }
+        self.gauge_at(now.0.wrapping_shr(self.shift).wrapping_mul(self.scale.into()))
+    }
+
+    /// `now` is a scaled time.
+    #[inline(always)]
+    pub fn gauge_at(&self, now: u64) -> Gauge {
+        Gauge { now, horizon: self.horizon, debt: u64::MAX, forgivable: 0 }
     }
 
     #[inline(always)]

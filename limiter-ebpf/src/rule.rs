@@ -16,7 +16,7 @@ use crate::{
     settings::Flag,
     share::Share,
     shed::{Shed, Visit, Visitor},
-    table::{Arrival, Gauge, Slot},
+    table::{Arrival, Gauge, ROOMY_SETS, Slot},
     warmup::Warmup,
     word::Word,
 };
@@ -115,15 +115,15 @@ impl Rule {
         let now = self.clock.read(machine);
         let key = self.key(machine, packet);
         let near = table.near(machine, key)?;
-        let (gauge, cost) = (bucket.gauge(now), self.amount(packet).wrapping_mul(bucket.cost));
-        let slot = match near.holder(key) {
+        let (now, cost) = (bucket.gauge(now).now, self.amount(packet).wrapping_mul(bucket.cost));
+        let slot = match if table.sets < ROOMY_SETS { near.holder_in_crowd(key) } else { near.holder(key) } {
             Some(slot) => slot,
-            None => match quick::admit(near, key, gauge.now, cost, self.forgivable) {
+            None => match quick::admit(near, key, now, cost, self.forgivable) {
                 Some(evicted) => return Some((true, evicted)),
-                None => machine.claim(table, key, &gauge).slot(machine)?,
+                None => machine.claim(table, key, &bucket.gauge_at(now)).slot(machine)?,
             },
         };
-        let fits = bucket.take(slot.state, gauge.now, cost);
+        let fits = bucket.take(slot.state, now, cost);
         if !fits {
             slot.note_refusal();
         }

@@ -13,6 +13,8 @@ use crate::{
 };
 
 pub const WAYS: u32 = 4;
+/// A table with fewer sets, as each of hundreds of rules has, is crowded by a thousand keys.
+pub const ROOMY_SETS: u32 = 2048;
 /// The bit of a slot's key that says it has been refused.
 pub const REFUSED: u64 = 1;
 /// The bit of a set's first key that says some key of this set has gone to its second. It is never cleared.
@@ -318,6 +320,14 @@ impl<'a> Set<'a> {
     #[inline(always)]
     pub fn holder(self, key: u64) -> Option<Slot<'a>> {
         (0..WAYS).find(|&way| self.holds(way, key)).map(|way| self.slot(way, Arrival::Known))
+    }
+
+    /// [`Self::holder`] for a crowded table. Which way has a key is then a coin toss, so arithmetic beats branches.
+    #[inline(always)]
+    pub fn holder_in_crowd(self, key: u64) -> Option<Slot<'a>> {
+        let [first, second, third, fourth] = [0, 1, 2, 3].map(|way| below((self.key(way) ^ key) >> 2, 1));
+        let way = opaque(!first & (second & 1 | !second & (third & 2 | !third & 3)));
+        (first | second | third | fourth != 0).then(|| self.slot(way as u32, Arrival::Known))
     }
 
     /// Gives `key` a slot of no more than a forgivable rank, with plain stores, unless it may be in its second

@@ -140,9 +140,8 @@ impl Host for Simulated {
 
     fn locate(&mut self, _: Vec<std::net::IpAddr>) {}
 
-    fn lose(&mut self, why: String) {
-        eprintln!("{why}");
-    }
+    /// That shows as fewer answers.
+    fn lose(&mut self, _: String) {}
 }
 
 fn load(hosts: u64, keys: u64) -> Result<()> {
