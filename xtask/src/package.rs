@@ -94,8 +94,10 @@ impl Package {
         Command::new(&binary).arg("manual").arg(manual.path()).run()?;
         Command::new("gzip").args(["--recursive", "--no-name", "--best"]).arg(manual.path()).run()?;
         tree.add_all(manual.path(), "usr/share/man/man1", |_| true)?;
-        tree.add_all(&workspace().join("docs"), &format!("{DOCS}/docs"), |_| true)?;
-        tree.add_all(&workspace(), DOCS, |name| name == "README.md" || name.starts_with("LICENSE"))?;
+        tree.add_all(&workspace().join("docs"), DOCS, |_| true)?;
+        tree.add_all(&workspace(), DOCS, |name| name.starts_with("LICENSE"))?;
+        let readme = fs::read_to_string(workspace().join("README.md"))?.replace("](docs/", "](");
+        tree.add(&format!("{DOCS}/README.md"), 0o644, readme)?;
         tree.add(&format!("{DOCS}/copyright"), 0o644, concat!("License: ", env!("CARGO_PKG_LICENSE"), "\n"))?;
 
         let (version, architecture) =

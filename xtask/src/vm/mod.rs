@@ -78,8 +78,9 @@ fn boot(image: &Path, initramfs: &Path, selection: &Selection) -> Result<()> {
     // The kernel hands the words after `--` to init.
     let line = format!("console=ttyS0 quiet panic=-1 -- guest {}", selection.words());
     let deadline = if selection.is_quick() { "15m" } else { "2h" };
+    // With a thread for each CPU, a guest has panicked on code that the other CPU had just patched.
     let mut qemu = Command::new("timeout")
-        .args(["--foreground", deadline, "qemu-system-x86_64", "-accel", "tcg", "-cpu", "max"])
+        .args(["--foreground", deadline, "qemu-system-x86_64", "-accel", "tcg,thread=single", "-cpu", "max"])
         .args(["-smp", "2", "-m", "3G", "-nodefaults", "-no-reboot", "-display", "none"])
         .args(["-serial", "stdio", "-append", &line, "-kernel"])
         .arg(image)
