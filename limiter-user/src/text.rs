@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
+/// They give a direction to the text beside them, and come along unseen when right-to-left text is pasted.
+pub const DIRECTION_MARKS: [char; 3] = ['\u{61c}', '\u{200e}', '\u{200f}'];
+
 /// Whether a character could move a terminal's cursor, start a line in a log, or reorder what is shown.
 pub fn is_disruptive(character: char) -> bool {
     character.is_control()
-        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        || DIRECTION_MARKS.contains(&character)
+        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// `text` with every disruptive character but the line feed replaced.

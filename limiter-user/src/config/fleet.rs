@@ -9,7 +9,7 @@ use url::Url;
 
 use super::{
     Config, Problem, Rule,
-    section::{Parsed, Section, label},
+    section::{Parsed, Section, label, path},
 };
 use crate::text::quoted;
 
@@ -32,7 +32,6 @@ pub struct Fleet {
 
 impl Fleet {
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
-        let path = |text: &str| label(4096)(text).map(PathBuf::from);
         let fleet = Self {
             url: section.require("url", "\"redis://127.0.0.1:6379\"", StoreUrl::parse)?,
             name: section.get("name", name)?.unwrap_or_else(|| "default".into()),

@@ -18,7 +18,7 @@ use std::{collections::HashSet, net::SocketAddr, path::PathBuf};
 use limiter_ebpf::{classify::Step, counters::RuleId, settings::MAX_INTERFACES};
 use toml_edit::Document;
 
-use self::section::{Section, label};
+use self::section::{Section, label, path};
 pub use self::{
     addresses::AddressRange,
     limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, Shed, Warmup},
@@ -80,7 +80,6 @@ impl Config {
         if file.get("version", units::count(1..=u32::MAX.into()))?.is_some_and(|version| version > FORMAT_VERSION) {
             return Err(file.problem("version", format!("this limiter reads version {FORMAT_VERSION}; upgrade it")));
         }
-        let path = |text: &str| label(4096)(text).map(PathBuf::from);
         let rules = rules(&file)?;
         let (services, dependencies) = service::read(&file, &rules)?;
         let degrade = file.section("degrade", &service::DEGRADE_KEYS)?;

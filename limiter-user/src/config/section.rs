@@ -1,11 +1,11 @@
 //! Reads the keys of a TOML table as people write them: a number where text is meant, one value for a list.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, ops::Range, path::PathBuf};
 
 use toml_edit::{Item, TableLike, Value};
 
 use super::Problem;
-use crate::text::{is_disruptive, nearest, quoted};
+use crate::text::{DIRECTION_MARKS, is_disruptive, nearest, quoted};
 
 /// The outcome of reading one value. The error says what is wrong with it, and [`Section`] adds where.
 pub type Parsed<T> = Result<T, String>;
@@ -142,6 +142,7 @@ pub fn keyword<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Parsed<T> {
 /// A name or a remark that is safe to print.
 pub fn label(max_length: usize) -> impl Fn(&str) -> Parsed<String> {
     move |text| {
+        let text = &text.replace(DIRECTION_MARKS, "");
         if text.is_empty() || text.chars().count() > max_length {
             Err(format!("expected 1 to {max_length} characters"))
         } else if text.chars().any(is_disruptive) {
@@ -150,4 +151,8 @@ pub fn label(max_length: usize) -> impl Fn(&str) -> Parsed<String> {
             Ok(text.into())
         }
     }
+}
+
+pub fn path(text: &str) -> Parsed<PathBuf> {
+    label(4096)(text).map(|_| text.into())
 }

@@ -168,3 +168,9 @@ fn a_service_or_a_dependency_that_cannot_work_is_refused() {
         assert!(refusal(&text).contains(words), "{text}: {}", refusal(&text));
     }
 }
+
+#[test]
+fn a_name_that_was_pasted_with_a_direction_mark_is_the_name_without_it() {
+    let config = Config::parse("[[rule]]\nname = '\u{200f}dns\u{200e}'\nrate = '1/s'").unwrap();
+    assert_eq!(config.rules[0].name, "dns");
+}

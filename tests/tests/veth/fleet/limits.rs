@@ -1,6 +1,7 @@
 //! Limits across hosts, under real traffic. How soon they settle is for the tests on a set clock, and the benchmark.
 
 use std::{
+    sync::atomic::{AtomicBool, Ordering},
     thread,
     time::{Duration, Instant},
 };
@@ -68,6 +69,23 @@ fn a_total_follows_the_load_and_holds_through_every_fault_of_the_store() -> Resu
     fleet.store.signal(Signal::CONT)?;
     fleet.store.cut_off(&[])?;
     fleet.settle_at([0, 0, 2], 1.0)
+}
+
+#[test]
+fn a_total_holds_while_the_store_is_slow() -> Result<()> {
+    let (fleet, done) = (Fleet::new(&shared("total"))?, AtomicBool::new(false));
+    fleet.settle_at([2, 0, 0], 1.0)?;
+    thread::scope(|scope| {
+        // Each call waits for the pause before it, so the store answers about once a second.
+        let pauses = (0..100).take_while(|_| !done.load(Ordering::Relaxed));
+        scope.spawn(|| pauses.for_each(|_| _ = fleet.store.call(&["CLIENT", "PAUSE", "900", "ALL"])));
+        let passed = [[2, 2, 2], [0, 2, 2], [2, 0, 2], [2, 2, 2]].map(|loads| fleet.offer(loads));
+        done.store(true, Ordering::Relaxed);
+        passed
+            .into_iter()
+            .try_for_each(|passed| passed.map(|passed| assert!(passed > 0.0 && passed <= 1.15, "{passed}")))
+    })?;
+    fleet.settle_at([0, 2, 0], 1.0)
 }
 
 #[test]
