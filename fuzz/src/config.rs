@@ -4,7 +4,7 @@ use std::{io::Write, time::Duration};
 
 use limiter::{
     compile::{self, Words},
-    config::{AddressRange, Config, Traffic, edit::Keys, units::Rate},
+    config::{AddressRange, Config, Traffic, edit::Keys, fleet::published, units::Rate},
     daemon::{Origin, rules::Running},
     simulator::{HostFrame, Simulator},
     text::is_disruptive,
@@ -37,6 +37,11 @@ fn check(input: &[u8]) -> bool {
         }
     };
     reads_what_it_prints(&config);
+    if config.check_fleet().is_err() {
+        // No daemon runs on it, so it must be fit to publish.
+        assert_eq!(published(&text).unwrap().len(), config.rules.len());
+        return true;
+    }
 
     let (running, _file) = load(input);
     prints_itself(&running);

@@ -22,7 +22,8 @@ fn no_frame_gets_round_a_limit_or_draws_a_bad_reset() {
 
 #[test]
 fn a_configuration_is_refused_safely_or_prints_and_loads_again() {
-    run(&config::TARGET, 3000, &[]);
+    let rule = "[[rule]]\nname = 'a'\nrate = '1/s'\nscope = 'fleet'";
+    run(&config::TARGET, 3000, &[rule.as_bytes(), format!("block = '10.0.0.1'\n{rule}").as_bytes()]);
 }
 
 #[test]

@@ -17,7 +17,7 @@ pub const KEYS: [&str; 5] = ["url", "name", "host", "password_file", "ca_file"];
 pub const MAX_PUBLISHED_BYTES: u64 = 2 << 20;
 /// Goes before the name of a published rule when the host has one of that name too.
 pub const PREFIX: &str = "fleet/";
-const PUBLISHED_KEYS: [&str; 2] = ["version", "rule"];
+pub(super) const PUBLISHED_KEYS: [&str; 2] = ["version", "rule"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fleet {

@@ -98,8 +98,8 @@ impl Config {
             degrade: degrade.as_ref().map(Triggers::read).transpose()?.unwrap_or_default(),
             fleet: file.section("fleet", &fleet::KEYS)?.as_ref().map(fleet::Fleet::read).transpose()?,
         };
-        // A file that names no interface may be meant for `fleet apply`.
-        if !config.interfaces.is_empty() {
+        // A file of rules alone may be meant for `fleet apply`.
+        if document.iter().any(|(key, _)| !fleet::PUBLISHED_KEYS.contains(&key)) {
             config.check_fleet()?;
         }
         Ok(config)

@@ -36,6 +36,7 @@ fn largest_policy() -> String {
     };
     rules(&features.into_iter().chain(["rate = '500/s'"; 10]).collect::<Vec<_>>())
         + &(0..4).map(service).collect::<String>()
+        + "[fleet]\nurl = 'redis://store'"
 }
 
 #[test]

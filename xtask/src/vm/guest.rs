@@ -55,6 +55,7 @@ fn furnish() -> Result<()> {
         fs::create_dir_all(folder)?;
         busybox(&["mount", "-t", kind, kind, folder])?;
     }
+    std::os::unix::fs::symlink("/proc/self/fd/0", "/dev/stdin")?;
     fs::create_dir_all("/etc")?;
     SETTINGS.iter().try_for_each(|(file, text)| fs::write(format!("/etc/{file}"), text))?;
     // It leaves alone the programs that are there.

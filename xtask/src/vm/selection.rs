@@ -12,6 +12,7 @@ pub const LEFT_OUT: &[(&str, &str)] = &[
     ("fleet::sanctions::hosts_agree_after_a_partition_", "the guest has no nftables to cut a host off with"),
     ("fleet::sanctions::hosts_whose_clocks_differ_", "the guest has no libfaketime"),
     ("bulkheads::a_burst_of_handshakes_", "an emulated kernel takes more than a place's 2 ms to act on a segment"),
+    ("control::clients_that_stall_", "emulated, 300 large answers take as long as the time-out that it tests against"),
     ("clocks::", "the guest has no libfaketime"),
 ];
 

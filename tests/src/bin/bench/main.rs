@@ -160,6 +160,6 @@ fn machine() -> Result<String> {
         "{}, {} CPUs, Linux {}",
         model.map_or(std::env::consts::ARCH, |(_, name)| name),
         std::thread::available_parallelism()?,
-        rustix::system::uname().release().to_string_lossy(),
+        rustix::system::uname().release().to_string_lossy().split('-').next().unwrap_or_default(),
     ))
 }

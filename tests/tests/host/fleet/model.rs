@@ -42,8 +42,11 @@ pub struct Fleet {
 impl Fleet {
     /// Hosts with one rule, which have settled.
     pub fn new(hosts: usize, rule: &str) -> Self {
-        let config =
-            Config::parse(&format!("memory = '2MB'\n{}", rules(&[&format!("{rule}; scope = 'fleet'")]))).unwrap();
+        let config = Config::parse(&format!(
+            "memory = '2MB'\n{}[fleet]\nurl = 'redis://store'",
+            rules(&[&format!("{rule}; scope = 'fleet'")])
+        ))
+        .unwrap();
         let host = |number| {
             let compiled = compile::alone(&config, &Target { tick: ms(4), ..Target::default() }).unwrap();
             let offset = Rig::clock(ms(123_456_789 * number as u64));
