@@ -89,10 +89,10 @@ fn edit(running: &mut Running, name: &str, keys: Option<&Keys>, lasting: Option<
         Ok(edited) => edited,
         Err(error) => return assert_one_safe_line(&format!("{error:#}")),
     };
-    assert_eq!(next.config.rules.iter().any(|rule| rule.name == name.trim()), keys.is_some());
+    assert_eq!(next.config.rules.iter().any(|rule| rule.name == limiter::text::bare(name)), keys.is_some());
     let others = |config: &Config| {
         let mut config = config.clone();
-        config.rules.retain(|rule| rule.name != name.trim());
+        config.rules.retain(|rule| rule.name != limiter::text::bare(name));
         config.rules.sort_by(|a, b| a.name.cmp(&b.name));
         meaning(&config)
     };

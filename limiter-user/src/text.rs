@@ -3,7 +3,12 @@
 use std::time::Duration;
 
 /// They give a direction to the text beside them, and come along unseen when right-to-left text is pasted.
-pub const DIRECTION_MARKS: [char; 3] = ['\u{61c}', '\u{200e}', '\u{200f}'];
+const DIRECTION_MARKS: [char; 3] = ['\u{61c}', '\u{200e}', '\u{200f}'];
+
+/// A name without what cannot be seen of it.
+pub fn bare(name: &str) -> String {
+    name.replace(DIRECTION_MARKS, "").trim().into()
+}
 
 /// Whether a character could move a terminal's cursor, start a line in a log, or reorder what is shown.
 pub fn is_disruptive(character: char) -> bool {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use toml_edit::{Array, ArrayOfTables, DocumentMut, InlineTable, Item, RawString, Table, Value};
 
-use crate::text::DIRECTION_MARKS;
+use crate::text::bare;
 
 /// A rule's keys as the command line gave them. A key with one empty value is to be removed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,9 +64,7 @@ fn rules(document: &mut DocumentMut) -> &mut ArrayOfTables {
 
 fn position(rules: &ArrayOfTables, name: &str) -> Option<usize> {
     rules.iter().position(|rule| match rule.get("name").and_then(Item::as_value) {
-        Some(Value::String(text)) => {
-            text.value().trim().replace(DIRECTION_MARKS, "") == name.replace(DIRECTION_MARKS, "")
-        }
+        Some(Value::String(text)) => bare(text.value()) == name,
         Some(Value::Integer(number)) => number.value().to_string() == name,
         _ => false,
     })

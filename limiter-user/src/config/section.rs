@@ -5,7 +5,7 @@ use std::{borrow::Cow, ops::Range, path::PathBuf};
 use toml_edit::{Item, TableLike, Value};
 
 use super::Problem;
-use crate::text::{DIRECTION_MARKS, is_disruptive, nearest, quoted};
+use crate::text::{bare, is_disruptive, nearest, quoted};
 
 /// The outcome of reading one value. The error says what is wrong with it, and [`Section`] adds where.
 pub type Parsed<T> = Result<T, String>;
@@ -142,7 +142,7 @@ pub fn keyword<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Parsed<T> {
 /// A name or a remark that is safe to print.
 pub fn label(max_length: usize) -> impl Fn(&str) -> Parsed<String> {
     move |text| {
-        let text = &text.replace(DIRECTION_MARKS, "");
+        let text = &bare(text);
         if text.is_empty() || text.chars().count() > max_length {
             Err(format!("expected 1 to {max_length} characters"))
         } else if text.chars().any(is_disruptive) {

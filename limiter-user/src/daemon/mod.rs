@@ -48,7 +48,7 @@ use crate::{
     kernel::Kernel,
     protocol::Done,
     status::{ListStatus, Status},
-    text::{quoted, seconds},
+    text::{bare, quoted, seconds},
 };
 
 pub struct Daemon {
@@ -234,7 +234,7 @@ impl Daemon {
             |_: &mut Ledger| save.as_ref().map_or(Ok(()), |save| files::replace(&save.path, save.text.as_bytes()));
         self.enforce(Next { running: Some(running), ..Next::default() }, write)?;
 
-        let rule = self.running.config.rules.iter().find(|rule| rule.name == name.trim());
+        let rule = self.running.config.rules.iter().find(|rule| rule.name == bare(name));
         let what = rule.map_or("removed".into(), |rule| format!("{} at {}", rule.scope.summary(), rule.limit));
         let kept = match (lasting, &save) {
             (Some(lasting), _) => format!("for {}", seconds(lasting)),

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml_edit::{Array, DocumentMut, Table};
 
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         edit::{self, Keys},
     },
     files,
-    text::{nearest, quoted},
+    text::{bare, nearest, quoted},
 };
 
 /// The name of the rule that the flags of `run` make.
@@ -140,7 +140,8 @@ impl Running {
     /// Lays `keys` over the rule as it runs, or with none removes it. A lasting change is laid over the saved rule
     /// too, and what was set for a while still undoes itself. Only a rule that was never saved is saved whole.
     pub fn edited(&self, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) -> Result<(Self, Option<Save>)> {
-        let name = name.trim();
+        let name = &*bare(name);
+        ensure!(keys.is_none_or(|keys| keys.0.iter().all(|(key, _)| key != "name")), "a rule cannot be renamed");
         if self.config.rules.iter().any(|rule| rule.name == name && rule.published.is_some()) {
             bail!("rule {} is the fleet's\n  fix: change it in the fleet's file, and run `fleet apply`", quoted(name));
         }
