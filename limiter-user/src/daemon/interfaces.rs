@@ -54,6 +54,14 @@ impl Bindings {
         Ok(Self { all: names.iter().map(bind).collect::<Result<_>>()?, invited: None })
     }
 
+    /// Goes over to `next`, and says whether an interface has gone.
+    pub fn replace(&mut self, next: Self) -> bool {
+        let before = std::mem::replace(self, next);
+        let was_there = |name: &String| before.all.iter().any(|old| old.name == *name && old.interface.is_some());
+        let gone = self.all.iter().filter(|now| now.interface.is_none() && was_there(&now.name));
+        gone.inspect(|now| log::warn!("{} is gone; it will be limited again when it is back", now.name)).count() > 0
+    }
+
     pub fn present(&self) -> Vec<Interface> {
         self.all.iter().filter_map(|binding| binding.interface.clone()).collect()
     }
@@ -87,15 +95,8 @@ impl Daemon {
     pub(super) fn follow_interfaces(&mut self) -> Result<bool> {
         let attached = self.kernel.attachments();
         let bindings = self.bindings.rebind(&self.running.config.interfaces, attached)?;
-        let mut changed = false;
-        for (before, now) in self.bindings.all.iter().zip(&bindings.all) {
-            if before.interface.is_some() && now.interface.is_none() {
-                log::warn!("{} is gone; it will be limited again when it is back", now.name);
-                changed = true;
-            }
-        }
         let present = bindings.present();
-        self.bindings = bindings;
+        let mut changed = self.bindings.replace(bindings);
         if attached.iter().any(|link| present.iter().all(|interface| interface.index != link.index)) {
             self.enforce_unsaved(Next::default())?;
         }

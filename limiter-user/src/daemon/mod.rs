@@ -175,7 +175,8 @@ impl Daemon {
         if let Some(member) = &mut self.fleet {
             member.follow(shared, self.kernel.arena()?);
         }
-        (self.bindings, self.protected, self.bulk) = (bindings, protected, screen.bulk);
+        self.bindings.replace(bindings);
+        (self.protected, self.bulk) = (protected, screen.bulk);
         if let Some(running) = next.running {
             self.running = running;
         }

@@ -29,6 +29,9 @@ const KEYS_OF_A_FLEET: usize = 16384;
 const FEWEST_KEYS: usize = 16;
 /// Demands above this many times the limit rank alike, so that every host picks the same flooders.
 const FLOOD: f64 = 4.0;
+/// For how long a key that several hosts share stays held once it is quiet. Else each pause would earn it a fresh burst
+/// on every host.
+const LINGER: Duration = Duration::from_secs(30);
 
 /// A rule with `scope = "fleet"`.
 #[derive(Clone, Debug)]
@@ -80,6 +83,8 @@ struct Memo {
     /// The rule's counters, for a total.
     offered: Option<u64>,
     freed: Share,
+    /// When a key was last heavy or in debt.
+    busy: Nanos,
 }
 
 #[derive(Debug)]
@@ -212,11 +217,15 @@ impl Holder {
                 if !is_held {
                     word(reading.arena, demand.side_of(slot.index) + HOLDING).set(0);
                 }
-                let memo = noted(&subject, shared, slot.key.get() & !FLAGS, load);
+                let mut memo = noted(&subject, shared, slot.key.get() & !FLAGS, load);
                 // A key is held until its debt is paid, so that to take turns on the hosts earns nothing.
-                let spent = account(shared, Some(slot), reading).spent();
-                let wanted = memo.demand >= heavy / 2.0 || spent != Share::NONE;
-                let weight = memo.demand.min(FLOOD) + (spent != Share::NONE) as u8 as f64 + f64::from(is_held) * heavy;
+                let (account, now) = (account(shared, Some(slot), reading), reading.now.coarse);
+                let owes = account.spent() != Share::NONE;
+                if memo.demand >= heavy / 2.0 || owes {
+                    memo.busy = now;
+                }
+                let wanted = memo.busy == now || account.fallback() < Share::WHOLE && now.since(memo.busy) < LINGER;
+                let weight = memo.demand.min(FLOOD) + f64::from(owes) + f64::from(is_held) * heavy;
                 keys.push((if wanted { weight } else { 0.0 }, subject, memo, slot));
             }
         }

@@ -9,6 +9,8 @@ pub const LEFT_OUT: &[(&str, &str)] = &[
     ("fail2ban::", "the guest has no Python"),
     ("metrics::prometheus_", "the guest has no Prometheus"),
     ("fleet::limits::a_total_follows_", "the guest has no nftables to cut a host off with"),
+    ("fleet::limits::a_total_holds_while_", "an emulated guest cannot keep up a steady load on three hosts"),
+    ("fleet::limits::a_source_earns_", "an emulated guest cannot keep up a steady load on three hosts"),
     ("fleet::sanctions::hosts_agree_after_a_partition_", "the guest has no nftables to cut a host off with"),
     ("fleet::sanctions::hosts_whose_clocks_differ_", "the guest has no libfaketime"),
     ("bulkheads::a_burst_of_handshakes_", "an emulated kernel takes more than a place's 2 ms to act on a segment"),

@@ -72,6 +72,21 @@ fn a_source_that_stays_under_the_limit_on_each_of_twenty_hosts_is_still_held() {
 }
 
 #[test]
+fn a_source_earns_nothing_by_pausing_and_in_time_has_each_host_to_itself_again() {
+    let mut fleet = Fleet::new(3, EACH_SOURCE);
+    fleet.load(&[5000; 3]).run(3);
+    let mut passed = 0;
+    for _ in 0..5 {
+        fleet.load(&[0; 3]).run(3);
+        passed += fleet.load(&[5000; 3]).rate(1);
+    }
+    // At most a burst and a second of the rate, each time. Some tokens are lost as the shares move.
+    assert!((8500..=10_000).contains(&passed), "{passed}");
+    fleet.load(&[0; 3]).run(35);
+    assert_eq!(fleet.load(&[990, 0, 0]).rate(1), 990);
+}
+
+#[test]
 fn a_burst_moves_with_the_traffic_and_is_never_had_twice() {
     for algorithm in ["token-bucket", "sliding-window", "fixed-window"] {
         let mut fleet = Fleet::new(3, &format!("rate = '3000/day'; per = 'total'; algorithm = '{algorithm}'"));
