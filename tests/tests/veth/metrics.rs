@@ -38,7 +38,8 @@ fn query(lab: &Lab, expression: &str) -> Result<Vec<Value>> {
 #[test]
 fn prometheus_scrapes_the_counts_and_runs_the_alerts_and_the_dashboard() -> Result<()> {
     let awkward = format!("[[rule]]\nname = '{AWKWARD}'\nmatch = 'gre'\nrate = '1/s'\n{SERVICE}");
-    let (lab, _daemon) = Lab::running(&format!("metrics = '127.0.0.1:9640'\n{}{awkward}", ten_a_day()))?;
+    let adrift = "\n[fleet]\nurl = 'unix:///absent'";
+    let (lab, _daemon) = Lab::running(&format!("metrics = '127.0.0.1:9640'\n{}{awkward}{adrift}", ten_a_day()))?;
     assert_eq!(lab.send(CLIENT_V4, 30)?, 10);
     lab.limiter.cli("breaker api open")?;
     let (_, page) = page::get(&lab.network.server, 9640, "/metrics")?;
@@ -62,13 +63,13 @@ fn prometheus_scrapes_the_counts_and_runs_the_alerts_and_the_dashboard() -> Resu
     assert_eq!(counts, [[AWKWARD, "0"].map(Some), ["main", "20"].map(Some)]);
 
     let flood = Packet::udp(CLIENT_V4, PORT).bytes();
-    let alerts = wait_for("two alerts", || {
+    let alerts = wait_for("three alerts", || {
         lab.wire.send(&flood, 5000)?;
-        Ok(Some(api(&lab, "alerts")?["alerts"].take()).filter(|alerts| !alerts[1].is_null()))
+        Ok(Some(api(&lab, "alerts")?["alerts"].take()).filter(|alerts| !alerts[2].is_null()))
     })?;
-    let mut pending = [0, 1, 2].map(|place| alerts[place]["labels"]["alertname"].as_str());
+    let mut pending = [0, 1, 2, 3].map(|place| alerts[place]["labels"]["alertname"].as_str());
     pending.sort();
-    assert_eq!(pending, [None, Some("LimiterBreakerOpen"), Some("LimiterDroppingMuch")]);
+    assert_eq!(pending, [None, Some("LimiterBreakerOpen"), Some("LimiterDroppingMuch"), Some("LimiterFleetAdrift")]);
     let rules = api(&lab, "rules")?;
     assert!(
         rules["groups"][0]["rules"].as_array().expect("a list").iter().all(|rule| rule["health"] == "ok"),
