@@ -5,7 +5,7 @@ use std::{env, path::PathBuf, process::Command};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::{folders::workspace, process::Run};
+use crate::{architecture::Architecture, folders::workspace, process::Run};
 
 /// The cargo that started this task, in the workspace.
 pub fn cargo(arguments: &[&str]) -> Command {
@@ -27,12 +27,16 @@ impl Built {
     /// Binaries and tests, in the dev profile. Naming the whole workspace gives the dependencies the
     /// same features every time, so that they are built once.
     pub fn dev(targets: &[&str]) -> Result<Self> {
-        Self::new(cargo(&["build", "--workspace"]).args(targets))
+        Self::dev_for(Architecture::HOST, targets)
+    }
+
+    pub fn dev_for(architecture: Architecture, targets: &[&str]) -> Result<Self> {
+        Self::new(architecture.build()?.arg("--workspace").args(targets))
     }
 
     /// `limiter`, as users get it.
-    pub fn release() -> Result<Self> {
-        Self::new(&mut cargo(&["build", "--release", "--package", "limiter-user"]))
+    pub fn release(architecture: Architecture) -> Result<Self> {
+        Self::new(architecture.build()?.args(["--release", "--package", "limiter-user"]))
     }
 
     pub fn new(build: &mut Command) -> Result<Self> {

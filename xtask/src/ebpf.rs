@@ -101,16 +101,13 @@ impl Builder {
             remap(&self.registry, "registry"),
             remap(&library, "library"),
         ];
-        let mut cargo = self.toolchain.cargo();
+        let mut cargo = self.toolchain.cargo_with_library_source();
         cargo
             .args([verb, "--quiet", "--package", "limiter-ebpf", "--features", "programs"])
             .args(["--profile", "bpf", "--target", TARGET, "-Zbuild-std=core", "--target-dir"])
             .arg(&self.target_dir)
-            .env("RUSTC_BOOTSTRAP", "1")
             .env("CARGO_INCREMENTAL", "0")
-            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-            // The only way to name a source outside the toolchain. The version of cargo is pinned.
-            .env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
+            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
         cargo
     }
 }

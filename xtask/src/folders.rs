@@ -3,10 +3,12 @@
 use std::{
     env,
     fs::{self, File},
+    hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
+use tempfile::TempDir;
 
 pub fn workspace() -> PathBuf {
     // Cargo sets this at run time too, which stays right when the checkout has been moved.
@@ -34,7 +36,25 @@ impl Cache {
         Ok(Self { root, _lock: lock })
     }
 
+    /// An entry. If it is missing, `make` writes a file or a folder at the path that it is given.
+    pub fn get_or_make(&self, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+        let entry = self.entry(name);
+        if !entry.exists() {
+            let scratch = TempDir::new_in(&self.root)?;
+            make(&scratch.path().join(name))?;
+            fs::rename(scratch.path().join(name), &entry)?;
+        }
+        Ok(entry)
+    }
+
     pub fn entry(&self, name: &str) -> PathBuf {
         self.root.join(name)
     }
+}
+
+/// For the name of an entry, so that it is made again when what it is made from changes.
+pub fn digest(inputs: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    inputs.hash(&mut hasher);
+    format!("{:08x}", hasher.finish() as u32)
 }

@@ -5,13 +5,14 @@ use std::{ffi::OsString, os::unix::process::CommandExt, path::Path, process::Com
 use anyhow::{Context, Result};
 
 use crate::{
+    architecture::Architecture,
     cargo::Built,
     ebpf, folders, packages,
     process::{Run, as_root},
 };
 
 pub fn limiter(arguments: &[OsString]) -> Result<()> {
-    let limiter = Built::release()?.program("limiter")?;
+    let limiter = Built::release(Architecture::HOST)?.program("limiter")?;
     // The binary knows its own verbs, and `--instance NAME` goes before them.
     let before = match arguments.first().and_then(|word| word.to_str()) {
         Some("--instance") => 2.min(arguments.len()),
@@ -35,7 +36,7 @@ pub fn demo(scene: Option<&str>) -> Result<()> {
 pub fn bench(arguments: &[OsString]) -> Result<()> {
     packages::install(&[packages::NETWORK, packages::RIVALS, packages::USAGE, packages::FLEET])?;
     let object = ebpf::Builder::new()?.build("limiter-bench")?;
-    let limiter = Built::release()?.program("limiter")?;
+    let limiter = Built::release(Architecture::HOST)?.program("limiter")?;
     let bench = Built::dev(&["--bin", "bench"])?.program("bench")?;
     let drawing = folders::workspace().join("docs/speed.svg");
     hand_over(driving(&limiter, &bench)?.arg("--object").arg(object).arg("--drawing").arg(drawing).args(arguments))

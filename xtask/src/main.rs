@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds, tests, demonstrates and measures limiter. Each task installs what it needs.
 
+mod architecture;
 mod cargo;
 mod ebpf;
 mod folders;
@@ -42,7 +43,7 @@ enum Task {
     },
     /// Run the lints and every test
     Test(vm::Kernel),
-    /// Run the kernel and veth tests on one of Debian's kernels, in QEMU
+    /// Run the kernel and veth tests, and the package under systemd, on one of Debian's kernels in QEMU
     Vm {
         #[command(flatten)]
         kernel: vm::Kernel,
@@ -76,7 +77,7 @@ impl Task {
             Self::Vm { kernel, selection } => vm::run(&kernel, &selection),
             Self::Fuzz(fuzz) => fuzz.run(),
             Self::Bench { arguments } => launch::bench(&arguments),
-            Self::Package(package) => package.run(),
+            Self::Package(package) => package.build().map(|path| println!("{}", path.display())),
             Self::Guest(selection) => vm::guest::init(&selection),
         }
     }
@@ -90,9 +91,9 @@ fn setup() -> Result<()> {
         packages::VIEW,
         packages::FLEET,
         packages::DEBIAN,
-        packages::VM,
     ])?;
     packages::unpack_fail2ban()?;
+    packages::install_valkey()?;
     toolchain::install_linters()?;
     toolchain::Toolchain::install().map(drop)
 }

@@ -12,6 +12,7 @@ use clap::Args;
 use tempfile::TempDir;
 
 use crate::{
+    architecture::Architecture,
     cargo::Built,
     folders::workspace,
     packages,
@@ -37,10 +38,13 @@ const DOCS: &str = "usr/share/doc/limiter";
 pub struct Package {
     /// Package this binary, in place of a release build
     #[arg(long, value_name = "FILE")]
-    binary: Option<PathBuf>,
+    pub binary: Option<PathBuf>,
     /// Where to put the package [default: target/debian]
     #[arg(long, value_name = "FOLDER")]
-    out: Option<PathBuf>,
+    pub out: Option<PathBuf>,
+    /// The processor that it is for
+    #[arg(long = "arch", default_value = Architecture::HOST.name())]
+    pub architecture: Architecture,
 }
 
 struct Tree {
@@ -74,11 +78,17 @@ impl Tree {
 }
 
 impl Package {
-    pub fn run(self) -> Result<()> {
+    /// Returns its path.
+    pub fn build(self) -> Result<PathBuf> {
         packages::install(&[packages::DEBIAN])?;
         let binary = match self.binary {
             Some(binary) => std::path::absolute(binary)?,
-            None => Built::release()?.program("limiter")?,
+            None => Built::release(self.architecture)?.program("limiter")?,
+        };
+        // The manual and the completions come from a binary that can run here.
+        let native = match self.architecture == Architecture::HOST {
+            true => binary.clone(),
+            false => Built::dev(&["--bin", "limiter"])?.program("limiter")?,
         };
         step("Packaging", &binary.display().to_string());
         let (packaging, program) = (workspace().join("packaging"), read(&binary)?);
@@ -88,10 +98,10 @@ impl Package {
             tree.add(to, 0o644, read(&packaging.join(from))?)?;
         }
         for (shell, to) in COMPLETIONS {
-            tree.add(to, 0o644, Command::new(&binary).args(["completions", shell]).read()? + "\n")?;
+            tree.add(to, 0o644, Command::new(&native).args(["completions", shell]).read()? + "\n")?;
         }
         let manual = TempDir::new()?;
-        Command::new(&binary).arg("manual").arg(manual.path()).run()?;
+        Command::new(&native).arg("manual").arg(manual.path()).run()?;
         Command::new("gzip").args(["--recursive", "--no-name", "--best"]).arg(manual.path()).run()?;
         tree.add_all(manual.path(), "usr/share/man/man1", |_| true)?;
         tree.add_all(&workspace().join("docs"), DOCS, |_| true)?;
@@ -100,11 +110,10 @@ impl Package {
         tree.add(&format!("{DOCS}/README.md"), 0o644, readme)?;
         tree.add(&format!("{DOCS}/copyright"), 0o644, concat!("License: ", env!("CARGO_PKG_LICENSE"), "\n"))?;
 
-        let (version, architecture) =
-            (env!("CARGO_PKG_VERSION"), Command::new("dpkg").arg("--print-architecture").read()?);
+        let (version, architecture) = (env!("CARGO_PKG_VERSION"), self.architecture.name());
         let control = fs::read_to_string(packaging.join("debian/control"))?
             .replace("@VERSION@", version)
-            .replace("@ARCHITECTURE@", &architecture)
+            .replace("@ARCHITECTURE@", architecture)
             .replace("@SIZE@", &tree.kibibytes.to_string())
             .replace("@LIBC@", &format!("2.{}", newest_glibc(&program)));
         tree.add("DEBIAN/control", 0o644, control)?;
@@ -125,8 +134,7 @@ impl Package {
             .arg(tree.root.path())
             .arg(&package)
             .read()?;
-        println!("{}", package.display());
-        Ok(())
+        Ok(package)
     }
 }
 

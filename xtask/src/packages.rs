@@ -12,11 +12,11 @@ use crate::{
 
 #[derive(Clone, Copy)]
 pub struct Tool {
-    program: &'static str,
+    pub program: &'static str,
     package: &'static str,
 }
 
-const fn tool(program: &'static str, package: &'static str) -> Tool {
+pub const fn tool(program: &'static str, package: &'static str) -> Tool {
     Tool { program, package }
 }
 
@@ -52,8 +52,19 @@ pub const VIEW: &[Tool] = &[
 pub const DEBIAN: &[Tool] = &[tool("dpkg-deb", "dpkg")];
 /// To build libFuzzer.
 pub const CXX: &[Tool] = &[tool("c++", "g++")];
-/// To boot another kernel.
-pub const VM: &[Tool] = &[tool("qemu-system-x86_64", "qemu-system-x86"), tool("busybox", "busybox")];
+/// To build for arm64. The second is a file of the C library's headers.
+pub const CROSS: &[Tool] = &[
+    tool("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
+    tool("/usr/aarch64-linux-gnu/include/stdio.h", "libc6-dev-arm64-cross"),
+];
+/// To make the guests' file systems.
+pub const VM: &[Tool] = &[
+    tool("cpio", "cpio"),
+    tool("depmod", "kmod"),
+    tool("mmdebstrap", "mmdebstrap"),
+    tool("mke2fs", "e2fsprogs"),
+    tool("strip", "binutils"),
+];
 
 /// Installs those of the tools that are missing.
 pub fn install(groups: &[&[Tool]]) -> Result<()> {
@@ -93,7 +104,25 @@ pub fn unpack_fail2ban() -> Result<()> {
     Ok(fs::rename(unpacked, target.join("fail2ban"))?)
 }
 
-pub fn download(package: &str, folder: &Path) -> Result<()> {
+/// Makes `target/valkey/bin/valkey-server`. Debian has had Valkey since release 13, and conda-forge serves the rest.
+pub fn install_valkey() -> Result<()> {
+    let prefix = folders::workspace().join("target/valkey");
+    let server = prefix.join("bin/valkey-server");
+    if server.exists() {
+        return Ok(());
+    }
+    if let (None, Some(micromamba)) = (find("valkey-server"), find("micromamba")) {
+        step("Installing", "valkey-server");
+        let words = ["create", "--yes", "--quiet", "--channel", "conda-forge", "valkey-server", "--prefix"];
+        return Command::new(micromamba).args(words).arg(prefix).run();
+    }
+    install(&[&[tool("valkey-server", "valkey-server")]])
+        .context("the tests need Valkey\n  fix: put valkey-server or micromamba on the PATH")?;
+    fs::create_dir_all(prefix.join("bin"))?;
+    Ok(std::os::unix::fs::symlink(find("valkey-server").context("valkey-server did not install")?, server)?)
+}
+
+fn download(package: &str, folder: &Path) -> Result<()> {
     step("Downloading", package);
     Command::new("apt-get")
         // As root, apt would otherwise warn that its own user cannot write to the folder.
@@ -103,7 +132,7 @@ pub fn download(package: &str, folder: &Path) -> Result<()> {
 }
 
 /// Brings the package lists up to date, as far as their sources can be reached.
-pub fn refresh() -> Result<()> {
+fn refresh() -> Result<()> {
     // One broken third-party source fails the update, though the lists that matter did arrive.
     if let Err(error) = as_root("apt-get")?.args(["update", "-qq"]).run() {
         eprintln!("warning: {error}; going on with the package lists at hand");

@@ -19,7 +19,7 @@ pub fn run(kernel: &vm::Kernel) -> Result<()> {
     ebpf.check()?;
 
     step("Linting", "the host's code");
-    let mut clippy = cargo(&["clippy", "--quiet", "--workspace", "--all-targets"]);
+    let mut clippy = cargo(&["clippy", "--quiet", "--workspace", "--all-targets", "--test", "machine"]);
     clippy.args(["--features", "limiter-fuzz/libfuzzer-sys", "--", "-Dwarnings"]).run()?;
 
     step("Testing", "on this kernel");

@@ -42,6 +42,15 @@ impl Toolchain {
         cargo(&self.sysroot)
     }
 
+    /// A cargo that takes `-Zbuild-std`.
+    pub fn cargo_with_library_source(&self) -> Command {
+        let mut cargo = self.cargo();
+        cargo.env("RUSTC_BOOTSTRAP", "1");
+        // The only way to name a source outside the toolchain. The version of cargo is pinned.
+        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", self.source_root.join(LIBRARY));
+        cargo
+    }
+
     /// LLVM's objcopy, which comes with rustc.
     pub fn objcopy(&self) -> Result<Command> {
         let mut rustc = Command::new(self.sysroot.join("bin/rustc"));

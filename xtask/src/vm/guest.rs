@@ -7,18 +7,6 @@ use anyhow::{Result, ensure};
 use super::selection::{LEFT_OUT, Selection};
 use crate::process::Run;
 
-/// The modules that the tests need, each after those that it uses, with their folders in a kernel's tree.
-pub const MODULES: [(&str, &str); 9] = [
-    ("drivers/net", "veth.ko"),
-    ("drivers/net", "tun.ko"),
-    ("net/llc", "llc.ko"),
-    ("net/802", "stp.ko"),
-    ("net/bridge", "bridge.ko"),
-    ("net/sched", "sch_ingress.ko"),
-    ("net/sched", "cls_bpf.ko"),
-    ("net/ipv4", "inet_diag.ko"),
-    ("net/ipv4", "tcp_diag.ko"),
-];
 /// The line on the console that tells the host of success.
 pub const PASSED: &str = "every test passed in the guest";
 
@@ -56,30 +44,37 @@ fn furnish() -> Result<()> {
         busybox(&["mount", "-t", kind, kind, folder])?;
     }
     std::os::unix::fs::symlink("/proc/self/fd/0", "/dev/stdin")?;
-    fs::create_dir_all("/etc")?;
     SETTINGS.iter().try_for_each(|(file, text)| fs::write(format!("/etc/{file}"), text))?;
     // It leaves alone the programs that are there.
     busybox(&["--install", "-s", "/bin"])?;
-    MODULES.iter().try_for_each(|(_, module)| busybox(&["insmod", module]))
+    // The kernel loads the other modules when they are needed. Without udev, nothing would ask for this one.
+    Command::new("/sbin/modprobe").arg("tun").run()
 }
 
 fn test(selection: &Selection) -> Result<()> {
-    let (kernel, mut veth) = (names("kernel")?, names("veth")?);
+    let mut tiers = [("kernel", names("kernel")?), ("veth", names("veth")?)];
     for (start, why) in LEFT_OUT {
-        let tests: Vec<_> = veth.extract_if(.., |test| test.starts_with(start)).collect();
-        ensure!(!tests.is_empty(), "{start} is to be left out, and there is no such test");
-        for test in tests.iter().filter(|test| selection.includes("veth", test)) {
-            println!("left out: {test}: {why}");
+        let mut found = false;
+        for (tier, tests) in &mut tiers {
+            for test in tests.extract_if(.., |test| test.starts_with(start)) {
+                found = true;
+                if selection.includes(tier, &test) {
+                    println!("left out: {test}: {why}");
+                }
+            }
         }
+        ensure!(found, "{start} is to be left out, and there is no such test");
     }
     let mut outcomes = Vec::new();
-    for (tier, mut tests) in [("kernel", kernel), ("veth", veth)] {
+    for (tier, mut tests) in tiers {
         let all = tests.len();
         tests.retain(|test| selection.includes(tier, test));
         if selection.is_quick() && tests.len() < all {
             println!("{} more {tier} tests run with `cargo xtask vm --all`", all - tests.len());
         }
-        outcomes.extend((!tests.is_empty()).then(|| tier_command(tier).arg("--exact").args(tests).run()));
+        // The ignored ones need devices that only a guest is sure to have.
+        let run = |tests| tier_command(tier).args(["--include-ignored", "--exact"]).args(tests).run();
+        outcomes.extend((!tests.is_empty()).then(|| run(tests)));
     }
     ensure!(!outcomes.is_empty(), "no test that a guest can run has such a name");
     ensure!(outcomes.iter().all(Result::is_ok), "some tests failed");
@@ -88,7 +83,7 @@ fn test(selection: &Selection) -> Result<()> {
 
 fn tier_command(tier: &str) -> Command {
     let mut command = Command::new(format!("/bin/{tier}"));
-    command.envs([("PATH", "/bin"), ("LANG", "C.UTF-8"), ("LIMITER_BIN", "/bin/limiter")]);
+    command.envs([("PATH", "/bin:/sbin"), ("LANG", "C.UTF-8"), ("LIMITER_BIN", "/bin/limiter")]);
     command.env("OPENSSL_CONF", "/dev/null").arg("--color=never");
     command
 }

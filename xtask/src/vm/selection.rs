@@ -1,29 +1,30 @@
 //! Which tests the guest runs.
 
-/// The veth tests that every run includes.
-const QUICK: [&str; 2] = ["smoke::", "largest::"];
+/// The veth and machine tests that every run includes.
+const QUICK: [&str; 4] = ["smoke::", "largest::", "stacked::", "systemd::the_manual_"];
+/// The module of the machine tier's tests.
+const MACHINE: &str = "systemd::";
 
-/// The veth tests that a guest cannot run, by module or name, and why.
+/// The kernel and veth tests that a guest cannot run, by module or name, and why.
 pub const LEFT_OUT: &[(&str, &str)] = &[
     ("package::", "it installs over a copy of a whole Debian system, and the guest has only a few programs"),
     ("fail2ban::", "the guest has no Python"),
     ("metrics::prometheus_", "the guest has no Prometheus"),
-    ("fleet::limits::a_total_follows_", "the guest has no nftables to cut a host off with"),
+    ("fleet::limits::a_total_follows_", "an emulated guest cannot keep up a steady load on three hosts"),
     ("fleet::limits::a_total_holds_while_", "an emulated guest cannot keep up a steady load on three hosts"),
     ("fleet::limits::a_source_earns_", "an emulated guest cannot keep up a steady load on three hosts"),
-    ("fleet::sanctions::hosts_agree_after_a_partition_", "the guest has no nftables to cut a host off with"),
-    ("fleet::sanctions::hosts_whose_clocks_differ_", "the guest has no libfaketime"),
+    ("fleet::valkey::", "Debian 12 has no Valkey"),
     ("bulkheads::a_burst_of_handshakes_", "an emulated kernel takes more than a place's 2 ms to act on a segment"),
     ("control::clients_that_stall_", "emulated, 300 large answers take as long as the time-out that it tests against"),
-    ("clocks::", "the guest has no libfaketime"),
+    ("buffers::a_short_linear_part_", "a test run on these kernels cannot shorten the linear part"),
 ];
 
 #[derive(Default, clap::Args)]
 pub struct Selection {
-    /// Run the whole veth tier, and not only its brief runs
+    /// Run the whole veth and machine tiers, and not only their brief runs
     #[arg(long)]
     all: bool,
-    /// Run only the tests, of either tier, whose names contain one of these
+    /// Run only the tests, of any tier, whose names contain one of these
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
 }
@@ -41,6 +42,10 @@ impl Selection {
 
     pub fn is_quick(&self) -> bool {
         !self.all && self.filters.is_empty()
+    }
+
+    pub fn is_machine_alone(&self) -> bool {
+        !self.filters.is_empty() && self.filters.iter().all(|filter| filter.starts_with(MACHINE))
     }
 
     pub fn includes(&self, tier: &str, test: &str) -> bool {
