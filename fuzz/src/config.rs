@@ -72,9 +72,8 @@ pub(crate) fn meaning(config: &Config) -> String {
 
 pub(crate) fn prints_itself(running: &Running) {
     let mut expected = running.config.clone();
-    let fleet_files =
-        expected.fleet.iter_mut().flat_map(|fleet| fleet.password_file.iter_mut().chain(&mut fleet.ca_file));
-    for path in expected.allow_files.iter_mut().chain(&mut expected.block_files).chain(fleet_files) {
+    expected.fleet.iter_mut().for_each(|fleet| fleet.files = fleet.files.relative_to(running.folder()));
+    for path in expected.allow_files.iter_mut().chain(&mut expected.block_files) {
         *path = running.folder().join(&path);
     }
     let printed = running.printed().unwrap();

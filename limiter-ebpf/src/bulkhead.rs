@@ -11,7 +11,7 @@ use crate::{
     arena::Arena,
     clock::Nanos,
     table::{Table, WAYS},
-    word::{Line, Word, blur},
+    word::{Line, Word, after, blur},
 };
 
 /// The most places that one packet looks at for a connection that has closed.
@@ -145,7 +145,7 @@ impl Bulkhead {
         if tag <= FILLING {
             return Some(tag == 0);
         }
-        let contents = self.contents(sockets, place)?;
+        let contents = after(tag, self.contents(sockets, place)?);
         let born = contents.0[BORN].get();
         let young = now.0 < born.wrapping_add(GRACE);
         let held = match sockets.socket(contents) {
@@ -237,7 +237,8 @@ impl Bulkhead {
             }
             contents.0.iter().zip(&connection.0).for_each(|(word, &value)| word.set(value));
             self.books(sockets)?[0].add(1);
-            self.tag(sockets, place)?.set(ticket.tag);
+            // A barrier on both sides: whoever sees the tag sees the contents, and the caps are read after it.
+            self.tag(sockets, place)?.replace(FILLING, ticket.tag);
             Some(Entry::Placed(place))
         };
         u32::try_from(found).ok().and_then(fill).unwrap_or(Entry::NoPlace)

@@ -2,7 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::address::{Address, Family};
+use crate::{
+    address::{Address, Family},
+    clock::Nanos,
+};
 
 /// The most handshakes that are followed at once. Any more are no outcome.
 pub const MAX_HANDSHAKES: u32 = 16_384;
@@ -36,5 +39,25 @@ impl Handshake {
 
     pub fn gate(self) -> u32 {
         (self.0 >> 48) as u32
+    }
+}
+
+/// When a handshake's first SYN left, and its latest, on the fine clock.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Attempt {
+    pub began: Nanos,
+    pub admitted: Nanos,
+}
+
+impl Attempt {
+    /// Longer than a packet waits in a queue, and shorter than the second after which a SYN is sent again.
+    const LEAVING: u64 = 500 * Nanos::MILLISECOND;
+
+    /// Whether a SYN seen at `now` is the one that was last admitted. It meets the egress hook of each device that it
+    /// crosses, such as a VLAN, the bond beneath that and a port of the bond, and is judged only by the first.
+    #[inline(always)]
+    pub fn is_still_leaving(self, now: Nanos) -> bool {
+        now.0 < self.admitted.0.wrapping_add(Self::LEAVING)
     }
 }

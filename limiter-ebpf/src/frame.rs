@@ -4,6 +4,7 @@ use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 use crate::{
     Machine,
+    address::Family,
     counters::{Reason, RuleId},
     packet::Packet,
     parse, reset,
@@ -11,9 +12,14 @@ use crate::{
 };
 
 pub trait Frame: Sized {
-    /// The `T` at `offset`, if it lies in the part of the frame that can be read directly.
-    fn at<T: Header>(&self, offset: usize) -> Option<&T>;
-    /// Whether the part that can be read directly is at least this long.
+    /// The `T` at `offset`, if it lies in the linear part: the first buffer, which can be read directly.
+    fn linear<T: Header>(&self, offset: usize) -> Option<&T>;
+    /// The `T` at `offset`, wherever it lies. Some drivers leave even the Ethernet header outside the linear part.
+    #[inline(always)]
+    fn at<T: Header>(&self, offset: usize) -> Option<&T> {
+        self.linear(offset)
+    }
+    /// Whether the linear part is at least this long.
     fn shows(&self, length: usize) -> bool;
     /// With any parts in further buffers.
     fn length(&self) -> usize;
@@ -34,6 +40,9 @@ pub trait Frame: Sized {
 
     fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()>;
     fn truncate(&mut self, length: usize) -> Option<()>;
+    /// Tells the kernel the protocol of a rewritten frame that has no Ethernet header.
+    #[inline(always)]
+    fn set_protocol(&mut self, _: Family) {}
 
     /// Offers the frame, as it arrived, to [`crate::sample`]. Only the XDP program has anyone to send samples to.
     #[inline(always)]

@@ -19,6 +19,8 @@ use crate::{
 pub const MAX_TAGS: usize = 4;
 /// RFC 8200 allows each extension header once and destination options twice, which makes six before the transport.
 pub const MAX_EXTENSIONS: usize = 8;
+/// No header that is read starts further into a frame. An extension header is at most 2,048 bytes long.
+pub const MAX_OFFSET: usize = EthHdr::LEN + MAX_TAGS * VlanHdr::LEN + Ipv6Hdr::LEN + MAX_EXTENSIONS * 2048;
 
 const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
 const ROUTING: u8 = IpProto::Ipv6Route as u8;
@@ -26,8 +28,8 @@ const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
 const AUTHENTICATION: u8 = IpProto::Ah as u8;
 const DESTINATION_OPTIONS: u8 = IpProto::Ipv6Opts as u8;
 
-const IPV4: u16 = EtherType::Ipv4 as u16;
-const IPV6: u16 = EtherType::Ipv6 as u16;
+pub const IPV4: u16 = EtherType::Ipv4 as u16;
+pub const IPV6: u16 = EtherType::Ipv6 as u16;
 const MORE_FRAGMENTS: u16 = 0x2000;
 const FRAGMENT_OFFSET: u16 = 0x1fff;
 
@@ -47,14 +49,14 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
     let finish = |packet: &mut Packet, protocol, header_length, udp: Option<&[u8; 8]>, length: usize| {
         packet.selector = match protocol {
             UDP if length >= header_length + 8 => Selector::of_udp(udp?),
-            TCP if length >= header_length + 20 => Selector::of_tcp(frame.at(IP + header_length)?),
+            TCP if length >= header_length + 20 => Selector::of_tcp(frame.linear(IP + header_length)?),
             _ => return None,
         };
         (packet.length, packet.transport) = (length as u32, (IP + header_length) as u16);
         frame.shows(IP + length).then_some(*packet)
     };
     // One check covers the headers of the shortest packet that comes this way.
-    let start = frame.at::<[u8; IP + Ipv4Hdr::LEN + 8]>(0).filter(|_| !frame.is_bare())?;
+    let start = frame.linear::<[u8; IP + Ipv4Hdr::LEN + 8]>(0).filter(|_| !frame.is_bare())?;
     let ether_type = u16::from_ne_bytes([start[IP - 2], start[IP - 1]]);
     if ether_type == IPV4 {
         let header = frame::within::<Ipv4Hdr>(start, IP)?;
@@ -64,13 +66,13 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
         addresses_v4(header, packet);
         finish(packet, header.proto, Ipv4Hdr::LEN, start.last_chunk(), u16::from_be_bytes(header.tot_len).into())
     } else {
-        let header = frame.at::<Ipv6Hdr>(IP).filter(|header| ether_type == IPV6 && header.vcf[0] >> 4 == 6)?;
+        let header = frame.linear::<Ipv6Hdr>(IP).filter(|header| ether_type == IPV6 && header.vcf[0] >> 4 == 6)?;
         addresses_v6(header, packet);
         finish(
             packet,
             header.next_hdr,
             Ipv6Hdr::LEN,
-            frame.at(IP + Ipv6Hdr::LEN),
+            frame.linear(IP + Ipv6Hdr::LEN),
             Ipv6Hdr::LEN + usize::from(u16::from_be_bytes(header.payload_len)),
         )
     }

@@ -26,7 +26,7 @@ pub fn admit(set: Set, key: u64, now: u64, cost: u64, forgivable: u64) -> Option
     // The keys are read after the states, and ours is written before the state moves. So two CPUs that meet one new
     // key either choose the same slot, or the second sees the first one's key.
     let lost = full_at.wrapping_sub(now) & !below(full_at, now);
-    if lost > forgivable || !set.is_open_to(key) {
+    if lost > forgivable || !set.after(full_at).is_open_to(key) {
         return None;
     }
     slot.key.set(key);
@@ -34,6 +34,7 @@ pub fn admit(set: Set, key: u64, now: u64, cost: u64, forgivable: u64) -> Option
         return Some(lost.wrapping_neg() >> 63);
     }
     // If this CPU was held up, the key may have run up a debt in another slot, which this one must not hide.
+    let set = set.after(slot.state.get());
     if (0..WAYS).any(|way| set.holds(way, key) & (u64::from(way) != best & 3)) {
         slot.key.replace(key, 0);
     }

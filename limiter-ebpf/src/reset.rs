@@ -66,7 +66,11 @@ pub fn rewrite(frame: &mut impl Frame, allowed: impl FnOnce() -> bool) -> Option
     }
     let transport = offsets.ip + write_ip(frame, offsets.ip, &packet)?;
     frame.write(transport, bytemuck::cast_ref::<_, [u8; TCP_LENGTH]>(&segment))?;
-    frame.truncate(transport + TCP_LENGTH)
+    frame.truncate(transport + TCP_LENGTH)?;
+    if offsets.ip == 0 {
+        frame.set_protocol(packet.family);
+    }
+    Some(())
 }
 
 /// Not multicast, broadcast or unspecified.

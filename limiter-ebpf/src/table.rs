@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     address::Secret,
     arena::Arena,
-    word::{Line, Word, below, least, opaque},
+    word::{Line, Word, after, below, least, opaque},
 };
 
 pub const WAYS: u32 = 4;
@@ -231,7 +231,7 @@ impl Table {
             }
         }
         // Another CPU may have claimed for this key since the search, and so made its slot look taken.
-        if let Some(slot) = near.holder(key).or_else(|| set.holder(key)) {
+        if let Some(slot) = near.after(bid.0).holder(key).or_else(|| set.after(bid.0).holder(key)) {
             return Some(slot);
         }
         let slot = set.slot(bid.0 as u32, if bid.rank() == 0 { Arrival::New } else { Arrival::Displacing });
@@ -273,6 +273,12 @@ impl<'a> Set<'a> {
         let word = way % WAYS * 2;
         let index = self.number.wrapping_mul(Line::WORDS).wrapping_add(word);
         Slot { index, key: &self.line.0[word as usize], state: &self.line.0[word as usize + 1], arrival }
+    }
+
+    /// The same set, read after the load that gave `loaded`.
+    #[inline(always)]
+    pub fn after(self, loaded: u64) -> Self {
+        Self { line: after(loaded, self.line), ..self }
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use crate::{
     Machine,
     clock::Nanos,
     table::{Gauge, Slot, Table},
-    word::{Word, below, blur, turns},
+    word::{Word, below, blur, turns, zero_after},
 };
 
 pub const MAX_CELLS: u32 = 100;
@@ -104,6 +104,8 @@ fn roll(machine: &impl Machine, state: &Word, ring: u32, cells: u32, now: u64) -
     if old.wrapping_sub(now) >= span || old & USED == 0 {
         return None;
     }
+    // The CPU that gave the head its ring had emptied that first, so the ring is read after the head.
+    let ring = ring.wrapping_add(zero_after(old) as u32);
     let closed = machine.sum_ring(ring, cells, (old & CELL).wrapping_sub(span), old & HAS_RING);
     let expired = closed.saturating_sub(machine.sum_ring(ring, cells, now, HAS_RING));
     for _ in 0..TRIES {

@@ -2,9 +2,13 @@
 
 use core::sync::atomic::AtomicU64;
 #[cfg(not(target_arch = "bpf"))]
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
-/// A 64-bit atomic. No decision rests on the order of writes to two words, so every access is relaxed.
+/// A 64-bit atomic.
+///
+/// `get` and `set` are relaxed: on arm64 another CPU may see two of them in either order. `add`, and a `replace` that
+/// succeeds, are full barriers. So where order matters, the writer publishes with one of those, and the reader reaches
+/// the other words through [`after`].
 #[repr(transparent)]
 #[derive(Debug, Default)]
 pub struct Word(AtomicU64);
@@ -38,7 +42,7 @@ impl Word {
             unsafe { atomic_cxchg::<_, { SeqCst }, { SeqCst }>(self.0.as_ptr(), old, new).1 }
         }
         #[cfg(not(target_arch = "bpf"))]
-        self.0.compare_exchange(old, new, Relaxed, Relaxed).is_ok()
+        self.0.compare_exchange(old, new, SeqCst, Relaxed).is_ok()
     }
 
     /// Adds, wrapping, and returns what the word held before.
@@ -51,7 +55,7 @@ impl Word {
             unsafe { atomic_xadd::<_, _, { SeqCst }>(self.0.as_ptr(), amount) }
         }
         #[cfg(not(target_arch = "bpf"))]
-        self.0.fetch_add(amount, Relaxed)
+        self.0.fetch_add(amount, SeqCst)
     }
 }
 
@@ -62,6 +66,34 @@ pub struct Line(pub [Word; Line::WORDS as usize]);
 
 impl Line {
     pub const WORDS: u32 = 8;
+}
+
+/// Zero. A load whose address has this added to it comes after the load that gave `loaded`.
+///
+/// BPF has no load-acquire before Linux 6.15. But arm64 keeps two loads in order if the address of the second is
+/// computed from the first, whatever the result.
+#[inline(always)]
+pub fn zero_after(loaded: u64) -> usize {
+    #[cfg(target_arch = "bpf")]
+    {
+        let mut zero = loaded as usize;
+        // SAFETY: it only clears the register.
+        unsafe { core::arch::asm!("{0} &= 0", inout(reg) zero, options(pure, nomem, nostack)) };
+        zero
+    }
+    #[cfg(not(target_arch = "bpf"))]
+    {
+        _ = loaded;
+        core::sync::atomic::fence(Acquire);
+        0
+    }
+}
+
+/// `place`, to be read after the load that gave `loaded`.
+#[inline(always)]
+pub fn after<T>(loaded: u64, place: &T) -> &T {
+    // SAFETY: the address is unchanged.
+    unsafe { &*core::ptr::from_ref(place).byte_add(zero_after(loaded)) }
 }
 
 /// All ones if `a < b`, else zero, for values below 2^63.

@@ -44,7 +44,7 @@ impl<'a> HostFrame<'a> {
 }
 
 impl Frame for HostFrame<'_> {
-    fn at<T: Header>(&self, offset: usize) -> Option<&T> {
+    fn linear<T: Header>(&self, offset: usize) -> Option<&T> {
         frame::within(self.bytes, offset)
     }
 

@@ -68,7 +68,7 @@ pub struct Allowance {
 struct Imagined(Packet);
 
 impl Frame for Imagined {
-    fn at<T: Header>(&self, _: usize) -> Option<&T> {
+    fn linear<T: Header>(&self, _: usize) -> Option<&T> {
         None
     }
 

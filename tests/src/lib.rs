@@ -2,6 +2,7 @@
 //! the real binary between network namespaces that have no way out.
 
 pub mod avalanche;
+pub mod bpf;
 pub mod daemon;
 pub mod figures;
 pub mod http;

@@ -1,6 +1,10 @@
-//! A real redis-server, in a namespace that has no way out.
+//! A real Redis or Valkey server, in a namespace that has no way out.
 
-use std::{net::Ipv4Addr, path::PathBuf};
+use std::{
+    env,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use tempfile::TempDir;
@@ -12,6 +16,7 @@ use crate::{
 
 pub struct Redis {
     pub namespace: Namespace,
+    program: PathBuf,
     folder: TempDir,
     server: Option<Process>,
 }
@@ -19,7 +24,19 @@ pub struct Redis {
 impl Redis {
     /// It is not started yet.
     pub fn new() -> Result<Self> {
-        Ok(Self { namespace: Namespace::new()?, folder: TempDir::new()?, server: None })
+        if env::var("LIMITER_STORE").is_ok_and(|store| store == "valkey") {
+            return Self::valkey();
+        }
+        Self::of("redis-server".into())
+    }
+
+    /// `cargo xtask setup` installs it.
+    pub fn valkey() -> Result<Self> {
+        Self::of(Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/valkey/bin/valkey-server"))
+    }
+
+    fn of(program: PathBuf) -> Result<Self> {
+        Ok(Self { namespace: Namespace::new()?, program, folder: TempDir::new()?, server: None })
     }
 
     /// Where the host of this number finds the server.
@@ -44,7 +61,7 @@ impl Redis {
     /// Starts it with no data, and with these further arguments. It also listens at `redis.sock`.
     pub fn start(&mut self, words: &str) -> Result<()> {
         self.stop();
-        let mut command = self.namespace.command("redis-server");
+        let mut command = self.namespace.command(&self.program);
         command
             .args(["--save", "", "--protected-mode", "no", "--unixsocket", "redis.sock"])
             .args(words.split_whitespace());

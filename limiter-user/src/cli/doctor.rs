@@ -1,7 +1,5 @@
 //! `limiter doctor`.
 
-use std::fs;
-
 use anyhow::{Result, ensure};
 use clap::Args;
 use serde::Serialize;
@@ -9,8 +7,9 @@ use serde::Serialize;
 use super::output::Output;
 use crate::{
     host::{
-        Interface,
+        Interface, Mode,
         advice::{self, Finding, Level},
+        answers,
         device::Device,
         requirements,
     },
@@ -20,7 +19,7 @@ use crate::{
 
 #[derive(Debug, Args)]
 #[command(after_help = "Changes nothing. Exits with 1 if limiter could not run. After a warning it can, but perhaps \
-    only in generic mode, which is slower.")]
+    only in generic mode, which is slower, or without the feature that it names.")]
 pub struct Doctor {
     /// The interfaces to check [default: all but loopback]
     #[arg(value_name = "IFACE", value_delimiter = ',')]
@@ -39,13 +38,17 @@ impl Doctor {
     pub fn run(self, output: Output) -> Result<()> {
         let named = !self.interfaces.is_empty();
         let mut interfaces = self.interfaces.iter().map(|name| Interface::require(name)).collect::<Result<Vec<_>>>()?;
+        let all = Interface::all()?;
         if !named {
-            interfaces = Interface::all()?.into_iter().filter(|interface| interface.name != "lo").collect();
+            interfaces = all.iter().filter(|interface| !interface.is_loopback()).cloned().collect();
         }
         let mut checks = Vec::from(host().map(|finding| Check { subject: "host".into(), finding }));
         for interface in &interfaces {
-            let findings = advice::examine(interface, &Device::read(&interface.name)).into_iter();
-            checks.extend(findings.chain([program(interface)]).map(|mut finding| {
+            let device = Device::read(&interface.name);
+            let findings = advice::examine(interface, &device);
+            let expected = if findings[0].level == Level::Ok { Mode::Native } else { Mode::Generic };
+            let answers = answers::examine(interface, &device, &all, interface.program.map_or(expected, |it| it.0));
+            checks.extend(findings.into_iter().chain([answers, program(interface)]).map(|mut finding| {
                 // Nobody may want to limit this one.
                 finding.level = finding.level.min(if named { Level::Failure } else { Level::Warning });
                 Check { subject: interface.name.clone(), finding }
@@ -58,7 +61,7 @@ impl Doctor {
     }
 }
 
-fn host() -> [Finding; 4] {
+fn host() -> [Finding; 5] {
     let required = |check, outcome: Result<()>, ok: String| match outcome.map_err(|error| format!("{error:#}")) {
         Ok(()) => Finding::ok(check, ok),
         Err(error) => match error.split_once("\n  fix: ") {
@@ -66,28 +69,18 @@ fn host() -> [Finding; 4] {
             None => Finding::failure(check, error, None),
         },
     };
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let pins = if requirements::has_bpf_file_system() {
         Finding::ok("bpffs", format!("the BPF file system is at {BPF_FILE_SYSTEM}"))
     } else {
         let fix = format!("sudo mount -t bpf bpf {BPF_FILE_SYSTEM}");
         Finding::warning("bpffs", "the BPF file system is not mounted; `run` will try to mount it", fix)
     };
-    // Only the first network namespace has this file.
-    let jit = match fs::read_to_string("/proc/sys/net/core/bpf_jit_enable").as_deref().map(str::trim) {
-        Ok("0") => Finding::warning(
-            "jit",
-            "BPF is interpreted, which is several times slower",
-            "sudo sysctl net.core.bpf_jit_enable=1".to_owned(),
-        ),
-        Ok(_) => Finding::ok("jit", "BPF is compiled to machine code"),
-        Err(_) => Finding::ok("jit", "the setting cannot be seen from here"),
-    };
     [
-        required("kernel", requirements::kernel(), format!("Linux {release}")),
+        required("kernel", requirements::kernel(), format!("Linux {}", requirements::kernel_release())),
         required("privileges", requirements::privileges(), "enough to load and attach".into()),
         pins,
-        jit,
+        requirements::btf(),
+        requirements::jit(),
     ]
 }
 

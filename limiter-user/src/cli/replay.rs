@@ -70,6 +70,12 @@ fn warnings(capture: &Capture) -> Vec<String> {
         capture.damage.as_ref().map(|damage| format!("{damage}; this is the result up to there")),
         packets(capture.clipped)
             .map(|packets| format!("left out {packets} cut off inside the headers; capture with `-s 128` or more")),
+        packets(capture.possible_copies).map(|packets| {
+            format!(
+                "{packets} had the same bytes as one just before; if the host has a bridge, a bond or a VLAN, they may \
+                 be counted twice, so capture one device, or with `-i any -y LINUX_SLL2`"
+            )
+        }),
         packets(capture.out_of_order)
             .map(|packets| format!("time goes back at {packets}, which overstates rates; sort with `reordercap`")),
     ];
@@ -79,7 +85,11 @@ fn warnings(capture: &Capture) -> Vec<String> {
 fn render(report: &Report) -> String {
     let Report { status, capture, rates, sources } = report;
     let mut head = format!("{} in {:.3} s", counted(capture.packets as usize, "packet"), capture.seconds);
-    for (count, what) in [(capture.outgoing, "outgoing"), (capture.elsewhere, "for other addresses")] {
+    for (count, what) in [
+        (capture.outgoing, "outgoing"),
+        (capture.copies, "seen again on stacked devices"),
+        (capture.elsewhere, "for other addresses"),
+    ] {
         head.extend((count > 0).then(|| format!(", less {} {what}", grouped(count))));
     }
     let marked = |estimated: bool, count| format!("{}{}", if estimated { "~" } else { "" }, grouped(count));

@@ -1,6 +1,9 @@
 //! `[fleet]`, and the files of rules that a fleet's hosts share.
 
-use std::{fmt, path::PathBuf};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use limiter_ebpf::counters::RuleId;
 use redis::{ConnectionInfo, IntoConnectionInfo};
@@ -13,7 +16,7 @@ use super::{
 };
 use crate::text::quoted;
 
-pub const KEYS: [&str; 5] = ["url", "name", "host", "password_file", "ca_file"];
+pub const KEYS: [&str; 7] = ["url", "name", "host", "password_file", "ca_file", "cert_file", "key_file"];
 pub const MAX_PUBLISHED_BYTES: u64 = 2 << 20;
 /// Goes before the name of a published rule when the host has one of that name too.
 pub const PREFIX: &str = "fleet/";
@@ -26,8 +29,30 @@ pub struct Fleet {
     /// What `fleet status` calls this host.
     pub host: Option<String>,
     /// As written: relative to the configuration file.
-    pub password_file: Option<PathBuf>,
-    pub ca_file: Option<PathBuf>,
+    pub files: Credentials,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Credentials {
+    pub password: Option<PathBuf>,
+    pub ca: Option<PathBuf>,
+    /// This host's own certificate, and its key unless that is in the same file.
+    pub certificate: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+}
+
+impl Credentials {
+    /// Those that are given, by their keys in the configuration.
+    pub fn named(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
+        let all = [&self.password, &self.ca, &self.certificate, &self.key];
+        KEYS[3..].iter().zip(all).filter_map(|(&key, path)| Some((key, path.as_ref()?)))
+    }
+
+    pub fn relative_to(&self, folder: &Path) -> Self {
+        let join = |path: &Option<PathBuf>| path.as_ref().map(|path| folder.join(path));
+        let Self { password, ca, certificate, key } = self;
+        Self { password: join(password), ca: join(ca), certificate: join(certificate), key: join(key) }
+    }
 }
 
 impl Fleet {
@@ -36,19 +61,28 @@ impl Fleet {
             url: section.require("url", "\"redis://127.0.0.1:6379\"", StoreUrl::parse)?,
             name: section.get("name", name)?.unwrap_or_else(|| "default".into()),
             host: section.get("host", label(128))?,
-            password_file: section.get("password_file", path)?,
-            ca_file: section.get("ca_file", path)?,
+            files: Credentials {
+                password: section.get("password_file", path)?,
+                ca: section.get("ca_file", path)?,
+                certificate: section.get("cert_file", path)?,
+                key: section.get("key_file", path)?,
+            },
         };
-        if fleet.password_file.is_some() && fleet.url.connection().redis_settings().password().is_some() {
+        if fleet.files.password.is_some() && fleet.url.connection().redis_settings().password().is_some() {
             return Err(section.problem("password_file", "the url has a password too; keep one of them"));
         }
-        if !fleet.url.0.username().is_empty() && fleet.url.0.password().is_none() && fleet.password_file.is_none() {
+        if !fleet.url.0.username().is_empty() && fleet.url.0.password().is_none() && fleet.files.password.is_none() {
             let why = "what comes before @ could be a user or a password; write redis://:PASSWORD@HOST for a \
                        password, or give a password_file for the user";
             return Err(section.problem("url", why));
         }
-        if fleet.ca_file.is_some() && !matches!(fleet.url.0.scheme(), "rediss" | "valkeys") {
-            return Err(section.problem("ca_file", "it needs a url that starts with rediss://"));
+        if let Some((key, _)) = fleet.files.named().find(|&(key, _)| key != "password_file")
+            && !matches!(fleet.url.0.scheme(), "rediss" | "valkeys")
+        {
+            return Err(section.problem(key, "it needs a url that starts with rediss://"));
+        }
+        if fleet.files.key.is_some() && fleet.files.certificate.is_none() {
+            return Err(section.problem("key_file", "it needs the certificate that goes with it, in cert_file"));
         }
         Ok(fleet)
     }

@@ -85,6 +85,15 @@ impl Daemon {
         if moved { self.set_callees() } else { Ok(()) }
     }
 
+    pub(super) fn restore_hooks(&mut self) -> Result<()> {
+        for name in self.kernel.restore_hooks()? {
+            log::warn!(
+                "the hooks for dependencies on {name} had been removed or overtaken, and are first in line again"
+            );
+        }
+        Ok(())
+    }
+
     fn set_callees(&mut self) -> Result<()> {
         let all = self.circuits.all.iter();
         self.kernel.set_callees(

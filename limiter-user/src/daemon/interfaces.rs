@@ -3,9 +3,14 @@
 use anyhow::{Result, ensure};
 
 use super::{Daemon, Next};
-use crate::{host::Interface, kernel::Attachment, status::InterfaceStatus};
+use crate::{
+    host::{Interface, advice::Level, answers, device::Device},
+    kernel::Attachment,
+    status::InterfaceStatus,
+    text::quoted,
+};
 
-const GONE: &str = "it is gone or runs another XDP program, and is limited again when it is back";
+const GONE: &str = "it is missing or runs another XDP program, and is limited as soon as that changes";
 
 #[derive(Clone, Debug)]
 struct Binding {
@@ -30,6 +35,22 @@ fn is_attached(attached: &[Attachment], index: u32) -> bool {
 }
 
 impl Bindings {
+    /// For the start of a daemon, when those of these interfaces that are missing may still be on their way.
+    pub fn awaiting(names: &[String]) -> Result<Self> {
+        let mut all = Vec::new();
+        for name in names {
+            if Interface::by_name(name)?.is_none() {
+                let others = Interface::names()?;
+                log::warn!(
+                    "there is no interface named {} yet, only {others}; it is limited when it comes",
+                    quoted(name)
+                );
+                all.push(Binding { name: name.clone(), interface: None, refusal: None });
+            }
+        }
+        Ok(Self { all, invited: None })
+    }
+
     /// A name that is new must exist. One that was bound before stays with its interface through a rename, and may be
     /// missing for now.
     pub fn rebind(&self, names: &[String], attached: &[Attachment]) -> Result<Self> {
@@ -88,7 +109,20 @@ impl Daemon {
             self.enforce_unsaved(Next::default())?;
             changed = true;
         }
-        self.follow_routes().map(|()| changed)
+        self.follow_routes().and_then(|()| self.check_answers()).map(|()| changed)
+    }
+
+    /// Logs, once, each setting of a device that would lose the answers which the policy in force sends.
+    pub(super) fn check_answers(&mut self) -> Result<()> {
+        let all = if self.kernel.sends_answers() { Interface::all()? } else { Vec::new() };
+        let findings = self.kernel.attachments().iter().filter_map(|link| {
+            let interface = all.iter().find(|interface| interface.index == link.index)?;
+            Some(answers::examine(interface, &Device::read(&interface.name), &all, link.mode))
+        });
+        let told = findings.filter(|finding| finding.level != Level::Ok || finding.unverified);
+        let before = std::mem::replace(&mut self.answer_warnings, told.map(|finding| finding.in_full()).collect());
+        self.answer_warnings.iter().filter(|text| !before.contains(text)).for_each(|text| log::warn!("{text}"));
+        Ok(())
     }
 
     /// Lets go of the interfaces that have left, takes up those that are back, and says whether there were any.
@@ -111,7 +145,7 @@ impl Daemon {
             changed |= refusal.is_none();
             let summary = refusal.as_ref().and_then(|why| why.lines().next()).map(String::from);
             if std::mem::replace(&mut self.bindings.all[number].refusal, summary.clone()) != summary {
-                refusal.inspect(|why| log::error!("{} is back, but is not limited: {why}", arrival.name));
+                refusal.inspect(|why| log::error!("{} has come, but is not limited: {why}", arrival.name));
             }
         }
         Ok(changed)

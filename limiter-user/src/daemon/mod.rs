@@ -61,6 +61,8 @@ pub struct Daemon {
     /// Not looked for while nothing can block or ban.
     protected: Option<Protected>,
     bindings: Bindings,
+    /// What has been logged of the devices that would lose answers.
+    answer_warnings: Vec<String>,
     /// The trie of the bulk list in force.
     bulk: Trie,
     kernel: Kernel,
@@ -104,7 +106,8 @@ impl Daemon {
             ledger: Ledger::open(&instance.store(), kernel.now().coarse)?,
             court: Court::new(),
             protected: None,
-            bindings: Bindings::default(),
+            bindings: Bindings::awaiting(&running.config.interfaces)?,
+            answer_warnings: Vec::new(),
             bulk: Trie::default(),
             samples: Samples::new(kernel.totals()?),
             events: Events::new(),
@@ -194,6 +197,7 @@ impl Daemon {
                 Some(_) => {}
             }
         }
+        _ = self.check_answers().inspect_err(|error| log::warn!("{error:#}"));
         let layout = self.kernel.layout().clone();
         self.court.seat(&self.running.config, &layout, &self.ledger.bans, &mut self.kernel)?;
         self.follow_health(&new_caps)
@@ -265,7 +269,7 @@ impl Daemon {
         self.samples.push(self.kernel.totals()?);
         let now = self.now();
         self.court.tend(&mut self.ledger.bans, &mut self.kernel, &mut self.events, now)?;
-        self.tend_fleet().and(self.ledger.tend(now))
+        self.tend_fleet().and(self.ledger.tend(now)).and(self.restore_hooks())
     }
 
     fn status(&mut self) -> Result<Status> {

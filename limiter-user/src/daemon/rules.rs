@@ -242,10 +242,8 @@ impl Running {
             // A new table, since a comment in the old one may hold a password too.
             let mut printed = Table::from_iter([("url", fleet.url.to_string()), ("name", fleet.name.clone())]);
             printed.extend(fleet.host.clone().map(|host| ("host", host)));
-            for (key, path) in [("password_file", &fleet.password_file), ("ca_file", &fleet.ca_file)] {
-                printed
-                    .extend(path.as_ref().map(|path| (key, self.folder().join(path).to_string_lossy().into_owned())));
-            }
+            let files = fleet.files.relative_to(self.folder());
+            printed.extend(files.named().map(|(key, path)| (key, path.to_string_lossy().into_owned())));
             printed.set_position(table.as_table().and_then(Table::position));
             document.insert("fleet", printed.into());
         }

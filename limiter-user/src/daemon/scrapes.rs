@@ -1,15 +1,11 @@
 //! The HTTP listener for `/metrics`. Each connection has a task of its own, and gets one answer.
 
-use std::{
-    net::{self, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     sync::{Semaphore, mpsc, oneshot},
     task::JoinHandle,
     time::{sleep, timeout},
@@ -28,31 +24,39 @@ pub type Scrape = oneshot::Sender<Status>;
 pub struct Endpoint {
     scrapes: mpsc::Sender<Scrape>,
     serving: Option<(SocketAddr, JoinHandle<()>)>,
+    /// Until the first configuration is in force, its address may still be on its way, as at boot.
+    starting: bool,
 }
 
 impl Endpoint {
     pub fn new(scrapes: mpsc::Sender<Scrape>) -> Self {
-        Self { scrapes, serving: None }
+        Self { scrapes, serving: None, starting: true }
     }
 
     /// Takes a new address without serving on it yet, so that a change can still be called off.
     pub fn bind(&self, address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
         let current = self.serving.as_ref().map(|(address, _)| *address);
         let Some(address) = address.filter(|_| address != current) else { return Ok(None) };
-        let listener = net::TcpListener::bind(address).map_err(|error| {
+        let listener = listen(address, false).or_else(|error| {
+            if !self.starting || error.kind() != io::ErrorKind::AddrNotAvailable {
+                return Err(error);
+            }
+            log::warn!("{} is not an address of this host yet; metrics are served there when it is", address.ip());
+            listen(address, true)
+        });
+        listener.map(Some).map_err(|error| {
             let fix = if current.is_some_and(|current| current.port() == address.port()) {
                 "to move it to another address on the same port, restart the daemon"
             } else {
                 "set `metrics` to an address of this host and a free port (see `ss -ltnp`)"
             };
             anyhow!("cannot serve metrics at {address}: {error}\n  fix: {fix}")
-        })?;
-        listener.set_nonblocking(true)?;
-        Ok(Some(TcpListener::from_std(listener)?))
+        })
     }
 
     /// Goes over to what [`Self::bind`] gave for `address`.
     pub fn serve(&mut self, address: Option<SocketAddr>, listener: Option<TcpListener>) {
+        self.starting = false;
         if let Some((_, task)) = self.serving.take_if(|(current, _)| Some(*current) != address) {
             task.abort();
         }
@@ -61,6 +65,16 @@ impl Endpoint {
             self.serving = Some((address, tokio::spawn(accept(listener, self.scrapes.clone()))));
         }
     }
+}
+
+/// With `ahead`, the address need not be this host's yet.
+fn listen(address: SocketAddr, ahead: bool) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    // It holds for IPv6 too.
+    rustix::net::sockopt::set_ip_freebind(&socket, ahead)?;
+    socket.bind(address)?;
+    socket.listen(MAX_CONNECTIONS as u32)
 }
 
 async fn accept(listener: TcpListener, scrapes: mpsc::Sender<Scrape>) {

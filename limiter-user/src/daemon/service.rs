@@ -43,8 +43,9 @@ enum Ending {
 
 pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()> {
     map_large_blocks();
-    let running = Running::load(origin)?;
-    running.config.interfaces.iter().try_for_each(|name| Interface::require(name).map(drop))?;
+    let running = Running::load(origin.clone())?;
+    // One that the file names may come later, as at boot. One that has just been typed is more likely a mistake.
+    origin.interfaces.iter().try_for_each(|name| Interface::require(name).map(drop))?;
     requirements::kernel()?;
     requirements::privileges()?;
     let lock = instance.lock()?.ok_or_else(|| {

@@ -1,23 +1,25 @@
 //! Where a fleet's store is, and how to log in without showing the password.
 
 use std::{
-    fs,
     net::{IpAddr, ToSocketAddrs},
-    path::PathBuf,
+    path::Path,
 };
 
 use anyhow::{Context, Result, ensure};
-use redis::{Client, ConnectionAddr, TlsCertificates};
+use redis::{Client, ClientTlsConfig, ConnectionAddr, TlsCertificates};
 
-use crate::{config::fleet::StoreUrl, files, text::printable};
+use crate::{
+    config::fleet::{Credentials, StoreUrl},
+    files,
+    text::printable,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Access {
     pub url: StoreUrl,
     pub fleet: String,
-    /// They are read for each connection, so a new password needs no reload.
-    pub password_file: Option<PathBuf>,
-    pub ca_file: Option<PathBuf>,
+    /// They are read for each connection, so a new password or certificate needs no reload.
+    pub files: Credentials,
 }
 
 impl Access {
@@ -27,10 +29,19 @@ impl Access {
         if let Some(password) = self.password()? {
             info = info.clone().set_redis_settings(info.redis_settings().clone().set_password(password));
         }
-        let Some(path) = &self.ca_file else { return Ok(Client::open(info)?) };
-        let roots = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        Client::build_with_tls(info, TlsCertificates { client_tls: None, root_cert: Some(roots) })
-            .with_context(|| format!("{} is not a PEM certificate", path.display()))
+        let Credentials { ca, certificate, key, .. } = &self.files;
+        if ca.is_none() && certificate.is_none() {
+            return Ok(Client::open(info)?);
+        }
+        let identity = |certificate: &Path| {
+            let client_key = pem(key.as_deref().unwrap_or(certificate), "PRIVATE KEY")?;
+            anyhow::Ok(ClientTlsConfig { client_cert: pem(certificate, "CERTIFICATE")?, client_key })
+        };
+        let certificates = TlsCertificates {
+            client_tls: certificate.as_deref().map(identity).transpose()?,
+            root_cert: ca.as_deref().map(|path| pem(path, "CERTIFICATE")).transpose()?,
+        };
+        Client::build_with_tls(info, certificates).context("cannot use the fleet's certificates")
     }
 
     /// It may wait for a name server.
@@ -44,7 +55,7 @@ impl Access {
     }
 
     fn password(&self) -> Result<Option<String>> {
-        let Some(path) = &self.password_file else {
+        let Some(path) = &self.files.password else {
             return Ok(self.url.connection().redis_settings().password().map(Into::into));
         };
         let text = files::read(path, 1 << 20)?;
@@ -64,6 +75,15 @@ impl Access {
             text = text.replace(&password, "…");
         }
         let text: String = printable(&text).replace('\n', " ").chars().take(300).collect();
-        format!("cannot use the fleet's store at {}: {text}", self.url.address())
+        let wants_certificate = text.contains("CertificateRequired") && self.files.certificate.is_none();
+        let fix = if wants_certificate { "; give this host's certificate as cert_file and key_file" } else { "" };
+        format!("cannot use the fleet's store at {}: {text}{fix}", self.url.address())
     }
+}
+
+/// A PEM file that has a block of this kind.
+fn pem(path: &Path, kind: &str) -> Result<Vec<u8>> {
+    let text = files::read(path, 16 << 20)?;
+    ensure!(text.contains(&format!("{kind}-----")), "{} holds no {} in PEM form", path.display(), kind.to_lowercase());
+    Ok(text.into_bytes())
 }

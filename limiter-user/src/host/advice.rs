@@ -6,39 +6,18 @@ use serde::Serialize;
 use super::{
     Framing, Interface, Mode,
     device::{Device, Queues},
+    drivers::{Driver, Resets},
 };
 
 /// The most that fits in one page beside XDP's headroom.
 const ONE_PAGE_MTU: u32 = 3498;
 const GVE_MTU: u32 = 2032;
-/// These take a packet in several buffers, and so any MTU.
-const MULTI_BUFFER: [&str; 9] =
-    ["bnxt_en", "i40e", "ice", "mlx5_core", "mvneta", "nfp", "veth", "virtio_net", "bonding"];
-const ONE_BUFFER: [&str; 17] = [
-    "atlantic",
-    "ena",
-    "fsl_dpaa2_eth",
-    "fsl_enetc",
-    "gve",
-    "hv_netvsc",
-    "igb",
-    "igc",
-    "ixgbe",
-    "ixgbevf",
-    "mana",
-    "mlx4_en",
-    "mvpp2",
-    "qede",
-    "sfc",
-    "tun",
-    "vmxnet3",
-];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     Ok,
-    /// limiter runs, but perhaps only in generic mode.
+    /// limiter runs, but perhaps only in generic mode or without some feature.
     Warning,
     Failure,
 }
@@ -49,15 +28,22 @@ pub struct Finding {
     pub level: Level,
     pub message: String,
     pub fix: Option<String>,
+    /// It depends on something that cannot be seen from here, so it is worth telling even at [`Level::Ok`].
+    #[serde(skip)]
+    pub unverified: bool,
 }
 
 impl Finding {
     pub fn ok(check: &'static str, message: impl Into<String>) -> Self {
-        Self { check, level: Level::Ok, message: message.into(), fix: None }
+        Self { check, level: Level::Ok, message: message.into(), fix: None, unverified: false }
+    }
+
+    pub fn note(check: &'static str, message: impl Into<String>) -> Self {
+        Self { unverified: true, ..Self::ok(check, message) }
     }
 
     pub fn warning(check: &'static str, message: impl Into<String>, fix: impl Into<Option<String>>) -> Self {
-        Self { check, level: Level::Warning, message: message.into(), fix: fix.into() }
+        Self { level: Level::Warning, fix: fix.into(), ..Self::ok(check, message) }
     }
 
     pub fn failure(check: &'static str, message: impl Into<String>, fix: impl Into<Option<String>>) -> Self {
@@ -112,8 +98,15 @@ fn driver(interface: &Interface, device: &Device) -> Finding {
             Some(format!("name the device beneath it instead; see `ip link show {name}`")),
         ),
         (_, Some("bond")) => Finding::ok("driver", "a bond has native XDP unless it is in tlb, alb or broadcast mode"),
-        _ if MULTI_BUFFER.contains(&driver) || ONE_BUFFER.contains(&driver) => {
-            Finding::ok("driver", format!("{driver} has native XDP"))
+        _ if let Some(Driver { resets, .. }) = Driver::named(driver) => {
+            let format =
+                if driver == "gve" { " in its GQI-QPL queue format alone (see `dmesg | grep gve`)" } else { "" };
+            let resets = match resets {
+                Resets::Never => "",
+                Resets::AtAttach => ", and resets when limiter attaches or detaches",
+                Resets::AtEachProgram => ", and resets whenever its XDP program is replaced",
+            };
+            Finding::ok("driver", format!("{driver} has native XDP{format}{resets}"))
         }
         _ if driver.is_empty() => generic("its driver has no native XDP".into(), None),
         _ => generic(format!("the {driver} driver is not known to have native XDP"), None),
@@ -123,7 +116,7 @@ fn driver(interface: &Interface, device: &Device) -> Finding {
 fn mtu(&Interface { ref name, mtu, .. }: &Interface, device: &Device) -> Finding {
     let driver = device.driver.as_str();
     let most = if driver == "gve" { GVE_MTU } else { ONE_PAGE_MTU };
-    if mtu <= most || !ONE_BUFFER.contains(&driver) {
+    if mtu <= most || Driver::named(driver).is_none_or(|known| known.takes_any_mtu(device.kernel)) {
         return Finding::ok("mtu", mtu.to_string());
     }
     // The others each have a limit of their own, somewhat lower or higher.
@@ -152,7 +145,7 @@ fn queues(Interface { name, .. }: &Interface, device: &Device) -> Finding {
 
 fn offloads(Interface { name, .. }: &Interface, device: &Device) -> Finding {
     // These turn theirs off by themselves when a program is attached, if they can.
-    let yields = matches!(device.driver.as_str(), "virtio_net" | "bnxt_en" | "hv_netvsc");
+    let yields = matches!(device.driver.as_str(), "virtio_net" | "bnxt_en");
     let mergers: Vec<_> = device.mergers.iter().filter(|offload| offload.fixed || !yields).collect();
     if mergers.is_empty() {
         return Finding::ok("offloads", "none is in the way");
@@ -171,10 +164,10 @@ mod tests {
     use super::{super::device::Offload, *};
 
     fn fixes(driver: &str, mtu: u32, queues: Option<Queues>, mergers: &[(&'static str, bool)]) -> Vec<String> {
-        let name = "eth0".into();
-        let interface = Interface { name, index: 2, framing: Framing::Ethernet, mtu, kind: None, program: None };
+        let interface = Interface { name: "eth0".into(), mtu, ..Interface::default() };
         let mergers = mergers.iter().map(|&(name, fixed)| Offload { name, fixed }).collect();
-        let findings = examine(&interface, &Device { driver: driver.into(), queues, mergers });
+        let device = Device { driver: driver.into(), kernel: [6, 8], queues, mergers, strippers: Vec::new() };
+        let findings = examine(&interface, &device);
         findings.into_iter().filter_map(|finding| finding.fix).collect()
     }
 
@@ -193,5 +186,13 @@ mod tests {
         );
         assert_eq!(fixes("virtio_net", 9000, None, &[("rx-gro-hw", false)]), [""; 0]);
         assert_eq!(fixes("virtio_net", 1500, None, &[("rx-gro-hw", true)]), ["limiter run eth0 --mode generic"]);
+        assert_eq!(fixes("hv_netvsc", 1500, None, &[("lro", false)]), ["ethtool -K eth0 lro off"]);
+    }
+
+    #[test]
+    fn a_jumbo_mtu_is_in_the_way_only_of_a_driver_that_takes_one_buffer_on_this_kernel() {
+        for (driver, in_the_way) in [("nfp", true), ("ionic", true), ("atlantic", false), ("fsl_enetc", false)] {
+            assert_eq!(fixes(driver, 9000, None, &[]) == ["ip link set eth0 mtu 1500"], in_the_way, "{driver}");
+        }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::os::{fd::AsRawFd, unix::net::UnixDatagram};
 
+use super::requirements;
+
 const GET_DRIVER: u32 = 0x03;
 const GET_STRINGS: u32 = 0x1b;
 const GET_FEATURES: u32 = 0x3a;
@@ -13,14 +15,20 @@ const ANSWER_WORDS: usize = 2048;
 
 /// The offloads that merge packets before XDP can see them, by the kernel's names and by ethtool's.
 const MERGERS: [(&str, &str); 2] = [("rx-lro", "lro"), ("rx-gro-hw", "rx-gro-hw")];
+/// Those that take the VLAN tag out of a frame.
+const STRIPPERS: [(&str, &str); 2] =
+    [("rx-vlan-hw-parse", "rxvlan"), ("rx-vlan-stag-hw-parse", "rx-vlan-stag-hw-parse")];
 
 /// Whatever the driver does not tell is left empty.
 #[derive(Clone, Debug, Default)]
 pub struct Device {
     pub driver: String,
+    /// The version of Linux that the driver is part of.
+    pub kernel: [u32; 2],
     pub queues: Option<Queues>,
-    /// Those that are on.
+    /// Those of each kind that are on.
     pub mergers: Vec<Offload>,
+    pub strippers: Vec<Offload>,
 }
 
 /// Each is of receive queues, transmit queues and combined ones.
@@ -42,15 +50,16 @@ impl Device {
         let driver = ask(interface, &[GET_DRIVER]).map(|answer| text(&answer[1..9]));
         let queues = ask(interface, &[GET_CHANNELS])
             .map(|words| Queues { most: [words[1], words[2], words[4]], used: [words[5], words[6], words[8]] });
-        Self { driver: driver.unwrap_or_default(), queues, mergers: mergers(interface).unwrap_or_default() }
+        let [mergers, strippers] = [MERGERS, STRIPPERS].map(|kind| active(interface, kind).unwrap_or_default());
+        Self { driver: driver.unwrap_or_default(), kernel: requirements::kernel_version(), queues, mergers, strippers }
     }
 }
 
-fn mergers(interface: &str) -> Option<Vec<Offload>> {
+fn active(interface: &str, offloads: [(&str, &'static str); 2]) -> Option<Vec<Offload>> {
     let names = ask(interface, &[GET_STRINGS, FEATURE_NAMES])?;
     let names: Vec<_> = names[3..].chunks(NAME_BYTES / 4).take(names[2] as usize).map(text).collect();
     let features = ask(interface, &[GET_FEATURES, names.len().div_ceil(32) as u32])?;
-    let active = MERGERS.into_iter().filter_map(|(feature, name)| {
+    let active = offloads.into_iter().filter_map(|(feature, name)| {
         let bit = names.iter().position(|known| known == feature)?;
         // For each 32 features: those that can be changed, are asked for, are on, and never change.
         let has = |word: usize| features[2 + bit / 32 * 4 + word] >> (bit % 32) & 1 != 0;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage,
     address::{AddressAttribute, AddressMessage, AddressScope},
-    link::{LinkAttribute, LinkInfo, LinkLayerType, LinkMessage, LinkXdp},
+    link::{InfoBridge, InfoData, InfoKind, LinkAttribute, LinkInfo, LinkLayerType, LinkMessage, LinkXdp},
     route::{RouteAttribute, RouteMessage},
 };
 
@@ -29,14 +29,15 @@ impl fmt::Display for Mode {
 }
 
 /// What comes before the IP header of a frame.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Framing {
+    #[default]
     Ethernet,
     Bare,
     Other(LinkLayerType),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Interface {
     pub name: String,
     pub index: u32,
@@ -44,6 +45,11 @@ pub struct Interface {
     pub mtu: u32,
     /// For a virtual device: `veth`, `bridge`, `tun` and so on.
     pub kind: Option<String>,
+    /// The device that a VLAN or the like sits on, and the bridge or bond that this is a port of.
+    pub lower: Option<u32>,
+    pub controller: Option<u32>,
+    /// It is a VLAN device, or a bridge that tells VLANs apart.
+    pub uses_vlans: bool,
     /// The id of the XDP program that it runs.
     pub program: Option<(Mode, u32)>,
 }
@@ -72,14 +78,15 @@ impl Interface {
     /// Like [`Self::by_name`], with an error that lists the names there are.
     pub fn require(name: &str) -> Result<Self> {
         let Some(interface) = Self::by_name(name)? else {
-            let names: Vec<_> = Self::all()?.into_iter().take(20).map(|interface| interface.name).collect();
-            bail!(
-                "there is no interface named {}\n  fix: name one of {} (see `ip link`)",
-                quoted(name),
-                names.join(", ")
-            );
+            let names = Self::names()?;
+            bail!("there is no interface named {}\n  fix: name one of {names} (see `ip link`)", quoted(name));
         };
         Ok(interface)
+    }
+
+    /// The first few that there are, for a message.
+    pub fn names() -> Result<String> {
+        Ok(Self::all()?.into_iter().take(20).map(|interface| interface.name).collect::<Vec<_>>().join(", "))
     }
 
     /// The one that the route to `address` leaves by.
@@ -127,11 +134,16 @@ pub fn addresses(interfaces: &[Interface]) -> Result<Vec<IpAddr>> {
             && message.header.scope != AddressScope::Link
             && interfaces.iter().any(|interface| interface.index == message.header.index)
         {
-            // On a point-to-point link `Address` is the peer's, and `Local` follows it.
-            found.extend(message.attributes.iter().rev().find_map(|attribute| match attribute {
-                AddressAttribute::Local(address) | AddressAttribute::Address(address) => Some(*address),
-                _ => None,
-            }));
+            // On a point-to-point link `Address` is the peer's. Only then does IPv6 give `Local` too.
+            let mut own = None;
+            for attribute in message.attributes {
+                match attribute {
+                    AddressAttribute::Local(address) => own = Some(address),
+                    AddressAttribute::Address(address) => own = own.or(Some(address)),
+                    _ => {}
+                }
+            }
+            found.extend(own);
         }
     });
     answered.map(|()| found).context("cannot ask the kernel about its addresses")
@@ -144,13 +156,21 @@ impl From<LinkMessage> for Interface {
             LinkLayerType::None | LinkLayerType::Ppp | LinkLayerType::Rawip => Framing::Bare,
             other => Framing::Other(other),
         };
-        let mut interface =
-            Self { name: String::new(), index: link.header.index, framing, mtu: 0, kind: None, program: None };
+        let mut interface = Self { index: link.header.index, framing, ..Self::default() };
+        let mut lower_is_elsewhere = false;
         for attribute in link.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => interface.name = name,
                 LinkAttribute::Mtu(mtu) => interface.mtu = mtu,
+                LinkAttribute::Link(index) => interface.lower = Some(index),
+                LinkAttribute::LinkNetNsId(_) => lower_is_elsewhere = true,
+                LinkAttribute::Controller(index) => interface.controller = Some(index),
                 LinkAttribute::LinkInfo(facts) => {
+                    interface.uses_vlans = facts.iter().any(|fact| match fact {
+                        LinkInfo::Kind(InfoKind::Vlan) => true,
+                        LinkInfo::Data(InfoData::Bridge(bridge)) => bridge.contains(&InfoBridge::VlanFiltering(true)),
+                        _ => false,
+                    });
                     interface.kind = facts.iter().find_map(|fact| match fact {
                         LinkInfo::Kind(kind) => Some(kind.to_string()),
                         _ => None,
@@ -166,6 +186,8 @@ impl From<LinkMessage> for Interface {
                 _ => {}
             }
         }
+        // A veth names its peer there.
+        interface.lower.take_if(|_| lower_is_elsewhere || interface.kind.as_deref() == Some("veth"));
         interface
     }
 }

@@ -1,11 +1,15 @@
 //! What this host is like: its interfaces, its own addresses, and whether it can run the program.
 
 pub mod advice;
+pub mod answers;
 pub mod clock;
 pub mod cpu;
 pub mod device;
+mod drivers;
+pub mod filters;
 mod interface;
 mod netlink;
+mod nexthops;
 pub mod protected;
 pub mod requirements;
 pub mod sockets;

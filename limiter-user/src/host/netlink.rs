@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    ops::ControlFlow,
     os::fd::{AsFd, OwnedFd},
 };
 
@@ -33,34 +34,62 @@ where
     request.serialize(&mut bytes);
     let socket = Socket::new(protocol)?;
     socket.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
-    loop {
-        let (datagram, _) = socket.recv_from_full()?;
-        let mut rest = datagram.as_slice();
-        while !rest.is_empty() {
-            let answer = NetlinkMessage::deserialize(rest).map_err(io::Error::other)?;
-            rest = rest.get((answer.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
-            match answer.payload {
-                NetlinkPayload::InnerMessage(message) => each(message),
-                NetlinkPayload::Error(error) => return Err(error.to_io()),
-                _ => return Ok(()),
-            }
-        }
-        if extent == Extent::One {
-            return Ok(());
-        }
-    }
+    while read_answers(&socket.recv_from_full()?.0, &mut each)?.is_continue() && extent == Extent::All {}
+    Ok(())
 }
 
-/// A socket that becomes readable when an interface, an address or a route changes.
+/// Calls `each` with the answers in a datagram, and says whether more may follow.
+fn read_answers<M: NetlinkDeserializable>(mut rest: &[u8], each: &mut impl FnMut(M)) -> io::Result<ControlFlow<()>> {
+    while !rest.is_empty() {
+        let answer = NetlinkMessage::deserialize(rest).map_err(io::Error::other)?;
+        rest = rest.get((answer.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
+        match answer.payload {
+            NetlinkPayload::InnerMessage(message) => each(message),
+            NetlinkPayload::Error(error) => return Err(error.to_io()),
+            // A dump that fails, even before its first answer, says so only in the message that ends it.
+            NetlinkPayload::Done(done) if done.code < 0 => return Err(io::Error::from_raw_os_error(-done.code)),
+            _ => return Ok(ControlFlow::Break(())),
+        }
+    }
+    Ok(ControlFlow::Continue(()))
+}
+
+/// A socket that becomes readable when an interface, an address, a route or a nexthop changes.
 pub fn changes() -> io::Result<OwnedFd> {
     let groups = libc::RTMGRP_LINK
         | libc::RTMGRP_IPV4_IFADDR
         | libc::RTMGRP_IPV6_IFADDR
         | libc::RTMGRP_IPV4_ROUTE
-        | libc::RTMGRP_IPV6_ROUTE;
+        | libc::RTMGRP_IPV6_ROUTE
+        | 1 << (libc::RTNLGRP_NEXTHOP - 1);
     let mut socket = Socket::new(NETLINK_ROUTE)?;
     socket.bind(&SocketAddr::new(0, groups as u32))?;
     socket.set_non_blocking(true)?;
     socket.set_no_enobufs(true)?;
     socket.as_fd().try_clone_to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use netlink_packet_sock_diag::{
+        SockDiagMessage,
+        inet::{ExtensionFlags, InetRequest, SocketId, StateFlags},
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_dump_that_ends_in_an_error_is_an_error() {
+        // No kernel can list the sockets of this protocol, which is how one without tcp_diag treats TCP.
+        let request = InetRequest {
+            family: libc::AF_INET as u8,
+            protocol: 253,
+            extensions: ExtensionFlags::empty(),
+            states: StateFlags::all(),
+            socket_id: SocketId::new_v4(),
+        };
+        let protocol = netlink_sys::protocols::NETLINK_SOCK_DIAG;
+        let answered = exchange(protocol, SockDiagMessage::InetRequest(request), Extent::All, drop);
+        assert_eq!(answered.unwrap_err().kind(), io::ErrorKind::NotFound);
+    }
 }

@@ -9,7 +9,10 @@ use netlink_packet_route::{
     route::{RouteAddress, RouteAttribute, RouteVia},
 };
 
-use super::netlink::{Extent, ask};
+use super::{
+    netlink::{Extent, ask},
+    nexthops,
+};
 use crate::config::AddressRange;
 
 /// The system's list, and those behind the stubs of systemd-resolved, NetworkManager and dnsmasq.
@@ -67,7 +70,8 @@ impl Protected {
         {
             ask(question, Extent::All, &mut note).context("cannot read this host's addresses and routes")?;
         }
-        Ok(protected)
+        let gateways = nexthops::gateways().context("cannot read this host's nexthops")?;
+        Ok(protected.with(gateways.into_iter().map(|address| (address, Role::Gateway))))
     }
 
     pub fn with(mut self, more: impl IntoIterator<Item = (IpAddr, Role)>) -> Self {

@@ -1,6 +1,6 @@
 //! What the host must have before anything is loaded. Each error names its fix.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use rustix::{
@@ -8,20 +8,53 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
+use super::advice::Finding;
 use crate::instance::{BPF_FILE_SYSTEM, RUNTIME, private_folder};
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
 
+pub fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
+}
+
+pub fn kernel_version() -> [u32; 2] {
+    let release = kernel_release();
+    let mut parts = release.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
+    std::array::from_fn(|_| parts.next().unwrap_or(0))
+}
+
 pub fn kernel() -> Result<()> {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let version = release.split(|c: char| !c.is_ascii_digit()).map_while(|part| part.parse::<u32>().ok());
-    let [major, minor] = OLDEST_KERNEL;
+    let (release, [major, minor]) = (kernel_release(), OLDEST_KERNEL);
     ensure!(
-        version.ge(OLDEST_KERNEL),
+        kernel_version() >= OLDEST_KERNEL,
         "this kernel is Linux {release}, and limiter needs {major}.{minor} or later\n  \
          fix: upgrade the kernel (Debian 12 and Ubuntu 24.04 have one that is new enough)"
     );
     Ok(())
+}
+
+/// The verifier needs the kernel's own type information to check a function that takes a packet's context.
+pub fn btf() -> Finding {
+    if Path::new("/sys/kernel/btf/vmlinux").exists() {
+        return Finding::ok("btf", "the kernel describes its own types");
+    }
+    let fix =
+        "install a kernel built with CONFIG_DEBUG_INFO_BTF=y; Debian's and Ubuntu's are, Raspberry Pi OS's is not";
+    Finding::failure("btf", "this kernel has no BTF (/sys/kernel/btf/vmlinux), which limiter needs", fix.to_owned())
+}
+
+/// The interpreter cannot run the callbacks of `bpf_loop`.
+pub fn jit() -> Finding {
+    // Only the first network namespace has this file.
+    match fs::read_to_string("/proc/sys/net/core/bpf_jit_enable").as_deref().map(str::trim) {
+        Ok("0") => Finding::warning(
+            "jit",
+            "the BPF JIT is off, so limits are several times slower and caps on connections cannot be loaded",
+            "sudo sysctl net.core.bpf_jit_enable=1".to_owned(),
+        ),
+        Ok(_) => Finding::ok("jit", "BPF is compiled to machine code"),
+        Err(_) => Finding::ok("jit", "the setting cannot be seen from here"),
+    }
 }
 
 pub fn privileges() -> Result<()> {

@@ -15,7 +15,7 @@ use crate::host::{
     device::Device,
 };
 
-const PREFIX: &str = "link-";
+pub const PREFIX: &str = "link-";
 
 #[derive(Debug)]
 pub struct Attachment {
@@ -41,13 +41,13 @@ impl Attachment {
     }
 }
 
-/// The links that are pinned in `folder`, with their paths.
-pub fn pinned(folder: &Path) -> Result<Vec<(PathBuf, Link)>> {
+/// The links that are pinned in `folder` under names that start with `prefix`, with their paths.
+pub fn pinned(folder: &Path, prefix: &str) -> Result<Vec<(PathBuf, Link)>> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries.with_context(|| format!("cannot read {}", folder.display()))?,
     };
-    let links = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX));
+    let links = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
     let open =
         |pin: PathBuf| Ok((pin.clone(), Link::open(&pin).with_context(|| format!("cannot open {}", pin.display()))?));
     links.map(|entry| open(entry.path())).collect()
@@ -64,7 +64,7 @@ impl Links {
     /// state is pinned.
     pub fn adopt(folder: &Path) -> Result<(Self, Option<u32>)> {
         let (mut attached, mut newest) = (Vec::new(), None);
-        for (pin, link) in pinned(folder)? {
+        for (pin, link) in pinned(folder, PREFIX)? {
             let Some((index, program)) = link.attachment()? else {
                 fs::remove_file(&pin)?;
                 continue;

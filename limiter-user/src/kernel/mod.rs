@@ -6,6 +6,8 @@
 mod banks;
 mod bans;
 mod calls;
+mod counters;
+mod hooks;
 mod links;
 mod maps;
 mod marks;
@@ -45,7 +47,7 @@ use limiter_ebpf::{
 
 use self::{
     banks::Banks,
-    calls::Hooks,
+    calls::Calls,
     links::Links,
     maps::Mapped,
     program::Loader,
@@ -76,7 +78,7 @@ pub struct Kernel {
     /// Made when the first policy needs it.
     bans: Option<BanTable>,
     gates: (MapData, Gates),
-    hooks: Option<Hooks>,
+    calls: Option<Calls>,
     /// What this daemon last put in force.
     loaded: Option<Loaded>,
 }
@@ -120,7 +122,7 @@ impl Kernel {
                 .ok()
         });
 
-        calls::remove_stale(pins)?;
+        hooks::remove_all(pins)?;
         let gate_map = maps::array::<Gate>("limiter_gates", GATES as usize)?;
         let gates = Arc::new(Mapped::new(&gate_map)?);
         let mut loader = Loader::new(pins.join("next"));
@@ -139,7 +141,7 @@ impl Kernel {
             loader,
             bans: None,
             gates: (gate_map, gates),
-            hooks: None,
+            calls: None,
             loaded: None,
         })
     }
@@ -165,6 +167,11 @@ impl Kernel {
 
     pub fn now(&self) -> Moment {
         self.clocks.now()
+    }
+
+    /// Whether the policy in force may answer a packet.
+    pub fn sends_answers(&self) -> bool {
+        self.loaded.as_ref().is_some_and(|loaded| loaded.settings.resets.on())
     }
 
     /// The links whose interfaces still exist.
@@ -194,7 +201,8 @@ impl Kernel {
         if compiled.moves.new_arena {
             state.arena = maps::flat::<Line>("limiter_arena", compiled.layout.lines as usize)?.into();
         }
-        let same_maps = list.is_none() && !compiled.moves.new_arena;
+        let new_counters = state.counters.grow(pages)?;
+        let same_maps = list.is_none() && !compiled.moves.new_arena && !new_counters;
         let list = list.map_or(Ok(self.list.clone()), |list| maps::filled("limiter_list", &list.words).map(Rc::new))?;
 
         if let Some(loaded) = &mut self.loaded
@@ -219,7 +227,9 @@ impl Kernel {
         let mut maps =
             vec![("POLICY", &banks.policy), ("RULES", &banks.rules), ("LIST", list), ("GATES", &self.gates.0)];
         maps.extend(samples.iter().map(|queue| ("SAMPLES", &queue.map)));
-        maps.extend(state.maps().chain(self.rings.iter().map(|(name, map)| (*name, map))));
+        let pinned: Vec<_> = state.maps().collect();
+        maps.extend(pinned.iter().map(|(name, map)| (name.as_str(), *map)));
+        maps.extend(self.rings.iter().map(|(name, map)| (*name, map)));
         maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
         let mut object = self.loader.load(&compiled.settings, &maps)?;
         let folder = state::folder(&self.pins, program::verify(&mut object, "limiter")?.info()?.id());
@@ -260,7 +270,7 @@ impl Kernel {
     }
 
     pub fn totals(&self) -> Result<Totals> {
-        self.state.totals().context("cannot read the counters")
+        self.state.counters.totals(self.state.manifest.pages).context("cannot read the counters")
     }
 
     pub fn bans(&mut self) -> Result<&mut BanTable> {
@@ -320,7 +330,10 @@ impl Loaded {
 
 /// On how many interfaces the instance with these pins is in force.
 pub fn in_force(pins: &Path) -> Result<usize> {
-    Ok(links::pinned(pins)?.iter().filter(|(_, link)| link.attachment().is_ok_and(|live| live.is_some())).count())
+    Ok(links::pinned(pins, links::PREFIX)?
+        .iter()
+        .filter(|(_, link)| link.attachment().is_ok_and(|live| live.is_some()))
+        .count())
 }
 
 /// Removes an instance from the kernel, whichever version left it there. The caller holds its lock.
@@ -328,10 +341,10 @@ pub fn detach(pins: &Path) -> Result<()> {
     if !has_pins_folder(pins)? {
         return Ok(());
     }
-    for (pin, link) in links::pinned(pins)? {
+    for (pin, link) in links::pinned(pins, links::PREFIX)? {
         link.detach().with_context(|| format!("cannot detach {}", pin.display()))?;
     }
-    calls::remove_stale(pins)?;
+    hooks::remove_all(pins)?;
     if pins.exists() {
         fs::remove_dir_all(pins).with_context(|| format!("cannot remove {}", pins.display()))?;
     }

@@ -19,7 +19,10 @@ use limiter_ebpf::{
 use object::{Object, ObjectSection, SectionKind};
 
 use super::marks;
-use crate::instance::private_folder;
+use crate::{
+    host::{advice::Level, requirements},
+    instance::private_folder,
+};
 
 /// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/limiter.o");
@@ -91,7 +94,10 @@ pub fn refusal(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     let log = verifier_log.to_string();
     let last: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(24)).collect();
-    anyhow::anyhow!("the kernel's verifier refused the program: {io_error}\n{}", last.join("\n"))
+    let findings = [requirements::btf(), requirements::jit()];
+    let causes = findings.iter().filter(|finding| finding.level != Level::Ok);
+    let causes: String = causes.map(|cause| format!("\nthe likely cause: {}", cause.in_full())).collect();
+    anyhow::anyhow!("the kernel's verifier refused the program: {io_error}\n{}{causes}", last.join("\n"))
 }
 
 /// The kernel's clocks, followed from one reading of them.

@@ -11,10 +11,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::{Map, MapData, PerCpuArray};
-use aya_obj::generated::bpf_map_type;
+use aya::maps::MapData;
 use limiter_ebpf::{
-    counters::Page,
     machine::Shared,
     policy::Bank,
     word::{Line, Word},
@@ -23,14 +21,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     banks,
+    counters::{self, Counters},
     maps::{self, Mapped},
 };
-use crate::{compile::Layout, totals::Totals};
+use crate::compile::Layout;
 
 /// Goes up with any change to [`Manifest`], to the values of these maps, or to what a state word means. A daemon that
 /// finds another version replaces the program without a gap, and starts with fresh buckets and counters.
 pub const VERSION: u32 = 1;
-const PINNED: [&str; 3] = ["ARENA", "SHARED", "COUNTERS"];
+const PINNED: [&str; 2] = ["ARENA", "SHARED"];
 const POLICY: &str = "POLICY";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -45,7 +44,7 @@ pub struct State {
     pub manifest: Manifest,
     pub arena: Rc<MapData>,
     pub shared: Rc<MapData>,
-    pub counters: Rc<MapData>,
+    pub counters: Counters,
 }
 
 /// Where a program's state is pinned. Until it is kept, to drop it unpins that.
@@ -84,12 +83,11 @@ fn manifest(folder: &Path, bank: u32) -> PathBuf {
 
 impl State {
     pub fn new() -> Result<Self> {
-        let per_cpu = bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY;
         Ok(Self {
             manifest: Manifest::default(),
             arena: maps::flat::<Line>("limiter_arena", 1)?.into(),
             shared: maps::array::<Shared>("limiter_shared", 1)?.into(),
-            counters: maps::create::<u32, Page>("limiter_counts", per_cpu, Page::COUNT as usize, 0)?.into(),
+            counters: Counters::default(),
         })
     }
 
@@ -118,13 +116,13 @@ impl State {
         Ok(Self {
             arena,
             shared: open(PINNED[1], size_of::<Shared>(), 1)?,
-            counters: open(PINNED[2], size_of::<Page>(), Page::COUNT)?,
+            counters: Counters::open(folder)?,
             manifest,
         })
     }
 
-    pub fn maps(&self) -> impl Iterator<Item = (&'static str, &MapData)> {
-        PINNED.into_iter().zip([&*self.arena, &self.shared, &self.counters])
+    pub fn maps(&self) -> impl Iterator<Item = (String, &MapData)> {
+        PINNED.map(String::from).into_iter().zip([&*self.arena, &self.shared]).chain(self.counters.maps())
     }
 
     /// Pins the manifest of a bank that is not yet active.
@@ -139,20 +137,13 @@ impl State {
     /// Turns the folder that a new program's maps were loaded through into `folder`, by one rename.
     pub fn publish(&self, stage: &Path, folder: PathBuf, bank: Bank) -> Result<Folder> {
         for entry in fs::read_dir(stage)?.flatten() {
-            if !PINNED.iter().chain([&POLICY]).any(|name| entry.file_name() == *name) {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if !PINNED.contains(&&*name) && name != POLICY && !name.starts_with(counters::NAME) {
                 fs::remove_file(entry.path())?;
             }
         }
         self.describe(stage, bank)?;
         fs::rename(stage, &folder).with_context(|| format!("cannot create {}", folder.display()))?;
         Ok(Folder { path: folder, kept: false })
-    }
-
-    pub fn totals(&self) -> Result<Totals> {
-        use std::os::fd::AsFd;
-        let map = Map::PerCpuArray(MapData::from_fd(self.counters.fd().as_fd().try_clone_to_owned()?)?);
-        let counters = PerCpuArray::<_, [u8; size_of::<Page>()]>::try_from(map)?;
-        let page = |page| Ok(counters.get(&page, 0)?.iter().map(|bytes| bytemuck::cast(*bytes)).collect::<Vec<Page>>());
-        (0..self.manifest.pages).map(page).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! XDP links by system call. aya cannot detach a pinned link at once or tell its interface, and when a driver refuses
+//! XDP and tcx links by system call. aya cannot detach a pinned link at once or tell its interface, and when a driver refuses
 //! a link, aya attaches by other means that cannot be pinned.
 
 use std::{
@@ -13,7 +13,10 @@ use std::{
     time::Duration,
 };
 
-use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_attach_type, bpf_cmd, bpf_link_info};
+use aya::programs::TcAttachType;
+use aya_obj::generated::{
+    BPF_F_BEFORE, XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_attach_type, bpf_cmd, bpf_link_info,
+};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::host::Mode;
@@ -35,7 +38,16 @@ unsafe fn bpf<T>(command: bpf_cmd, mut fields: T) -> io::Result<i32> {
 impl Link {
     pub fn create(program: BorrowedFd, interface: u32, mode: Mode) -> io::Result<Self> {
         let flags = if mode == Mode::Native { XDP_FLAGS_DRV_MODE } else { XDP_FLAGS_SKB_MODE };
-        let fields = [program.as_raw_fd() as u32, interface, bpf_attach_type::BPF_XDP as u32, flags];
+        Self::attach(program, interface, bpf_attach_type::BPF_XDP, flags)
+    }
+
+    /// Puts a program before all others at a traffic-control hook. Linux has had these links since 6.6.
+    pub fn create_tcx(program: BorrowedFd, interface: u32, side: TcAttachType) -> io::Result<Self> {
+        Self::attach(program, interface, tcx(side), BPF_F_BEFORE)
+    }
+
+    fn attach(program: BorrowedFd, interface: u32, hook: bpf_attach_type, flags: u32) -> io::Result<Self> {
+        let fields = [program.as_raw_fd() as u32, interface, hook as u32, flags];
         // SAFETY: there is no address, and the command returns a new descriptor.
         unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, fields).map(|fd| Self(OwnedFd::from_raw_fd(fd))) }
     }
@@ -65,8 +77,8 @@ impl Link {
     pub fn attachment(&self) -> io::Result<Option<(u32, u32)>> {
         #[repr(C)]
         struct Fields(i32, u32, u64);
-        // SAFETY: the struct is integers, and the kernel writes no more of it than its size. An XDP link fills the
-        // `xdp` member.
+        // SAFETY: the struct is integers, and the kernel writes no more of it than its size. Both kinds of link start
+        // their own member with the interface.
         let (interface, program) = unsafe {
             let mut info: bpf_link_info = std::mem::zeroed();
             let fields = Fields(self.0.as_raw_fd(), size_of_val(&info) as u32, &raw mut info as u64);
@@ -75,6 +87,31 @@ impl Link {
         };
         Ok((interface != 0).then_some((interface, program)))
     }
+}
+
+fn tcx(side: TcAttachType) -> bpf_attach_type {
+    if side == TcAttachType::Ingress { bpf_attach_type::BPF_TCX_INGRESS } else { bpf_attach_type::BPF_TCX_EGRESS }
+}
+
+/// The ids of the tcx programs at a hook, in the order in which they run. A kernel without tcx gives `EINVAL`.
+pub fn tcx_programs(interface: u32, side: TcAttachType) -> io::Result<Vec<u32>> {
+    /// The kernel's `BPF_MPROG_MAX`.
+    const MOST: usize = 64;
+    /// The kernel writes to the count and, in `rest`, to the revision.
+    #[repr(C)]
+    struct Fields {
+        target: [u32; 4],
+        ids: u64,
+        count: u32,
+        rest: [u32; 9],
+    }
+    let mut ids = vec![0u32; MOST];
+    let target = [interface, tcx(side) as u32, 0, 0];
+    let fields = Fields { target, ids: ids.as_mut_ptr() as u64, count: MOST as u32, rest: [0; 9] };
+    // SAFETY: the kernel writes no more ids than there is room for.
+    unsafe { bpf(bpf_cmd::BPF_PROG_QUERY, fields) }?;
+    ids.retain(|&id| id != 0);
+    Ok(ids)
 }
 
 /// Waits until every packet that is being judged has been.

@@ -1,4 +1,4 @@
-//! Reads pcap and pcapng, and gives each packet as an interface would have shown it to XDP.
+//! Reads pcap and pcapng.
 
 use std::{
     cell::Cell,
@@ -13,63 +13,19 @@ use pcap_file::{
     pcapng::{Block, PcapNgReader, blocks::enhanced_packet::EnhancedPacketOption},
 };
 
-use crate::simulator::HostFrame;
-
 /// Four times the longest packet that tcpdump writes, and small enough to stay in the cache.
 const BUFFER: usize = 1 << 20;
-/// Zeroes that stand in for the rest of a header which the snap length cut.
-const PADDING: usize = 64;
-const ETHERNET: usize = 14;
-/// In Linux's cooked headers, and in the flags of pcapng.
-const COOKED_OUTGOING: u8 = 4;
+/// In the flags of pcapng.
 const FLAGS_OUTGOING: u32 = 2;
 
 pub struct Record<'a> {
     /// Since 1970.
     pub time: Duration,
-    link: DataLink,
-    bytes: &'a [u8],
-    length: usize,
-    outgoing: bool,
-}
-
-pub enum Shape<'a> {
-    /// With how many of its bytes were really captured.
-    Frame(HostFrame<'a>, usize),
-    Outgoing,
-    /// Cut off within its link header.
-    Clipped,
-}
-
-impl Record<'_> {
-    pub fn frame<'a>(&self, scratch: &'a mut Vec<u8>) -> Result<Shape<'a>> {
-        // The length of the link header, and where a cooked one has its protocol and its direction.
-        let (header, cooked) = match self.link {
-            DataLink::ETHERNET | DataLink::RAW | DataLink::IPV4 | DataLink::IPV6 => (0, None),
-            DataLink::NULL | DataLink::LOOP => (4, None),
-            DataLink::LINUX_SLL => (16, Some((14, 1))),
-            DataLink::LINUX_SLL2 => (20, Some((0, 10))),
-            other => bail!(
-                "its link type is {other:?}, and replay reads Ethernet, Linux cooked, loopback and raw IP\n  \
-                 fix: capture with `tcpdump -i any`"
-            ),
-        };
-        let Some((head, rest)) = self.bytes.split_at_checked(header) else { return Ok(Shape::Clipped) };
-        if self.outgoing || cooked.is_some_and(|(_, direction)| head[direction] == COOKED_OUTGOING) {
-            return Ok(Shape::Outgoing);
-        }
-        scratch.clear();
-        if let Some((protocol, _)) = cooked {
-            scratch.resize(ETHERNET - 2, 0);
-            scratch.extend_from_slice(&head[protocol..][..2]);
-        }
-        let length = scratch.len() + self.length.max(self.bytes.len()) - header;
-        scratch.extend_from_slice(rest);
-        let captured = scratch.len();
-        scratch.resize(length.min(captured + PADDING), 0);
-        let bare = cooked.is_none() && self.link != DataLink::ETHERNET;
-        Ok(Shape::Frame(HostFrame { bytes: scratch, length, bare }, captured))
-    }
+    pub link: DataLink,
+    pub bytes: &'a [u8],
+    /// On the wire.
+    pub length: usize,
+    pub outgoing: bool,
 }
 
 /// Calls `each` with every packet. If the file is cut short or damaged, gives what was wrong after the last good one.

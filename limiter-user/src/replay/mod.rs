@@ -1,6 +1,8 @@
 //! Runs a capture through the packet path at its recorded times.
 
+mod copies;
 mod file;
+mod link;
 mod rates;
 
 use std::{io::Read, sync::Arc, time::Duration};
@@ -19,7 +21,9 @@ use limiter_ebpf::{
 use serde::Serialize;
 
 use self::{
-    file::{Record, Shape},
+    copies::{Copies, Seen},
+    file::Record,
+    link::{Captured, Shape},
     rates::Rates,
 };
 use crate::{
@@ -31,7 +35,7 @@ use crate::{
         sources::Sources,
     },
     heavy::{Heavy, Source},
-    simulator::{HostFrame, Simulator},
+    simulator::Simulator,
     status::{ListStatus, Reading, Status, reason_name},
     totals::Totals,
     why,
@@ -44,6 +48,8 @@ const LONGEST: Duration = Duration::from_secs(100 * 365 * DAY.as_secs());
 /// The keys that all rules together, and that any one, keep count of in a window. The latter stay in the cache.
 const KEYS: usize = 1 << 22;
 const KEYS_OF_A_RULE: usize = 14_000;
+/// How much of two packets is compared: an IPv6 header, and a TCP header with its checksum.
+const COMPARED: usize = 60;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -64,6 +70,10 @@ pub struct Capture {
     pub outgoing: u64,
     pub elsewhere: u64,
     pub clipped: u64,
+    /// Nor are further copies of a packet, from the devices stacked above the one that it arrived on.
+    pub copies: u64,
+    /// Packets that are judged although they may be such copies, as the capture does not name its devices.
+    pub possible_copies: u64,
     /// Packets that were recorded more than a second before an earlier one, and are taken to come with it.
     pub out_of_order: u64,
     /// Why the end of the file was not read.
@@ -111,6 +121,7 @@ pub struct Replay<'a> {
     lists: ListStatus,
     sources: Heavy<Option<(Reason, Option<RuleId>)>>,
     capture: Capture,
+    copies: Copies,
     /// The times of the first packet and of the latest, and the midnight before the first.
     span: Option<[Duration; 3]>,
 }
@@ -142,6 +153,7 @@ impl<'a> Replay<'a> {
             lists: ListStatus { allows, blocks, ..ListStatus::default() },
             sources: Heavy::default(),
             capture: Capture::default(),
+            copies: Copies::default(),
             span: None,
         })
     }
@@ -160,20 +172,28 @@ impl<'a> Replay<'a> {
         self.capture.out_of_order += u64::from(latest.saturating_sub(record.time).as_secs() > 0);
         *latest = record.time.max(*latest);
         let time = UPTIME + (*latest - *midnight).min(LONGEST);
-        match record.frame(scratch)? {
-            Shape::Frame(frame, captured) => self.judge(time, frame, captured),
+        match link::frame(record, scratch)? {
+            Shape::Frame(captured) => self.judge(time, captured),
             Shape::Outgoing => self.capture.outgoing += 1,
             Shape::Clipped => self.capture.clipped += 1,
         }
         Ok(())
     }
 
-    fn judge(&mut self, time: Duration, mut frame: HostFrame, captured: usize) {
+    fn judge(&mut self, time: Duration, Captured { mut frame, kept, device }: Captured) {
         let mut packet = Packet::blank();
         let parsed = parse::any(&frame, &mut packet);
-        let clipped = captured < frame.length
+        // VLAN tags and padding differ from one device to the next.
+        let ip = parsed.map_or(0, |offsets| offsets.ip);
+        let start = frame.bytes[..kept].get(ip..).unwrap_or_default();
+        match self.copies.see(device, time, &start[..start.len().min(packet.length as usize).min(COMPARED)]) {
+            Seen::First => {}
+            Seen::Perhaps => self.capture.possible_copies += 1,
+            Seen::OnAnotherDevice => return self.capture.copies += 1,
+        }
+        let clipped = kept < frame.length
             && match parsed {
-                Ok(offsets) => captured < offsets.transport + needed(packet.selector),
+                Ok(offsets) => kept < offsets.transport + needed(packet.selector),
                 Err(reason) => !reason.passes(),
             };
         if clipped {

@@ -55,6 +55,31 @@ fn every_kind_of_link_and_a_short_snap_length_give_the_same_result() {
 }
 
 #[test]
+fn ppp_is_read_in_each_of_its_framings() {
+    let config = rules(&["rate = '2/min'; match = 'udp/53'"]);
+    let packets = [(0x21, from(1)), (0x57, Packet::udp(ip("2001:db8:7::1"), 53))];
+    // The link type, what comes before the protocol's last byte, and the same for a packet that was sent.
+    let links: [(_, &[u8], Option<&[u8]>); _] = [
+        (9, &[0xff, 3, 0], None),
+        (9, &[], None),
+        (50, &[0xff, 3, 0], None),
+        (51, &[0x11, 0, 0, 1, 0, 50, 0], None),
+        (166, &[0, 3, 0], Some(&[1, 3, 0])),
+        (204, &[0, 0xff, 3, 0], Some(&[1, 0xff, 3, 0])),
+    ];
+    for (link, received, sent) in links {
+        let mut file = Pcap::new(link, 128);
+        for (protocol, packet) in packets.iter().cycle().take(10) {
+            let rest = [&[*protocol], &packet.bytes()[14..]].concat();
+            [received].into_iter().chain(sent).for_each(|header| file.add(ms(0), &[header, &rest].concat()));
+        }
+        let Report { status, capture, .. } = attempt(&config, &file.bytes).unwrap();
+        let outgoing = 10 * u64::from(sent.is_some());
+        assert_eq!((status.passed.packets, status.dropped.packets, capture.outgoing), (4, 6, outgoing), "link {link}");
+    }
+}
+
+#[test]
 fn what_cannot_be_judged_is_counted_and_a_cut_file_is_read_to_its_end() {
     let (config, frame) = (rules(&["rate = '1/s'"]), from(1).bytes());
     let mut file = Pcap::new(ETHERNET, 36);

@@ -54,8 +54,19 @@ impl Engine {
     }
 
     pub fn judge(&self, frame: &[u8]) -> Fate {
+        self.judge_with(frame, None)
+    }
+
+    /// With only this many of the frame's bytes in its linear part.
+    pub fn judge_split(&self, frame: &[u8], linear: usize) -> Fate {
+        // An `xdp_md`, whose second field is `data_end`.
+        self.judge_with(frame, Some(bytemuck::bytes_of(&[0, linear as u32, 0, 0, 0, 0])))
+    }
+
+    fn judge_with(&self, frame: &[u8], ctx_in: Option<&[u8]>) -> Fate {
         let mut out = vec![0; frame.len()];
-        let options = TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), ..TestRunOptions::new() };
+        let options =
+            TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), ctx_in, ..TestRunOptions::new() };
         let result = self.kernel.program().unwrap().test_run(options).unwrap();
         out.truncate(result.data_size_out as usize);
         match result.return_value {

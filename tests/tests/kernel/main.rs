@@ -1,9 +1,11 @@
 //! The second tier: the loaded program, under test runs. It needs root, and no network.
 
 mod agreement;
+mod buffers;
 #[path = "../cases/mod.rs"]
 mod cases;
 mod concurrency;
+mod counters;
 mod engine;
 
 use engine::Engine;

@@ -14,10 +14,9 @@ use std::{
 use anyhow::Result;
 use limiter_tests::{
     http::{OK, Server, UNAVAILABLE},
-    instance::CONFIG,
     network::{CLIENT_V4, CLIENT_V6, DEVICE},
     packet::{SERVER_MAC, SERVER_V4},
-    process::{Signal, run, wait_for},
+    process::wait_for,
     tcp::{self, Attempt},
 };
 
@@ -30,12 +29,6 @@ const DB: SocketAddr = SocketAddr::new(IpAddr::V4(CLIENT_V4), PORT);
 
 fn call(lab: &Lab, addresses: &[SocketAddr]) -> Result<String> {
     outcomes(&lab.network.server, addresses)
-}
-
-/// The number of the limiter's filters, on both sides of the veth.
-fn filters(lab: &Lab) -> Result<usize> {
-    let show = |side| run(lab.network.server.command("tc").args(["filter", "show", "dev", DEVICE, side]))?.success();
-    Ok((show("ingress")? + &show("egress")?).lines().filter(|line| line.contains("limiter_")).count())
 }
 
 #[test]
@@ -120,31 +113,6 @@ fn a_failing_check_opens_it_although_handshakes_succeed() -> Result<()> {
     status.store(OK, Ordering::Relaxed);
     assert!(lab.limiter.await_breaker("db", "closed")?.cause.contains("checks"));
     assert_eq!(call(&lab, &[DB; 4])?, "PPPP");
-    Ok(())
-}
-
-#[test]
-fn the_filters_go_with_the_daemon_the_dependency_or_a_detach() -> Result<()> {
-    let (lab, daemon) = Lab::running(&dependency("db", &[DB]))?;
-    assert_eq!(filters(&lab)?, 2);
-    daemon.stop(Signal::TERM)?.success()?;
-    assert_eq!(filters(&lab)?, 0);
-
-    lab.limiter.restart()?.kill()?;
-    lab.limiter.restart()?.kill()?;
-    assert_eq!(filters(&lab)?, 2);
-    lab.limiter.cli("detach")?;
-    assert_eq!(filters(&lab)?, 0);
-
-    let daemon = lab.limiter.restart()?;
-    lab.limiter.cli("detach")?;
-    assert_eq!(filters(&lab)?, 0);
-    daemon.wait()?;
-
-    let _daemon = lab.limiter.restart()?;
-    lab.limiter.write(CONFIG, &config(""))?;
-    lab.limiter.cli("reload")?;
-    assert_eq!(filters(&lab)?, 0);
     Ok(())
 }
 

@@ -11,7 +11,7 @@ fn doctor_passes_a_sound_host_and_knows_its_own_program() -> Result<()> {
     let (lab, _daemon) = Lab::running(&ten_a_day())?;
     let report: Value = serde_json::from_str(&lab.limiter.cli("doctor --json")?)?;
     let checks = report["checks"].as_array().expect("a list");
-    assert!(checks.len() == 9 && checks.iter().all(|check| check["level"] == "ok"), "{report}");
+    assert!(checks.len() == 11 && checks.iter().all(|check| check["level"] == "ok"), "{report}");
     let text = lab.limiter.cli("doctor veth0")?;
     assert!(text.contains("veth has native XDP") && text.contains("limiter is attached"), "{text}");
     lab.limiter.attempt("doctor veth9")?.assert_fails(1, &["veth0"]);
@@ -38,5 +38,14 @@ fn doctor_names_missing_privileges_and_a_missing_file_system() -> Result<()> {
         ["fix: run it with sudo", "fix: sudo mount -t bpf"].iter().all(|fix| outcome.stdout.contains(fix)),
         "{outcome}"
     );
+    Ok(())
+}
+
+#[test]
+fn doctor_names_a_kernel_without_btf() -> Result<()> {
+    let lab = Lab::new()?;
+    let outcome = run(&mut lab.limiter.script("mount -t tmpfs none /sys/kernel/btf; exec \"$@\"", "doctor veth0"))?;
+    outcome.assert_fails(1, &["1 check failed"]);
+    assert!(outcome.stdout.contains("CONFIG_DEBUG_INFO_BTF"), "{outcome}");
     Ok(())
 }

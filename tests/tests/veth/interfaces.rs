@@ -132,16 +132,37 @@ fn an_interface_that_leaves_for_another_namespace_leaves_the_program_behind() ->
 }
 
 #[test]
-fn an_interface_that_changes_while_no_daemon_runs_is_named_or_taken_up() -> Result<()> {
+fn an_interface_that_is_missing_at_the_start_holds_up_no_other_and_is_taken_up_when_it_comes() -> Result<()> {
     let lab = with_spare()?;
     lab.limiter.restart()?.kill()?;
     assert_eq!(lab.send(CLIENT_V4, 4)?, 4);
     lab.network.server.ip(&format!("link delete {SPARE}"))?;
-    lab.limiter.attempt("run --config limiter.toml")?.assert_fails(1, &["no interface named \"veth1\"", "fix"]);
+    let daemon = lab.limiter.restart()?;
+    daemon.assert_logged(&["warning: there is no interface named \"veth1\" yet, only lo, veth0"]);
+    await_mode(&lab, SPARE, "detached")?;
     assert_eq!(lab.send(CLIENT_V4, 3)?, 3);
     lab.network.add_veth(SPARE)?;
-    let _daemon = lab.limiter.restart()?;
+    await_mode(&lab, SPARE, "native")?;
     assert_eq!(send_by(&lab, SPARE, 30)?, 3);
+
+    // Whoever reloads is there to see the error.
+    lab.limiter.write("limiter.toml", "interfaces = ['veth0', 'veht1']")?;
+    lab.limiter.attempt("reload")?.assert_fails(1, &["no interface named \"veht1\"", "fix"]);
+    Ok(())
+}
+
+#[test]
+fn a_daemon_whose_only_interface_and_metrics_address_come_late_waits_for_both() -> Result<()> {
+    for address in ["198.51.100.1", "3fff::1"] {
+        let (lab, metrics) = (Lab::new()?, std::net::SocketAddr::new(ip(address), 9640));
+        let _daemon =
+            lab.limiter.start_with(&format!("interfaces = '{SPARE}'\nmetrics = '{metrics}'{}", ten_a_day()))?;
+        lab.network.add_veth(SPARE)?;
+        lab.network.server.ip(&format!("address add {address} dev lo"))?;
+        await_mode(&lab, SPARE, "native")?;
+        assert_eq!(send_by(&lab, SPARE, 30)?, 10);
+        assert!(limiter_tests::tcp::connect(&lab.network.server, metrics)?.is_some());
+    }
     Ok(())
 }
 

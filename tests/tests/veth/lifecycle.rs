@@ -114,3 +114,17 @@ fn instances_run_side_by_side() -> Result<()> {
     assert_eq!(lab.limiter.status()?.rule_names(), ["main"]);
     Ok(())
 }
+
+#[test]
+fn counts_from_before_the_counters_grew_outlast_a_crash() -> Result<()> {
+    let (lab, daemon) = Lab::running(&ten_a_day())?;
+    assert_eq!(lab.send(CLIENT_V4, 4)?, 4);
+    let others: String = (1..200).map(|n| rule(&format!("r{n}"), &format!("udp/{n}"), "1/s")).collect();
+    lab.limiter.write("limiter.toml", &config(&(ten_a_day() + &others)))?;
+    lab.limiter.cli("reload")?;
+    assert_eq!(lab.send(CLIENT_V4, 8)?, 6);
+    daemon.kill()?;
+    let _daemon = lab.limiter.restart()?;
+    assert_eq!(lab.limiter.status()?.rule("main").packets(), (10, 2));
+    Ok(())
+}

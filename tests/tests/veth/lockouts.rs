@@ -75,3 +75,21 @@ fn a_gateway_or_resolver_that_comes_later_is_spared_while_it_lasts() -> Result<(
     lab.network.server.ip("route delete default")?;
     lab.await_probe(SOURCES, "DDP")
 }
+
+#[test]
+fn a_gateway_that_is_known_only_through_a_nexthop_object_is_spared() -> Result<()> {
+    const SOURCES: &str = "192.0.2.254 192.0.2.253 2001:db8:9::1";
+    let (lab, _daemon) = Lab::running("block = ['192.0.2.128/25', '2001:db8:9::/48']")?;
+    let server = &lab.network.server;
+    server.set("ipv4/nexthop_compat_mode", "0")?;
+    assert_eq!(lab.probe(SOURCES)?, "DDD");
+    for words in ["id 1 via 192.0.2.254 dev veth0", "id 2 via 2001:db8:9::1 dev veth0", "id 3 group 1/2"] {
+        server.ip(&format!("nexthop add {words}"))?;
+    }
+    server.ip("route add default nhid 3")?;
+    lab.await_probe(SOURCES, "PDP")?;
+    lab.limiter.attempt("block 192.0.2.254")?.assert_fails(1, &["gateway"]);
+    // No route is announced for this.
+    server.ip("nexthop replace id 1 via 192.0.2.253 dev veth0")?;
+    lab.await_probe(SOURCES, "DPP")
+}

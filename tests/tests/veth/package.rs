@@ -1,17 +1,19 @@
-//! The Debian package, installed over a private copy of this machine's files.
+//! The Debian package, installed over a private copy of this machine's files. The machine tier tests its service.
 
-use std::{os::unix::net::UnixDatagram, process::Command, time::Duration};
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use limiter_tests::{
     instance::binary,
-    network::CLIENT_V4,
-    process::{Process, Signal, run, wait_for},
+    process::{Process, run, wait_for},
 };
 
-use crate::lab::Lab;
+use crate::{
+    calls::dependency,
+    hooks::hooks,
+    lab::{Lab, config},
+};
 
-const UNIT: &str = include_str!("../../../packaging/limiter.service");
 /// Nothing that dpkg or the package's scripts do reaches the machine, its systemd or another test's pins.
 const SANDBOX: &str = "
 mkdir layers; mount -t tmpfs none layers
@@ -21,24 +23,10 @@ for top in etc usr var; do
 done
 mount -t tmpfs none /run; mount -t bpf bpf /sys/fs/bpf
 echo ready; exec sleep 600";
-/// What needs the most privilege: a check, a cap on connections, and a hook on what leaves.
-const GUARDS: &str = "
-[[service]]
-name = 'api'
-match = 'tcp/8080'
-max_connections = 5
-check = { url = 'tcp://127.0.0.1:8080' }
-[[dependency]]
-name = 'db'
-addresses = ['192.0.2.2:5432']";
 const INSTALL: &str = "dpkg --no-triggers --force-confold --path-include='*' --install limiter_*.deb";
 
-fn setting(key: &str) -> Result<&'static str> {
-    UNIT.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).with_context(|| format!("no {key}"))
-}
-
 #[test]
-fn the_package_installs_limits_upgrades_without_a_gap_and_leaves_nothing() -> Result<()> {
+fn the_package_has_its_manual_and_its_removal_detaches_an_instance_that_has_crashed() -> Result<()> {
     let lab = Lab::new()?;
     let (folder, limiter) = (lab.limiter.folder(), binary()?);
     let mut xtask = Command::new(limiter.with_file_name("xtask"));
@@ -63,42 +51,14 @@ fn the_package_installs_limits_upgrades_without_a_gap_and_leaves_nothing() -> Re
         shell("bash -c '. /usr/share/bash-completion/completions/limiter; complete -p limiter'")?.contains("_limiter")
     );
 
-    // As systemd would start it: with the unit's capabilities, until it says that it is ready.
-    let notices = UnixDatagram::bind(folder.join("notify"))?;
-    notices.set_read_timeout(Some(Duration::from_secs(60)))?;
-    let capabilities = setting("CapabilityBoundingSet")?.to_lowercase().replace("cap_", "+").replace(' ', ",");
-    let service = format!("exec setpriv --no-new-privs --bounding-set=-all,{capabilities} {}", setting("ExecStart")?);
-    let start = || {
-        let daemon = Process::spawn(inside(&service).env("NOTIFY_SOCKET", folder.join("notify")))?;
-        let mut notice = [0; 64];
-        while !notice.starts_with(b"READY=1") {
-            notices.recv(&mut notice).with_context(|| daemon.stderr().unwrap_or_default())?;
-        }
-        anyhow::Ok(daemon)
-    };
-    shell("sed -i 's/^#interfaces.*/interfaces = [\"veth0\"]/' /etc/limiter/limiter.toml")?;
-    shell(&format!("echo \"{GUARDS}\" >> /etc/limiter/limiter.toml"))?;
-    let mut daemon = start()?;
-    assert_eq!(lab.send(CLIENT_V4, 15_000)?, 15_000);
-    shell(&format!("limiter set main --match udp/9000 --rate 10/day; {}", setting("ExecReload")?))?;
-    assert_eq!(lab.send(CLIENT_V4, 30)?, 10);
-    assert!(shell("limiter why 192.0.2.2 udp/9000; limiter top --for 100ms")?.starts_with("DROP"));
-
-    shell(INSTALL)?;
-    assert_eq!(setting("RestartKillSignal")?, "SIGUSR2");
-    daemon.signal(Signal::USR2)?;
-    daemon.wait()?.success()?;
-    assert_eq!(lab.send(CLIENT_V4, 30)?, 0);
-    let daemon = start()?;
-    assert_eq!(lab.send(CLIENT_V4, 30)?, 0);
-
-    // The hardest case for removal: a daemon that has crashed.
+    lab.limiter.write("by-hand.toml", &config(&dependency("db", &["192.0.2.2:5432".parse()?])))?;
+    let daemon = Process::spawn(&mut inside("exec limiter --instance by-hand run --config by-hand.toml"))?;
+    wait_for("the daemon", || Ok(daemon.stderr()?.contains("running with").then_some(())))?;
     drop(daemon);
-    let filters = || shell("tc filter show dev veth0 egress");
-    assert_ne!(filters()?, "");
+    assert!(lab.is_attached()? && hooks(&lab)? == ["L"; 2]);
     shell("dpkg --no-triggers --purge limiter")?;
     assert!(!lab.is_attached()?);
-    assert_eq!(filters()?, "");
+    assert_eq!(hooks(&lab)?, [""; 2]);
     assert_eq!(shell("ls -d /sys/fs/bpf/limiter /etc/limiter /usr/bin/limiter /var/lib/limiter || true")?, "");
     Ok(())
 }

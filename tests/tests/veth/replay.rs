@@ -59,3 +59,31 @@ fn a_replay_of_a_capture_counts_what_the_kernel_counts() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_packet_that_tcpdump_saw_on_a_port_and_on_its_bridge_counts_once() -> Result<()> {
+    let lab = Lab::new()?;
+    lab.network.server.ip("link add br0 up type bridge")?;
+    lab.network.server.ip(&format!("link set {DEVICE} master br0"))?;
+    lab.limiter.write("limiter.toml", &ten_a_day())?;
+    let mut tcpdumps = Vec::new();
+    for link in ["LINUX_SLL", "LINUX_SLL2"] {
+        let script = format!("exec tcpdump -i any -y {link} -Q in -s 128 -c 120 -w - udp > {link}");
+        let tcpdump = Process::spawn(&mut lab.limiter.script(&script, ""))?;
+        wait_for("tcpdump", || Ok(tcpdump.stderr()?.contains("listening").then_some(())))?;
+        tcpdumps.push(tcpdump);
+    }
+    // A flood repeats the very same bytes.
+    for source in ["198.51.100.1", "2001:db8:1::1"] {
+        lab.wire.send(&Packet::udp(ip(source), PORT).bytes(), 30)?;
+    }
+    tcpdumps.iter_mut().try_for_each(|tcpdump| tcpdump.wait()?.success().map(drop))?;
+
+    let report: Value = serde_json::from_str(&lab.limiter.cli("replay LINUX_SLL2 --config limiter.toml --json")?)?;
+    assert_eq!(
+        [&report["passed"]["packets"], &report["dropped"]["packets"], &report["capture"]["copies"]],
+        [20, 40, 60]
+    );
+    assert!(lab.limiter.attempt("replay LINUX_SLL --config limiter.toml")?.stderr.contains("-y LINUX_SLL2"));
+    Ok(())
+}

@@ -56,3 +56,16 @@ fn why_names_the_list_or_the_ban_that_decides() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn the_peer_of_a_point_to_point_link_is_not_taken_for_this_host() -> Result<()> {
+    let lab = Lab::new()?;
+    let _tun = limiter_tests::traffic::Wire::tun(&lab.network.server, "tun0")?;
+    let _daemon = lab.limiter.start("tun0 --rate 1/s")?;
+    for (own, peer) in [("198.51.100.1", "198.51.100.2"), ("3fff::1", "3fff::2")] {
+        lab.network.server.ip(&format!("address add {own} peer {peer} dev tun0"))?;
+        let answer = lab.limiter.cli(&format!("why {peer} udp/53"))?;
+        assert!(answer.contains(&format!("from {peer} to {own}:")), "{answer}");
+    }
+    Ok(())
+}

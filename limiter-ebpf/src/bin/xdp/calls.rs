@@ -1,15 +1,15 @@
 //! The two traffic-control hooks that guard this host's calls to its dependencies. XDP sees no outgoing packet.
 
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_F_INGRESS, BPF_NOEXIST, TC_ACT_OK, TC_ACT_SHOT, TC_ACT_UNSPEC},
-    helpers::generated::{bpf_redirect, bpf_skb_change_tail, bpf_skb_pull_data, bpf_skb_store_bytes},
+    bindings::{__sk_buff, BPF_F_INGRESS, TC_ACT_OK, TC_ACT_SHOT, TC_ACT_UNSPEC},
+    helpers::generated::{bpf_redirect, bpf_skb_change_tail, bpf_skb_load_bytes, bpf_skb_store_bytes},
     macros::{classifier, map},
     maps::HashMap,
     programs::TcContext,
 };
 use limiter_ebpf::{
     Machine,
-    dependency::{Callee, Endpoint, Handshake},
+    dependency::{Attempt, Callee, Endpoint, Handshake},
     frame::{Frame, Header},
     gate::is_check,
     packet::{ACK, Packet, RST, SYN},
@@ -17,15 +17,16 @@ use limiter_ebpf::{
 };
 
 use crate::{
-    frame::{LOOPBACK, header_in, is_bare},
+    buffers,
+    frame::{LOOPBACK, is_bare},
     kernel::KERNEL,
 };
 
 #[map]
 static CALLEES: HashMap<Endpoint, Callee> = HashMap::with_max_entries(1, 0);
-/// When each began, on the fine clock. The daemon takes out those that get no answer.
+/// The daemon takes out those that get no answer.
 #[map]
-static HANDSHAKES: HashMap<Handshake, u64> = HashMap::with_max_entries(1, 0);
+static HANDSHAKES: HashMap<Handshake, Attempt> = HashMap::with_max_entries(1, 0);
 
 /// Turns a SYN to an open breaker into its own reset, and notes when any other SYN to a dependency left.
 #[classifier]
@@ -40,9 +41,15 @@ fn limiter_egress(context: TcContext) -> i32 {
             port: packet.selector.port().into(),
         })?;
         let gate = KERNEL.gate(callee.gate as u32).filter(|_| !is_check(&KERNEL, port))?;
+        let (handshake, now) = (Handshake::new(callee.gate, port, sequence), KERNEL.fine_now());
+        // SAFETY: the value is copied at once, and its memory outlives the program's run.
+        let earlier = unsafe { HANDSHAKES.get(handshake) }.copied();
+        if earlier.is_some_and(|attempt| attempt.is_still_leaving(now)) {
+            return None;
+        }
         if gate.admits(KERNEL.coarse_now()) {
-            // A SYN that is sent again keeps the time of the first.
-            _ = HANDSHAKES.insert(Handshake::new(callee.gate, port, sequence), KERNEL.fine_now().0, BPF_NOEXIST.into());
+            let began = earlier.map_or(now, |attempt| attempt.began);
+            _ = HANDSHAKES.insert(handshake, Attempt { began, admitted: now }, 0);
             return None;
         }
         gate.refused.add(1);
@@ -73,11 +80,11 @@ fn limiter_ingress(context: TcContext) -> i32 {
         })?;
         let handshake = Handshake::new(callee.gate, packet.selector.port(), sequence);
         // SAFETY: the value is copied at once, and its memory outlives the program's run.
-        let began = *unsafe { HANDSHAKES.get(handshake) }?;
+        let began = unsafe { HANDSHAKES.get(handshake) }?.began;
         // Whoever takes it out counts it.
         HANDSHAKES.remove(handshake).ok()?;
         let gate = KERNEL.gate(callee.gate as u32)?;
-        let slow = KERNEL.fine_now().0.wrapping_sub(began) >= callee.slow;
+        let slow = KERNEL.fine_now().0.wrapping_sub(began.0) >= callee.slow;
         Some(
             if refused {
                 &gate.failed
@@ -127,13 +134,8 @@ impl Buffer {
 
     #[inline(always)]
     fn packet(&self) -> Option<Packet> {
-        /// Room for the headers of any handshake but an exotic one.
-        const HEADERS: usize = 128;
         parse::plain(self).or_else(|| {
             let mut packet = Packet::blank();
-            // Some drivers leave even the headers in further pages.
-            // SAFETY: the context is the kernel's, and no header is borrowed.
-            unsafe { bpf_skb_pull_data(self.0, self.length().min(HEADERS) as u32) };
             parse::any(self, &mut packet).ok().map(|_| packet)
         })
     }
@@ -141,9 +143,17 @@ impl Buffer {
 
 impl Frame for Buffer {
     #[inline(always)]
-    fn at<T: Header>(&self, offset: usize) -> Option<&T> {
+    fn linear<T: Header>(&self, offset: usize) -> Option<&T> {
         // SAFETY: these are the bounds of the buffer, which does not move while `self` is borrowed.
-        unsafe { header_in(self.bounds(), offset) }
+        unsafe { buffers::linear(self.bounds(), offset) }
+    }
+
+    #[inline(always)]
+    fn at<T: Header>(&self, offset: usize) -> Option<&T> {
+        // SAFETY: the context is the kernel's, and the frame cannot change while `self` is borrowed.
+        let copied =
+            || unsafe { buffers::copied(offset, |at, to, size| bpf_skb_load_bytes(self.0.cast(), at, to, size)) };
+        self.linear(offset).or_else(copied)
     }
 
     /// The payload of a socket buffer is nearly always in further pages, and nothing here reads it.

@@ -2,42 +2,30 @@
 
 use aya_ebpf::{
     bindings::xdp_md,
-    helpers::generated::{bpf_xdp_adjust_tail, bpf_xdp_get_buff_len, bpf_xdp_store_bytes},
+    helpers::generated::{
+        bpf_xdp_adjust_head, bpf_xdp_adjust_tail, bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes,
+    },
     programs::XdpContext,
 };
 use limiter_ebpf::{
     Machine,
+    address::Family,
     counters::{Reason, RuleId},
     frame::{Frame, Header},
     packet::Packet,
     parse, reset,
     sample::Sample,
     verdict::Verdict,
-    word::opaque,
 };
 
 use crate::{
+    buffers,
     kernel::{KERNEL, settings},
     sampler::limiter_sample,
 };
 
 /// The loopback device's index, in every namespace.
 pub const LOOPBACK: u32 = 1;
-
-/// # Safety
-///
-/// `data` and `end` are those of a packet's buffer, which stays where it is for `'a`.
-#[inline(always)]
-pub unsafe fn header_in<'a, T: Header>((data, end): (usize, usize), offset: usize) -> Option<&'a T> {
-    // The verifier grants access only through the very pointer that was compared with the end.
-    let start = opaque((data + offset) as u64) as usize;
-    let inside = opaque((start + size_of::<T>()) as u64) as usize <= end;
-    // SAFETY: the bytes lie inside the buffer, and any bytes at any address are a `Header`.
-    inside.then(|| unsafe {
-        core::hint::assert_unchecked(start != 0);
-        &*(start as *const T)
-    })
-}
 
 #[inline(always)]
 pub fn is_bare(interface: impl Fn() -> u32) -> bool {
@@ -56,9 +44,16 @@ impl XdpFrame {
 
 impl Frame for XdpFrame {
     #[inline(always)]
-    fn at<T: Header>(&self, offset: usize) -> Option<&T> {
+    fn linear<T: Header>(&self, offset: usize) -> Option<&T> {
         // SAFETY: these are the bounds of the buffer, which does not move while `self` is borrowed.
-        unsafe { header_in((self.context().data(), self.context().data_end()), offset) }
+        unsafe { buffers::linear((self.context().data(), self.context().data_end()), offset) }
+    }
+
+    #[inline(always)]
+    fn at<T: Header>(&self, offset: usize) -> Option<&T> {
+        // SAFETY: the context is the kernel's, and the frame cannot change while `self` is borrowed.
+        let copied = || unsafe { buffers::copied(offset, |at, to, size| bpf_xdp_load_bytes(self.0, at, to, size)) };
+        self.linear(offset).or_else(copied)
     }
 
     #[inline(always)]
@@ -99,6 +94,21 @@ impl Frame for XdpFrame {
         // SAFETY: the context is the kernel's, and `&mut self` shows that no header is borrowed.
         let error = unsafe { bpf_xdp_adjust_tail(self.0, length as i32 - self.length() as i32) };
         (error == 0).then_some(())
+    }
+
+    /// Generic XDP takes bytes 12 and 13 of any frame for its EtherType. When they have changed, it sets the protocol
+    /// from the Ethernet header before the packet's data, which here is the headroom. WireGuard and PPP drop a packet
+    /// of an unknown protocol, so the right one is left there.
+    #[inline(always)]
+    fn set_protocol(&mut self, family: Family) {
+        const ETHERNET: i32 = 14;
+        // SAFETY: the context is the kernel's, and `&mut self` shows that no header is borrowed.
+        let move_start = |frame: &mut Self, bytes| unsafe { bpf_xdp_adjust_head(frame.0, bytes) } == 0;
+        if move_start(self, -ETHERNET) {
+            let ether_type = if family == Family::V4 { parse::IPV4 } else { parse::IPV6 };
+            self.write::<2>(ETHERNET as usize - 2, bytemuck::cast_ref(&ether_type));
+            move_start(self, ETHERNET);
+        }
     }
 
     #[inline(always)]

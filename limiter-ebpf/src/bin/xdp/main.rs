@@ -3,6 +3,7 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod buffers;
 mod calls;
 mod frame;
 mod kernel;

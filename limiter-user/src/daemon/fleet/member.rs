@@ -67,11 +67,10 @@ impl Member {
     /// How to reach the fleet that a configuration names, and this host's name in it.
     pub(super) fn terms(running: &Running, instance: &Instance) -> Option<(Access, Label)> {
         let fleet = running.config.fleet.clone()?;
-        let [password_file, ca_file] =
-            [fleet.password_file, fleet.ca_file].map(|path| path.map(|path| running.folder().join(path)));
+        let files = fleet.files.relative_to(running.folder());
         let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let host = fleet.host.unwrap_or(if instance.is_default() { machine } else { format!("{machine}/{instance}") });
-        Some((Access { url: fleet.url, fleet: fleet.name, password_file, ca_file }, Label::new(&host)))
+        Some((Access { url: fleet.url, fleet: fleet.name, files }, Label::new(&host)))
     }
 
     pub(super) fn open((access, host): (Access, Label), folder: &Path, holder: Holder) -> Result<Self> {

@@ -148,7 +148,7 @@ fn load(hosts: u64, keys: u64) -> Result<()> {
     let mut store = Redis::new()?;
     store.start("")?;
     let url = Config::parse("[fleet]\nurl = 'redis://127.0.0.1'")?.fleet.context("it has a fleet")?.url;
-    let access = Access { url, fleet: "edge".into(), password_file: None, ca_file: None };
+    let access = Access { url, fleet: "edge".into(), files: Default::default() };
     let totals = ["dns", "api", "game"].map(|name| Subject::Total(Label::new(name)));
     let subjects = totals.into_iter().chain((0..keys).map(|key| Subject::Key(!key)));
     let none = Share::NONE;

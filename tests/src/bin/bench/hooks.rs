@@ -1,18 +1,17 @@
 //! What services and the hooks on this host's calls cost per packet.
 
 use anyhow::{Context, Result, ensure};
-use aya::programs::{SchedClassifier, TestRun, TestRunOptions, TestRunResult, loaded_programs};
+use aya::programs::{SchedClassifier, TcAttachType, TestRun, TestRunOptions, TestRunResult};
 use limiter_tests::{
+    bpf,
     figures::Summary,
     instance::Instance,
     interrupt,
     namespace::Namespace,
     network::{CLIENT_V4, DEVICE, Network},
     packet::{ACK, Packet, SERVER_V4, SYN},
-    process::run,
     tcp,
 };
-use serde_json::Value;
 
 use crate::{
     Options,
@@ -78,10 +77,8 @@ fn dependency(options: &Options) -> Result<()> {
 
 /// The program that the daemon attached to one side of the veth.
 fn hook(server: &Namespace, side: &str) -> Result<SchedClassifier> {
-    let filters = run(server.command("tc").args(["-json", "filter", "show", "dev", DEVICE, side]))?.success()?;
-    let filters: Vec<Value> = serde_json::from_str(&filters)?;
-    let id = filters.iter().find_map(|filter| filter["options"]["prog"]["id"].as_u64());
-    let program = loaded_programs().flatten().find(|program| Some(program.id().into()) == id);
+    let side = if side == "egress" { TcAttachType::Egress } else { TcAttachType::Ingress };
+    let program = bpf::tc_programs(server, DEVICE, side)?.pop();
     Ok(SchedClassifier::from_program_info(program.context("the daemon attached no hook")?, "limiter".into())?)
 }
 

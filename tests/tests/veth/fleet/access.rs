@@ -79,3 +79,39 @@ fn tls_takes_the_certificate_that_it_is_told_to_trust_and_no_other() -> Result<(
     host.limiter.attempt("fleet status")?.assert_fails(1, &["no fleet"]);
     Ok(())
 }
+
+#[test]
+fn a_store_that_demands_a_client_certificate_gets_one() -> Result<()> {
+    client_certificates_work(Redis::new()?)
+}
+
+pub fn client_certificates_work(mut store: Redis) -> Result<()> {
+    let (host, address) = (Lab::new()?, Redis::address(0));
+    store.wire(0, &host.network.server)?;
+    let script = format!(
+        "new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
+        $new -subj /CN=ca -keyout ca.key -out ca.pem -addext basicConstraints=critical,CA:TRUE
+        for name in store host; do
+            $new -subj /CN=$name -CA ca.pem -CAkey ca.key -keyout $name.key -out $name.pem \
+            -addext subjectAltName=IP:{address} -addext basicConstraints=critical,CA:FALSE
+        done
+        cat host.key host.pem > both.pem; cp *.pem *.key {}",
+        host.limiter.folder().display()
+    );
+    run(store.namespace.command("sh").args(["-ec", &script]).current_dir(store.path("")))?.success()?;
+    store.start(
+        "--port 0 --tls-port 6379 --tls-cert-file store.pem --tls-key-file store.key --tls-ca-cert-file ca.pem",
+    )?;
+
+    let keys = |more: &str| with_fleet(&format!("url = 'rediss://{address}'\nca_file = 'ca.pem'\n{more}"));
+    let daemon = host.limiter.start_with(&keys(""))?;
+    daemon.await_logged("as cert_file and key_file")?;
+    host.limiter.write(CONFIG, &keys("cert_file = 'host.pem'"))?;
+    host.limiter.attempt("reload")?.assert_fails(1, &["host.pem holds no private key"]);
+    for more in ["cert_file = 'host.pem'\nkey_file = 'host.key'", "cert_file = 'both.pem'"] {
+        host.limiter.write(CONFIG, &keys(more))?;
+        host.limiter.cli("reload")?;
+        await_status(&host, "connected", true)?;
+    }
+    Ok(())
+}

@@ -4,6 +4,7 @@ mod access;
 mod limits;
 mod rules;
 mod sanctions;
+mod valkey;
 
 use anyhow::Result;
 use limiter_tests::{daemon::Daemon, process::wait_for, redis::Redis};
@@ -38,7 +39,11 @@ fn await_status(host: &Lab, key: &str, value: impl Into<Value>) -> Result<()> {
 impl Fleet {
     /// Hosts that run `config(rest)`, and know of each other.
     fn new(rest: &str) -> Result<Self> {
-        let mut fleet = Self { daemons: Vec::new(), hosts: Vec::new(), store: Redis::new()? };
+        Self::around(Redis::new()?, rest)
+    }
+
+    fn around(store: Redis, rest: &str) -> Result<Self> {
+        let mut fleet = Self { daemons: Vec::new(), hosts: Vec::new(), store };
         fleet.store.start("")?;
         (0..3).try_for_each(|_| fleet.add(rest))?;
         fleet.await_all("size", 3)?;
