@@ -96,7 +96,7 @@ impl Machine {
         machine.answer()?;
         // A disk is whole sectors long.
         let length = std::fs::metadata(package)?.len();
-        machine.run(&format!("{networks}networkctl reload; head -c {length} /dev/vda > {PACKAGE}"))?;
+        machine.run(&format!("{networks}networkctl reload; udevadm settle; head -c {length} /dev/vda > {PACKAGE}"))?;
         machine.await_address(Nic::FIRST)?;
         Ok(machine)
     }
