@@ -46,7 +46,8 @@ fn check(input: &[u8]) -> bool {
     let (running, _file) = load(input);
     prints_itself(&running);
     // A rule that comes and goes leaves the others as they were.
-    let (name, keys) = ("a name that no seed has", Keys(vec![("rate".into(), vec!["1/s".into()])]));
+    let keys = [("rate", "1/s"), ("match", "all")].map(|(key, value)| (key.into(), vec![value.into()]));
+    let (name, keys) = ("a name that no seed has", Keys(keys.into()));
     if config.rules.iter().all(|rule| rule.name != name) {
         let (added, _) = running.edited(name, Some(&keys), None).unwrap();
         assert_eq!(added.config.rules.len(), config.rules.len() + 1);
@@ -75,6 +76,11 @@ pub(crate) fn prints_itself(running: &Running) {
     expected.fleet.iter_mut().for_each(|fleet| fleet.files = fleet.files.relative_to(running.folder()));
     for path in expected.allow_files.iter_mut().chain(&mut expected.block_files) {
         *path = running.folder().join(&path);
+    }
+    let services = expected.services.iter_mut().map(|service| &mut service.health);
+    let checks = services.chain(expected.dependencies.iter_mut().map(|dependency| &mut dependency.health));
+    for path in checks.filter_map(|health| health.check.as_mut()?.path.as_mut()) {
+        *path = limiter::config::redact::without_tokens(&format!("http://host{path}")).replacen("http://host", "", 1);
     }
     let printed = running.printed().unwrap();
     assert_eq!(meaning(&Config::parse(&printed).unwrap()), meaning(&expected), "{printed}");

@@ -9,7 +9,7 @@ use limiter::{
     daemon::rules::Running,
     guard::{
         breaker::{Breaker, Witness},
-        entries::{Entries, Terms},
+        entries::{Edit, Entries, Owner, Terms},
     },
     protocol::Request,
     text::seconds,
@@ -49,13 +49,14 @@ fn check(input: &[u8]) -> bool {
             Request::Add(addition) => {
                 let until = addition.lasting.map_or(Nanos(u64::MAX), |lasting| NOW.after(lasting));
                 assert!(until >= NOW && addition.lasting.is_none_or(|lasting| !seconds(lasting).is_empty()));
-                entries.set(addition.kind, &addition.ranges, Some(Terms { until, reason: None, forced: false }));
+                let edit = Edit::Put(Terms { until, reason: None, forced: false, owner: Owner::default() }.into());
+                entries.set(addition.kind, addition.ranges.iter().map(|&range| (range, edit.clone())));
                 assert_eq!(entries.count(addition.kind, NOW), entries.iter(addition.kind, NOW).count());
                 BulkList::new(entries.recent(NOW));
             }
-            Request::Remove { kind, ranges } => {
-                entries.set(*kind, ranges, None);
-                assert!(ranges.iter().all(|range| entries.get(*kind, range, NOW).is_none()));
+            Request::Remove { kind, ranges, .. } => {
+                entries.set(*kind, ranges.iter().map(|&range| (range, Edit::Remove(None))));
+                assert!(ranges.iter().all(|range| entries.get(*kind, range, NOW).next().is_none()));
             }
             Request::Report { calls, .. } => {
                 breaker.record(Witness::Reports, *calls, NOW);
@@ -82,12 +83,12 @@ fn check(input: &[u8]) -> bool {
     requests.len() == lines.count()
 }
 
-/// A change is refused in one line, or is in force, saved in a form that loads, and touches no other rule.
+/// A change is refused in one line and perhaps a fix, or is in force, saved in a form that loads, and touches no other rule.
 fn edit(running: &mut Running, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) {
     let (next, save) = match running.edited(name, keys, lasting) {
         Ok((next, _)) if sends_packets(&next.config).is_err() => return,
         Ok(edited) => edited,
-        Err(error) => return assert_one_safe_line(&format!("{error:#}")),
+        Err(error) => return format!("{error:#}").splitn(2, "\n  fix: ").for_each(assert_one_safe_line),
     };
     assert_eq!(next.config.rules.iter().any(|rule| rule.name == limiter::text::bare(name)), keys.is_some());
     let others = |config: &Config| {
@@ -100,7 +101,7 @@ fn edit(running: &mut Running, name: &str, keys: Option<&Keys>, lasting: Option<
     prints_itself(&next);
     assert_eq!(save.is_some(), lasting.is_none());
     if let Some(save) = save {
-        fs::write(save.path, save.text).unwrap();
+        save.bytes.into_iter().for_each(|bytes| fs::write(&save.path, bytes).unwrap());
         assert_eq!(meaning(&next.reloaded().unwrap().config), meaning(&next.config));
     }
     *running = next;

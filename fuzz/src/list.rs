@@ -23,7 +23,7 @@ fn seeds() -> Vec<Vec<u8>> {
         "; list\r\n10.1.0.0/16 ; A1\r\n2001:db8::7 ; A2\r\n",
         "10.1.0.0 - 10.1.255.254 - spam\r2001:db8::7–2001:db8::9\t3\r",
         "{\"cidr\":\"10.1.0.0/16\",\"sblid\":\"A1\"}\n{\"ip\":\"2001:db8::7\"}\n{\"type\":\"metadata\"}\n",
-        "create x hash:net family inet\nadd x 10.1.0.0/16 comment \"old\"\nadd y 2001:db8::7\n",
+        "create x hash:net family inet\nadd x 10.1.0.0/16 comment \"old\"\nadd x6 2001:db8::7\n",
         "Export of May\n\n\"Note\";\"IP Address\"\n\"x\ny\";10.1.0.0/16\n;2001:db8::7\n",
         "address,reason\r\n10.1.0.0-10.1.255.255,\"a, b\"\r\n,\r\n\r\n2001:db8::7,\r\n",
     ];
@@ -42,9 +42,9 @@ fn check(input: &[u8]) -> bool {
             return false;
         }
     };
-    let lines: Vec<_> = list.entries().map(|(_, line, _)| line as usize).collect();
-    assert!(lines.is_sorted() && lines.iter().all(|line| (1..=text.split(['\r', '\n']).count()).contains(line)));
-    list.entries().for_each(|(.., remark)| assert_one_safe_line(remark));
+    let lines: Vec<_> = list.entries().map(|item| item.line as usize).collect();
+    assert!(lines.iter().all(|line| (1..=text.split(['\r', '\n']).count()).contains(line)));
+    list.entries().for_each(|item| assert_one_safe_line(item.remark));
 
     let ranges: Vec<_> = list.ranges().collect();
     let printed: String = ranges.iter().map(|range| format!("{range}\n")).collect();

@@ -28,6 +28,53 @@ impl Family {
     }
 }
 
+/// Which prefix length makes one source of an address.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct SourceKind(pub(crate) u8);
+
+/// A value for each [`SourceKind`]. The fourth is unused, and lets a mask bound the index.
+pub type ByKind<T> = [T; 4];
+
+impl SourceKind {
+    pub const V4: Self = Self(0);
+    pub const V6: Self = Self(1);
+    /// IPv6 addresses whose /64 is shared by hosts that have nothing to do with each other: NAT64, Teredo and
+    /// link-local ones. The last 32 bits of the first two are an IPv4 address.
+    pub const V6_SHARED: Self = Self(2);
+    pub const ALL: [Self; 3] = [Self::V4, Self::V6, Self::V6_SHARED];
+
+    #[inline(always)]
+    pub fn of(family: Family, address: Address) -> Self {
+        const NAT64: u64 = 0x0064_ff9b;
+        const TEREDO: u64 = 0x2001_0000;
+        match address.high >> 32 {
+            _ if family == Family::V4 => Self::V4,
+            0 | NAT64 | TEREDO => Self::V6_SHARED,
+            _ if address.is_link_local_v6() => Self::V6_SHARED,
+            _ => Self::V6,
+        }
+    }
+
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        (self.0 & 3) as usize
+    }
+
+    pub fn family(self) -> Family {
+        if self == Self::V4 { Family::V4 } else { Family::V6 }
+    }
+
+    /// Its prefix length, from a rule's for IPv4 and IPv6.
+    pub fn length(self, [v4, v6]: [u8; 2]) -> u8 {
+        match self {
+            Self::V4 => v4,
+            Self::V6 => v6,
+            _ => v6.max(96 + v4),
+        }
+    }
+}
+
 /// An address, aligned to the top: IPv4 fills the upper half of `high`. A prefix is then the same mask in both
 /// families.
 #[repr(C)]
@@ -47,6 +94,23 @@ impl Address {
     pub fn v6(octets: &[u8; 16]) -> Self {
         let [high, low] = bytemuck::cast_ref::<_, [[u8; 8]; 2]>(octets);
         Self { high: u64::from_be_bytes(*high), low: u64::from_be_bytes(*low) }
+    }
+
+    /// Whether an IPv6 address lies between Teredo's and the link-local ones, as nearly all do. One comparison then
+    /// shows that it is of [`SourceKind::V6`].
+    #[inline(always)]
+    pub fn is_ordinary_v6(self) -> bool {
+        (0x2001_0001..0xfe80_0000).contains(&((self.high >> 32) as u32))
+    }
+
+    #[inline(always)]
+    pub fn is_link_local_v6(self) -> bool {
+        self.high >> 54 == 0xfe80 >> 6
+    }
+
+    #[inline(always)]
+    pub fn is_v4_mapped(self) -> bool {
+        self.high == 0 && self.low >> 32 == 0xffff
     }
 
     pub fn from_bits(bits: u128) -> Self {
@@ -79,7 +143,8 @@ impl From<IpAddr> for Address {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Prefix {
     mask: Address,
-    /// Keeps equal bits apart when their family or length differs.
+    /// Keeps equal bits apart when their family or length differs. It is scaled by a secret, or anyone could work out
+    /// the IPv6 network that has the digest of an IPv4 address.
     salt: u64,
 }
 
@@ -89,17 +154,18 @@ impl Prefix {
         Self { mask, salt: (u64::from(family.0) << 8 | u64::from(length)).wrapping_mul(GOLDEN) }
     }
 
-    /// The upper 64 bits of `address` under this prefix, which is all of it up to a length of 64.
-    #[inline(always)]
-    pub fn short_digest(&self, address: Address) -> u64 {
-        address.high & self.mask.high ^ self.salt
+    /// One for each kind of source, from a rule's lengths for IPv4 and IPv6.
+    pub fn of_sources(lengths: [u8; 2]) -> ByKind<Self> {
+        let [v4, v6, shared] = SourceKind::ALL.map(|kind| Self::new(kind.family(), kind.length(lengths)));
+        [v4, v6, shared, Self::default()]
     }
 
     #[inline(always)]
     pub fn digest(&self, address: Address, secret: &Secret) -> u64 {
+        let upper = address.high & self.mask.high ^ self.salt.wrapping_mul(secret.whitener | 1);
         match self.mask.low {
-            0 => self.short_digest(address),
-            mask => secret.chain(self.short_digest(address), address.low & mask),
+            0 => upper,
+            mask => secret.chain(upper, address.low & mask),
         }
     }
 }

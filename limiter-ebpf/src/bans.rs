@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     Machine,
-    address::{Address, Family, Prefix, Secret},
+    address::{Address, ByKind, Family, Prefix, Secret},
     classify::Step,
     clock::Nanos,
     counters::{self, RuleId},
@@ -49,12 +49,16 @@ impl Ban {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct BanIndex {
     pub secret: Secret,
-    /// By family.
-    pub counts: [u32; 2],
-    pub prefixes: [[Prefix; MAX_LENGTHS]; 2],
+    pub counts: ByKind<u32>,
+    pub prefixes: ByKind<[Prefix; MAX_LENGTHS]>,
 }
 
 impl BanIndex {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.counts[0] | self.counts[1] | self.counts[2] == 0
+    }
+
     #[inline(always)]
     pub fn key(secret: &Secret, prefix: &Prefix, source: Address) -> u64 {
         secret.hash(prefix.digest(source, secret))
@@ -67,12 +71,12 @@ impl BanIndex {
 
     #[inline(always)]
     pub fn covers(&self, machine: &impl Machine, packet: &Packet, first: Step) -> bool {
-        // The verifier cannot tell which family's count the loop reads, so it needs this to remove the loop.
-        if self.counts[0] | self.counts[1] == 0 {
+        // The verifier cannot tell which kind's count the loop reads, so it needs this to remove the loop.
+        if self.is_empty() {
             return false;
         }
-        let family = packet.family.index();
-        self.prefixes[family].iter().take(self.counts[family] as usize).any(|prefix| {
+        let kind = packet.source_kind.index();
+        self.prefixes[kind].iter().take(self.counts[kind] as usize).any(|prefix| {
             let key = Self::key(&self.secret, prefix, packet.source);
             let bit = Self::filter_bit(key);
             machine.ban_filter(bit / 64).is_some_and(|word| word >> (bit % 64) & 1 != 0)
@@ -88,7 +92,7 @@ impl BanIndex {
 pub fn strike(machine: &impl Machine, packet: &Packet, id: RuleId) -> Option<()> {
     let rule = machine.rule(id)?;
     let (table, window) = (&rule.strikes.table, &rule.strikes.window);
-    let key = table.key(rule.offender[packet.family.index()].digest(packet.source, &table.secret));
+    let key = table.key(rule.offender[packet.source_kind.index()].digest(packet.source, &table.secret));
     let now = machine.coarse_now();
     let gauge = window.gauge(now);
     let slot = table.find(machine, key, || gauge)?;

@@ -7,7 +7,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    address::{Address, Family, Prefix},
+    address::{Address, ByKind, Family, Prefix, SourceKind},
     arena::Arena,
     clock::Nanos,
     table::{Table, WAYS},
@@ -85,7 +85,7 @@ pub struct Bulkhead {
     pub per_source: u32,
     /// A connection lies within this many places of its home, which under `per_source` is its source's.
     pub reach: u64,
-    pub source: [Prefix; 2],
+    pub source: ByKind<Prefix>,
 }
 
 /// A connection's names in one table.
@@ -98,9 +98,9 @@ pub struct Ticket {
 
 impl Bulkhead {
     #[inline(always)]
-    pub fn ticket(&self, family: Family, client: Address, connection: &Connection) -> Ticket {
+    pub fn ticket(&self, kind: SourceKind, client: Address, connection: &Connection) -> Ticket {
         let secret = &self.table.secret;
-        let source = secret.hash(self.source[family.index()].short_digest(client)) >> 32;
+        let source = secret.hash(self.source[kind.index()].digest(client, secret)) >> 32;
         let own = secret.hash(connection.0.iter().fold(0, |digest, &word| secret.chain(digest, word))) >> 32;
         Ticket { tag: source << 32 | own | 2, home: if self.per_source == 0 { own } else { source } as u32 }
     }

@@ -49,6 +49,11 @@ pub struct Moment {
 }
 
 impl Moment {
+    pub fn before(self, duration: Duration) -> Self {
+        let earlier = |Nanos(time)| Nanos(time.saturating_sub(duration.as_nanos() as u64));
+        Self { coarse: earlier(self.coarse), fine: earlier(self.fine) }
+    }
+
     pub fn on(self, clock: Clock) -> Nanos {
         if clock == Clock::FINE { self.fine } else { self.coarse }
     }

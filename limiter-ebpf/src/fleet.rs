@@ -73,7 +73,9 @@ pub fn share(machine: &impl Machine, packet: &Packet, id: RuleId, counts: u32) -
         let slot = demand.find(machine, rule.key(machine, packet), || COUNTS)?;
         let (side, count) = (demand.side_of(slot.index), slot.state.get());
         if counts != 0 && count & !HELD < *enough && slot.state.add(rule.amount(packet)) == 0 {
-            machine.word(side.wrapping_add(NAME))?.set(rule.digest(machine, packet, &Secret::PUBLIC));
+            // The lowest bit keeps the families apart, since anyone can work a public digest out.
+            let name = Secret::PUBLIC.hash(rule.digest(machine, packet, &Secret::PUBLIC)) & !1;
+            machine.word(side.wrapping_add(NAME))?.set(name | packet.family.index() as u64);
         }
         holding = if count & HELD == 0 { 0 } else { machine.word(side.wrapping_add(HOLDING))?.get() };
     }

@@ -25,6 +25,7 @@ pub mod flat;
 pub mod fleet;
 pub mod frame;
 pub mod gate;
+pub mod link_control;
 pub mod lists;
 pub mod machine;
 pub mod meter;

@@ -13,11 +13,13 @@ use crate::{
 pub struct Listing(pub u32);
 
 impl Listing {
-    pub const KINDS: u32 = 3;
+    pub const KINDS: u32 = 4;
     pub const ALLOW: u32 = 0;
     /// A block that spares the protected addresses.
     pub const BLOCK: u32 = 1;
     pub const FORCED_BLOCK: u32 = 2;
+    /// A block from a list file, which spares [`crate::link_control`] and "packet too big" too.
+    pub const FILE_BLOCK: u32 = 3;
 
     #[inline(always)]
     pub fn of(machine: &impl Machine, policy: Policy, packet: &Packet) -> Option<Self> {

@@ -13,7 +13,7 @@ use crate::{
     rule::{self, Rule},
     settings::Settings,
     share::Share,
-    window,
+    window::Window,
     word::Word,
 };
 
@@ -95,8 +95,8 @@ pub trait Machine: Arena {
     }
 
     #[inline(always)]
-    fn sum_ring(&self, ring: u32, cells: u32, time: u64, owned: u64) -> u64 {
-        window::sum_ring(self, ring, cells, time, owned).unwrap_or(0)
+    fn sum_ring(&self, window: &Window, ring: u32, time: u64, owned: u64) -> u64 {
+        window.sum_ring(self, ring, time, owned).unwrap_or(0)
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use network_types::ip::IpProto;
 
 use crate::{
-    address::{Address, Family},
+    address::{Address, Family, SourceKind},
     frame::Frame,
     word::opaque,
 };
@@ -12,6 +12,8 @@ use crate::{
 pub const ICMP: u8 = IpProto::Icmp as u8;
 pub const TCP: u8 = IpProto::Tcp as u8;
 pub const UDP: u8 = IpProto::Udp as u8;
+pub const IGMP: u8 = IpProto::Igmp as u8;
+pub const VRRP: u8 = IpProto::Vrrp as u8;
 pub const ICMPV6: u8 = IpProto::Ipv6Icmp as u8;
 
 pub const SYN: u8 = 0x02;
@@ -24,10 +26,12 @@ pub const ACK: u8 = 0x10;
 pub struct Selector(pub u32);
 
 impl Selector {
-    pub const COUNT: u32 = Self::TOO_BIG_V6.0 + 1;
+    pub const COUNT: u32 = Self::VRRP_ON_LINK.0 + 1;
     /// ICMP "fragmentation needed" and ICMPv6 "packet too big".
     pub const TOO_BIG_V4: Self = Self((3 << 16) + 256);
     pub const TOO_BIG_V6: Self = Self((3 << 16) + 257);
+    /// VRRP that has crossed no router.
+    pub const VRRP_ON_LINK: Self = Self((3 << 16) + 258);
 
     #[inline(always)]
     pub const fn udp(port: u16) -> Self {
@@ -95,7 +99,8 @@ pub struct Packet {
     /// Of the IP packet with its header, or of the frame where that is not known.
     pub length: u32,
     /// Nonzero for any piece of a fragmented packet.
-    pub fragment: u16,
+    pub fragment: u8,
+    pub source_kind: SourceKind,
     /// Where in the frame the transport header starts, for a packet that has ports.
     pub transport: u16,
 }
@@ -119,10 +124,11 @@ impl Packet {
         let hidden = |field: u32| opaque(field.into()) as u32;
         let (family, selector) =
             (Family::numbered(hidden(self.family.index() as u32)), Selector(hidden(self.selector.0)));
-        let (fragment, transport) = (hidden(self.fragment.into()) as u16, hidden(self.transport.into()) as u16);
+        let (fragment, transport) = (hidden(self.fragment.into()) as u8, hidden(self.transport.into()) as u16);
+        let source_kind = SourceKind(hidden(self.source_kind.0.into()) as u8);
         let address = |address: Address| Address { high: opaque(address.high), low: opaque(address.low) };
         let (source, destination) = (address(self.source), address(self.destination));
-        Self { source, destination, family, selector, length: hidden(self.length), fragment, transport }
+        Self { source, destination, family, selector, length: hidden(self.length), fragment, source_kind, transport }
     }
 
     /// All zeroes. Given plain ones, the compiler would call `memset`, which on BPF writes a byte at a time.

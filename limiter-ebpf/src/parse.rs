@@ -8,10 +8,10 @@ use network_types::{
 };
 
 use crate::{
-    address::{Address, Family},
+    address::{Address, Family, SourceKind},
     counters::Reason,
     frame::{self, Frame},
-    packet::{ICMP, ICMPV6, Packet, Selector, TCP, UDP},
+    packet::{ICMP, ICMPV6, Packet, Selector, TCP, UDP, VRRP},
     word::{below, blur, opaque},
 };
 
@@ -68,6 +68,7 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
     } else {
         let header = frame.linear::<Ipv6Hdr>(IP).filter(|header| ether_type == IPV6 && header.vcf[0] >> 4 == 6)?;
         addresses_v6(header, packet);
+        packet.source_kind = packet.source.is_ordinary_v6().then_some(SourceKind::V6)?;
         finish(
             packet,
             header.next_hdr,
@@ -81,7 +82,7 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
 #[inline(always)]
 fn addresses_v4(header: &Ipv4Hdr, packet: &mut Packet) {
     (packet.source, packet.destination) = (Address::v4(&header.src_addr), Address::v4(&header.dst_addr));
-    packet.family = Family::V4;
+    (packet.family, packet.source_kind) = (Family::V4, SourceKind::V4);
 }
 
 #[inline(always)]
@@ -158,7 +159,7 @@ fn ipv4(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
     measure(packet, header.tot_len, 0, header_length, room)?;
     addresses_v4(header, packet);
     let fragment = u16::from_be_bytes(header.frags) & (MORE_FRAGMENTS | FRAGMENT_OFFSET);
-    packet.fragment = fragment;
+    packet.fragment = (fragment != 0).into();
     let (mut protocol, mut offsets) = (header.proto, Offsets { ip, transport: ip + header_length });
     if fragment & FRAGMENT_OFFSET != 0 {
         packet.selector = Selector::portless(protocol);
@@ -176,6 +177,11 @@ fn ipv6(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
     let header = frame.at::<Ipv6Hdr>(ip).filter(|header| header.vcf[0] >> 4 == 6).ok_or(Reason::Malformed)?;
     measure(packet, header.payload_len, Ipv6Hdr::LEN, 0, room)?;
     addresses_v6(header, packet);
+    // It has no place on the wire (RFC 4942, 2.2), and a dual-stack socket would take it for the IPv4 address.
+    if packet.source.is_v4_mapped() {
+        return Err(Reason::Malformed);
+    }
+    packet.source_kind = SourceKind(blur(SourceKind::of(Family::V6, packet.source).0.into()) as u8);
     packet.fragment = 0;
     let (mut protocol, mut offsets) = (header.next_hdr, Offsets { ip, transport: ip + Ipv6Hdr::LEN });
     for _ in 0..=MAX_EXTENSIONS {
@@ -189,7 +195,7 @@ fn ipv6(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
         // A fragment header has no size. That of an authentication header is in 4 bytes, and the others' in 8.
         let half = (usize::from(size) & !fragment) * 4;
         offsets.transport += 8 + half + (half & !authentication);
-        packet.fragment |= fragment as u16;
+        packet.fragment |= fragment as u8;
         if usize::from(u16::from_be_bytes([high, low]) >> 3) & fragment != 0 {
             packet.selector = Selector::portless(next);
             return Ok(offsets);
@@ -232,9 +238,10 @@ fn transport(
             // A host ignores these unless they come whole and from its own link (RFC 4861, RFC 6980).
             133..=137 if hop_limit == 255 && packet.fragment == 0 => return Err(Reason::NeighbourDiscovery),
             // A switch that snoops on multicast stops forwarding solicitations to a host that misses its queries.
-            130 if hop_limit == 1 && packet.source.high >> 54 == 0xfe80 >> 6 => return Err(Reason::NeighbourDiscovery),
+            130 if hop_limit == 1 && packet.source.is_link_local_v6() => return Err(Reason::NeighbourDiscovery),
             _ => Selector::portless(ICMPV6),
         },
+        (_, VRRP) if hop_limit == 255 => Selector::VRRP_ON_LINK,
         _ => Selector::portless(protocol),
     };
     Ok(offsets)

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     Machine,
-    address::{Prefix, Secret},
+    address::{ByKind, Prefix, Secret},
     bucket,
     clock::{Clock, Nanos},
     counters::{self, Lease, RuleId},
@@ -36,7 +36,7 @@ impl Action {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Rule {
     /// The part of the source address that is in the key.
-    pub source: [Prefix; 2],
+    pub source: ByKind<Prefix>,
     pub clock: Clock,
     pub action: Action,
     pub bytes: Flag,
@@ -45,7 +45,7 @@ pub struct Rule {
     pub forgivable: u64,
     pub meter: Meter,
 
-    /// The key has more than the upper half of the source address.
+    /// The key has more than the source.
     pub wide: Flag,
     pub port_mask: u32,
     pub destination: [Prefix; 2],
@@ -57,8 +57,8 @@ pub struct Rule {
     pub fleet: Fleet,
     pub shed: Shed,
     /// What counts as one source for fair shedding, and for bans.
-    pub visitor: [Prefix; 2],
-    pub offender: [Prefix; 2],
+    pub visitor: ByKind<Prefix>,
+    pub offender: ByKind<Prefix>,
     /// Counts each offender's refusals.
     pub strikes: Meter,
     /// A service has this, and nothing else.
@@ -90,12 +90,11 @@ impl Rule {
 
     #[inline(always)]
     pub fn digest(&self, machine: &impl Machine, packet: &Packet, secret: &Secret) -> u64 {
-        let family = packet.family.index();
+        let source = self.source[packet.source_kind.index()].digest(packet.source, secret);
         if !machine.settings().wide_keys.on() || !self.wide.on() {
-            return self.source[family].short_digest(packet.source);
+            return source;
         }
-        let source = self.source[family].digest(packet.source, secret);
-        let destination = self.destination[family].digest(packet.destination, secret);
+        let destination = self.destination[packet.family.index()].digest(packet.destination, secret);
         let port = u32::from(packet.selector.port()) & self.port_mask;
         secret.chain(secret.chain(source, destination), port.into())
     }
@@ -163,7 +162,7 @@ impl Rule {
             return Some(None);
         }
         let visitors = &self.shed.visitors;
-        let key = visitors.key(self.visitor[packet.family.index()].digest(packet.source, &visitors.secret));
+        let key = visitors.key(self.visitor[packet.source_kind.index()].digest(packet.source, &visitors.secret));
         let near = visitors.near(machine, key)?;
         let state = match near.holder(key).or_else(|| near.seize(key, &Visitor::gauge(now))) {
             Some(slot) => slot.merged(machine, visitors)?.state,

@@ -85,7 +85,7 @@ impl Settings {
     /// Whether that copy does all that these ask for. `plain_extras` says that a plain rule has a wide key or the
     /// fine clock.
     pub fn is_lean(&self, plain_extras: bool) -> bool {
-        let screens = self.bulk_list.depth != 0 || self.depths != [0; Small::COUNT] || self.bans.counts != [0; 2];
+        let screens = self.bulk_list.depth != 0 || self.depths != [0; Small::COUNT] || !self.bans.is_empty();
         let flags = [self.chains, self.resets, self.strikes, self.sampling, self.diagnostics];
         !screens && !plain_extras && self.services == 0 && !flags.into_iter().any(Flag::on)
     }

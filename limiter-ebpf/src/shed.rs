@@ -16,12 +16,13 @@ use crate::{
     bucket::{Bucket, MAX_SKEW},
     clock::Nanos,
     table::{Gauge, Table},
-    window::CELL_SHIFT,
     word::{Word, below},
 };
 
 /// A source's load halves, and its standing changes, once in 2^28 ns, about a quarter of a second.
 const SLICE_SHIFT: u32 = 28;
+/// A record holds a number of slices, which wraps, above this bit.
+const TIME_SHIFT: u32 = 40;
 /// For how many slices a silent source is remembered.
 const MEMORY: u64 = 120;
 
@@ -124,11 +125,11 @@ impl Visitor {
 
     #[inline(always)]
     pub fn gauge(now: Nanos) -> Gauge {
-        let horizon = (MEMORY + (MAX_SKEW >> SLICE_SHIFT)) << CELL_SHIFT;
+        let horizon = (MEMORY + (MAX_SKEW >> SLICE_SHIFT)) << TIME_SHIFT;
         Gauge {
-            now: now.0 >> SLICE_SHIFT << CELL_SHIFT,
+            now: now.0 >> SLICE_SHIFT << TIME_SHIFT,
             horizon,
-            debt: !(!0 << CELL_SHIFT),
+            debt: !(!0 << TIME_SHIFT),
             forgivable: Self::SEEN | Self::REFUSED,
         }
     }
@@ -136,12 +137,12 @@ impl Visitor {
     /// The record `state`, brought up to the present slice.
     #[inline(always)]
     pub fn recall(state: u64, gauge: Gauge, overloaded: bool) -> Self {
-        let fresh = gauge.now.wrapping_add(MEMORY << CELL_SHIFT);
+        let fresh = gauge.now.wrapping_add(MEMORY << TIME_SHIFT);
         let (old, lead) = (Self(state), state.wrapping_sub(gauge.now));
         if lead > gauge.horizon || state & Self::SEEN == 0 {
             return Self(fresh);
         }
-        let age = MEMORY.saturating_sub(lead >> CELL_SHIFT);
+        let age = MEMORY.saturating_sub(lead >> TIME_SHIFT);
         if age == 0 {
             return old;
         }

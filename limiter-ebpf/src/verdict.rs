@@ -8,6 +8,7 @@ use crate::{
     clock::Nanos,
     counters::{self, Reason, RuleId},
     frame::Frame,
+    link_control,
     lists::Listing,
     packet::Packet,
     parse,
@@ -71,14 +72,15 @@ fn decide(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet) -> Op
         return Some(settle(machine, Reason::Allowed, packet));
     }
     let forced = listing.has(Listing::FORCED_BLOCK);
-    let blocked = forced || listing.has(Listing::BLOCK);
-    if (blocked || machine.settings().bans.covers(machine, packet, step))
-        && (forced || policy.find(machine, Small::Protected, packet, &packet.source)? == 0)
-    {
-        return Some(settle(machine, if blocked { Reason::Blocked } else { Reason::Banned }, packet));
-    }
-    if step.is_too_big() && TOO_BIG.admit(&machine.shared()?.too_big, machine.coarse_now()) {
+    let deliberate = forced || listing.has(Listing::BLOCK);
+    let blocked = deliberate || listing.has(Listing::FILE_BLOCK);
+    let denied = (blocked || machine.settings().bans.covers(machine, packet, step))
+        && (forced || policy.find(machine, Small::Protected, packet, &packet.source)? == 0);
+    if step.is_too_big() && !(denied && deliberate) && TOO_BIG.admit(&machine.shared()?.too_big, machine.coarse_now()) {
         return Some(settle(machine, Reason::PacketTooBig, packet));
+    }
+    if denied && (deliberate || !link_control::is_from_link(packet)) {
+        return Some(settle(machine, if blocked { Reason::Blocked } else { Reason::Banned }, packet));
     }
 
     let management = step.management();

@@ -6,7 +6,7 @@
 
 use std::{cmp::Reverse, collections::HashMap};
 
-use limiter_ebpf::address::{Address, Family};
+use limiter_ebpf::address::{Address, Family, SourceKind};
 use rustc_hash::FxSeededState;
 
 use crate::{
@@ -17,17 +17,19 @@ use crate::{
 /// Twice this many fill a table of 8,192 places, which stays in the cache.
 const KEPT: usize = 3500;
 
-/// One host: an IPv4 address, or an IPv6 /64.
+/// One host: an IPv4 address, or an IPv6 /64 unless unrelated hosts share that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Source(Family, u64);
+pub struct Source(Family, [u64; 2]);
 
 impl Source {
     pub fn new(family: Family, address: Address) -> Self {
-        Self(family, address.high)
+        let shared = SourceKind::of(family, address) == SourceKind::V6_SHARED;
+        Self(family, [address.high, if shared { address.low } else { 0 }])
     }
 
     pub fn range(self) -> AddressRange {
-        AddressRange::prefix(self.0, Address { high: self.1, low: 0 }, HOST_PREFIXES[self.0.index()])
+        let Self(family, [high, low]) = self;
+        AddressRange::source(family, Address { high, low }, HOST_PREFIXES)
     }
 }
 

@@ -66,6 +66,9 @@ pub fn render(status: &Status) -> String {
     let lists = status.lists;
     let entries = [("allow", lists.allows), ("block", lists.blocks), ("ban", lists.bans)];
     page.family("list_entries", "Entries in force.", ["list"], entries.map(|(list, held)| ([list], held as u64)));
+    let help = "List files that failed to load at the start, by what stands in for them.";
+    let failed = |copy| status.failed_lists.iter().filter(|list| list.uses_copy == copy).count() as u64;
+    page.family("lists_failed", help, ["fallback"], [(["last_good_copy"], failed(true)), (["none"], failed(false))]);
     page.family("bans_refused_total", "Offenders left unbanned for want of room.", [], [([], lists.bans_refused)]);
 
     let kinds = [("service", &status.services), ("dependency", &status.dependencies)];

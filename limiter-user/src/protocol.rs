@@ -26,9 +26,10 @@ pub enum Request {
     Status,
     /// Answered with the text.
     Config,
-    /// Answered with [`Row`]s.
+    /// Answered with a [`Page`].
     List {
         all: bool,
+        from: Cursor,
     },
     /// Answered with [`Row`]s: up to this many bans, and as many blocks from commands.
     Sanctions {
@@ -84,6 +85,7 @@ pub enum Request {
     Remove {
         kind: Kind,
         ranges: Vec<AddressRange>,
+        owner: Option<String>,
     },
 }
 
@@ -92,7 +94,11 @@ pub enum Request {
 pub struct Addition {
     pub kind: Kind,
     pub ranges: Vec<AddressRange>,
+    /// Further entries, each of which ends after a time of its own.
+    #[serde(default)]
+    pub timed: Vec<(AddressRange, Duration)>,
     pub lasting: Option<Duration>,
+    pub owner: Option<String>,
     pub reason: Option<String>,
     pub force: bool,
     /// Where the person who typed the command is logged in from.
@@ -118,6 +124,24 @@ impl Done {
     }
 }
 
+/// Where `limiter list` goes on. It is asked for a page at a time, so that neither side holds millions of rows.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Cursor {
+    /// The bans, the would-be bans, the allows and the blocks by command, the configuration's, and then each file.
+    pub section: usize,
+    /// The last range that was sent, in the first four, and how many rows were in the rest.
+    pub after: Option<AddressRange>,
+    pub offset: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub rows: Vec<Row>,
+    pub next: Option<Cursor>,
+    /// Changes when the files are read again.
+    pub reloads: u64,
+}
+
 /// One line of `limiter list`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Row {
@@ -128,6 +152,8 @@ pub struct Row {
     pub entries: usize,
     /// `command`, `configuration`, `FILE:LINE` or `rule NAME`. In a fleet, `on HOST` may follow.
     pub origin: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
     pub reason: Option<String>,
     /// Seconds left, and the time in RFC 3339.
     pub expires_in: Option<f64>,

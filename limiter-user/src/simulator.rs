@@ -109,7 +109,8 @@ impl Simulator {
         }
         let fresh = next.moves.new_arena.then(|| arena(&next));
         let now = Moment { coarse: self.coarse_now(), fine: self.fine_now() };
-        next.carry(&self.compiled.layout, &self.arena, fresh.as_ref().unwrap_or(&self.arena), now);
+        let to = fresh.as_ref().unwrap_or(&self.arena);
+        next.carry(&self.compiled.layout, &self.arena, to, now).make_up(&self.arena, to, || now);
         if let Some(fresh) = fresh {
             self.arena = fresh;
         }

@@ -1,6 +1,6 @@
 //! What `limiter status` reports. Its JSON form is part of the interface.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 
 use limiter_ebpf::{counters::Reason, table::WAYS};
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,8 @@ pub struct Status {
     pub interfaces: Vec<InterfaceStatus>,
     pub rules: Vec<RuleStatus>,
     pub lists: ListStatus,
+    /// The list files that could not be read when the daemon started.
+    pub failed_lists: Vec<FailedList>,
     pub services: Vec<BreakerStatus>,
     pub dependencies: Vec<BreakerStatus>,
     pub degrade: DegradeStatus,
@@ -97,6 +99,21 @@ pub struct ListStatus {
     pub bans: usize,
     /// Offenders that went unbanned for want of room.
     pub bans_refused: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FailedList {
+    pub file: String,
+    pub error: String,
+    /// Its last good copy is in force. Otherwise it is left out.
+    pub uses_copy: bool,
+}
+
+impl fmt::Display for FailedList {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let outcome = if self.uses_copy { "its last good copy is in force" } else { "it is left out" };
+        write!(formatter, "list {} failed to load, so {outcome} until a reload: {}", self.file, self.error)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     config::AddressRange,
     files,
-    guard::entries::Kind,
+    guard::entries::{Kind, Owner},
     host::clock::{self, Setting},
     instance::private_folder,
 };
@@ -52,12 +52,17 @@ pub enum Change {
         until: Option<WallTime>,
         reason: Option<String>,
         forced: bool,
+        #[serde(default, skip_serializing_if = "Owner::is_default")]
+        owner: Owner,
     },
     /// To remove a block also pardons the bans that are named.
     Remove {
         kind: Kind,
         ranges: Vec<AddressRange>,
         pardons: Vec<AddressRange>,
+        /// With none, the entries of every owner go.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        owner: Option<Owner>,
     },
     Ban {
         range: AddressRange,

@@ -18,6 +18,13 @@ groups:
           summary: "{{ $labels.interface }} on {{ $labels.instance }} is not limited"
           description: It is gone, or runs another XDP program. Run `limiter doctor`.
 
+      - alert: LimiterListFailed
+        expr: limiter_lists_failed > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A list on {{ $labels.instance }} failed to load, and is out of date or left out
+          description: "`limiter status` names the file and the line. Mend it, and run `limiter reload`."
+
       - alert: LimiterDroppingMuch
         expr: |
           sum by (instance) (rate(limiter_packets_total{verdict="dropped"}[2m])) > 100

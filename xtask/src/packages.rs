@@ -47,6 +47,7 @@ pub const VIEW: &[Tool] = &[
     tool("systemd-analyze", "systemd"),
     tool("editcap", "wireshark-common"),
     tool("man", "man-db"),
+    tool("setfacl", "acl"),
 ];
 /// To build the package.
 pub const DEBIAN: &[Tool] = &[tool("dpkg-deb", "dpkg")];

@@ -25,7 +25,7 @@ impl Check {
     pub fn run(self) -> Result<Done> {
         let (config, sources) = load(&self.file)?;
         let warnings =
-            if sources.len(Kind::Block) == 0 { Vec::new() } else { sources.lock_outs(&Protected::discover()?) };
+            if sources.len(Kind::Block) == 0 { Vec::new() } else { sources.lock_outs(&Protected::discover(&config)?) };
         Ok(Done { message: format!("valid: {}", sources.summary(&config)), warnings })
     }
 }

@@ -8,14 +8,18 @@ use clap::Args;
 use super::{
     client::Client,
     flags::{Misuse, lasting},
-    output::{Output, table},
+    output::{self, Output, Table},
 };
 use crate::{
-    config::{AddressRange, list::List, section::words},
+    config::{
+        AddressRange,
+        list::{Item, List, coverage},
+        section::words,
+    },
     guard::entries::Kind,
     host::protected::ssh_clients,
-    protocol::{Addition, Request, Row},
-    text::{grouped, seconds},
+    protocol::{Addition, Cursor, Page, Request, Row},
+    text::{grouped, printable, printable_json, seconds},
 };
 
 #[derive(Debug, Args)]
@@ -25,24 +29,49 @@ pub struct Addresses {
     addresses: Vec<String>,
 }
 
+/// Entries, and those that bring a timeout of their own.
+type Entries = (Vec<AddressRange>, Vec<(AddressRange, Duration)>);
+
 impl Addresses {
-    fn ranges(self) -> Result<Vec<AddressRange>> {
-        let mut ranges = Vec::new();
+    /// `max_coverage` is for a list on standard input, which is likely to be a download.
+    fn entries(self, max_coverage: f64) -> Result<Entries> {
+        let (mut ranges, mut timed) = Entries::default();
         for argument in self.addresses {
             if argument == "-" {
-                ranges.extend(List::read_from(Path::new("standard input"), io::stdin())?.ranges());
+                let list = List::read_from(Path::new("standard input"), io::stdin())?;
+                list.check_coverage(max_coverage, "if it is meant, give it as an argument")?;
+                for Item { range, timeout, .. } in list.entries() {
+                    timeout.map_or_else(|| ranges.push(range), |timeout| timed.push((range, timeout)));
+                }
             } else {
                 for word in words(&argument) {
                     ranges.push(word.parse().map_err(Misuse)?);
                 }
             }
         }
-        ensure!(!ranges.is_empty(), "no address was given");
-        Ok(ranges)
+        ensure!(ranges.len() + timed.len() > 0, "no address was given");
+        Ok((ranges, timed))
     }
 
-    pub fn removal(self, kind: Kind) -> Result<Request> {
-        Ok(Request::Remove { kind, ranges: self.ranges()? })
+    pub fn removal(self, kind: Kind, owner: Option<String>) -> Result<Request> {
+        let (mut ranges, timed) = self.entries(1.0)?;
+        ranges.extend(timed.into_iter().map(|(range, _)| range));
+        Ok(Request::Remove { kind, ranges, owner })
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Unblock {
+    #[command(flatten)]
+    addresses: Addresses,
+    /// Remove only this owner's block [default: every owner's, and any ban]
+    #[arg(long, value_name = "NAME")]
+    owner: Option<String>,
+}
+
+impl Unblock {
+    pub fn request(self) -> Result<Request> {
+        self.addresses.removal(Kind::Block, self.owner)
     }
 }
 
@@ -59,16 +88,10 @@ pub struct Allow {
 }
 
 impl Allow {
-    pub fn request(self, kind: Kind, force: bool) -> Result<Request> {
+    pub fn request(self, kind: Kind, force: bool, owner: Option<String>) -> Result<Request> {
         let Self { addresses, lasting, reason } = self;
-        Ok(Request::Add(Addition {
-            kind,
-            ranges: addresses.ranges()?,
-            lasting,
-            reason,
-            force,
-            ssh_clients: ssh_clients(),
-        }))
+        let (ranges, timed) = addresses.entries(if force { 1.0 } else { coverage::DEFAULT_MAX })?;
+        Ok(Request::Add(Addition { kind, ranges, timed, lasting, owner, reason, force, ssh_clients: ssh_clients() }))
     }
 }
 
@@ -76,14 +99,17 @@ impl Allow {
 pub struct Block {
     #[command(flatten)]
     entry: Allow,
-    /// Even if it covers this host, a gateway, a resolver or your SSH client
+    /// Whose block this is. Each owner's block of an address stands by itself
+    #[arg(long, value_name = "NAME")]
+    owner: Option<String>,
+    /// Even if it covers this host, something that it needs such as a gateway, or your SSH client
     #[arg(long)]
     force: bool,
 }
 
 impl Block {
     pub fn request(self) -> Result<Request> {
-        self.entry.request(Kind::Block, self.force)
+        self.entry.request(Kind::Block, self.force, self.owner)
     }
 }
 
@@ -96,17 +122,39 @@ pub struct Show {
 
 impl Show {
     pub fn run(self, client: Client, output: Output) -> Result<()> {
-        output.report(&client.call::<Vec<Row>>(&Request::List { all: self.all })?, |rows| {
-            if rows.is_empty() {
-                return "nothing is allowed, blocked or banned".into();
+        let (mut table, mut printed) = (Table::new(5), 0);
+        let (mut next, mut reloads) = (Some(Cursor::default()), None);
+        while let Some(from) = next {
+            let page: Page = client.call(&Request::List { all: self.all, from })?;
+            ensure!(
+                *reloads.get_or_insert(page.reloads) == page.reloads,
+                "the lists were reloaded meanwhile; list them again"
+            );
+            let mut text = String::new();
+            if output.json {
+                for row in &page.rows {
+                    text.push(if printed == 0 && text.is_empty() { '[' } else { ',' });
+                    text += &printable_json(serde_json::to_string(row)?);
+                }
+            } else if !page.rows.is_empty() {
+                let header = (printed == 0).then(|| ["KIND", "ADDRESS", "LEFT", "FROM", "REASON"].map(String::from));
+                text = printable(&table.lines(header.into_iter().chain(page.rows.iter().map(cells))));
             }
-            let cells = rows.iter().map(|row| {
-                let address =
-                    row.address.map_or_else(|| format!("{} entries", grouped(row.entries as u64)), String::from);
-                let left = row.expires_in.map_or("-".into(), |left| seconds(Duration::from_secs_f64(left)));
-                [row.kind.clone(), address, left, row.origin.clone(), row.reason.clone().unwrap_or_default()]
-            });
-            table(["KIND", "ADDRESS", "LEFT", "FROM", "REASON"], 5, cells)
+            output::write(&text)?;
+            (next, printed) = (page.next, printed + page.rows.len());
+        }
+        output::write(match (output.json, printed) {
+            (true, 0) => "[]\n",
+            (true, _) => "]\n",
+            (false, 0) => "nothing is allowed, blocked or banned\n",
+            (false, _) => "",
         })
     }
+}
+
+fn cells(row: &Row) -> [String; 5] {
+    let address = row.address.map_or_else(|| format!("{} entries", grouped(row.entries as u64)), String::from);
+    let left = row.expires_in.map_or("-".into(), |left| seconds(Duration::from_secs_f64(left)));
+    let origin = row.owner.iter().fold(row.origin.clone(), |origin, owner| format!("{origin}, owner {owner}"));
+    [row.kind.clone(), address, left, origin, row.reason.clone().unwrap_or_default()]
 }

@@ -76,7 +76,7 @@ enum Verb {
     /// Drop everything from addresses, prefixes or ranges
     Block(lists::Block),
     /// Remove a block, or lift a ban
-    Unblock(lists::Addresses),
+    Unblock(lists::Unblock),
     /// Exempt addresses from every limit, block and ban
     Allow(lists::Allow),
     /// Remove an allow
@@ -157,9 +157,9 @@ fn dispatch(Arguments { instance, json, watch, verb }: Arguments) -> Result<()> 
         Verb::Set(set) => client.call(&set.request()?)?,
         Verb::Unset(unset) => client.call(&unset.request())?,
         Verb::Block(block) => client.call(&block.request()?)?,
-        Verb::Allow(allow) => client.call(&allow.request(Kind::Allow, false)?)?,
-        Verb::Unblock(addresses) => client.call(&addresses.removal(Kind::Block)?)?,
-        Verb::Disallow(addresses) => client.call(&addresses.removal(Kind::Allow)?)?,
+        Verb::Allow(allow) => client.call(&allow.request(Kind::Allow, false, None)?)?,
+        Verb::Unblock(unblock) => client.call(&unblock.request()?)?,
+        Verb::Disallow(addresses) => client.call(&addresses.removal(Kind::Allow, None)?)?,
     };
     output.done(&done)
 }

@@ -52,21 +52,41 @@ pub fn write(text: &str) -> Result<()> {
     }
 }
 
-/// Columns with no rules between them. Those from `numbers` on are set to the right.
+/// Columns with no rules between them, which can be printed a part at a time. A column never narrows.
 ///
 /// comfy-table takes more than a kilobyte for each row, and `list --all` can have millions.
-pub fn table<const N: usize>(header: [&str; N], numbers: usize, rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(rows).collect();
-    let widths: [_; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
-    let mut text = String::new();
-    for row in rows {
-        for (column, cell) in row.iter().enumerate() {
-            let padding = " ".repeat(widths[column] - cell.width());
-            text.extend(if column < numbers { [cell, &padding, "  "] } else { [&padding, cell, "  "] });
-        }
-        text.truncate(text.trim_end_matches(' ').len());
-        text.push('\n');
+pub struct Table<const N: usize> {
+    widths: [usize; N],
+    /// The columns from this one on are set to the right.
+    numbers: usize,
+}
+
+impl<const N: usize> Table<N> {
+    pub fn new(numbers: usize) -> Self {
+        Self { widths: [0; N], numbers }
     }
+
+    pub fn lines(&mut self, rows: impl IntoIterator<Item = [String; N]>) -> String {
+        let rows: Vec<_> = rows.into_iter().collect();
+        for (column, width) in self.widths.iter_mut().enumerate() {
+            *width = rows.iter().map(|row| row[column].width()).fold(*width, usize::max);
+        }
+        let mut text = String::new();
+        for row in rows {
+            for (column, cell) in row.iter().enumerate() {
+                let padding = " ".repeat(self.widths[column] - cell.width());
+                text.extend(if column < self.numbers { [cell, &padding, "  "] } else { [&padding, cell, "  "] });
+            }
+            text.truncate(text.trim_end_matches(' ').len());
+            text.push('\n');
+        }
+        text
+    }
+}
+
+/// A whole [`Table`], without its last line end.
+pub fn table<const N: usize>(header: [&str; N], numbers: usize, rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut text = Table::new(numbers).lines(std::iter::once(header.map(String::from)).chain(rows));
     text.pop();
     text
 }

@@ -125,6 +125,7 @@ fn notes(status: &Status) -> Vec<String> {
         .into_iter()
         .filter(|(count, _)| *count > 0);
     notes.extend(held.map(|(count, noun)| counted(count, noun)).reduce(|all, next| format!("{all}, {next}")));
+    notes.extend(status.failed_lists.iter().map(ToString::to_string));
     if lists.bans_refused > 0 {
         notes.push(format!("there was no room to ban {} offenders", grouped(lists.bans_refused)));
     }

@@ -1,15 +1,18 @@
 //! Carries state from one layout to the next.
 
 use limiter_ebpf::{
-    clock::{Clock, Moment},
+    clock::Moment,
+    meter::Meter,
+    rule::Rule,
     shed::Visitor,
     table::{Gauge, Table},
     word::{Line, Word},
 };
 
 use super::{
-    Compiled, Layout,
-    lag::{Copied, Lag, Pair, gauge, slots},
+    Compiled, Layout, Place,
+    lag::{Copied, Lag, Pair, slots},
+    units::Timed,
 };
 use crate::totals::Totals;
 
@@ -30,37 +33,76 @@ impl Compiled {
                 words(&to[place.lines()]).for_each(|word| word.set(0));
             }
             let Some(before) = old.rules.get(name).filter(|_| *keeps_state) else { continue };
-            let (rule, tables) = (&self.rules[place.id as usize], before.tables());
-            let known =
-                tables.map(|table| Vec::from_iter(slots(&table, from).map(|slot| slot.each_ref().map(Word::get))));
-
-            // The first line is the rule's warmth. Tables of an unchanged shape follow it as they are.
-            let whole = if before.tables == place.tables { usize::MAX } else { Line::WORDS as usize };
-            let pairs = words(&from[before.lines()]).zip(words(&to[place.lines()]));
-            pairs.take(whole).for_each(|(old, new)| new.set(old.get()));
-            let own = now.on(rule.clock);
-            let gauges = [gauge(&rule.meter, own), Visitor::gauge(own), gauge(&rule.strikes, now.coarse)];
-            for (((old, known), new), gauge) in tables.iter().zip(&known).zip(&place.tables()).zip(gauges) {
-                if before.tables == place.tables {
-                    // Packets may have changed a slot since it was read, and the lag is counted from that reading.
-                    slots(new, to).flatten().zip(known.as_flattened()).for_each(|(word, &value)| word.set(value));
-                } else {
-                    rehash((old, from), known, (new, to), gauge);
-                }
+            let rule = &self.rules[place.id as usize];
+            if before.meaning == place.meaning {
+                lag.0.extend(copy(rule, (before, from), (place, to), now));
+            } else {
+                lag.0.extend(convert(rule, (before, from), (place, to), now).into_iter().flatten());
             }
-
-            if rule.service.covers != 0 {
-                recount(&rule.service.bulkhead.table, to);
-                continue;
-            }
-            let meters = [Some((rule.meter, rule.clock)), None, Some((rule.strikes, Clock::COARSE))];
-            let copied = tables.into_iter().zip(known).zip(meters);
-            lag.0.extend(
-                copied.filter_map(|((old, known), meter)| meter.map(|(new, clock)| Copied { old, known, new, clock })),
-            );
         }
         lag
     }
+}
+
+type Located<'a> = (&'a Place, &'a [Line]);
+
+fn snapshot(table: &Table, arena: &[Line]) -> Vec<Pair> {
+    slots(table, arena).map(|slot| slot.each_ref().map(Word::get)).collect()
+}
+
+/// Copies the state of a rule or a service that has not changed.
+fn copy(rule: &Rule, (before, from): Located, (place, to): Located, now: Moment) -> Vec<Copied> {
+    let [limit, visitors, strikes, _] = before.tables();
+    let known = [limit, visitors, strikes].map(|table| snapshot(&table, from));
+
+    // The first line is the rule's warmth. Tables of an unchanged shape follow it as they are.
+    let whole = if before.tables == place.tables { usize::MAX } else { Line::WORDS as usize };
+    let pairs = words(&from[before.lines()]).zip(words(&to[place.lines()]));
+    pairs.take(whole).for_each(|(old, new)| new.set(old.get()));
+    let [meter, counter] = Timed::of(rule);
+    let gauges = [meter.gauge(now), Visitor::gauge(now.on(rule.clock)), counter.gauge(now)];
+    for (((old, known), new), gauge) in before.tables().iter().zip(&known).zip(&place.tables()).zip(gauges) {
+        if before.tables == place.tables {
+            // Packets may have changed a slot since it was read, and the lag is counted from that reading.
+            slots(new, to).flatten().zip(known.as_flattened()).for_each(|(word, &value)| word.set(value));
+        } else {
+            rehash((old, from), known, (new, to), gauge, old.side_words);
+        }
+    }
+
+    if rule.service.covers != 0 {
+        recount(&rule.service.bulkhead.table, to);
+        return Vec::new();
+    }
+    let [of_limit, _, of_strikes] = known;
+    let copied =
+        |new: Timed, table, known| Copied { old: Timed { meter: Meter { table, ..new.meter }, ..new }, known, new };
+    vec![copied(meter, limit, of_limit), copied(counter, strikes, of_strikes)]
+}
+
+/// Brings what each key has used, and its strikes, to a changed rule. Only a looser limit starts everyone afresh.
+fn convert(rule: &Rule, (before, from): Located, (place, to): Located, now: Moment) -> Option<Vec<Copied>> {
+    let ([limit, visitors, strikes, _], units) = (before.tables(), before.units.as_ref()?);
+    let old = units.meters([limit, strikes])?;
+    if old[0].clock == rule.clock {
+        // The warmth, the share of a fleet's total, and what is known of each source.
+        words(&from[before.lines()]).zip(&to[place.first as usize].0).for_each(|(old, new)| new.set(old.get()));
+        if rule.shed.visitors.sets != 0 {
+            let gauge = Visitor::gauge(now.on(rule.clock));
+            rehash((&visitors, from), &snapshot(&visitors, from), (&rule.shed.visitors, to), gauge, 0);
+        }
+    }
+    let kept = old.into_iter().zip(Timed::of(rule)).skip(place.units.as_ref()?.is_looser_than(units).into());
+    let copied = kept.filter(|(_, new)| new.meter.table.sets != 0).map(|(old, new)| {
+        let mut known = snapshot(&old.meter.table, from);
+        if old.reads_like(&new) {
+            rehash((&old.meter.table, from), &known, (&new.meter.table, to), new.gauge(now), old.meter.window.ring);
+        } else {
+            known.fill([0; 2]);
+        }
+        Copied { old, known, new }
+    });
+    Some(copied.collect())
 }
 
 fn words(lines: &[Line]) -> impl Iterator<Item = &Word> {
@@ -75,8 +117,8 @@ fn recount(table: &Table, arena: &[Line]) {
     arena[table.first as usize - 1].0[0].set(tags().filter(|tag| tag.get() != 0).count() as u64);
 }
 
-/// Moves the live slots into a table of another size, those that owe most first.
-fn rehash((old, from): (&Table, &[Line]), known: &[Pair], (new, to): (&Table, &[Line]), gauge: Gauge) {
+/// Moves the live slots into a table of another size, those that owe most first, with this many side words.
+fn rehash((old, from): (&Table, &[Line]), known: &[Pair], (new, to): (&Table, &[Line]), gauge: Gauge, side_words: u32) {
     fn word(arena: &[Line], index: u32) -> &Word {
         &arena[(index / Line::WORDS) as usize].0[(index % Line::WORDS) as usize]
     }
@@ -87,7 +129,7 @@ fn rehash((old, from): (&Table, &[Line]), known: &[Pair], (new, to): (&Table, &[
         let ([key, state], slot) = (known[number as usize], old.first * Line::WORDS + 2 * number);
         let Some(free) = new.adopt(&to, key) else { continue };
         word(to, free + 1).set(state);
-        for index in 0..old.side_words {
+        for index in 0..side_words {
             word(to, new.side_of(free) + index).set(word(from, old.side_of(slot) + index).get());
         }
     }

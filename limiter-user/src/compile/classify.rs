@@ -140,6 +140,7 @@ fn selectors(traffic: &Traffic) -> Vec<RangeInclusive<Selector>> {
         Protocol::Udp => (vec![ports(Selector::udp)], packet::UDP),
         Protocol::Tcp => (vec![ports(Selector::tcp), ports(Selector::syn)], packet::TCP),
         Protocol::Icmp => (vec![portless(packet::ICMPV6), Selector::TOO_BIG_V4..=Selector::TOO_BIG_V6], packet::ICMP),
+        Protocol::Other(packet::VRRP) => (vec![Selector::VRRP_ON_LINK..=Selector::VRRP_ON_LINK], packet::VRRP),
         Protocol::Other(protocol) => (Vec::new(), protocol),
     };
     ranges.extend(traffic.ports.is_none().then(|| portless(protocol)));

@@ -11,12 +11,17 @@ use limiter_ebpf::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::rule::{SMALL_PACKET, interval};
+use super::{
+    rule::{SMALL_PACKET, interval},
+    units::Units,
+};
 use crate::{
     config::{Problem, Rule, Shed},
     totals::RuleTotals,
 };
 
+/// Goes up when a packet is given another key or a state word another form. It is part of each rule's meaning.
+pub const KEY_VERSION: u32 = 2;
 const LINE_BYTES: u64 = size_of::<Line>() as u64;
 /// Room for a few rules to come, since to grow the arena is to copy it.
 const FIRST_ARENA: u64 = 9 << 20;
@@ -39,8 +44,11 @@ pub struct Layout {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Place {
     pub id: u32,
-    /// What the state means. A rule with another meaning starts afresh.
+    /// What the state means. Under another meaning it is converted, or starts afresh if the keys have changed too.
     pub meaning: String,
+    /// A service has none.
+    #[serde(default)]
+    pub units: Option<Units>,
     pub first: u32,
     /// Of the limit's table, the visitors' and the strikes'.
     pub tables: [Shape; 3],
@@ -106,6 +114,7 @@ impl Place {
 pub struct Tenant {
     pub name: String,
     pub meaning: String,
+    pub units: Option<Units>,
     /// The tables that it would like.
     pub tables: [Shape; 3],
     pub counts_demand: bool,
@@ -114,12 +123,13 @@ pub struct Tenant {
 
 impl Tenant {
     pub fn of(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> Self {
-        let ban = (compiled.strikes.window.cell, compiled.strikes.window.ring);
-        let meaning = serde_json::to_string(&(&rule.limit, ban)).expect("plain data");
+        let ban = (compiled.strikes.window.cell, compiled.strikes.window.step);
+        let meaning = serde_json::to_string(&(&rule.limit, ban, KEY_VERSION)).expect("plain data");
         let counts_demand = rule.limit.fleet && !rule.limit.per.is_total();
         Self {
             name: rule.name.clone(),
             meaning,
+            units: Some(Units::of(&rule.limit, compiled, KEY_VERSION)),
             tables: wishes(rule, compiled, memory),
             counts_demand,
             can_shrink: true,
@@ -200,15 +210,17 @@ pub fn plan(mut tenants: Vec<Tenant>, memory: u64, old: &Layout) -> Result<(Layo
     let mut layout = Layout { lines: old.lines, rules: BTreeMap::new() };
     let mut moves = Moves::default();
     let mut staying = Vec::new();
-    for Tenant { name, meaning, tables, counts_demand, .. } in tenants {
+    for Tenant { name, meaning, units, tables, counts_demand, .. } in tenants {
         let before = old.rules.get(&name);
         let same = before.filter(|before| before.meaning == meaning);
         let id = before.map(|before| before.id).or_else(|| free_ids.next()).expect("no more rules than numbers");
-        let (first, secret) = same.map_or_else(|| (0, super::secret()), |same| (same.first, same.secret));
+        let keys = |units: &Option<Units>| units.as_ref().map(|units| units.keys.clone());
+        let related = same.or(before.filter(|before| units.is_some() && keys(&before.units) == keys(&units)));
+        let (first, secret) = related.map_or_else(|| (0, super::secret()), |before| (before.first, before.secret));
         let baseline = before.map(|before| before.baseline).unwrap_or_default();
-        layout.rules.insert(name.clone(), Place { id, meaning, first, tables, counts_demand, secret, baseline });
+        layout.rules.insert(name.clone(), Place { id, meaning, units, first, tables, counts_demand, secret, baseline });
         let list = if same.is_some_and(|same| same.tables == tables) { &mut staying } else { &mut moves.rules };
-        list.push((name, same.is_some()));
+        list.push((name, related.is_some()));
     }
 
     let mut gaps = gaps(old);

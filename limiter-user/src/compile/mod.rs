@@ -7,14 +7,16 @@ mod layout;
 pub mod lists;
 mod rule;
 mod service;
+mod sweep;
 mod trie;
+mod units;
 mod words;
 
 use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 
 use bytemuck::Zeroable;
 use limiter_ebpf::{
-    address::{Family, Prefix, Secret},
+    address::{Prefix, Secret, SourceKind},
     bans::{BanIndex, MAX_LENGTHS},
     bulkhead::Bulkhead,
     classify::Kind,
@@ -78,8 +80,8 @@ pub struct Screen {
     pub recent: Vec<Listed>,
     /// What bans and unforced blocks spare.
     pub protected: Vec<AddressRange>,
-    /// By family, the prefix lengths of the bans in force.
-    pub ban_lengths: [BTreeSet<u8>; 2],
+    /// By kind of source, the prefix lengths of the bans in force.
+    pub ban_lengths: [BTreeSet<u8>; 3],
     pub ban_secret: Secret,
 }
 
@@ -209,19 +211,19 @@ fn breadth(rule: &Rule) -> impl Ord {
 
 fn ban_index(config: &Config, screen: &Screen) -> Result<BanIndex, Problem> {
     let mut index = BanIndex { secret: screen.ban_secret, ..BanIndex::default() };
-    for family in Family::BOTH {
-        let mut lengths = screen.ban_lengths[family.index()].clone();
+    for kind in SourceKind::ALL {
+        let mut lengths = screen.ban_lengths[kind.index()].clone();
         for rule in config.rules.iter().filter(|rule| rule.ban.is_some()) {
-            lengths.insert(rule.limit.prefixes[family.index()]);
+            lengths.insert(kind.length(rule.limit.prefixes));
             if lengths.len() > MAX_LENGTHS {
                 let why =
                     format!("bans can have {MAX_LENGTHS} prefix lengths in a family, and with this rule they have");
                 return Err(Problem::new(rule.span.clone(), format!("{why} {lengths:?}")));
             }
         }
-        for (prefix, &length) in index.prefixes[family.index()].iter_mut().zip(&lengths) {
-            *prefix = Prefix::new(family, length);
-            index.counts[family.index()] += 1;
+        for (prefix, &length) in index.prefixes[kind.index()].iter_mut().zip(&lengths) {
+            *prefix = Prefix::new(kind.family(), length);
+            index.counts[kind.index()] += 1;
         }
     }
     Ok(index)

@@ -13,7 +13,7 @@ use limiter_ebpf::{
     share::Share,
     shed::{self, Shed},
     warmup::{COLD_BITS, Warmup},
-    window::{CELL_SHIFT, Window},
+    window::Window,
 };
 
 use super::{Target, classify::Foresight};
@@ -36,13 +36,11 @@ pub const SMALL_PACKET: u64 = 64;
 pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
     let limit = &rule.limit;
     let per = limit.per;
-    let prefixes = |lengths: [u8; 2]| Family::BOTH.map(|family| Prefix::new(family, lengths[family.index()]));
-    let keyed = |on: bool, lengths| if on { prefixes(lengths) } else { Default::default() };
-    let by_source = per.source || per.subnet;
+    let whole = Family::BOTH.map(|family| Prefix::new(family, config::bits(family)));
     let clock = clock(limit, target);
     let meter = meter(limit, if clock == Clock::COARSE { target.tick } else { Duration::ZERO });
     kernel::Rule {
-        source: keyed(by_source, limit.prefixes),
+        source: if per.source || per.subnet { Prefix::of_sources(limit.prefixes) } else { Default::default() },
         clock,
         action: match rule.action {
             Action::Drop => kernel::Action::DROP,
@@ -54,16 +52,16 @@ pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
         forgivable: 0,
         service: Default::default(),
         meter,
-        wide: (per.destination || per.port || by_source && limit.prefixes[1] > 64).into(),
+        wide: (per.destination || per.port).into(),
         port_mask: if per.port { u16::MAX.into() } else { 0 },
-        destination: keyed(per.destination, [32, 128]),
+        destination: if per.destination { whole } else { Default::default() },
         lease: lease(limit, &meter.bucket, target),
         first_line: 0,
         warmup: warmup(limit),
         fleet: fleet(limit, target),
         shed: shed(limit, &meter.window),
-        visitor: prefixes(if per.subnet { HOST_PREFIXES } else { limit.prefixes }),
-        offender: prefixes(limit.prefixes),
+        visitor: Prefix::of_sources(if per.subnet { HOST_PREFIXES } else { limit.prefixes }),
+        offender: Prefix::of_sources(limit.prefixes),
         strikes: rule.ban.as_ref().map_or_else(Meter::zeroed, strikes),
     }
 }
@@ -110,28 +108,32 @@ fn clock(limit: &Limit, target: &Target) -> Clock {
 
 fn meter(limit: &Limit, tick: Duration) -> Meter {
     let Rate { count, period, .. } = limit.rate;
-    let mut meter = Meter::zeroed();
+    let (mut meter, largest) = (Meter::zeroed(), amount(limit.rate, LARGEST_PACKET));
     match limit.algorithm {
         Algorithm::TokenBucket { burst } | Algorithm::LeakyBucket { burst } => {
             let dearest = if limit.fleet { Share::WHOLE.parts() as f64 } else { cold_factor(limit) };
             meter.bucket = bucket(limit.rate, burst, dearest);
         }
-        Algorithm::FixedWindow => meter.window = window(period / FIXED_CELLS, FIXED_CELLS - 1, 0, count),
+        Algorithm::FixedWindow => meter.window = window(period / FIXED_CELLS, FIXED_CELLS - 1, 0, count, largest),
         // A packet counts in its own cell and the `cells` after it, so for more than a whole period. The coarse clock
         // may put it up to a tick, and an interrupt's delay, too early, so the cells are that much longer.
         Algorithm::SlidingWindow { cells } => {
             let cell = (period + 2 * tick).as_nanos().div_ceil(cells.into());
-            meter.window = window(Duration::from_nanos(cell as u64), cells, cells, count);
+            meter.window = window(Duration::from_nanos(cell as u64), cells, cells, count, largest);
         }
     }
     meter
 }
 
-fn window(cell: Duration, span: u32, ring: u32, limit: u64) -> Window {
+/// `largest` is the most that one packet counts for.
+fn window(cell: Duration, span: u32, ring: u32, limit: u64, largest: u64) -> Window {
+    /// As many CPUs as may add to a count at the moment when it becomes full.
+    const RACERS: u64 = 1024;
     let cell = cell.as_nanos() as u64;
-    // A gauge has room for 2^19 cells.
+    // A gauge has room for 2^19 cells of the largest step.
     let skew = (MAX_SKEW / cell).clamp(1, 1 << 16);
-    Window { cell, limit, horizon: (u64::from(span) + 1 + skew) << CELL_SHIFT, span, ring }
+    let step = 2 * (limit + RACERS * largest + 1).next_power_of_two();
+    Window { cell, limit, horizon: (u64::from(span) + 1 + skew) * step, span, ring, step }
 }
 
 /// A scale up to 1,024 makes the cost exact, and wraps the clock no sooner than every 200 days. A rate that needs
@@ -219,6 +221,6 @@ fn shed(limit: &Limit, window: &Window) -> Shed {
 
 /// The window is between nine tenths of `within` and all of it, so no source is reported too soon.
 fn strikes(terms: &BanTerms) -> Meter {
-    let window = window(terms.within / STRIKE_CELLS, STRIKE_CELLS - 1, STRIKE_CELLS - 1, terms.after - 1);
+    let window = window(terms.within / STRIKE_CELLS, STRIKE_CELLS - 1, STRIKE_CELLS - 1, terms.after - 1, 1);
     Meter { window, ..Meter::zeroed() }
 }

@@ -1,15 +1,9 @@
 //! A service as the packet path sees it: a kind of rule that comes before the others.
 
 use bytemuck::Zeroable;
-use limiter_ebpf::{
-    address::{Family, Prefix},
-    bulkhead::Bulkhead,
-    rule as kernel,
-    table::WAYS,
-    word::Line,
-};
+use limiter_ebpf::{address::Prefix, bulkhead::Bulkhead, rule as kernel, table::WAYS, word::Line};
 
-use super::layout::{Shape, Tenant};
+use super::layout::{KEY_VERSION, Shape, Tenant};
 use crate::config::{HOST_PREFIXES, Service, Traffic};
 
 /// A connection lies within this many places of its home, besides those that its source's cap needs.
@@ -25,7 +19,7 @@ pub fn compile(service: &Service, management: &[Traffic]) -> kernel::Rule {
         total: service.max_connections.unwrap_or(0),
         per_source,
         reach: (REACH + 4 * per_source).into(),
-        source: Family::BOTH.map(|family| Prefix::new(family, HOST_PREFIXES[family.index()])),
+        source: Prefix::of_sources(HOST_PREFIXES),
         ..Bulkhead::zeroed()
     };
     rule
@@ -39,8 +33,9 @@ pub fn tenant(service: &Service, compiled: &kernel::Rule) -> Tenant {
     let caps = (service.max_connections, service.max_per_source);
     Tenant {
         name: service.key(),
-        meaning: serde_json::to_string(&caps).expect("plain data"),
+        meaning: serde_json::to_string(&(caps, KEY_VERSION)).expect("plain data"),
         tables: [if service.is_capped() { table } else { Shape::default() }, Shape::default(), Shape::default()],
+        units: None,
         counts_demand: false,
         can_shrink: false,
     }

@@ -3,7 +3,7 @@
 use std::{fmt, net::IpAddr, str::FromStr};
 
 use ipnet::IpNet;
-use limiter_ebpf::address::{Address, Family};
+use limiter_ebpf::address::{Address, Family, SourceKind};
 use serde::{Deserialize, Serialize};
 
 use crate::text::quoted;
@@ -30,6 +30,32 @@ impl AddressRange {
         let host = u128::MAX.checked_shr(length.into()).unwrap_or(0);
         let [first, last] = [address.bits() & !host, address.bits() | host].map(Address::from_bits);
         Self { family, first, last }
+    }
+
+    /// The one source that `address` belongs to, under a rule's prefix lengths for IPv4 and IPv6.
+    pub fn source(family: Family, address: Address, lengths: [u8; 2]) -> Self {
+        Self::prefix(family, address, SourceKind::of(family, address).length(lengths))
+    }
+
+    /// The kind of source that a ban of this range is looked up for.
+    pub fn source_kind(&self) -> SourceKind {
+        SourceKind::of(self.family, self.first)
+    }
+
+    /// What is left of it without `holes`, which are sorted.
+    pub fn without<'a>(self, holes: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
+        let (mut parts, mut next) = (Vec::new(), Some(self.first.bits()));
+        let mut keep =
+            |first, last| parts.push(Self { first: Address::from_bits(first), last: Address::from_bits(last), ..self });
+        for hole in holes.into_iter().filter(|hole| hole.overlaps(&self)) {
+            let Some(first) = next else { break };
+            if first < hole.first.bits() {
+                keep(first, hole.first.bits() - 1);
+            }
+            next = hole.last.bits().checked_add(1).map(|after| after.max(first));
+        }
+        next.filter(|&first| first <= self.last.bits()).into_iter().for_each(|first| keep(first, self.last.bits()));
+        parts
     }
 
     /// The length, if the range is a prefix.
@@ -80,7 +106,7 @@ fn range(text: &str) -> Result<AddressRange, &'static str> {
         let Some((first, last)) = text.split_once(['-', '–']) else { return single(text) };
         let (first, last) = (single(first)?, single(last)?);
         if first.family != last.family || first > last {
-            return Err("does not run upwards within one family");
+            return Err("ends before it starts, or mixes IPv4 and IPv6");
         }
         Ok(AddressRange { last: last.last, ..first })
     }

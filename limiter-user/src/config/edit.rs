@@ -1,7 +1,7 @@
 //! Changes a rule in a configuration's text, and leaves the rest as it was written.
 
 use serde::{Deserialize, Serialize};
-use toml_edit::{Array, ArrayOfTables, DocumentMut, InlineTable, Item, RawString, Table, Value};
+use toml_edit::{Array, ArrayOfTables, DocumentMut, InlineTable, Item, RawString, Table, TableLike, Value};
 
 use crate::text::bare;
 
@@ -41,10 +41,11 @@ fn inline_table(text: &str) -> Value {
     text.split(',').map(pair).collect::<Option<InlineTable>>().map_or_else(|| text.into(), Value::from)
 }
 
-/// Sets a key, and keeps the comments before and after it.
-pub fn assign(table: &mut Table, key: &str, mut value: Value) {
+/// Sets a key, and keeps the comments before and after it. A value that is the same keeps its spelling too.
+pub fn assign(table: &mut dyn TableLike, key: &str, mut value: Value) {
     value.decor_mut().clear();
     match table.get_mut(key) {
+        Some(Item::Value(old)) if is_same(old, &value) => {}
         Some(Item::Value(old)) => {
             *value.decor_mut() = old.decor().clone();
             *old = value;
@@ -53,8 +54,35 @@ pub fn assign(table: &mut Table, key: &str, mut value: Value) {
     }
 }
 
-/// The document's rules, brought into the `[[rule]]` form.
-fn rules(document: &mut DocumentMut) -> &mut ArrayOfTables {
+fn is_same(one: &Value, other: &Value) -> bool {
+    match (one, other) {
+        (Value::Array(one), Value::Array(other)) => {
+            one.len() == other.len() && one.iter().zip(other).all(|(a, b)| is_same(a, b))
+        }
+        (Value::InlineTable(one), Value::InlineTable(other)) => {
+            one.len() == other.len() && one.iter().all(|(key, a)| other.get(key).is_some_and(|b| is_same(a, b)))
+        }
+        _ => word(one).is_some() && word(one) == word(other),
+    }
+}
+
+fn word(value: &Value) -> Option<String> {
+    value.as_str().map(String::from).or_else(|| value.as_integer().map(|number| number.to_string()))
+}
+
+/// The document's rules, in whichever of TOML's ways they are written.
+fn rules(document: &mut DocumentMut) -> Vec<&mut dyn TableLike> {
+    match document.get_mut("rule") {
+        Some(Item::ArrayOfTables(tables)) => tables.iter_mut().map(|table| table as _).collect(),
+        Some(Item::Value(Value::Array(values))) => {
+            values.iter_mut().filter_map(|value| Some(value.as_inline_table_mut()? as _)).collect()
+        }
+        single => single.and_then(Item::as_table_like_mut).into_iter().collect(),
+    }
+}
+
+/// The same, brought into the `[[rule]]` form.
+fn tables(document: &mut DocumentMut) -> &mut ArrayOfTables {
     let item = document.entry("rule").or_insert(Item::None);
     let tables =
         std::mem::take(item).into_array_of_tables().unwrap_or_else(|single| single.into_table().into_iter().collect());
@@ -62,36 +90,39 @@ fn rules(document: &mut DocumentMut) -> &mut ArrayOfTables {
     item.as_array_of_tables_mut().expect("it was just made one")
 }
 
-fn position(rules: &ArrayOfTables, name: &str) -> Option<usize> {
-    rules.iter().position(|rule| match rule.get("name").and_then(Item::as_value) {
-        Some(Value::String(text)) => bare(text.value()) == name,
-        Some(Value::Integer(number)) => number.value().to_string() == name,
-        _ => false,
-    })
+fn position(document: &mut DocumentMut, name: &str) -> Option<usize> {
+    let own_name = |rule: &&mut dyn TableLike| word(rule.get("name")?.as_value()?);
+    rules(document).iter().position(|rule| own_name(rule).is_some_and(|own| bare(&own) == name))
 }
 
 pub fn rule(document: &mut DocumentMut, name: &str) -> Option<Table> {
-    let rules = rules(document);
-    rules.get(position(rules, name)?).cloned()
+    let place = position(document, name)?;
+    Some(rules(document)[place].iter().map(|(key, item)| (key.to_owned(), item.clone())).collect())
 }
 
 /// Makes the change from `old` to `new` in the rule `name`. Keys on which they agree stay as the document has them,
 /// so an edit that waits in a file for the next reload is not lost.
 pub fn change(document: &mut DocumentMut, name: &str, old: Option<&Table>, new: Option<&Table>) {
-    let rules = rules(document);
-    let (place, new) = match (position(rules, name), new) {
-        (None, None) => return,
-        (Some(place), None) => return remove(document, place),
-        (Some(place), Some(new)) => (Some(place), new),
-        (None, Some(new)) => (None, new),
+    let place = position(document, name);
+    let inline = document.get_mut("rule").and_then(Item::as_array_mut);
+    let new = match (place, new, inline) {
+        (None, None, _) => return,
+        (Some(place), None, Some(inline)) => return drop(inline.remove(place)),
+        (Some(place), None, None) => return remove(document, place),
+        (Some(_), Some(new), _) => new,
+        (None, Some(new), Some(inline)) => return inline.push(new.clone().into_inline_table()),
+        (None, Some(new), None) => {
+            tables(document).push(Table::new());
+            new
+        }
     };
-    let old = old.filter(|_| place.is_some());
-    if place.is_none() {
-        rules.push(Table::new());
+    let (old, mut rules) = (old.filter(|_| place.is_some()), rules(document));
+    let rule = rules.swap_remove(place.unwrap_or(rules.len() - 1));
+    let goes = |key: &&str| !new.contains_key(key) && old.is_none_or(|old| old.contains_key(key));
+    for key in rule.iter().map(|(key, _)| key).filter(goes).map(String::from).collect::<Vec<_>>() {
+        rule.remove(&key);
     }
-    let rule = rules.get_mut(place.unwrap_or(rules.len() - 1)).expect("it was found or added");
     let text = |table: &Table, key: &str| table.get(key).map(Item::to_string);
-    rule.retain(|key, _| new.contains_key(key) || old.is_some_and(|old| !old.contains_key(key)));
     for (key, item) in new.iter().filter(|(key, _)| old.and_then(|old| text(old, key)) != text(new, key)) {
         if let Ok(value) = item.clone().into_value() {
             assign(rule, key, value);
@@ -99,10 +130,33 @@ pub fn change(document: &mut DocumentMut, name: &str, old: Option<&Table>, new: 
     }
 }
 
+/// `edited`, with the very bytes of `original` for the lines before and after the change. toml_edit writes bare line
+/// feeds, and ends the last line.
+pub fn with_line_ends_of(original: &str, edited: &str) -> String {
+    let (old, new): (Vec<_>, Vec<_>) = (original.split_inclusive('\n').collect(), edited.lines().collect());
+    let same = |(old, new): &(&&str, &&str)| old.lines().next() == Some(**new);
+    let head = old.iter().zip(&new).take_while(same).count();
+    let tail = old[head..].iter().rev().zip(new[head..].iter().rev()).take_while(same).count();
+    let end =
+        if old.get(head).filter(|it| it.ends_with('\n')).or(old.first()).is_some_and(|line| line.ends_with("\r\n")) {
+            "\r\n"
+        } else {
+            "\n"
+        };
+    let mut text = old[..head].concat();
+    for line in &new[head..new.len() - tail] {
+        if !text.is_empty() && !text.ends_with('\n') {
+            text += end;
+        }
+        text.extend([line, end]);
+    }
+    text + &old[old.len() - tail..].concat()
+}
+
 /// The comment right above a rule goes with it. Any that a blank line sets apart stays.
 fn remove(document: &mut DocumentMut, place: usize) {
     let text = |raw: Option<&RawString>| raw.and_then(RawString::as_str).unwrap_or("").to_owned();
-    let rules = rules(document);
+    let rules = tables(document);
     let above = text(rules.remove(place).decor().prefix()).replace("\r\n", "\n");
     let Some((apart, _)) = above.rsplit_once("\n\n").filter(|(apart, _)| apart.contains('#')) else { return };
     match rules.get_mut(place) {

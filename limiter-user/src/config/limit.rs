@@ -15,7 +15,7 @@ use crate::text::grouped;
 /// The largest IP packet on a standard Ethernet.
 pub const FULL_PACKET: u64 = 1500;
 
-/// Everything that gives a rule's state its meaning. A rule keeps its state for as long as this stays the same.
+/// Everything that gives a rule's state its meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Limit {
     pub rate: Rate,

@@ -6,6 +6,7 @@ pub mod fleet;
 mod limit;
 pub mod list;
 mod problem;
+pub mod redact;
 mod rule;
 mod scope;
 pub mod section;
@@ -20,7 +21,7 @@ use toml_edit::Document;
 
 use self::section::{Section, label, path};
 pub use self::{
-    addresses::AddressRange,
+    addresses::{AddressRange, bits},
     limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, Shed, Warmup},
     problem::Problem,
     rule::{Action, BanTerms, Rule},
@@ -35,7 +36,7 @@ pub const MAX_FILE_BYTES: u64 = 16 << 20;
 const FORMAT_VERSION: u64 = 1;
 const DEFAULT_MEMORY: u64 = 64 << 20;
 
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 15] = [
     "version",
     "interfaces",
     "memory",
@@ -44,6 +45,7 @@ const KEYS: [&str; 14] = [
     "block",
     "allow_files",
     "block_files",
+    "max_coverage",
     "management",
     "rule",
     "service",
@@ -64,8 +66,12 @@ pub struct Config {
     /// As written: relative to the configuration file.
     pub allow_files: Vec<PathBuf>,
     pub block_files: Vec<PathBuf>,
+    /// How much of the Internet one entry of a file may cover, up to 1.
+    pub max_coverage: f64,
     /// What bans spare.
     pub management: Vec<Traffic>,
+    /// The file does not say, so the ports of sshd are added.
+    pub finds_management: bool,
     pub rules: Vec<Rule>,
     pub services: Vec<Service>,
     pub dependencies: Vec<Dependency>,
@@ -91,7 +97,9 @@ impl Config {
             block: file.words("block", str::parse)?,
             allow_files: file.each("allow_files", path)?,
             block_files: file.each("block_files", path)?,
+            max_coverage: file.get("max_coverage", service::share)?.unwrap_or(list::coverage::DEFAULT_MAX),
             management: management(&file)?,
+            finds_management: !file.has("management"),
             rules,
             services,
             dependencies,
@@ -103,6 +111,15 @@ impl Config {
             config.check_fleet()?;
         }
         Ok(config)
+    }
+
+    pub fn add_ssh_ports(&mut self, ports: &[u16]) {
+        for &port in ports.iter().filter(|_| self.finds_management) {
+            let traffic = Traffic { protocol: Protocol::Tcp, ports: Some(port..=port) };
+            if !self.management.contains(&traffic) && self.management.len() < Step::MANAGEMENT_RANGES {
+                self.management.push(traffic);
+            }
+        }
     }
 }
 

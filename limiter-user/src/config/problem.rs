@@ -25,8 +25,9 @@ impl Problem {
         let head: Vec<char> = before.rsplit('\n').next().unwrap_or("").chars().collect();
         let tail: String = after.lines().next().unwrap_or("").chars().take(CONTEXT).collect();
         let line = (String::from_iter(&head) + after.lines().next().unwrap_or("")).to_lowercase();
-        // It may hold the password of the fleet's store.
-        if line.contains("pass") || line.contains("://") && line.contains('@') {
+        // A password or a token may be in a URL, a comment or a key of its own.
+        let tail = tail.split(" #").next().unwrap_or("");
+        if ["pass", "token", "secret", "://"].iter().any(|sign| line.contains(sign)) || head.contains(&'#') {
             return anyhow::anyhow!("{name}: line {number}, column {}: {self}", head.len() + 1);
         }
         let shown = &head[head.len().saturating_sub(CONTEXT)..];
@@ -34,7 +35,7 @@ impl Problem {
         anyhow::anyhow!(
             "{name}: line {number}, column {}: {self}\n  | {}\n  | {}{}",
             head.len() + 1,
-            printable(&(String::from_iter(shown) + &tail)),
+            printable(&(String::from_iter(shown) + tail)),
             " ".repeat(shown.len()),
             "^".repeat(marks),
         )

@@ -19,14 +19,15 @@ fn holds(ranges: &[AddressRange], address: IpAddr) -> bool {
 
 impl Scope {
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
+        let all = section.each("match", |text| Ok(text.eq_ignore_ascii_case("all")))? == [true];
         let scope = Self {
-            traffic: Traffic::list(section, "match")?,
+            traffic: if all { Vec::new() } else { Traffic::list(section, "match")? },
             from: section.words("from", str::parse)?,
             to: section.words("to", str::parse)?,
             except: section.words("except", str::parse)?,
         };
         for (key, empty) in
-            [("match", scope.traffic.is_empty()), ("from", scope.from.is_empty()), ("to", scope.to.is_empty())]
+            [("match", scope.traffic.is_empty() && !all), ("from", scope.from.is_empty()), ("to", scope.to.is_empty())]
         {
             if empty && section.has(key) {
                 return Err(

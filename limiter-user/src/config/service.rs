@@ -114,7 +114,7 @@ fn time(least_millis: u64) -> impl Fn(&str) -> Parsed<Duration> {
     units::duration(Duration::from_millis(least_millis)..=DAY)
 }
 
-fn share(text: &str) -> Parsed<f64> {
+pub(super) fn share(text: &str) -> Parsed<f64> {
     let Some(number) = text.strip_suffix('%') else {
         return Err(format!(
             "{} could be a percentage or a fraction; write it with a sign, like \"50%\"",
@@ -237,7 +237,8 @@ impl Health {
 impl Check {
     fn read(section: &Section) -> Result<Self, Problem> {
         let (host, port, path) = section.require("url", "\"http://127.0.0.1:8080/health\"", |text| {
-            let wrong = || format!("{} is not like http://127.0.0.1:8080/health or tcp://127.0.0.1:5432", quoted(text));
+            let wrong =
+                || "expected the form http://127.0.0.1:8080/health or tcp://127.0.0.1:5432, with no user".to_owned();
             let url: http::Uri = text.parse().map_err(|_| wrong())?;
             let host =
                 url.host().filter(|host| !host.is_empty()).ok_or_else(wrong)?.trim_matches(['[', ']']).to_owned();

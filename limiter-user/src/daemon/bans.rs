@@ -9,7 +9,7 @@ use limiter_ebpf::{
     clock::Nanos,
 };
 
-use super::{Daemon, events::Events, ledger::Calendar};
+use super::{Daemon, events::Events, fleet::Note, ledger::Calendar};
 use crate::{
     compile::{self, Layout},
     config::{Action, AddressRange, BanTerms, Config},
@@ -129,7 +129,7 @@ impl Daemon {
         let is_protected = |address| self.protected.as_ref().is_some_and(|protected| protected.contains(address));
         for offence in offences.iter().filter(|offence| !is_protected(offence.source.ip(offence.family))) {
             let Some(statute) = court.statutes.get(&offence.rule.number()) else { continue };
-            let range = AddressRange::prefix(offence.family, offence.source, statute.prefixes[offence.family.index()]);
+            let range = AddressRange::source(offence.family, offence.source, statute.prefixes);
             let bans = if statute.observes { &mut court.dry_run } else { &mut self.ledger.bans };
             let record = match bans.sentence(range, &statute.name, &statute.terms, calendar.now) {
                 Sentence::Banned(record) => record,
@@ -154,7 +154,7 @@ impl Daemon {
             let publish = if court.passed <= LOGGED_A_SECOND { Events::publish } else { Events::publish_unlogged };
             publish(&mut self.events, kind, range, message);
         }
-        self.tell_fleet(banned, false);
+        self.tell_fleet(banned, Note::Made(None));
         // The bans are in force whether or not the disk takes them.
         if !changes.is_empty() {
             self.ledger.store.append(&changes)?;

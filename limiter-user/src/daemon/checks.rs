@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
@@ -10,9 +11,11 @@ use limiter_ebpf::{
     gate::{Gate, check_bit},
     word::Word,
 };
+use rustix::process::{Resource, getrlimit};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
     net::{TcpSocket, lookup_host},
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::timeout,
 };
 
@@ -20,6 +23,21 @@ use crate::config::Check;
 
 /// The most of an answer that is read.
 const MAX_ANSWER: u64 = 64 << 10;
+
+/// Checks take at most half of the descriptors, and wait their turn for those, so commands always find one.
+static SOCKETS: LazyLock<Arc<Semaphore>> = LazyLock::new(|| {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    Semaphore::new((descriptors / 2).clamp(1, 1 << 20) as usize).into()
+});
+
+#[derive(Debug)]
+pub enum Outcome {
+    Healthy(Duration),
+    Failed,
+    TimedOut,
+    /// This host could not make the check, which says nothing of the service.
+    NotMade(io::Error),
+}
 
 /// Lets a local port through every gate, until it is dropped. Only the daemon's one thread writes these words.
 struct Pass<'a>(&'a Word, u64);
@@ -39,25 +57,36 @@ impl Drop for Pass<'_> {
     }
 }
 
-/// How long a healthy answer took, or `None`. Without a `target`, each address of the check's host is tried in turn.
-pub async fn run(check: &Check, target: Option<SocketAddr>, gates: &[Gate]) -> Option<Duration> {
+/// Gives when the check began. Without a `target`, each address of the check's host is tried in turn.
+pub async fn run(check: &Check, target: Option<SocketAddr>, gates: &[Gate]) -> (Instant, Outcome) {
+    let turn = Arc::new(SOCKETS.clone().acquire_owned().await.expect("it is never closed"));
+    let targets = match target {
+        Some(target) => Ok(vec![target]),
+        None => lookup_host((check.host.as_str(), check.port)).await.map(Vec::from_iter),
+    };
     let started = Instant::now();
     let attempt = async {
-        let targets = match target {
-            Some(target) => vec![target],
-            None => lookup_host((check.host.as_str(), check.port)).await.ok()?.collect(),
-        };
-        for target in targets {
-            if let Ok(healthy) = ask(check, target, gates).await {
-                return healthy.then(|| started.elapsed());
+        let mut shortage = None;
+        for target in targets? {
+            match ask(check, target, gates, turn.clone()).await {
+                Ok(true) => return Ok(Outcome::Healthy(started.elapsed())),
+                Ok(false) => return Ok(Outcome::Failed),
+                Err(error) => shortage = shortage.or(Some(error).filter(is_shortage)),
             }
         }
-        None
+        shortage.map_or(Ok(Outcome::Failed), Err)
     };
-    timeout(check.timeout, attempt).await.ok()?
+    let outcome = timeout(check.timeout, attempt).await.unwrap_or(Ok(Outcome::TimedOut));
+    (started, outcome.unwrap_or_else(Outcome::NotMade))
 }
 
-async fn ask(check: &Check, target: SocketAddr, gates: &[Gate]) -> io::Result<bool> {
+/// Of descriptors, memory or local ports.
+fn is_shortage(error: &io::Error) -> bool {
+    use libc::{EADDRINUSE, EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC};
+    matches!(error.raw_os_error(), Some(EMFILE | ENFILE | ENOMEM | ENOBUFS | ENOSPC | EADDRINUSE))
+}
+
+async fn ask(check: &Check, target: SocketAddr, gates: &[Gate], turn: Arc<OwnedSemaphorePermit>) -> io::Result<bool> {
     let (socket, any) = match target {
         SocketAddr::V4(_) => (TcpSocket::new_v4()?, IpAddr::from(Ipv4Addr::UNSPECIFIED)),
         SocketAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into()),
@@ -78,11 +107,28 @@ async fn ask(check: &Check, target: SocketAddr, gates: &[Gate]) -> io::Result<bo
                 .as_bytes(),
         )
         .await?;
-    let (mut answer, mut line) = (BufReader::new(stream.take(MAX_ANSWER)), String::new());
-    answer.read_line(&mut line).await?;
+    let mut answer = stream.take(MAX_ANSWER);
+    let status = final_status(&mut answer).await?;
     // To hang up on the rest would put an error in the server's log.
     let patience = check.timeout;
-    tokio::spawn(async move { timeout(patience, tokio::io::copy(&mut answer, &mut tokio::io::sink())).await });
-    let status = line.strip_prefix("HTTP/").and_then(|rest| rest.split_whitespace().nth(1)?.parse::<u16>().ok());
+    tokio::spawn(async move {
+        _ = timeout(patience, tokio::io::copy(&mut answer, &mut tokio::io::sink())).await;
+        drop(turn);
+    });
     Ok(status.is_some_and(|status| (200..400).contains(&status)))
+}
+
+/// The first status that is not an interim one, such as 103 Early Hints. `None` for what is not HTTP.
+async fn final_status(answer: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<u16>> {
+    let mut head = Vec::new();
+    loop {
+        let mut headers = [httparse::EMPTY_HEADER; 64];
+        let mut response = httparse::Response::new(&mut headers);
+        match (response.parse(&head), response.code) {
+            (_, Some(status @ (101 | 200..))) => return Ok(Some(status)),
+            (Ok(httparse::Status::Complete(length)), _) => _ = head.drain(..length),
+            (Ok(httparse::Status::Partial), _) if answer.read_buf(&mut head).await? > 0 => {}
+            _ => return Ok(None),
+        }
+    }
 }

@@ -13,7 +13,7 @@ use limiter_ebpf::{
     gate::{GATES, Gate},
 };
 
-use super::checks;
+use super::checks::{self, Outcome};
 use crate::{
     compile::Layout,
     config::{Config, Health, Priority},
@@ -29,6 +29,9 @@ use crate::{
 const LEASE: Duration = Duration::from_secs(2);
 /// How long past its time, so that it does not open wide just before it becomes half open.
 const OVERLAP: Duration = Duration::from_millis(200);
+
+/// A longer pause of the daemon, as for a large reload, could be what made a check slow or late.
+const HELD_UP: Duration = Duration::from_millis(500);
 
 /// A service, or one address of a dependency.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,14 +65,19 @@ pub struct Circuit {
     handshakes: Calls,
 }
 
-/// When a check began, and how long a healthy answer took.
-type Checked = (Subject, Instant, Option<Duration>);
+/// With when the check began.
+type Checked = (Subject, (Instant, Outcome));
 
 pub struct Circuits {
     pub all: BTreeMap<Subject, Circuit>,
     /// Those that have entered a state since the daemon last asked.
     pub changed: Vec<Subject>,
     gates: Gates,
+    /// When time last passed here, and when the daemon last came back from being held up.
+    advanced: Instant,
+    resumed: Instant,
+    /// When a check that could not be made was last logged.
+    complained: Option<Instant>,
     checked: (mpsc::Sender<Checked>, mpsc::Receiver<Checked>),
 }
 
@@ -79,7 +87,16 @@ fn handshakes(gate: &Gate) -> Calls {
 
 impl Circuits {
     pub fn new(gates: Gates) -> Self {
-        Self { all: BTreeMap::new(), changed: Vec::new(), gates, checked: mpsc::channel() }
+        let (advanced, resumed) = (Instant::now(), Instant::now());
+        Self {
+            all: BTreeMap::new(),
+            changed: Vec::new(),
+            gates,
+            advanced,
+            resumed,
+            complained: None,
+            checked: mpsc::channel(),
+        }
     }
 
     pub fn gate(&self, circuit: &Circuit) -> &Gate {
@@ -147,14 +164,29 @@ impl Circuits {
 
     /// Takes in the checks and handshakes that have ended, starts the checks that are due, and lets time pass.
     pub fn advance(&mut self, now: Nanos) {
-        while let Ok((subject, began, took)) = self.checked.1.try_recv() {
+        if std::mem::replace(&mut self.advanced, Instant::now()).elapsed() > HELD_UP {
+            self.resumed = self.advanced;
+        }
+        while let Ok((subject, (began, outcome))) = self.checked.1.try_recv() {
             let Some(circuit) = self.all.get_mut(&subject) else { continue };
             circuit.next_check =
                 Some(began + circuit.health.check.as_ref().map_or(Duration::ZERO, |check| check.every));
             let Some(check) = &circuit.health.check else { continue };
-            circuit.latency = took.or(Some(check.timeout).filter(|&timeout| began.elapsed() >= timeout));
-            let calls = took
-                .map_or(Calls::FAILED, |took| if took > circuit.breaker.terms.slow { Calls::SLOW } else { Calls::OK });
+            let (calls, latency) = match outcome {
+                Outcome::Healthy(took) if took <= circuit.breaker.terms.slow => (Calls::OK, Some(took)),
+                Outcome::Healthy(_) | Outcome::TimedOut if began < self.resumed => continue,
+                Outcome::Healthy(took) => (Calls::SLOW, Some(took)),
+                Outcome::TimedOut => (Calls::FAILED, Some(check.timeout)),
+                Outcome::Failed => (Calls::FAILED, None),
+                Outcome::NotMade(error) => {
+                    if self.complained.is_none_or(|last| last.elapsed() > Duration::from_secs(60)) {
+                        log::warn!("cannot check {subject}, which does not count against it: {error}");
+                        self.complained = Some(Instant::now());
+                    }
+                    continue;
+                }
+            };
+            circuit.latency = latency.filter(|_| began >= self.resumed);
             self.change(&subject, |breaker| breaker.record(Witness::Checks, calls, now));
         }
         for (subject, circuit) in &mut self.all {
@@ -174,11 +206,7 @@ impl Circuits {
             {
                 let (check, target, subject) = (check.clone(), circuit.check_target, subject.clone());
                 let (gates, done) = (Arc::clone(&self.gates), self.checked.0.clone());
-                tokio::spawn(async move {
-                    let began = Instant::now();
-                    let took = checks::run(&check, target, &gates).await;
-                    _ = done.send((subject, began, took));
-                });
+                tokio::spawn(async move { _ = done.send((subject, checks::run(&check, target, &gates).await)) });
             }
         }
     }

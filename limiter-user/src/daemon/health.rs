@@ -16,7 +16,11 @@ use crate::{
         breaker::{Breaker, Calls, State, Witness},
         degrade::{Degrader, Level, Load},
     },
-    host::{Framing, Interface, cpu::CpuTime, sockets},
+    host::{
+        Framing, Interface,
+        cpu::CpuTime,
+        sockets::{self, Listener},
+    },
     protocol::Done,
     status::{AddressStatus, BreakerStatus, DegradeStatus, Status},
     text::{nearest, quoted, seconds},
@@ -157,9 +161,16 @@ impl Daemon {
             .iter()
             .filter(|service| service.health.watched && service.scope.has_tcp())
             .collect();
-        let full = if watched.is_empty() { Vec::new() } else { sockets::full_listeners()? };
+        let mut listeners = if watched.is_empty() { Vec::new() } else { sockets::listeners()? };
+        // What listens on loopback is out of reach of the limited interfaces, and so another program.
+        let sees_local = self.bindings.present().iter().any(Interface::is_loopback);
+        listeners.retain(|listener| sees_local || !listener.address.ip().is_loopback());
         for service in watched {
-            let is_full = full.iter().any(|&listener| service.scope.serves(listener));
+            let own = || listeners.iter().filter(|listener| service.scope.serves(listener.address));
+            // Another program may have the same port on another address, and a listener with room there is the service.
+            let place = |listener: &Listener| (listener.address.port(), listener.address.is_ipv4());
+            let is_full =
+                own().any(|full| full.is_full && own().all(|other| other.is_full || place(other) != place(full)));
             self.circuits.change(&Subject { name: service.name.clone(), address: None }, |breaker| {
                 // A queue with room is news only after a full one, or a quiet hour would hide a hang for seconds.
                 (is_full || breaker.heeds(Witness::AcceptQueue))

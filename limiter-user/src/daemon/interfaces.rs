@@ -105,7 +105,7 @@ impl Daemon {
     /// Catches up with a change to the host's interfaces, addresses, gateways or resolvers, and says whether it mattered.
     pub(super) fn follow_host(&mut self) -> Result<bool> {
         let mut changed = self.follow_interfaces()?;
-        if self.is_guarded() && self.protected != Some(self.discover_protected()?) {
+        if self.is_guarded() && self.protected != Some(self.discover_protected(&self.running.config)?) {
             self.enforce_unsaved(Next::default())?;
             changed = true;
         }

@@ -6,17 +6,18 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use limiter_ebpf::clock::Nanos;
 
 use crate::{
     compile::lists::FOR_EVER,
-    config::AddressRange,
+    config::{AddressRange, list::List},
     guard::{
         bans::{Bans, Record},
-        entries::{Entries, Kind, Terms},
+        entries::{Edit, Entries, Kind, Terms},
         sources::Sources,
     },
+    status::FailedList,
     store::{Change, Store, WallTime},
 };
 
@@ -45,7 +46,14 @@ impl Calendar {
 
     pub fn addition(self, kind: Kind, ranges: Vec<AddressRange>, terms: &Terms) -> Change {
         let until = (terms.until != FOR_EVER).then(|| self.wall(terms.until));
-        Change::Add { kind, ranges, until, reason: terms.reason.clone(), forced: terms.forced }
+        Change::Add {
+            kind,
+            ranges,
+            until,
+            reason: terms.reason.clone(),
+            forced: terms.forced,
+            owner: terms.owner.clone(),
+        }
     }
 
     pub fn ban(self, range: AddressRange, record: &Record) -> Change {
@@ -75,12 +83,14 @@ impl Ledger {
         let calendar = Calendar::new(now);
         let (mut entries, mut bans, mut filled_lists) = (Entries::default(), Bans::default(), Vec::new());
         let store = Store::open_timed(folder, |change: Change, shift| match change.shifted(shift) {
-            Change::Add { kind, ranges, until, reason, forced } => {
+            Change::Add { kind, ranges, until, reason, forced, owner } => {
                 let until = until.map_or(FOR_EVER, |until| calendar.coarse(until));
-                entries.restore(kind, &ranges, Some(Terms { until, reason, forced }));
+                let edit = Edit::Put(Terms { until, reason, forced, owner }.into());
+                ranges.into_iter().for_each(|range| _ = entries.restore(kind, range, &edit));
             }
-            Change::Remove { kind, ranges, pardons } => {
-                entries.restore(kind, &ranges, None);
+            Change::Remove { kind, ranges, pardons, owner } => {
+                let edit = Edit::Remove(owner);
+                ranges.into_iter().for_each(|range| _ = entries.restore(kind, range, &edit));
                 pardons.iter().for_each(|range| bans.pardon(range));
             }
             Change::Ban { range, rule, length_ms, until, forgotten } => {
@@ -99,24 +109,23 @@ impl Ledger {
     }
 
     /// Refuses a list that has lost all its entries.
-    pub fn check_lists(&self, sources: &Sources) -> Result<()> {
-        let emptied = sources.files.iter().find(|(_, list)| list.is_empty() && self.filled_lists.contains(&list.path));
-        if let Some((kind, list)) = emptied {
-            bail!(
-                "{} had entries and now has none, which looks like a failed download\n  \
-                 fix: fetch it again\n   or: take it out of {}_files",
-                list.path.display(),
-                kind.name()
-            );
-        }
+    pub fn check_list(&self, list: &List) -> Result<()> {
+        ensure!(
+            !list.is_empty() || !self.filled_lists.contains(&list.path),
+            "{} had entries and now has none, which looks like a failed download\n  \
+             fix: fetch it again\n   or: take it out of the configuration",
+            list.path.display(),
+        );
         Ok(())
     }
 
-    /// Remembers which lists have entries.
-    pub fn note_lists(&mut self, sources: &Sources) -> Result<()> {
+    /// Remembers which lists have entries. One that has `failed` keeps what it had.
+    pub fn note_lists(&mut self, sources: &Sources, failed: &[FailedList]) -> Result<()> {
         let filled =
             sources.files.iter().map(|(_, list)| list).filter(|list| !list.is_empty() && list.path.to_str().is_some());
-        let filled: Vec<_> = filled.map(|list| list.path.clone()).collect();
+        let is_left_out = |path: &&PathBuf| failed.iter().any(|list| !list.uses_copy && Path::new(&list.file) == *path);
+        let filled: Vec<_> =
+            filled.map(|list| &list.path).chain(self.filled_lists.iter().filter(is_left_out)).cloned().collect();
         if filled == self.filled_lists {
             return Ok(());
         }

@@ -1,17 +1,19 @@
 //! `block`, `unblock`, `allow` and `disallow`.
 
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::{Daemon, Next, ledger::Calendar};
+use super::{Daemon, Next, fleet::Note, ledger::Calendar};
 use crate::{
     compile::lists::FOR_EVER,
     config::{AddressRange, list::MAX_ENTRIES, section::label, units::LONGEST},
     fleet::replica::Target,
-    guard::entries::{Kind, Terms},
+    guard::entries::{Edit, Kind, Owner, Terms},
     host::protected::Role,
     protocol::{Addition, Done},
     store::Change,
-    text::{grouped, seconds},
+    text::{counted, grouped, quoted, seconds},
 };
 
 /// After removing up to this many entries, each is checked for others that still cover it.
@@ -24,20 +26,34 @@ pub(super) fn describe(ranges: &[AddressRange]) -> String {
     }
 }
 
+/// This host's owner of that name.
+fn owner(name: Option<String>) -> Result<Owner> {
+    let name = name.map(|name| label(64)(&name)).transpose().map_err(|why| anyhow!("--owner: {why}"))?;
+    Ok(Owner { host: None, name })
+}
+
 impl Daemon {
     pub(super) fn add(&mut self, addition: Addition) -> Result<Done> {
-        let Addition { kind, mut ranges, lasting, reason, force, ssh_clients } = addition;
+        let Addition { kind, mut ranges, timed, lasting, owner: name, reason, force, ssh_clients } = addition;
+        // By how long they last.
+        let mut groups: BTreeMap<Duration, Vec<_>> = BTreeMap::new();
+        let longest = lasting.map_or(Duration::MAX, |lasting| lasting.min(LONGEST));
+        timed
+            .iter()
+            .for_each(|&(range, timeout)| groups.entry(timeout.min(longest).min(LONGEST)).or_default().push(range));
+        groups.entry(longest).or_default().extend(&ranges);
+        ranges.extend(timed.iter().map(|&(range, _)| range));
         ranges.sort_unstable();
         ranges.dedup();
         let held = Kind::BOTH.map(|kind| self.sources.len(kind) + self.ledger.entries.len(kind)).iter().sum::<usize>();
         ensure!(held + ranges.len() <= MAX_ENTRIES, "the lists can hold {} entries", grouped(MAX_ENTRIES as u64));
         let shared: Vec<_> = ranges.iter().filter(|_| kind == Kind::Block && self.fleet.is_some()).copied().collect();
         self.check_fleet_room(shared.len())?;
-        let reason = reason.filter(|reason| !reason.is_empty());
+        let (owner, reason) = (owner(name)?, reason.filter(|reason| !reason.is_empty()));
         let reason = reason.map(|reason| label(200)(&reason)).transpose().map_err(|why| anyhow!("--reason: {why}"))?;
         if kind == Kind::Block && !force {
             let ssh = ssh_clients.into_iter().map(|address| (address, Role::SshClient)).collect();
-            for protected in [ssh, self.discover_protected()?] {
+            for protected in [ssh, self.discover_protected(&self.running.config)?] {
                 if let Some((range, (address, role))) =
                     ranges.iter().find_map(|range| Some((range, protected.within(range).next()?)))
                 {
@@ -49,8 +65,6 @@ impl Daemon {
         }
 
         let calendar = Calendar::new(self.now());
-        let until = lasting.map_or(FOR_EVER, |lasting| calendar.now.after(lasting.min(LONGEST)));
-        let terms = Terms { until, reason, forced: force };
         let verb = if kind == Kind::Block { "blocked" } else { "allowed" };
         let time = lasting.map(|lasting| format!(" for {}", seconds(lasting))).unwrap_or_default();
         let mut done = Done::new(format!("{verb} {}{time}", describe(&ranges)));
@@ -59,30 +73,60 @@ impl Daemon {
             done.warnings
                 .extend(allowed.map(|(allow, origin)| format!("{allow} is allowed by {origin}, and that wins")));
         }
-        self.change_entries(kind, &ranges, Some(terms.clone()), calendar.addition(kind, ranges.clone(), &terms))?;
-        done.warnings.extend(self.tell_fleet(shared.into_iter().map(Target::Block).collect(), false));
+
+        let (mut edits, mut stored, mut shortened) = (Vec::new(), Vec::new(), Vec::new());
+        for (lasting, ranges) in groups.into_iter().filter(|(_, ranges)| !ranges.is_empty()) {
+            let until = if lasting == Duration::MAX { FOR_EVER } else { calendar.now.after(lasting) };
+            let terms = Arc::new(Terms { until, reason: reason.clone(), forced: force, owner: owner.clone() });
+            let before = |range| Some((range, self.ledger.entries.of_owner(kind, &range, &owner, calendar.now)?.until));
+            shortened.extend(ranges.iter().copied().filter_map(before).filter(|&(_, before)| before > until));
+            edits.extend(ranges.iter().map(|&range| (range, Edit::Put(terms.clone()))));
+            stored.push(calendar.addition(kind, ranges, &terms));
+        }
+        if let [(range, until), more @ ..] = &shortened[..] {
+            let left = if *until == FOR_EVER {
+                "no end".into()
+            } else {
+                format!("{} left", seconds(until.since(calendar.now)))
+            };
+            let more = if more.is_empty() { String::new() } else { format!(", and {}", counted(more.len(), "other")) };
+            let hint =
+                if kind == Kind::Block { "; blocks with different --owner names stand side by side" } else { "" };
+            done.warnings
+                .push(format!("this replaces a longer {} of {range}, which had {left}{more}{hint}", kind.name()));
+        }
+        self.change_entries(kind, edits, &stored)?;
+        done.warnings.extend(self.tell_fleet(shared.into_iter().map(Target::Block).collect(), Note::Made(owner.name)));
         Ok(done)
     }
 
-    pub(super) fn remove(&mut self, kind: Kind, mut ranges: Vec<AddressRange>) -> Result<Done> {
-        let now = self.now();
+    /// With an owner's name, only that owner's blocks go. Without, everyone's do, and the bans too.
+    pub(super) fn remove(&mut self, kind: Kind, mut ranges: Vec<AddressRange>, name: Option<String>) -> Result<Done> {
+        let (now, owner) = (self.now(), name.map(|name| owner(Some(name))).transpose()?);
         let asked: Vec<_> = ranges.iter().copied().take(CHECKED).collect();
         let (mut pardons, mut lifted) = (Vec::new(), Vec::new());
+        let ends_bans = kind == Kind::Block && owner.is_none();
         for (range, record) in
-            ranges.iter().filter(|_| kind == Kind::Block).flat_map(|&range| self.ledger.bans.overlapping(range))
+            ranges.iter().filter(|_| ends_bans).flat_map(|&range| self.ledger.bans.overlapping(range))
         {
             pardons.push(range);
             lifted.extend((record.until > now).then_some(range));
         }
-        ranges.retain(|range| self.ledger.entries.get(kind, range, now).is_some());
-        let change = Change::Remove { kind, ranges: ranges.clone(), pardons: pardons.clone() };
+        let goes = |terms: &Terms| owner.as_ref().is_none_or(|owner| terms.owner == *owner);
+        ranges.retain(|range| self.ledger.entries.get(kind, range, now).any(goes));
+        let change = Change::Remove { kind, ranges: ranges.clone(), pardons: pardons.clone(), owner: owner.clone() };
         if !ranges.is_empty() {
-            self.change_entries(kind, &ranges, None, change)?;
+            self.change_entries(
+                kind,
+                ranges.iter().map(|&range| (range, Edit::Remove(owner.clone()))).collect(),
+                &[change],
+            )?;
         } else if !pardons.is_empty() {
             self.ledger.store.commit(&[change])?;
         }
         let unblocked = ranges.iter().filter(|_| kind == Kind::Block).copied().map(Target::Block);
-        let untold = self.tell_fleet(unblocked.chain(pardons.iter().copied().map(Target::Ban)).collect(), true);
+        let note = owner.clone().map_or(Note::LiftedAll, |owner| Note::Lifted(owner.name));
+        let untold = self.tell_fleet(unblocked.chain(pardons.iter().copied().map(Target::Ban)).collect(), note);
         for range in pardons {
             self.ledger.bans.pardon(&range);
             self.court.write(&mut self.kernel, range, None)?;
@@ -92,35 +136,36 @@ impl Daemon {
         let state = if kind == Kind::Block { "blocked" } else { "allowed" };
         let remaining = asked.iter().filter_map(|range| {
             let (entry, origin) = self.covering(kind, |entry| entry.contains(range))?;
-            Some(format!("{range} is still {state}, as part of {entry} from {origin}"))
+            let part = if entry == *range { "by an entry".into() } else { format!("as part of {entry}") };
+            Some(format!("{range} is still {state}, {part} from {origin}"))
         });
         let warnings: Vec<_> = remaining.collect();
         let message = match (ranges.is_empty(), warnings.first()) {
-            (true, Some(why)) => bail!(
+            // An owner, such as a jail, may ask for a block that has run out while another's has not.
+            (true, Some(why)) if owner.is_none() => bail!(
                 "{why}\n  fix: remove that entry{}",
                 if kind == Kind::Block { "\n   or: `allow` the address" } else { "" }
             ),
-            (true, None) => format!("nothing to remove: no such {} is in force", kind.name()),
+            (true, _) => format!("nothing to remove: no such {} is in force", kind.name()),
+            (false, Some(_)) if owner.is_some() => format!("removed that owner's block of {}", describe(&ranges)),
             (false, _) => format!("no longer {state}: {}", describe(&ranges)),
         };
         Ok(Done { message, warnings: warnings.into_iter().chain(untold).collect() })
     }
 
-    fn change_entries(
-        &mut self,
-        kind: Kind,
-        ranges: &[AddressRange],
-        terms: Option<Terms>,
-        stored: Change,
-    ) -> Result<()> {
-        let change = self.ledger.entries.set(kind, ranges, terms);
+    fn change_entries(&mut self, kind: Kind, edits: Vec<(AddressRange, Edit)>, stored: &[Change]) -> Result<()> {
+        let change = self.ledger.entries.set(kind, edits);
         let next = Next { new_bulk: change.alters_bulk, ..Next::default() };
-        self.enforce(next, |ledger| ledger.store.commit(&[stored])).inspect_err(|_| self.ledger.entries.undo(change))
+        self.enforce(next, |ledger| ledger.store.commit(stored)).inspect_err(|_| self.ledger.entries.undo(change))
     }
 
     /// The first entry of a kind that passes `test`, and where it came from.
     fn covering(&self, kind: Kind, test: impl Fn(&AddressRange) -> bool + Copy) -> Option<(AddressRange, String)> {
         let commands = self.ledger.entries.iter(kind, self.now()).filter(|(range, _)| test(range));
-        commands.map(|(range, _)| (range, "a command".to_owned())).chain(self.sources.find(kind, test)).next()
+        let origin = |(range, Terms { owner, .. }): (AddressRange, &Terms)| {
+            let name = owner.name.as_deref().map(|name| format!(" of owner {}", quoted(name))).unwrap_or_default();
+            (range, format!("a command{name}{}", self.elsewhere(Target::Block(range), Some(owner))))
+        };
+        commands.map(origin).chain(self.sources.find(kind, test)).next()
     }
 }

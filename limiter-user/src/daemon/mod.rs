@@ -10,6 +10,7 @@ mod events;
 mod fleet;
 mod health;
 mod interfaces;
+mod last_good;
 mod ledger;
 mod lists;
 mod rates;
@@ -21,7 +22,10 @@ pub mod service;
 mod watch;
 mod why;
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use limiter_ebpf::{clock::Nanos, share::Share, trie::Trie};
@@ -29,11 +33,11 @@ use limiter_ebpf::{clock::Nanos, share::Share, trie::Trie};
 pub use self::rules::Origin;
 use self::{
     bans::Court, circuits::Circuits, events::Events, fleet::Member, health::Vitals, interfaces::Bindings,
-    ledger::Ledger, rates::Samples, rules::Running, scrapes::Endpoint, watch::Watchers,
+    last_good::LastGood, ledger::Ledger, rates::Samples, rules::Running, scrapes::Endpoint, watch::Watchers,
 };
 use crate::{
     compile::{self, Layout, Screen, Target, lists::BulkList},
-    config::edit::Keys,
+    config::{AddressRange, Config, edit::Keys},
     files,
     fleet::holder::Shared,
     guard::{
@@ -43,19 +47,30 @@ use crate::{
     host::{
         Mode,
         protected::{Protected, Role},
+        sshd::Sshd,
     },
     instance::Instance,
     kernel::Kernel,
     protocol::Done,
-    status::{ListStatus, Status},
+    status::{FailedList, ListStatus, Status},
     text::{bare, quoted, seconds},
 };
+
+/// How often idle state is brought up to date.
+const SWEEP: Duration = Duration::from_secs(3600);
 
 pub struct Daemon {
     instance: Instance,
     mode: Option<Mode>,
     running: Running,
     sources: Sources,
+    /// How many times a file and its lists have come into force.
+    reloads: u64,
+    failed_lists: Vec<FailedList>,
+    /// The connected subnets that the list files cover, and are loaded without.
+    spared: BTreeSet<AddressRange>,
+    sshd: Sshd,
+    swept: Instant,
     ledger: Ledger,
     court: Court,
     /// Not looked for while nothing can block or ban.
@@ -86,13 +101,7 @@ struct Next {
 
 impl Daemon {
     /// Puts a configuration in force, in place of whatever the instance had left there.
-    fn start(
-        instance: &Instance,
-        running: Running,
-        sources: Sources,
-        mode: Option<Mode>,
-        endpoint: Endpoint,
-    ) -> Result<Self> {
+    fn start(instance: &Instance, running: Running, mode: Option<Mode>, endpoint: Endpoint) -> Result<Self> {
         let mut kernel = Kernel::open(&instance.pins())?;
         service::release_memory();
         if !kernel.attachments().is_empty() {
@@ -103,6 +112,11 @@ impl Daemon {
             mode,
             running: running.clone(),
             sources: Sources::default(),
+            reloads: 0,
+            failed_lists: Vec::new(),
+            spared: BTreeSet::new(),
+            sshd: Sshd::default(),
+            swept: Instant::now(),
             ledger: Ledger::open(&instance.store(), kernel.now().coarse)?,
             court: Court::new(),
             protected: None,
@@ -118,6 +132,13 @@ impl Daemon {
             fleet: None,
             kernel,
         };
+        daemon.kernel.sweep()?;
+        let (sources, failed) = LastGood::new(&instance.store()).read(&running, &daemon.ledger)?;
+        for list in &failed {
+            log::error!("{list}");
+            daemon.events.publish_unlogged("list-failed", &list.file, list);
+        }
+        daemon.failed_lists = failed;
         daemon.enforce_file(running, sources)?.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(daemon)
     }
@@ -137,11 +158,16 @@ impl Daemon {
 
         let blocks = sources.len(Kind::Block) + entries.len(Kind::Block) + self.ledger.bans.serving();
         let guarded = blocks > 0 || config.rules.iter().any(|rule| rule.ban.is_some());
-        let protected = guarded.then(|| self.discover_protected()).transpose()?;
+        let protected = guarded.then(|| self.discover_protected(config)).transpose()?;
+        let subnets = protected.as_ref().map(|protected| &protected.subnets);
+        let unchanged = next.sources.is_none() && subnets == self.protected.as_ref().map(|before| &before.subnets);
+        let spared =
+            if unchanged { self.spared.clone() } else { subnets.map(|all| sources.covered(all)).unwrap_or_default() };
         // Small lists join the recent entries, which saves each packet a lookup and each reload a new program.
         let small = Kind::BOTH.map(|kind| sources.len(kind)).iter().sum::<usize>() <= MAX_RECENT;
-        let listed = |wanted: bool| sources.listed().take(if wanted { usize::MAX } else { 0 });
-        let bulk = next.new_bulk.then(|| BulkList::new(listed(!small).chain(entries.bulk(now)).collect()));
+        let listed = |wanted: bool| sources.listed(&spared, now).take(if wanted { usize::MAX } else { 0 });
+        let bulk = (next.new_bulk || spared != self.spared)
+            .then(|| BulkList::new(listed(!small).chain(entries.bulk(now)).collect()));
         let bulk = bulk.filter(|bulk| bulk.trie.depth + self.bulk.depth != 0);
         let screen = Screen {
             bulk: bulk.as_ref().map_or(self.bulk, |bulk| bulk.trie),
@@ -168,7 +194,11 @@ impl Daemon {
         let (new_caps, shared) = (prepared.compiled().new_caps(), Shared::all(config, prepared.compiled()));
         // Only a file brings dependencies. A hook that cannot follow the routes holds up no other change.
         if next.sources.is_some() {
-            self.kernel.hook(&health::exits(config, &interfaces)?)?;
+            match health::exits(config, &interfaces).and_then(|exits| self.kernel.hook(&exits)) {
+                // The limits do not need the hooks, and each change to the host's links tries again.
+                Err(error) if self.reloads == 0 => log::error!("{error:#}"),
+                hooked => _ = hooked?,
+            }
         }
         save(&mut self.ledger)?;
         let before = self.bindings.status(self.kernel.attachments());
@@ -179,12 +209,12 @@ impl Daemon {
             member.follow(shared, self.kernel.arena()?);
         }
         self.bindings.replace(bindings);
-        (self.protected, self.bulk) = (protected, screen.bulk);
+        (self.protected, self.spared, self.bulk) = (protected, spared, screen.bulk);
         if let Some(running) = next.running {
             self.running = running;
         }
         if let Some(sources) = next.sources {
-            self.sources = sources;
+            (self.sources, self.reloads) = (sources, self.reloads + 1);
         }
         for interface in
             self.bindings.status(self.kernel.attachments()).iter().filter(|interface| !before.contains(interface))
@@ -208,19 +238,22 @@ impl Daemon {
     }
 
     /// The addresses that blocks and bans spare.
-    fn discover_protected(&self) -> Result<Protected> {
+    fn discover_protected(&self, config: &Config) -> Result<Protected> {
         let store = self.fleet.iter().flat_map(Member::store_addresses).map(|&address| (address, Role::FleetStore));
-        Ok(Protected::discover()?.with(store))
+        Ok(Protected::discover(config)?.with(store))
     }
 
     /// Makes a change that brings new lists, and gives the warnings about them.
     fn enforce_lists(&mut self, running: Running, sources: Sources) -> Result<Vec<String>> {
-        self.ledger.check_lists(&sources)?;
+        let running = running.with_ssh_ports(self.sshd.ports())?.unwrap_or(running);
         let next = Next { running: Some(running), sources: Some(sources), new_bulk: true };
         self.enforce_unsaved(next).inspect_err(|_| _ = self.follow_routes())?;
         let mut warnings =
             self.protected.as_ref().map(|protected| self.sources.lock_outs(protected)).unwrap_or_default();
-        warnings.extend(self.ledger.note_lists(&self.sources).err().map(|error| format!("{error:#}")));
+        self.failed_lists.retain(|_| self.reloads == 1);
+        let noted = self.ledger.note_lists(&self.sources, &self.failed_lists);
+        let kept = LastGood::new(&self.instance.store()).keep(&self.sources, &self.failed_lists);
+        warnings.extend([noted, kept].into_iter().filter_map(Result::err).map(|error| format!("{error:#}")));
         Ok(warnings)
     }
 
@@ -228,21 +261,37 @@ impl Daemon {
         self.follow_interfaces()?;
         let running = self.running.reloaded()?;
         let sources = Sources::read(&running.config, running.folder())?;
+        sources.files.iter().try_for_each(|(_, list)| self.ledger.check_list(list))?;
         let warnings = self.enforce_file(running, sources)?;
         Ok(Done { message: format!("reloaded: {}", self.sources.summary(&self.running.config)), warnings })
+    }
+
+    /// Follows sshd, as long as there are bans or services for its ports to be spared from.
+    fn follow_sshd(&mut self) -> Result<()> {
+        if !(self.is_guarded() || self.has_health()) || !self.running.config.finds_management {
+            return Ok(());
+        }
+        let Some(running) = self.running.with_ssh_ports(self.sshd.ports())? else { return Ok(()) };
+        self.enforce_unsaved(Next { running: Some(running), ..Next::default() })?;
+        let ports: Vec<_> = self.running.config.management.iter().map(ToString::to_string).collect();
+        log::info!("the management ports are now {}", ports.join(", "));
+        Ok(())
     }
 
     /// `set`, or with no keys `unset`.
     fn edit(&mut self, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) -> Result<Done> {
         let (running, save) = self.running.edited(name, keys, lasting)?;
-        let write =
-            |_: &mut Ledger| save.as_ref().map_or(Ok(()), |save| files::replace(&save.path, save.text.as_bytes()));
+        let write = |_: &mut Ledger| {
+            save.as_ref()
+                .map_or(Ok(()), |save| save.bytes.as_ref().map_or(Ok(()), |bytes| files::replace(&save.path, bytes)))
+        };
         self.enforce(Next { running: Some(running), ..Next::default() }, write)?;
 
         let rule = self.running.config.rules.iter().find(|rule| rule.name == bare(name));
         let what = rule.map_or("removed".into(), |rule| format!("{} at {}", rule.scope.summary(), rule.limit));
         let kept = match (lasting, &save) {
             (Some(lasting), _) => format!("for {}", seconds(lasting)),
+            (None, Some(save)) if save.bytes.is_none() => format!("as {} already says", save.path.display()),
             (None, Some(save)) => format!("saved to {}", save.path.display()),
             (None, None) => "not saved, as the daemon has no configuration file".into(),
         };
@@ -269,7 +318,12 @@ impl Daemon {
         self.samples.push(self.kernel.totals()?);
         let now = self.now();
         self.court.tend(&mut self.ledger.bans, &mut self.kernel, &mut self.events, now)?;
-        self.tend_fleet().and(self.ledger.tend(now)).and(self.restore_hooks())
+        if self.swept.elapsed() >= SWEEP {
+            self.swept = Instant::now();
+            self.kernel.sweep()?;
+        }
+        self.endpoint.retry();
+        self.tend_fleet().and(self.ledger.tend(now)).and(self.restore_hooks()).and(self.follow_sshd())
     }
 
     fn status(&mut self) -> Result<Status> {
@@ -285,6 +339,7 @@ impl Daemon {
         let [allows, blocks] = Kind::BOTH.map(|kind| self.sources.len(kind) + self.ledger.entries.count(kind, now));
         status.lists =
             ListStatus { allows, blocks, bans: self.ledger.bans.serving(), bans_refused: self.court.refused };
+        status.failed_lists.clone_from(&self.failed_lists);
         self.health_status(&mut status, &totals);
         self.fleet_status(&mut status, &totals);
         Ok(status)

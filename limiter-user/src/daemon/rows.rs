@@ -7,18 +7,22 @@ use limiter_ebpf::clock::Nanos;
 use super::{Daemon, ledger::Calendar};
 use crate::{
     compile::lists::FOR_EVER,
-    config::AddressRange,
+    config::{AddressRange, list::Item},
     fleet::replica::Target,
-    guard::{bans::Bans, entries::Kind},
-    protocol::Row,
+    guard::{
+        bans::Bans,
+        entries::{Kind, Owner},
+    },
+    protocol::{Cursor, Page, Row},
 };
 
 /// A file with more entries than this is one row of `list`, unless all are asked for.
 const LISTED_IN_FULL: usize = 1000;
+const PAGE_ROWS: usize = 8192;
 
 fn row(kind: &str, address: Option<AddressRange>, origin: String, reason: Option<&str>) -> Row {
     let reason = reason.filter(|reason| !reason.is_empty()).map(Into::into);
-    Row { kind: kind.into(), address, entries: 1, origin, reason, expires_in: None, expires_at: None }
+    Row { kind: kind.into(), address, entries: 1, origin, owner: None, reason, expires_in: None, expires_at: None }
 }
 
 fn ending(row: Row, until: Nanos, calendar: Calendar) -> Row {
@@ -31,48 +35,92 @@ fn ending(row: Row, until: Nanos, calendar: Calendar) -> Row {
 }
 
 impl Daemon {
-    pub(super) fn list(&self, all: bool) -> Vec<Row> {
-        let calendar = Calendar::new(self.now());
-        let bans = [("ban", &self.ledger.bans), ("would-ban", &self.court.dry_run)];
-        let mut rows: Vec<_> = bans.into_iter().flat_map(|(kind, bans)| self.ban_rows(kind, bans, calendar)).collect();
-        rows.extend(Kind::BOTH.into_iter().flat_map(|kind| self.command_rows(kind, calendar)));
-        let inline = self.sources.inline.iter();
-        rows.extend(inline.map(|&(kind, range)| row(kind.name(), Some(range), "configuration".into(), None)));
-        for (kind, list) in &self.sources.files {
-            let (kind, path) = (kind.name(), list.path.display());
-            if list.len() > LISTED_IN_FULL && !all {
-                rows.push(Row { entries: list.len(), ..row(kind, None, path.to_string(), None) });
-            } else {
-                let entry = |(range, line, remark)| row(kind, Some(range), format!("{path}:{line}"), Some(remark));
-                rows.extend(list.entries().map(entry));
+    pub(super) fn list(&self, all: bool, mut from: Cursor) -> Page {
+        let (calendar, mut rows) = (Calendar::new(self.now()), Vec::<Row>::new());
+        let page = |mut rows: Vec<Row>, next| {
+            // A file keeps the entries whose timeouts have run out.
+            rows.retain(|row| row.expires_in != Some(0.0));
+            Page { rows, next, reloads: self.reloads }
+        };
+        while let Some(section) = self.section(all, from, calendar) {
+            let start = rows.len();
+            for row in section {
+                // The owners of one range stay on one page.
+                if let Some(last) =
+                    rows.last().filter(|last| rows.len() >= start + PAGE_ROWS && last.address != row.address)
+                {
+                    let next = Some(Cursor { after: last.address, offset: from.offset + rows.len() - start, ..from });
+                    return page(rows, next);
+                }
+                rows.push(row);
+            }
+            from = Cursor { section: from.section + 1, ..Cursor::default() };
+            if rows.len() >= PAGE_ROWS {
+                return page(rows, Some(from));
             }
         }
-        rows
+        page(rows, None)
+    }
+
+    /// The rest of the section that a cursor is in.
+    fn section(&self, all: bool, from: Cursor, calendar: Calendar) -> Option<Box<dyn Iterator<Item = Row> + '_>> {
+        Some(match from.section {
+            0 => Box::new(self.ban_rows("ban", &self.ledger.bans, from.after, calendar)),
+            1 => Box::new(self.ban_rows("would-ban", &self.court.dry_run, from.after, calendar)),
+            2 => Box::new(self.command_rows(Kind::Allow, from.after, calendar)),
+            3 => Box::new(self.command_rows(Kind::Block, from.after, calendar)),
+            4 => {
+                let inline = self.sources.inline.iter().skip(from.offset);
+                Box::new(inline.map(|&(kind, range)| row(kind.name(), Some(range), "configuration".into(), None)))
+            }
+            section => {
+                let (kind, list) = self.sources.files.get(section - 5)?;
+                let (kind, path, deadline) = (kind.name(), list.path.display(), self.sources.deadline(calendar.now));
+                if list.len() > LISTED_IN_FULL && !all {
+                    return Some(Box::new(
+                        [Row { entries: list.len(), ..row(kind, None, path.to_string(), None) }].into_iter(),
+                    ));
+                }
+                Box::new(list.entries_from(from.offset).map(move |item @ Item { range, line, remark, .. }| {
+                    ending(row(kind, Some(range), format!("{path}:{line}"), Some(remark)), deadline(&item), calendar)
+                }))
+            }
+        })
     }
 
     /// Up to `most` of the bans, and as many of the blocks that commands made.
     pub(super) fn sanctions(&self, most: usize) -> Vec<Row> {
         let calendar = Calendar::new(self.now());
-        let bans = self.ban_rows("ban", &self.ledger.bans, calendar).take(most);
-        bans.chain(self.command_rows(Kind::Block, calendar).take(most)).collect()
+        let bans = self.ban_rows("ban", &self.ledger.bans, None, calendar).take(most);
+        bans.chain(self.command_rows(Kind::Block, None, calendar).take(most)).collect()
     }
 
-    fn ban_rows<'a>(&'a self, kind: &'a str, bans: &'a Bans, calendar: Calendar) -> impl Iterator<Item = Row> {
-        bans.records().filter(move |(_, record)| record.until > calendar.now).map(move |(range, record)| {
-            let origin = format!("rule {}{}", record.rule, self.elsewhere(Target::Ban(range)));
+    fn ban_rows<'a>(
+        &'a self,
+        kind: &'a str,
+        bans: &'a Bans,
+        after: Option<AddressRange>,
+        calendar: Calendar,
+    ) -> impl Iterator<Item = Row> {
+        bans.records_after(after).filter(move |(_, record)| record.until > calendar.now).map(move |(range, record)| {
+            let origin = format!("rule {}{}", record.rule, self.elsewhere(Target::Ban(range), None));
             ending(row(kind, Some(range), origin, None), record.until, calendar)
         })
     }
 
-    fn command_rows(&self, kind: Kind, calendar: Calendar) -> impl Iterator<Item = Row> {
-        self.ledger.entries.iter(kind, calendar.now).map(move |(range, terms)| {
-            let host = if kind == Kind::Block { self.elsewhere(Target::Block(range)) } else { String::new() };
+    fn command_rows(&self, kind: Kind, after: Option<AddressRange>, calendar: Calendar) -> impl Iterator<Item = Row> {
+        self.ledger.entries.after(kind, after, calendar.now).map(move |(range, terms)| {
+            let host = if kind == Kind::Block {
+                self.elsewhere(Target::Block(range), Some(&terms.owner))
+            } else {
+                String::new()
+            };
             let row = row(kind.name(), Some(range), format!("command{host}"), terms.reason.as_deref());
-            ending(row, terms.until, calendar)
+            ending(Row { owner: terms.owner.name.clone(), ..row }, terms.until, calendar)
         })
     }
 
-    fn elsewhere(&self, target: Target) -> String {
-        self.author(target).map(|host| format!(" on {host}")).unwrap_or_default()
+    pub(super) fn elsewhere(&self, target: Target, owner: Option<&Owner>) -> String {
+        self.author(target, owner).map(|host| format!(" on {host}")).unwrap_or_default()
     }
 }

@@ -14,8 +14,9 @@ use crate::{
     config::{
         Config, MAX_FILE_BYTES, Problem, Rule,
         edit::{self, Keys},
+        redact::redact,
     },
-    files,
+    files::{self, Editable},
     text::{bare, nearest, quoted},
 };
 
@@ -31,6 +32,8 @@ pub struct Origin {
     pub interfaces: Vec<String>,
     pub flags: Keys,
     pub published: Arc<[Rule]>,
+    /// Where sshd has been found to listen.
+    pub ssh_ports: Vec<u16>,
 }
 
 /// A `set --for` or an `unset --for`.
@@ -55,7 +58,8 @@ pub struct Running {
 #[derive(Debug)]
 pub struct Save {
     pub path: PathBuf,
-    pub text: String,
+    /// None if they are what it has.
+    pub bytes: Option<Vec<u8>>,
 }
 
 fn document(text: &str) -> Result<DocumentMut, Problem> {
@@ -65,12 +69,7 @@ fn document(text: &str) -> Result<DocumentMut, Problem> {
 fn changed(text: &str, name: &str, old: Option<&Table>, new: Option<&Table>) -> Result<String, Problem> {
     let mut document = document(text)?;
     edit::change(&mut document, name, old, new);
-    // toml_edit writes bare line feeds.
-    Ok(if text.contains("\r\n") {
-        document.to_string().replace("\r\n", "\n").replace('\n', "\r\n")
-    } else {
-        document.to_string()
-    })
+    Ok(edit::with_line_ends_of(text, &document.to_string()))
 }
 
 impl Running {
@@ -118,6 +117,7 @@ impl Running {
         if !origin.interfaces.is_empty() {
             config.interfaces.clone_from(&origin.interfaces);
         }
+        config.add_ssh_ports(&origin.ssh_ports);
         config.check_fleet()?;
         if config.fleet.is_some() {
             config.adopt(&origin.published)?;
@@ -137,6 +137,15 @@ impl Running {
         )
     }
 
+    /// With these among the management ports. None if that changes nothing.
+    pub fn with_ssh_ports(&self, mut ssh_ports: Vec<u16>) -> Result<Option<Self>, Problem> {
+        ssh_ports.retain(|&port| port != 22);
+        if !self.config.finds_management || ssh_ports == self.origin.ssh_ports {
+            return Ok(None);
+        }
+        Self::new(Origin { ssh_ports, ..self.origin.clone() }, self.lasting.clone(), self.overrides.clone()).map(Some)
+    }
+
     /// Lays `keys` over the rule as it runs, or with none removes it. A lasting change is laid over the saved rule
     /// too, and what was set for a while still undoes itself. Only a rule that was never saved is saved whole.
     pub fn edited(&self, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) -> Result<(Self, Option<Save>)> {
@@ -147,13 +156,13 @@ impl Running {
         }
         let saved = edit::rule(&mut document(&self.lasting)?, name);
         let current = self.overrides.get(name).and_then(|change| change.rule.clone()).or_else(|| saved.clone());
-        if keys.is_none() && current.is_none() {
+        // A mistyped name must not make a rule on all traffic.
+        let names_traffic = |keys: &Keys| keys.0.iter().any(|(key, values)| key == "match" && values != &[""]);
+        if current.is_none() && keys.is_none_or(|keys| !names_traffic(keys) && !self.config.rules.is_empty()) {
             let hint = nearest(name, self.config.rules.iter().map(|rule| rule.name.as_str()));
-            bail!(
-                "there is no rule named {}{}",
-                quoted(name),
-                hint.map(|hint| format!("; did you mean {}?", quoted(hint))).unwrap_or_default()
-            );
+            let hint = hint.map(|hint| format!("; did you mean {}?", quoted(hint))).unwrap_or_default();
+            let fix = if keys.is_some() { "\n  fix: to make a new rule, give --match, which may be `all`" } else { "" };
+            bail!("there is no rule named {}{hint}{fix}", quoted(name));
         }
         let rule = keys.map(|keys| keys.over(name, current.as_ref()));
 
@@ -174,17 +183,17 @@ impl Running {
         let flags = if name == FLAG_RULE { std::mem::take(&mut origin.flags) } else { Keys::default() };
         let next = Self::new(origin, changed(&self.lasting, name, saved.as_ref(), rule.as_ref())?, overrides)?;
         let save = |path: &PathBuf| {
-            let on_disk = files::read(path, MAX_FILE_BYTES)?;
-            if on_disk == self.lasting {
-                return Ok(Save { path: path.clone(), text: next.lasting.clone() });
+            let file = Editable::read(path, MAX_FILE_BYTES)?;
+            let mut text = next.lasting.clone();
+            if file.text != self.lasting {
+                let old = saved.as_ref().filter(|_| flags == Keys::default());
+                let located = |problem: Problem, text: &str| {
+                    problem.in_file(path.display(), text).context("the change cannot be saved")
+                };
+                text = changed(&file.text, name, old, rule.as_ref()).map_err(|problem| located(problem, &file.text))?;
+                Config::parse(&text).map_err(|problem| located(problem, &text))?;
             }
-            let old = saved.as_ref().filter(|_| flags == Keys::default());
-            let located = |problem: Problem, text: &str| {
-                problem.in_file(path.display(), text).context("the change cannot be saved")
-            };
-            let text = changed(&on_disk, name, old, rule.as_ref()).map_err(|problem| located(problem, &on_disk))?;
-            Config::parse(&text).map_err(|problem| located(problem, &text))?;
-            anyhow::Ok(Save { path: path.clone(), text })
+            anyhow::Ok(Save { path: path.clone(), bytes: (text != file.text).then(|| file.encode(&text)) })
         };
         let save = self.origin.file.as_ref().map(save).transpose()?;
         Ok((next, save))
@@ -226,20 +235,19 @@ impl Running {
         }
     }
 
-    /// Text that loads as this configuration, from any folder.
+    /// Text that loads as this configuration, from any folder, but for its secrets.
     pub fn printed(&self) -> Result<String> {
         let mut document = document(&self.text)?;
         if !self.origin.interfaces.is_empty() {
-            edit::assign(&mut document, "interfaces", Array::from_iter(&self.origin.interfaces).into());
+            edit::assign(document.as_table_mut(), "interfaces", Array::from_iter(&self.origin.interfaces).into());
         }
         for (key, paths) in [("allow_files", &self.config.allow_files), ("block_files", &self.config.block_files)] {
             if paths.iter().any(|path| path.is_relative()) {
                 let absolute = paths.iter().map(|path| self.folder().join(path).to_string_lossy().into_owned());
-                edit::assign(&mut document, key, Array::from_iter(absolute).into());
+                edit::assign(document.as_table_mut(), key, Array::from_iter(absolute).into());
             }
         }
         if let Some((fleet, table)) = self.config.fleet.as_ref().zip(document.remove("fleet")) {
-            // A new table, since a comment in the old one may hold a password too.
             let mut printed = Table::from_iter([("url", fleet.url.to_string()), ("name", fleet.name.clone())]);
             printed.extend(fleet.host.clone().map(|host| ("host", host)));
             let files = fleet.files.relative_to(self.folder());
@@ -247,6 +255,7 @@ impl Running {
             printed.set_position(table.as_table().and_then(Table::position));
             document.insert("fleet", printed.into());
         }
+        redact(&mut document);
         Ok(document.to_string())
     }
 }

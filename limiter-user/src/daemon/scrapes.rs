@@ -1,11 +1,16 @@
 //! The HTTP listener for `/metrics`. Each connection has a task of its own, and gets one answer.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::{self, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpSocket, TcpStream},
+    net::{TcpListener, TcpStream},
     sync::{Semaphore, mpsc, oneshot},
     task::JoinHandle,
     time::{sleep, timeout},
@@ -26,32 +31,40 @@ pub struct Endpoint {
     serving: Option<(SocketAddr, JoinHandle<()>)>,
     /// Until the first configuration is in force, its address may still be on its way, as at boot.
     starting: bool,
+    /// The address that could not be taken then, which is tried again.
+    awaited: Option<SocketAddr>,
 }
 
 impl Endpoint {
     pub fn new(scrapes: mpsc::Sender<Scrape>) -> Self {
-        Self { scrapes, serving: None, starting: true }
+        Self { scrapes, serving: None, starting: true, awaited: None }
     }
 
     /// Takes a new address without serving on it yet, so that a change can still be called off.
     pub fn bind(&self, address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
         let current = self.serving.as_ref().map(|(address, _)| *address);
-        let Some(address) = address.filter(|_| address != current) else { return Ok(None) };
-        let listener = listen(address, false).or_else(|error| {
-            if !self.starting || error.kind() != io::ErrorKind::AddrNotAvailable {
-                return Err(error);
-            }
-            log::warn!("{} is not an address of this host yet; metrics are served there when it is", address.ip());
-            listen(address, true)
-        });
-        listener.map(Some).map_err(|error| {
+        let Some(address) = address.filter(|_| address != current && address != self.awaited) else { return Ok(None) };
+        let listener = listen(address).map_err(|error| {
             let fix = if current.is_some_and(|current| current.port() == address.port()) {
                 "to move it to another address on the same port, restart the daemon"
             } else {
                 "set `metrics` to an address of this host and a free port (see `ss -ltnp`)"
             };
             anyhow!("cannot serve metrics at {address}: {error}\n  fix: {fix}")
-        })
+        });
+        match listener {
+            Err(error) if self.starting => {
+                Ok(None).inspect(|_| log::warn!("{error}\n   or: wait; it is tried each second"))
+            }
+            listener => listener.map(Some),
+        }
+    }
+
+    /// Tries again for an address that was missing or taken at the start.
+    pub fn retry(&mut self) {
+        if let Some(Ok(listener)) = self.awaited.map(listen) {
+            self.serve(self.awaited, Some(listener));
+        }
     }
 
     /// Goes over to what [`Self::bind`] gave for `address`.
@@ -64,17 +77,14 @@ impl Endpoint {
             log::info!("serving metrics at http://{address}/metrics");
             self.serving = Some((address, tokio::spawn(accept(listener, self.scrapes.clone()))));
         }
+        self.awaited = address.filter(|_| self.serving.is_none());
     }
 }
 
-/// With `ahead`, the address need not be this host's yet.
-fn listen(address: SocketAddr, ahead: bool) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    // It holds for IPv6 too.
-    rustix::net::sockopt::set_ip_freebind(&socket, ahead)?;
-    socket.bind(address)?;
-    socket.listen(MAX_CONNECTIONS as u32)
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let listener = net::TcpListener::bind(address)?;
+    listener.set_nonblocking(true)?;
+    TcpListener::from_std(listener)
 }
 
 async fn accept(listener: TcpListener, scrapes: mpsc::Sender<Scrape>) {

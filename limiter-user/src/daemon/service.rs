@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::{
     io::{Interest, unix::AsyncFd},
@@ -24,7 +25,7 @@ use super::{
     watch,
 };
 use crate::{
-    guard::{entries::Kind, sources::Sources},
+    guard::entries::Kind,
     host::{self, Interface, Mode, protected, requirements},
     instance::Instance,
     kernel,
@@ -56,11 +57,11 @@ pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()
              or: give this one a name of its own with --instance"
         )
     })?;
-    let sources = Sources::read(&running.config, running.folder())?;
+    raise_descriptor_limit();
     requirements::bpf_file_system()?;
 
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let ending = serve(instance, running, sources, mode).await;
+        let ending = serve(instance, running, mode).await;
         notify(NotifyState::Stopping);
         _ = fs::remove_file(instance.socket());
         match ending {
@@ -87,14 +88,14 @@ pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()
     })
 }
 
-async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Option<Mode>) -> Result<Ending> {
+async fn serve(instance: &Instance, running: Running, mode: Option<Mode>) -> Result<Ending> {
     // Before anything is attached, so that a signal during the start is not lost.
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let (mut hang_up, mut hand_over) = (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
     let host_changes = readable(host::changes()?)?;
 
     let (asker, mut scrapes) = mpsc::channel(1);
-    let mut daemon = Daemon::start(instance, running, sources, mode, Endpoint::new(asker))?;
+    let mut daemon = Daemon::start(instance, running, mode, Endpoint::new(asker))?;
     log::info!("running with {}", daemon.sources.summary(&daemon.running.config));
     let mut calls = control::listen(&instance.socket())?;
     let [offences, messages] = daemon.kernel.signals()?.map(readable);
@@ -104,7 +105,7 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
 
     let mut second = interval(Duration::from_secs(1));
     second.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut resolvers = protected::resolvers();
+    let mut servers = protected::named_in_files();
     // Each kind of work that the outside can cause waits a while after its last turn.
     let [mut next_offences, mut next_host, mut next_expiry, mut next_samples, mut next_beat] = [Instant::now(); 5];
     let mut complaints = Complaints::default();
@@ -162,7 +163,8 @@ async fn serve(instance: &Instance, running: Running, sources: Sources, mode: Op
             }
             _ = second.tick() => {
                 notify(NotifyState::Watchdog);
-                let changed = daemon.is_guarded() && std::mem::replace(&mut resolvers, protected::resolvers()) != resolvers;
+                let changed =
+                    daemon.is_guarded() && std::mem::replace(&mut servers, protected::named_in_files()) != servers;
                 daemon.tick().and_then(|()| if changed { daemon.follow_host().map(drop) } else { Ok(()) })
             }
         };
@@ -193,7 +195,7 @@ fn answer(daemon: &mut Daemon, Call { request, caller }: Call) -> Option<Ending>
         Request::Detach => return Some(Ending::Detach(Some(caller))),
         Request::Status => return send(caller, daemon.status()),
         Request::Config => return send(caller, daemon.running.printed()),
-        Request::List { all } => return send(caller, Ok(daemon.list(all))),
+        Request::List { all, from } => return send(caller, Ok(daemon.list(all, from))),
         Request::Sanctions { most } => return send(caller, Ok(daemon.sanctions(most))),
         Request::Why(question) => return send(caller, daemon.why(&question)),
         Request::Events { recent } => {
@@ -218,9 +220,11 @@ fn answer(daemon: &mut Daemon, Call { request, caller }: Call) -> Option<Ending>
         Request::Set { name, keys, lasting } => ("rule", name.clone(), daemon.edit(&name, Some(&keys), lasting)),
         Request::Unset { name, lasting } => ("rule", name.clone(), daemon.edit(&name, None, lasting)),
         Request::Add(addition) => (addition.kind.name(), describe(&addition.ranges), daemon.add(addition)),
-        Request::Remove { kind, ranges } => {
-            (if kind == Kind::Block { "unblock" } else { "disallow" }, describe(&ranges), daemon.remove(kind, ranges))
-        }
+        Request::Remove { kind, ranges, owner } => (
+            if kind == Kind::Block { "unblock" } else { "disallow" },
+            describe(&ranges),
+            daemon.remove(kind, ranges, owner),
+        ),
     };
     send(caller, published(daemon, kind, &subject, done))
 }
@@ -257,6 +261,12 @@ fn published(daemon: &mut Daemon, kind: &str, subject: &str, done: Result<Done>)
         daemon.events.publish(kind, subject, &done.message);
         done.warnings.iter().for_each(|warning| log::warn!("{warning}"));
     })
+}
+
+/// Each health check needs a socket.
+fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 /// Has each large block go back to the system when it is freed, which lowers the peak while a list is rebuilt.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, anyhow, ensure};
 use limiter_ebpf::{
-    address::{Address, Family},
+    address::{Address, Family, SourceKind},
     counters::{Reason, RuleId},
     packet::{ICMP, ICMPV6, Packet, Selector},
 };
@@ -80,6 +80,7 @@ impl Daemon {
             selector,
             length,
             fragment: 0,
+            source_kind: SourceKind::of(family, source.into()),
             transport: 0,
         };
 
@@ -138,7 +139,8 @@ impl Daemon {
 
     fn entry_for(&self, kind: Kind, source: AddressRange) -> Option<String> {
         let now = self.now();
-        let command = self.ledger.entries.iter(kind, now).find(|(range, _)| range.contains(&source));
+        let commands = self.ledger.entries.iter(kind, now).filter(|(range, _)| range.contains(&source));
+        let command = commands.max_by_key(|(_, terms)| terms.until);
         let command = command.map(|(range, terms)| {
             let left = (terms.until != FOR_EVER).then(|| format!(", {} left", seconds(terms.until.since(now))));
             let reason = terms.reason.as_deref().map(|reason| format!(", for {}", quoted(reason)));

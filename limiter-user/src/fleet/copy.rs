@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Edition, Label,
     lease::Standing,
-    replica::{Record, Replica, Target},
+    replica::{Author, Record, Replica, Target},
 };
 use crate::store::Store;
 
@@ -24,13 +24,24 @@ pub struct Identity {
     pub left: bool,
 }
 
+impl Identity {
+    pub fn draw_id() -> String {
+        format!("{:016x}", crate::compile::secret()[0])
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Line {
     Identity(Identity),
     Rules(Edition),
     Record(Record),
-    Pending { target: Target, lifted: bool },
+    Pending {
+        target: Target,
+        lifted: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        author: Option<Author>,
+    },
 }
 
 #[derive(Debug)]
@@ -49,11 +60,11 @@ impl Copy {
             Line::Identity(identity) => known = Some(identity),
             Line::Rules(rules) => edition = Some(rules),
             Line::Record(record) => replica.restore(record),
-            Line::Pending { target, lifted } => replica.note(target, lifted),
+            Line::Pending { target, lifted, author } => replica.note((target, author), lifted),
         })?;
         // A disk that was cloned for a host of another name is no member yet.
         let standing = known.as_ref().and_then(|known| known.standing);
-        let fresh = Identity { id: format!("{:016x}", crate::compile::secret()[0]), host, standing, left: true };
+        let fresh = Identity { id: Identity::draw_id(), host, standing, left: true };
         Ok(Self { identity: known.filter(|known| known.host == fresh.host).unwrap_or(fresh), edition, replica, store })
     }
 
@@ -80,7 +91,11 @@ impl Copy {
             return self.store.sync();
         }
         let head = [Line::Identity(self.identity.clone())].into_iter().chain(self.edition.clone().map(Line::Rules));
-        let pending = self.replica.pending().map(|(target, lifted)| Line::Pending { target, lifted });
+        let pending = self.replica.pending().map(|((target, author), lifted)| Line::Pending {
+            target: *target,
+            lifted,
+            author: author.clone(),
+        });
         self.store.rewrite(head.chain(self.replica.records().cloned().map(Line::Record)).chain(pending))
     }
 }

@@ -50,7 +50,7 @@ impl Link {
     pub fn start(access: Access, id: String, host: impl Host) -> Result<Self> {
         let (sender, errands) = mpsc::channel();
         let link = Self(sender, access.clone());
-        thread::Builder::new().name("fleet".into()).spawn(move || run(&access, &id, host, &errands))?;
+        thread::Builder::new().name("fleet".into()).spawn(move || run(&access, id, host, &errands))?;
         Ok(link)
     }
 
@@ -79,7 +79,7 @@ impl Link {
     }
 }
 
-fn run(access: &Access, id: &str, mut host: impl Host, errands: &Receiver<Errand>) {
+fn run(access: &Access, mut id: String, mut host: impl Host, errands: &Receiver<Errand>) {
     let (mut session, mut retry, mut jobs): (Option<Session>, _, Vec<Job>) = (None, FIRST_RETRY, Vec::new());
     loop {
         let started = Instant::now();
@@ -88,7 +88,7 @@ fn run(access: &Access, id: &str, mut host: impl Host, errands: &Receiver<Errand
             Some(session) => beat(session, &mut host),
             none => {
                 host.locate(access.addresses());
-                Session::open(access, id).and_then(|new| beat(none.insert(new), &mut host))
+                Session::open(access, &id).and_then(|new| beat(none.insert(new), &mut host))
             }
         };
         let mut answers = Vec::new();
@@ -108,7 +108,7 @@ fn run(access: &Access, id: &str, mut host: impl Host, errands: &Receiver<Errand
                 started + if more { HURRIED } else { BEAT }
             }
             Err(error) => {
-                session = None;
+                id = session.take().map_or(id, |session| session.id);
                 host.lose(access.explain(&error));
                 retry = LAST_RETRY.min(2 * retry);
                 Instant::now() + retry.mul_f64(0.5 + fastrand::f64() / 2.0)

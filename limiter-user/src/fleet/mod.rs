@@ -5,7 +5,7 @@
 //!
 //! - Limits: each host [`holder`] reports its demand, and is leased a share in answer ([`lease`]). The answers are
 //!   worked out by whichever host gets the turn ([`plan`]), and written in one transaction.
-//! - Blocks and bans: each host has a [`replica`] of every record, and the later of two records wins.
+//! - Blocks and bans: each host has a [`replica`] of every record, and the later of an author's two records wins.
 //! - Rules: one text, of which the later wins too.
 //!
 //! What a host needs in order to start without the store is in its [`copy`].
@@ -13,6 +13,7 @@
 pub mod access;
 mod account;
 pub mod copy;
+mod encoding;
 pub mod holder;
 pub mod lease;
 pub mod link;
@@ -86,6 +87,30 @@ impl TryFrom<String> for Label {
 impl fmt::Display for Label {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         self.0.fmt(formatter)
+    }
+}
+
+/// The format of a value in the store. The first release wrote none, which reads as zero.
+///
+/// It goes up only with a change that an earlier release would misread. Such a value then fails to decode there, and
+/// is left as it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "u32")]
+pub struct Format(u32);
+
+impl Format {
+    pub const CURRENT: Self = Self(1);
+
+    pub fn is_unversioned(&self) -> bool {
+        self.0 == 0
+    }
+}
+
+impl TryFrom<u32> for Format {
+    type Error = &'static str;
+
+    fn try_from(number: u32) -> Result<Self, Self::Error> {
+        if number <= Self::CURRENT.0 { Ok(Self(number)) } else { Err("it is from a later limiter") }
     }
 }
 

@@ -1,8 +1,11 @@
 //! A host's copy of the fleet's blocks and bans.
 //!
-//! Each change is a record, and of two records for one target the later wins, in whatever order they arrive. A lift
-//! is a record too, and outlives what it lifts, so a host that was away cannot bring that back. Every host has every
-//! record, so any of them can fill a store that has come back empty.
+//! Each change is a record, and of one author's two records for a target the later wins, in whatever order they
+//! arrive. So nobody shortens another's block. A record with no author replaces every earlier one for its target:
+//! that is a bare `unblock`, or a record of the first release.
+//!
+//! A lift is a record too, and outlives what it lifts, so a host that was away cannot bring that back. Every host has
+//! every record, so any of them can fill a store that has come back empty.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,7 +15,7 @@ use std::{
 use limiter_ebpf::address::Family;
 use serde::{Deserialize, Serialize};
 
-use super::{Label, StoreTime};
+use super::{Format, Label, StoreTime};
 use crate::config::{AddressRange, units::DAY};
 
 /// Room for every ban that a host can enforce, as many blocks, and the lifts of both.
@@ -48,6 +51,18 @@ pub struct Sanction {
     pub probation: Option<(u64, StoreTime)>,
 }
 
+/// One owner on one host.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Author {
+    /// The host's id.
+    pub host: Label,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Label>,
+}
+
+/// What a record replaces.
+pub type Key = (Target, Option<Author>);
+
 /// They are ordered as they replace each other.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Record {
@@ -58,30 +73,52 @@ pub struct Record {
     pub host: Label,
     /// When it can be thrown away.
     pub kept_until: StoreTime,
+    // The store finds a record by its text, so an unversioned one must be written again just as it was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub author: Option<Author>,
+    #[serde(default, skip_serializing_if = "Format::is_unversioned")]
+    pub format: Format,
+}
+
+impl Record {
+    pub fn key(&self) -> Key {
+        (self.target, self.author.clone())
+    }
 }
 
 #[derive(Debug, Default)]
 pub struct Replica {
-    records: BTreeMap<Target, Record>,
+    records: BTreeMap<Key, Record>,
     /// Changes made on this host that have no record yet, and whether each was a lift.
-    pending: BTreeMap<Target, bool>,
+    pending: BTreeMap<Key, bool>,
     /// Records that the store lacks.
-    unsent: BTreeSet<Target>,
+    unsent: BTreeSet<Key>,
     /// Records that it has, and that others have replaced.
     outdated: Vec<Record>,
 }
 
+/// The entries of a map for one target, that with no author first.
+fn of_target<T>(map: &BTreeMap<Key, T>, target: Target) -> impl Iterator<Item = (&Key, &T)> {
+    map.range((target, None)..).take_while(move |((other, _), _)| *other == target)
+}
+
 impl Replica {
-    pub fn get(&self, target: Target) -> Option<&Record> {
-        self.records.get(&target)
+    /// The latest record of each author.
+    pub fn get(&self, target: Target) -> impl Iterator<Item = &Record> {
+        of_target(&self.records, target).map(|(_, record)| record)
     }
 
     pub fn records(&self) -> impl Iterator<Item = &Record> {
         self.records.values()
     }
 
-    pub fn pending(&self) -> impl Iterator<Item = (Target, bool)> {
-        self.pending.iter().map(|(&target, &lifted)| (target, lifted))
+    pub fn pending(&self) -> impl Iterator<Item = (&Key, bool)> {
+        self.pending.iter().map(|(key, &lifted)| (key, lifted))
+    }
+
+    /// Whether a change on this host is about to replace the records of this key.
+    pub fn is_pending(&self, key: &Key) -> bool {
+        self.pending.contains_key(key) || self.pending.contains_key(&(key.0, None))
     }
 
     pub fn room(&self) -> usize {
@@ -93,42 +130,53 @@ impl Replica {
     }
 
     /// Notes a change made on this host.
-    pub fn note(&mut self, target: Target, lifted: bool) {
-        self.pending.insert(target, lifted);
+    pub fn note(&mut self, key: Key, lifted: bool) {
+        if key.1.is_none() {
+            let replaced: Vec<_> = of_target(&self.pending, key.0).map(|(key, _)| key.clone()).collect();
+            replaced.iter().for_each(|key| _ = self.pending.remove(key));
+        }
+        self.pending.insert(key, lifted);
     }
 
     /// Takes a record from this host's own copy.
     pub fn restore(&mut self, record: Record) {
-        self.pending.remove(&record.target);
-        self.records.insert(record.target, record);
+        self.pending.remove(&record.key());
+        self.insert(record);
+    }
+
+    /// Gives the records that it replaces, and for each whether the store lacked it.
+    fn insert(&mut self, record: Record) -> Vec<(Record, bool)> {
+        let replaces = |other: &&Record| other.author == record.author || record.author.is_none() && **other < record;
+        let keys: Vec<_> = self.get(record.target).filter(replaces).map(Record::key).collect();
+        let replaced =
+            keys.iter().filter_map(|key| Some((self.records.remove(key)?, self.unsent.remove(key)))).collect();
+        self.records.insert(record.key(), record);
+        replaced
     }
 
     /// Takes records from the store, and gives those that change anything here. `complete` says that it has no others.
     pub fn merge(&mut self, records: Vec<Record>, complete: bool, now: StoreTime) -> Vec<Record> {
         if complete {
             self.sweep(now);
-            self.unsent = self.records.keys().copied().collect();
+            self.unsent = self.records.keys().cloned().collect();
         }
         let mut changed = BTreeSet::new();
         for record in records.into_iter().filter(|record| record.kept_until > now) {
-            let target = record.target;
-            match self.records.get(&target).map(|known| known.cmp(&record)) {
+            let key = record.key();
+            let rivals =
+                self.get(record.target).filter(|known| known.author.is_none() || known.author == record.author);
+            match rivals.max().map(|known| known.cmp(&record)) {
                 Some(std::cmp::Ordering::Greater) => self.outdated.extend(complete.then_some(record)),
-                Some(std::cmp::Ordering::Equal) => _ = self.unsent.remove(&target),
+                Some(std::cmp::Ordering::Equal) => _ = self.unsent.remove(&key),
                 None if self.room() == 0 => {}
                 _ => {
-                    let (lacked, replaced) = (self.unsent.remove(&target), self.records.insert(target, record));
-                    self.outdated.extend(replaced.filter(|_| complete && !lacked));
-                    changed.insert(target);
+                    let replaced = self.insert(record).into_iter().filter(|&(_, lacked)| complete && !lacked);
+                    self.outdated.extend(replaced.map(|(record, _)| record));
+                    changed.insert(key);
                 }
             }
         }
-        // What is pending here is about to replace them.
-        changed
-            .iter()
-            .filter(|target| !self.pending.contains_key(target))
-            .map(|key| self.records[key].clone())
-            .collect()
+        changed.iter().filter(|key| !self.is_pending(key)).filter_map(|key| self.records.get(key).cloned()).collect()
     }
 
     /// Makes records of up to `most` pending changes. `current` says what is in force on this host.
@@ -137,23 +185,26 @@ impl Replica {
         most: usize,
         host: &Label,
         now: StoreTime,
-        current: impl Fn(Target) -> Option<Sanction>,
+        current: impl Fn(&Key) -> Option<Sanction>,
     ) -> Vec<Record> {
         let mut made = Vec::new();
-        for (target, lifted) in std::iter::from_fn(|| self.pending.pop_first()).take(most) {
-            let sanction = current(target);
+        for _ in 0..most {
+            let Some((key, lifted)) = self.pending.pop_first() else { break };
+            let sanction = current(&key).filter(|_| !lifted);
             // It has run out while it waited.
             if sanction.is_none() && !lifted {
                 continue;
             }
-            let replaced = self.records.remove(&target);
-            let outlives = replaced.as_ref().map_or(now, |replaced| replaced.kept_until.min(now + MEMORY));
+            let (target, author) = key;
+            let replaced = self.get(target).filter(|known| author.is_none() || known.author == author);
+            let outlives = replaced.map(|known| known.kept_until.min(now + MEMORY)).max().unwrap_or(now);
             let kept_until = sanction.as_ref().map_or(now, |sanction| sanction.until).max(outlives).max(now + BRIEFEST);
-            let time = now.following(replaced.as_ref().map(|replaced| replaced.time));
-            let record = Record { time, target, sanction, host: host.clone(), kept_until };
-            self.records.insert(target, record.clone());
-            self.unsent.insert(target);
-            self.outdated.extend(replaced);
+            let time = now.following(self.get(target).map(|known| known.time).max());
+            let record =
+                Record { time, target, sanction, host: host.clone(), kept_until, author, format: Format::CURRENT };
+            let replaced = self.insert(record.clone());
+            self.outdated.extend(replaced.into_iter().map(|(record, _)| record));
+            self.unsent.insert(record.key());
             made.push(record);
         }
         made
@@ -164,11 +215,11 @@ impl Replica {
     /// Each host starts at a place of its own, so that they fill an empty store together and not over again.
     pub fn outgoing(&mut self, most: usize, random: &mut fastrand::Rng) -> [Vec<Record>; 2] {
         let start = random.usize(..=self.unsent.len().saturating_sub(most));
-        let targets: Vec<_> = self.unsent.iter().copied().skip(start).take(most).collect();
-        targets.iter().for_each(|target| _ = self.unsent.remove(target));
+        let keys: Vec<_> = self.unsent.iter().skip(start).take(most).cloned().collect();
+        keys.iter().for_each(|key| _ = self.unsent.remove(key));
         // What is replaced goes only once the store has what replaces it.
         let keep = if self.unsent.is_empty() { self.outdated.len().saturating_sub(most) } else { self.outdated.len() };
-        [targets.iter().filter_map(|target| self.get(*target).cloned()).collect(), self.outdated.split_off(keep)]
+        [keys.iter().filter_map(|key| self.records.get(key).cloned()).collect(), self.outdated.split_off(keep)]
     }
 
     pub fn sweep(&mut self, now: StoreTime) {

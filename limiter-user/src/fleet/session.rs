@@ -3,14 +3,16 @@
 //! | `limiter:{NAME}:` | Type | Holds |
 //! |---|---|---|
 //! | `epoch` | string | A random number. A new one shows that the data was lost. |
-//! | `records` | sorted set | Each [`Record`], by when it can be thrown away. |
-//! | `log`, `changes` | stream, string | The latest batches of records, and how many there have ever been. |
+//! | `records` | sorted set | Each [`Record`], by when it can be thrown away, and [`MARKER`]. |
+//! | `log`, `changes` | stream, string | The latest batches of records, and a count of them from a random start. |
 //! | `rules`, `rules-time` | strings | The [`Edition`], and its time. |
 //! | `reports`, `grants` | hashes | By host, its [`Report`] and its [`Grant`]. |
 //! | `plan`, `turn` | strings | The [`Plan`], and who works out the next. |
+//!
+//! A store that is short of memory may evict any one of them. Each poll notices that, and the hosts write it back.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -19,11 +21,11 @@ use redis::{
     Connection, Pipeline, cmd, pipe,
     streams::{StreamRangeReply, StreamReadReply},
 };
-use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     Edition, StoreTime,
     access::Access,
+    encoding::{decode, encode, is_later},
     lease::{Grant, Report},
     plan::{Board, Plan, Seat},
     replica::{MAX_RECORDS, Record},
@@ -35,6 +37,12 @@ const TURN: Duration = Duration::from_millis(200);
 /// A host that falls further behind than this many batches reads all the records again.
 const LOG_BATCHES: usize = 1024;
 const PAGE: usize = 4096;
+/// A member of `records` whose score is random, and later than any time. Another score shows that the set was lost.
+/// It has the form of a record that has run out, which every release ignores.
+const MARKER: &str = r#"{"time":0,"target":{"ban":"0.0.0.0"},"sanction":null,"host":"-","kept_until":0}"#;
+/// A host may find the answers to two reports of its last run. More show that another host uses its id.
+const MAX_STRANGE_ANSWERS: usize = 2;
+const REMEMBERED_REPORTS: usize = 16;
 
 /// What one look at the store shows.
 #[derive(Debug)]
@@ -52,6 +60,8 @@ pub struct News {
     pub refused: usize,
     /// This host should plan the next round.
     pub has_turn: bool,
+    /// Another host has this one's id, as hosts from one disk image do.
+    pub has_twin: bool,
 }
 
 impl News {
@@ -70,6 +80,8 @@ pub struct Outgoing {
     pub edition: Option<Edition>,
     /// More records are waiting.
     pub more: bool,
+    /// The host goes by this from now on.
+    pub new_id: Option<String>,
 }
 
 /// How far a connection has read.
@@ -79,23 +91,35 @@ struct Cursor {
     changes: u64,
     entry: String,
     rules_time: Option<StoreTime>,
+    marker: Option<f64>,
+    /// A report of this host has been answered in this epoch.
+    seated: bool,
 }
 
 pub struct Session {
     connection: Connection,
     prefix: String,
-    id: String,
+    pub id: String,
     cursor: Cursor,
+    /// The numbers of this connection's latest reports, and of the answers under its id that are to none of them.
+    reported: VecDeque<u64>,
+    strange_answers: BTreeSet<u64>,
 }
 
 type Bytes = Vec<u8>;
 
-fn encode(value: &impl Serialize) -> Bytes {
-    serde_json::to_vec(value).expect("plain data")
+#[derive(Debug, thiserror::Error)]
+#[error("its rules are in the format of a later limiter; upgrade this host, or publish from one that is")]
+struct LaterRules;
+
+/// A record says its own format.
+fn text(record: &Record) -> Bytes {
+    serde_json::to_vec(record).expect("plain data")
 }
 
-fn decode<T: DeserializeOwned>(bytes: impl AsRef<[u8]>) -> Option<T> {
-    serde_json::from_slice(bytes.as_ref()).ok()
+/// A random number that a sorted set's score and a counter both hold exactly.
+fn random_mark() -> u64 {
+    1 << 50 | crate::compile::secret()[0] >> 14
 }
 
 fn store_time((seconds, micros): (u64, u64)) -> StoreTime {
@@ -113,6 +137,8 @@ impl Session {
             prefix: format!("limiter:{{{}}}:", access.fleet),
             id: id.into(),
             cursor: Cursor::default(),
+            reported: VecDeque::new(),
+            strange_answers: BTreeSet::new(),
         })
     }
 
@@ -122,37 +148,55 @@ impl Session {
 
     pub fn poll(&mut self) -> Result<News> {
         let turn = (self.key("turn"), &self.id, "NX", "PX", TURN.as_millis() as u64);
-        let (time, marks, grant, has_turn): (_, [Option<Bytes>; 3], Option<Bytes>, bool) = pipe()
+        type Look = ((u64, u64), [Option<Bytes>; 3], Option<f64>, Option<Bytes>, bool, bool, bool, bool);
+        let (time, marks, marker, grant, has_report, has_plan, has_rules, has_turn): Look = pipe()
             .cmd("TIME")
             .add_command(cmd("MGET").arg(&["epoch", "changes", "rules-time"].map(|name| self.key(name))).take())
+            .zscore(self.key("records"), MARKER)
             .hget(self.key("grants"), &self.id)
+            .hexists(self.key("reports"), &self.id)
+            .exists(self.key("plan"))
+            .exists(self.key("rules"))
             .add_command(cmd("SET").arg(turn).take())
             .query(&mut self.connection)?;
         let (time, read_at) = (store_time(time), Instant::now());
-        let [epoch, changes, rules_time] = marks.map(|mark| mark.and_then(decode::<u64>));
+        let [mut epoch, changes, rules_time] = marks.map(|mark| serde_json::from_slice::<u64>(&mark?).ok());
 
-        let logged = if epoch.is_none() || epoch != self.cursor.epoch {
+        let seated = grant.is_some() && has_report && has_plan;
+        if std::mem::replace(&mut self.cursor.seated, seated) && !seated && epoch == self.cursor.epoch {
+            // Without them a round would give out shares that others still hold. A new epoch makes it wait for those.
+            cmd("DEL").arg(&["epoch", "plan", "grants"].map(|name| self.key(name))).exec(&mut self.connection)?;
+            epoch = None;
+        }
+        let logged = if epoch.is_none() || (epoch, marker) != (self.cursor.epoch, self.cursor.marker) {
             None
-        } else if changes.unwrap_or(0) == self.cursor.changes {
+        } else if changes == Some(self.cursor.changes) {
             Some(Vec::new())
         } else {
             self.read_log()?
         };
         let complete = logged.is_none();
-        let texts = logged.map_or_else(|| self.read_all(epoch), Ok)?;
+        let texts = logged.map_or_else(|| self.read_all(), Ok)?;
         let sound = |record: &Record| record.target.can_travel() && record.time.is_credible(time);
-        let records: Vec<_> = texts.iter().filter_map(decode).filter(sound).collect();
+        let records: Vec<_> = texts.iter().filter_map(|text| serde_json::from_slice(text).ok()).filter(sound).collect();
         let mut refused = texts.len() - records.len();
 
-        let rules_time = rules_time.map(StoreTime).filter(|rules| rules.is_credible(time)).unwrap_or_default();
-        let mut edition = None;
-        if self.cursor.rules_time.replace(rules_time) != Some(rules_time) && rules_time != StoreTime(0) {
+        let marked = rules_time.map(StoreTime).filter(|rules| has_rules && rules.is_credible(time));
+        let (mut rules_time, mut edition) = (marked.unwrap_or_default(), None);
+        if self.cursor.rules_time.replace(rules_time) != Some(rules_time) && has_rules {
             let text: Option<Bytes> = cmd("GET").arg(self.key("rules")).query(&mut self.connection)?;
             edition = text.and_then(decode).filter(|edition: &Edition| edition.time.is_credible(time));
             refused += usize::from(edition.is_none());
+            if let (None, Some(edition)) = (marked, &edition) {
+                cmd("SETNX").arg((self.key("rules-time"), edition.time.0)).exec(&mut self.connection)?;
+                rules_time = edition.time;
+            }
         }
-        let grant = grant.and_then(decode);
-        Ok(News { time, read_at, grant, records, complete, rules_time, edition, refused, has_turn })
+
+        let grant: Option<Grant> = grant.and_then(decode);
+        self.strange_answers.extend(grant.iter().map(|grant| grant.number).filter(|it| !self.reported.contains(it)));
+        let has_twin = self.strange_answers.len() > MAX_STRANGE_ANSWERS;
+        Ok(News { time, read_at, grant, records, complete, rules_time, edition, refused, has_turn, has_twin })
     }
 
     /// The records since the last read, unless some have been trimmed away.
@@ -171,26 +215,29 @@ impl Session {
     }
 
     /// Every record. What changes meanwhile is in the log, after the place that is noted first.
-    fn read_all(&mut self, epoch: Option<u64>) -> Result<Vec<Bytes>> {
-        let mut start = pipe();
-        start.atomic();
-        if epoch.is_none() {
-            start.set_nx(self.key("epoch"), crate::compile::secret()[0]).ignore();
-        }
-        let (epoch, changes, last): (u64, Option<u64>, StreamRangeReply) = start
+    fn read_all(&mut self) -> Result<Vec<Bytes>> {
+        let (epoch, changes, marker, last): (u64, u64, f64, StreamRangeReply) = pipe()
+            .atomic()
+            .set_nx(self.key("epoch"), crate::compile::secret()[0])
+            .ignore()
+            .set_nx(self.key("changes"), random_mark())
+            .ignore()
+            .add_command(cmd("ZADD").arg((self.key("records"), "NX", random_mark(), MARKER)).take())
+            .ignore()
             .get(self.key("epoch"))
             .get(self.key("changes"))
+            .zscore(self.key("records"), MARKER)
             .xrevrange_count(self.key("log"), "+", "-", 1)
             .query(&mut self.connection)?;
         let entry = last.ids.into_iter().next().map_or_else(|| "0".into(), |last| last.id);
-        self.cursor = Cursor { epoch: Some(epoch), changes: changes.unwrap_or(0), entry, rules_time: None };
+        self.cursor = Cursor { epoch: Some(epoch), changes, entry, marker: Some(marker), ..Cursor::default() };
 
         let (mut texts, mut place) = (Vec::new(), 0u64);
         for _ in 0..4 * MAX_RECORDS / PAGE {
             let page: Vec<(Bytes, Bytes)>;
             (place, page) =
                 cmd("ZSCAN").arg((self.key("records"), place, "COUNT", PAGE)).query(&mut self.connection)?;
-            texts.extend(page.into_iter().map(|(text, _)| text));
+            texts.extend(page.into_iter().map(|(text, _)| text).filter(|text| text != MARKER.as_bytes()));
             if place == 0 {
                 break;
             }
@@ -199,12 +246,20 @@ impl Session {
     }
 
     pub fn send(&mut self, outgoing: &Outgoing, now: StoreTime) -> Result<()> {
+        if let Some(id) = &outgoing.new_id {
+            let left = self.leave();
+            (self.id, self.cursor.seated) = (id.clone(), false);
+            self.strange_answers.clear();
+            left?;
+        }
         let mut batch = pipe();
         if let Some(report) = &outgoing.report {
+            self.reported.push_front(report.number);
+            self.reported.truncate(REMEMBERED_REPORTS);
             batch.hset(self.key("reports"), &self.id, encode(report));
         }
         if !outgoing.records.is_empty() {
-            let scored: Vec<_> = outgoing.records.iter().map(|record| (record.kept_until.0, encode(record))).collect();
+            let scored: Vec<_> = outgoing.records.iter().map(|record| (record.kept_until.0, text(record))).collect();
             let lines = scored.iter().map(|(_, text)| text.as_slice()).collect::<Vec<_>>().join(&b'\n');
             batch
                 .atomic()
@@ -214,13 +269,14 @@ impl Session {
                 .incr(self.key("changes"), 1);
         }
         if !outgoing.outdated.is_empty() {
-            batch.zrem(self.key("records"), outgoing.outdated.iter().map(encode).collect::<Vec<_>>());
+            batch.zrem(self.key("records"), outgoing.outdated.iter().map(text).collect::<Vec<_>>());
         }
         if !batch.is_empty() {
             batch.exec(&mut self.connection)?;
         }
         if let Some(own) = &outgoing.edition {
-            self.publish(|stored, _| stored.is_none_or(|stored| stored.time < own.time).then(|| own.clone()))?;
+            let restored = self.publish(|stored, _| stored.is_none_or(|it| it.time < own.time).then(|| own.clone()));
+            restored.map(drop).or_else(|error| error.downcast::<LaterRules>().map(drop))?;
         }
         Ok(())
     }
@@ -234,6 +290,9 @@ impl Session {
         let (time, stored): (_, Option<Bytes>) =
             self.watching("rules").get(self.key("rules")).query(&mut self.connection)?;
         let now = store_time(time);
+        if stored.as_ref().is_some_and(is_later) {
+            return self.commit(pipe()).and(Err(LaterRules.into()));
+        }
         let edition = next(stored.and_then(decode).filter(|stored: &Edition| stored.time.is_credible(now)), now);
         let mut change = pipe();
         if let Some(edition) = &edition {
@@ -258,6 +317,8 @@ impl Session {
                 Seat { report: decode(report)?, grant: grants.get(id).and_then(decode) },
             ))
         };
+        // The hosts of a later release then play the rounds.
+        let is_ours = !stored.as_ref().is_some_and(is_later);
         let plan: Plan = stored.and_then(decode).unwrap_or_default();
         let epoch = epoch.ok_or_else(|| anyhow!("it has lost its data"))?;
         let before = Board { epoch, plan, seats: reports.iter().filter_map(seat).collect() };
@@ -265,11 +326,13 @@ impl Session {
         let outcome = change(&mut board, store_time(time));
 
         let mut writes = pipe();
-        let stays = |id: &&Bytes| str::from_utf8(id).is_ok_and(|id| board.seats.contains_key(id));
-        let gone: Vec<_> = reports.keys().chain(grants.keys()).filter(|id| !stays(id)).collect();
+        // A report that cannot be read here is another release's, and stays.
+        let has = |board: &Board, id: &Bytes| str::from_utf8(id).is_ok_and(|id| board.seats.contains_key(id));
+        let is_gone = |id: &&Bytes| has(&before, id) && !has(&board, id) || !reports.contains_key(*id);
+        let gone: Vec<_> = reports.keys().chain(grants.keys()).filter(is_gone).collect();
         let answered = board.seats.iter().filter(|(id, seat)| seat.grant != before.seats[*id].grant);
-        let answered: Vec<_> = answered.map(|(id, seat)| (id, encode(&seat.grant))).collect();
-        if board.plan != before.plan || board.seats.len() != before.seats.len() {
+        let answered: Vec<_> = answered.filter_map(|(id, seat)| Some((id, encode(seat.grant.as_ref()?)))).collect();
+        if is_ours && (board.plan != before.plan || board.seats.len() != before.seats.len()) {
             writes.set(self.key("plan"), encode(&board.plan));
             if !gone.is_empty() {
                 writes.hdel(self.key("reports"), &gone).hdel(self.key("grants"), &gone);

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Bound,
     sync::Arc,
     time::Duration,
 };
@@ -36,8 +37,8 @@ pub struct Bans {
     /// Each record is in one of these, under the time at which it leaves it.
     serving: BTreeSet<(Nanos, AddressRange)>,
     on_probation: BTreeSet<(Nanos, AddressRange)>,
-    /// How many of those serving have each prefix length, by family.
-    lengths: [BTreeMap<u8, usize>; 2],
+    /// How many of those serving have each prefix length, by kind of source.
+    lengths: [BTreeMap<u8, usize>; 3],
 }
 
 impl Bans {
@@ -68,7 +69,7 @@ impl Bans {
         self.pardon(&range);
         self.serving.insert((record.until, range));
         self.records.insert(range, record);
-        *self.lengths[range.family.index()].entry(range.length().unwrap_or(0)).or_default() += 1;
+        *self.lengths[range.source_kind().index()].entry(range.length().unwrap_or(0)).or_default() += 1;
     }
 
     /// Ends a ban, and wipes its record.
@@ -81,7 +82,7 @@ impl Bans {
 
     fn stop_serving(&mut self, until: Nanos, range: AddressRange) {
         if self.serving.remove(&(until, range)) {
-            let lengths = &mut self.lengths[range.family.index()];
+            let lengths = &mut self.lengths[range.source_kind().index()];
             lengths.entry(range.length().unwrap_or(0)).and_modify(|count| *count -= 1);
             lengths.retain(|_, count| *count > 0);
         }
@@ -108,13 +109,19 @@ impl Bans {
         self.serving.len()
     }
 
-    pub fn lengths(&self) -> [BTreeSet<u8>; 2] {
+    pub fn lengths(&self) -> [BTreeSet<u8>; 3] {
         self.lengths.each_ref().map(|lengths| lengths.keys().copied().collect())
     }
 
     /// Those serving and those on probation.
     pub fn records(&self) -> impl Iterator<Item = (AddressRange, &Record)> {
         self.records.iter().map(|(&range, record)| (range, record))
+    }
+
+    /// Those that come after a range.
+    pub fn records_after(&self, range: Option<AddressRange>) -> impl Iterator<Item = (AddressRange, &Record)> {
+        let start = range.map_or(Bound::Unbounded, Bound::Excluded);
+        self.records.range((start, Bound::Unbounded)).map(|(&range, record)| (range, record))
     }
 
     /// The records that share an address with `range`.

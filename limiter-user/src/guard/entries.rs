@@ -2,11 +2,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Bound,
     sync::Arc,
 };
 
 use limiter_ebpf::{clock::Nanos, lists::Listing};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use crate::{compile::lists::Listed, config::AddressRange};
 
@@ -36,19 +38,49 @@ impl Kind {
     }
 }
 
+/// Whose a block is. Each owner's block of a range stands by itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Owner {
+    /// The id of another host of the fleet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    /// What `--owner` gave.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+impl Owner {
+    pub fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// Shared by the entries of one command.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Terms {
     pub until: Nanos,
     pub reason: Option<String>,
     pub forced: bool,
+    pub owner: Owner,
 }
+
+/// What a command does to one range. Removals sort first.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Edit {
+    /// One owner's entry, or everyone's.
+    Remove(Option<Owner>),
+    /// In place of what the same owner had.
+    Put(Arc<Terms>),
+}
+
+/// The terms of each owner of a range, which nearly always has one.
+type Owners = SmallVec<[Arc<Terms>; 1]>;
 
 #[derive(Debug, Default)]
 pub struct Entries {
     /// By kind.
-    all: [BTreeMap<AddressRange, Arc<Terms>>; 2],
-    /// By kind, how many entries have each deadline.
+    all: [BTreeMap<AddressRange, Owners>; 2],
+    /// By kind, how many ranges end at each time.
     deadlines: [BTreeMap<Nanos, usize>; 2],
     /// Those that are not in the bulk list.
     recent: BTreeSet<(Kind, AddressRange)>,
@@ -58,37 +90,42 @@ pub struct Entries {
 #[derive(Debug)]
 pub struct Change {
     kind: Kind,
-    before: Vec<(AddressRange, Option<Arc<Terms>>)>,
+    before: Vec<(AddressRange, Owners)>,
     recent: BTreeSet<(Kind, AddressRange)>,
     /// The bulk list no longer agrees with the entries.
     pub alters_bulk: bool,
 }
 
 impl Entries {
-    /// Gives each range these terms, in place of any that it had, or with none removes it.
-    pub fn set(&mut self, kind: Kind, ranges: &[AddressRange], terms: Option<Terms>) -> Change {
+    pub fn set(&mut self, kind: Kind, edits: impl IntoIterator<Item = (AddressRange, Edit)>) -> Change {
         let mut change = Change { kind, before: Vec::new(), recent: self.recent.clone(), alters_bulk: false };
-        let overflows = terms.is_some() && self.recent.len() + ranges.len() > MAX_RECENT;
-        let terms = terms.map(Arc::new);
-        for &range in ranges {
-            let old = self.put(kind, range, terms.clone());
+        let mut overflows = false;
+        for (range, edit) in edits {
+            let old = self.restore(kind, range, &edit);
             let was_recent = self.recent.remove(&(kind, range));
-            change.alters_bulk |= overflows || old.is_some() && !was_recent;
-            if terms.is_some() && !overflows {
+            change.alters_bulk |= !old.is_empty() && !was_recent;
+            if self.all[kind as usize].contains_key(&range) && !overflows {
                 self.recent.insert((kind, range));
+                overflows = self.recent.len() > MAX_RECENT;
             }
             change.before.push((range, old));
         }
         if overflows {
             self.recent.clear();
+            change.alters_bulk = true;
         }
         change
     }
 
-    /// Like [`Self::set`], for changes read from the store. [`Self::regroup`] follows the last.
-    pub fn restore(&mut self, kind: Kind, ranges: &[AddressRange], terms: Option<Terms>) {
-        let terms = terms.map(Arc::new);
-        ranges.iter().for_each(|&range| _ = self.put(kind, range, terms.clone()));
+    /// Like [`Self::set`], for changes read from the store. [`Self::regroup`] follows the last. Gives what was there.
+    pub fn restore(&mut self, kind: Kind, range: AddressRange, edit: &Edit) -> Owners {
+        let (owner, added) = match edit {
+            Edit::Put(terms) => (Some(&terms.owner), Some(terms.clone())),
+            Edit::Remove(owner) => (owner.as_ref(), None),
+        };
+        let old = self.all[kind as usize].get(&range).into_iter().flatten();
+        let others = old.filter(|terms| owner.is_some_and(|owner| terms.owner != *owner)).cloned();
+        self.put(kind, range, others.chain(added).collect())
     }
 
     /// Makes the entries recent if they are few, so that to remove one does not rebuild the bulk list.
@@ -97,18 +134,21 @@ impl Entries {
         self.recent = few.flat_map(|kind| self.all[kind as usize].keys().map(move |&range| (kind, range))).collect();
     }
 
-    fn put(&mut self, kind: Kind, range: AddressRange, terms: Option<Arc<Terms>>) -> Option<Arc<Terms>> {
+    fn put(&mut self, kind: Kind, range: AddressRange, owners: Owners) -> Owners {
         let (all, deadlines) = (&mut self.all[kind as usize], &mut self.deadlines[kind as usize]);
-        let old = if let Some(terms) = terms {
-            *deadlines.entry(terms.until).or_default() += 1;
-            all.insert(range, terms)
+        let end = |owners: &Owners| owners.iter().map(|terms| terms.until).max();
+        let old = if let Some(until) = end(&owners) {
+            *deadlines.entry(until).or_default() += 1;
+            all.insert(range, owners)
         } else {
             all.remove(&range)
         };
-        old.inspect(|old| _ = deadlines.entry(old.until).and_modify(|count| *count -= 1))
+        let old = old.unwrap_or_default();
+        end(&old).into_iter().for_each(|until| _ = deadlines.entry(until).and_modify(|count| *count -= 1));
+        old
     }
 
-    /// How many are in force.
+    /// How many ranges are in force.
     pub fn count(&self, kind: Kind, now: Nanos) -> usize {
         self.len(kind) - self.deadlines[kind as usize].range(..=now).map(|(_, count)| count).sum::<usize>()
     }
@@ -122,13 +162,24 @@ impl Entries {
 
     /// Frees what has expired. The kernel has long stopped heeding it.
     pub fn sweep(&mut self, now: Nanos) {
-        self.all.iter_mut().for_each(|all| all.retain(|_, terms| terms.until > now));
+        for all in &mut self.all {
+            all.retain(|_, owners| {
+                owners.retain(|terms| terms.until > now);
+                !owners.is_empty()
+            });
+        }
         self.deadlines.iter_mut().for_each(|all| all.retain(|&until, count| until > now && *count > 0));
         self.recent.retain(|(kind, range)| self.all[*kind as usize].contains_key(range));
     }
 
-    pub fn get(&self, kind: Kind, range: &AddressRange, now: Nanos) -> Option<&Terms> {
-        self.all[kind as usize].get(range).map(Arc::as_ref).filter(|terms| terms.until > now)
+    /// The terms of each owner whose entry for just this range is in force.
+    pub fn get(&self, kind: Kind, range: &AddressRange, now: Nanos) -> impl Iterator<Item = &Terms> + use<'_> {
+        let owners = self.all[kind as usize].get(range).into_iter().flatten();
+        owners.map(Arc::as_ref).filter(move |terms| terms.until > now)
+    }
+
+    pub fn of_owner(&self, kind: Kind, range: &AddressRange, owner: &Owner, now: Nanos) -> Option<&Terms> {
+        self.get(kind, range, now).find(|terms| terms.owner == *owner)
     }
 
     /// Including any that have expired since the last sweep.
@@ -137,17 +188,24 @@ impl Entries {
     }
 
     pub fn iter(&self, kind: Kind, now: Nanos) -> impl Iterator<Item = (AddressRange, &Terms)> {
-        self.all[kind as usize]
-            .iter()
-            .map(|(&range, terms)| (range, &**terms))
-            .filter(move |(_, terms)| terms.until > now)
+        self.after(kind, None, now)
+    }
+
+    /// The entries of the ranges that come after one.
+    pub fn after(
+        &self,
+        kind: Kind,
+        range: Option<AddressRange>,
+        now: Nanos,
+    ) -> impl Iterator<Item = (AddressRange, &Terms)> {
+        let ranges = self.all[kind as usize].range((range.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
+        let entries = ranges.flat_map(|(&range, owners)| owners.iter().map(move |terms| (range, &**terms)));
+        entries.filter(move |(_, terms)| terms.until > now)
     }
 
     pub fn recent(&self, now: Nanos) -> Vec<Listed> {
-        self.recent
-            .iter()
-            .filter_map(|&(kind, range)| Some(listed(kind, range, self.get(kind, &range, now)?)))
-            .collect()
+        let of = |&(kind, range)| self.get(kind, &range, now).map(move |terms| listed(kind, range, terms));
+        self.recent.iter().flat_map(of).collect()
     }
 
     pub fn bulk(&self, now: Nanos) -> impl Iterator<Item = Listed> {

@@ -5,6 +5,7 @@ pub mod answers;
 pub mod clock;
 pub mod cpu;
 pub mod device;
+mod dhcp;
 mod drivers;
 pub mod filters;
 mod interface;
@@ -13,6 +14,7 @@ mod nexthops;
 pub mod protected;
 pub mod requirements;
 pub mod sockets;
+pub mod sshd;
 
 pub use self::{
     interface::{Framing, Interface, Mode, addresses},

@@ -1,8 +1,13 @@
 //! The addresses that this host cannot do without.
 
-use std::{collections::BTreeMap, fmt, fs, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt, fs,
+    net::IpAddr,
+};
 
 use anyhow::{Context, Result};
+use limiter_ebpf::address::Family;
 use netlink_packet_route::{
     RouteNetlinkMessage,
     address::AddressAttribute,
@@ -10,10 +15,11 @@ use netlink_packet_route::{
 };
 
 use super::{
+    dhcp,
     netlink::{Extent, ask},
     nexthops,
 };
-use crate::config::AddressRange;
+use crate::config::{AddressRange, Config};
 
 /// The system's list, and those behind the stubs of systemd-resolved, NetworkManager and dnsmasq.
 const RESOLVER_FILES: [&str; 4] = [
@@ -28,6 +34,8 @@ pub enum Role {
     Host,
     Gateway,
     Resolver,
+    DhcpServer,
+    Dependency,
     SshClient,
     FleetStore,
 }
@@ -38,6 +46,8 @@ impl fmt::Display for Role {
             Self::Host => "this host's own address",
             Self::Gateway => "this host's gateway",
             Self::Resolver => "this host's resolver",
+            Self::DhcpServer => "this host's DHCP server",
+            Self::Dependency => "a dependency",
             Self::SshClient => "your SSH client",
             Self::FleetStore => "the fleet's store",
         })
@@ -45,17 +55,30 @@ impl fmt::Display for Role {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Protected(BTreeMap<IpAddr, Role>);
+pub struct Protected {
+    addresses: BTreeMap<IpAddr, Role>,
+    /// The subnets that this host is directly connected to.
+    pub subnets: BTreeSet<AddressRange>,
+}
 
 impl Protected {
-    pub fn discover() -> Result<Self> {
-        let mut protected: Self = resolvers().into_iter().map(|address| (address, Role::Resolver)).collect();
+    pub fn discover(config: &Config) -> Result<Self> {
+        let dependencies = config.dependencies.iter().flat_map(|dependency| &dependency.addresses);
+        let dependencies = dependencies.map(|address| (address.ip().to_canonical(), Role::Dependency));
+        let mut protected: Self = dependencies.chain(named_in_files()).collect();
         let mut note = |answer| match answer {
             RouteNetlinkMessage::NewRoute(route) => protected.note_gateways(&route.attributes),
             RouteNetlinkMessage::NewAddress(message) => {
+                for attribute in &message.attributes {
+                    if let &AddressAttribute::Address(address) = attribute {
+                        let subnet =
+                            AddressRange::prefix(Family::of(address), address.into(), message.header.prefix_len);
+                        protected.subnets.extend((subnet != address.into()).then_some(subnet));
+                    }
+                }
                 // On a point-to-point link, `Address` is the peer, and so the way out.
                 let both = message.attributes.iter().any(|attribute| matches!(attribute, AddressAttribute::Local(_)));
-                protected.0.extend(message.attributes.iter().filter_map(|attribute| match *attribute {
+                protected.addresses.extend(message.attributes.iter().filter_map(|attribute| match *attribute {
                     AddressAttribute::Address(address) => {
                         Some((address, if both { Role::Gateway } else { Role::Host }))
                     }
@@ -75,7 +98,7 @@ impl Protected {
     }
 
     pub fn with(mut self, more: impl IntoIterator<Item = (IpAddr, Role)>) -> Self {
-        self.0.extend(more);
+        self.addresses.extend(more);
         self
     }
 
@@ -84,11 +107,11 @@ impl Protected {
             match attribute {
                 &RouteAttribute::Gateway(RouteAddress::Inet(address))
                 | &RouteAttribute::Via(RouteVia::Inet(address)) => {
-                    self.0.insert(address.into(), Role::Gateway);
+                    self.addresses.insert(address.into(), Role::Gateway);
                 }
                 &RouteAttribute::Gateway(RouteAddress::Inet6(address))
                 | &RouteAttribute::Via(RouteVia::Inet6(address)) => {
-                    self.0.insert(address.into(), Role::Gateway);
+                    self.addresses.insert(address.into(), Role::Gateway);
                 }
                 RouteAttribute::MultiPath(hops) => hops.iter().for_each(|hop| self.note_gateways(&hop.attributes)),
                 _ => {}
@@ -99,21 +122,21 @@ impl Protected {
     /// The protected addresses in `range`.
     pub fn within(&self, range: &AddressRange) -> impl Iterator<Item = (IpAddr, Role)> {
         let bounds = range.first.ip(range.family)..=range.last.ip(range.family);
-        self.0.range(bounds).map(|(&address, &role)| (address, role))
+        self.addresses.range(bounds).map(|(&address, &role)| (address, role))
     }
 
     pub fn contains(&self, address: IpAddr) -> bool {
-        self.0.contains_key(&address)
+        self.addresses.contains_key(&address)
     }
 
     pub fn ranges(&self) -> Vec<AddressRange> {
-        self.0.keys().map(|&address| address.into()).collect()
+        self.addresses.keys().map(|&address| address.into()).collect()
     }
 }
 
 impl FromIterator<(IpAddr, Role)> for Protected {
     fn from_iter<I: IntoIterator<Item = (IpAddr, Role)>>(addresses: I) -> Self {
-        Self(addresses.into_iter().collect())
+        Self { addresses: addresses.into_iter().collect(), subnets: BTreeSet::new() }
     }
 }
 
@@ -122,7 +145,13 @@ fn zoned(text: &str) -> Option<IpAddr> {
     text.split('%').next()?.parse().ok().map(|address: IpAddr| address.to_canonical())
 }
 
-pub fn resolvers() -> Vec<IpAddr> {
+/// The resolvers and the DHCP servers. The kernel announces no change to those.
+pub fn named_in_files() -> Vec<(IpAddr, Role)> {
+    let servers = dhcp::servers().into_iter().map(|address| (address, Role::DhcpServer));
+    servers.chain(resolvers().into_iter().map(|address| (address, Role::Resolver))).collect()
+}
+
+fn resolvers() -> Vec<IpAddr> {
     let text: Vec<_> = RESOLVER_FILES.iter().filter_map(|path| fs::read(path).ok()).collect();
     let text = String::from_utf8_lossy(&text.join(&b'\n')).into_owned();
     let address = |line: &str| zoned(line.trim().strip_prefix("nameserver")?.split_whitespace().next()?);

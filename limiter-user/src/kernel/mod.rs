@@ -218,7 +218,7 @@ impl Kernel {
 
     fn load(&mut self, compiled: &Compiled, state: &State, list: &MapData) -> Result<Loaded> {
         let banks = Banks::new(compiled)?;
-        if compiled.settings.bans.counts != [0; 2] {
+        if !compiled.settings.bans.is_empty() {
             self.bans()?;
         }
         let queue = self.loaded.as_ref().and_then(|loaded| loaded.samples.clone());

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use limiter_ebpf::{
-    address::Family,
+    address::{Family, SourceKind},
     bulkhead::{Bulkhead, Connection, Socket, Sockets},
     clock::Nanos,
     warmup,
@@ -51,9 +51,19 @@ impl Kernel {
         for (server, client) in all {
             let (family, from) = (Family::of(client.ip()), client.ip().into());
             let connection = Connection::new(family, from, server.ip().into(), [client.port(), server.port()]);
-            bulkhead.enter(&arena, bulkhead.ticket(family, from, &connection), &connection, Nanos(0));
+            bulkhead.enter(
+                &arena,
+                bulkhead.ticket(SourceKind::of(family, from), from, &connection),
+                &connection,
+                Nanos(0),
+            );
         }
         Ok(())
+    }
+
+    /// See [`crate::compile::Layout::sweep`].
+    pub fn sweep(&self) -> Result<()> {
+        self.arena().map(|arena| self.layout().sweep(&arena, || self.now()))
     }
 
     /// Makes a rule with a warm-up cold.

@@ -5,7 +5,7 @@ mod file;
 mod link;
 mod rates;
 
-use std::{io::Read, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io::Read, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use limiter_ebpf::{
@@ -128,7 +128,7 @@ pub struct Replay<'a> {
 
 impl<'a> Replay<'a> {
     pub fn new(config: &'a Config, lists: &Sources, destinations: &'a [AddressRange]) -> Result<Self, Problem> {
-        let bulk = BulkList::new(lists.listed().collect());
+        let bulk = BulkList::new(lists.listed(&BTreeSet::new(), Nanos(0).after(UPTIME + DAY)).collect());
         let screen = Screen { bulk: bulk.trie, ban_secret: Secret::new(compile::secret()), ..Screen::default() };
         // A capture shows neither a service's health nor its sockets.
         let rules_alone = Config { services: Vec::new(), ..config.clone() };
@@ -240,8 +240,7 @@ impl<'a> Replay<'a> {
             }
             let Tracked { rule, name, .. } = &self.rules[offence.rule.number() as usize];
             let Some(terms) = rule.ban.filter(|_| rule.action != Action::Observe) else { continue };
-            let range =
-                AddressRange::prefix(offence.family, offence.source, rule.limit.prefixes[offence.family.index()]);
+            let range = AddressRange::source(offence.family, offence.source, rule.limit.prefixes);
             match self.bans.sentence(range, name, &terms, now) {
                 Sentence::Banned(record) => {
                     let ban = Ban::new(record.until, rule.scope.named(&self.config.management));

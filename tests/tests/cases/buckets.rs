@@ -34,6 +34,7 @@ fn a_packet_must_fit_every_rule_and_a_refused_one_uses_up_nothing() {
         for algorithm in ["token-bucket", "fixed-window", "sliding-window"] {
             let rule = |name, keys: &str| format!("[[rule]]\nname = '{name}'\n{keys}\n");
             let daily = rule(slow, &format!("rate = '10/day'\nalgorithm = '{algorithm}'"));
+            rig.change("");
             rig.change(&(daily + &rule(fast, "rate = '2/s'")));
             let passed: Vec<_> =
                 seconds.by_ref().take(7).map(|second| rig.at(ms(1000 * second)).burst(&from(2), 50)).collect();
@@ -60,7 +61,7 @@ fn extreme_rates_are_exact() {
         assert_eq!(passed.count(), burst + 2000, "{keys}");
     }
 
-    rig.change(&rules(&["rate = '3/s'"]));
+    let mut rig = Rig::new(&["rate = '3/s'"]);
     assert_eq!([0, 1000, 2000].map(|time| rig.at(ms(time)).burst(&from(1), 5)), [3; 3], "a third is not rounded");
 }
 

@@ -9,10 +9,10 @@ fn a_changed_rule_obeys_its_new_limit_at_once_and_keeps_its_counters() {
     rig.change(&rules(&["rate = '100/s'"]));
     assert_eq!(rig.burst(&from(1), 150), 100);
     rig.change(&rules(&["rate = '3/min'"]));
-    assert_eq!(rig.burst(&from(1), 150), 3);
+    assert_eq!([1, 2].map(|n| rig.burst(&from(n), 150)), [0, 3]);
     assert_eq!(rig.rule("a").passed.packets, 104);
     rig.change(&rules(&["rate = '3/min'; match = 'udp'"]));
-    assert_eq!(rig.burst(&from(1), 5), 0, "the same limit on other traffic keeps its buckets");
+    assert_eq!(rig.burst(&from(2), 5), 0, "the same limit on other traffic keeps its buckets");
 }
 
 #[test]
@@ -44,4 +44,39 @@ fn a_new_rule_counts_from_zero_and_the_totals_never_fall() {
         assert_eq!((rule.passed.packets, rule.limited.packets), (2, 3));
     }
     assert_eq!((rig.status().passed.packets, rig.status().dropped.packets), (8, 12));
+}
+
+#[test]
+fn a_tighter_limit_hands_out_no_fresh_allowance_whatever_its_algorithm() {
+    const FORMS: [&str; 5] = [
+        "",
+        "algorithm = 'fixed-window'",
+        "algorithm = 'sliding-window'",
+        "clock = 'fine'",
+        "warmup = '1s'; cold_factor = 1",
+    ];
+    let mut rig = Rig::new(&[]);
+    for (per, before, after) in ["source", "total"]
+        .into_iter()
+        .flat_map(|per| FORMS.into_iter().flat_map(move |before| FORMS.map(|after| (per, before, after))))
+    {
+        for (used, left) in [(5, 0), (3, 1), (0, 4)] {
+            rig.change("");
+            rig.change(&rules(&[&format!("rate = '5/hour'; per = '{per}'; {before}")]));
+            assert_eq!(rig.burst(&from(1), used), used);
+            rig.change(&rules(&[&format!("rate = '4/hour'; per = '{per}'; {after}")]));
+            assert_eq!(rig.burst(&from(1), 5), left, "{used} used per {per}, from {before:?} to {after:?}");
+        }
+    }
+}
+
+#[test]
+fn a_changed_limit_or_ban_forgets_no_strikes() {
+    for after in ["rate = '1/day'; ban = { after = 10 }", "rate = '1/hour'; ban = { after = 10, within = '1min' }"] {
+        let mut rig = Rig::new(&["rate = '1/hour'; ban = { after = 10 }"]);
+        assert_eq!(rig.burst(&from(1), 8), 1);
+        rig.change(&rules(&[after]));
+        assert_eq!((rig.burst(&from(1), 2), rig.engine.offences().len()), (0, 0), "{after}");
+        assert_eq!((rig.burst(&from(1), 1), rig.engine.offences().len()), (0, 1), "{after}");
+    }
 }

@@ -51,3 +51,37 @@ fn a_thousand_customers_each_meet_their_own_rule() {
     }
     assert_eq!(rig.burst(&from(1000 << 8), 4), 4);
 }
+
+#[test]
+fn hosts_behind_nat64_or_teredo_or_on_the_link_each_stand_alone() {
+    let pairs = [
+        ["64:ff9b::c000:201", "64:ff9b::c000:202"],
+        ["64:ff9b:1::c000:201", "64:ff9b:1::c000:202"],
+        ["2001:0:4136:e378:8000:63bf:3fff:fdd2", "2001:0:4136:e378:8000:63bf:3fff:fdd3"],
+        ["fe80::1", "fe80::2"],
+    ];
+    for algorithm in ["token-bucket", "sliding-window"] {
+        let mut rig = Rig::new(&[&format!("rate = '2/min'; algorithm = '{algorithm}'")]);
+        for pair in pairs {
+            assert_eq!(pair.map(|address| rig.burst(&udp(address), 5)), [2, 2], "{pair:?}");
+        }
+    }
+    let mut rig = Rig::new(&["rate = '2/min'; per = 'subnet'"]);
+    let sources = ["64:ff9b::c000:201", "64:ff9b::c000:202", "64:ff9b::c000:301"];
+    assert_eq!(sources.map(|address| rig.burst(&udp(address), 5)), [2, 0, 2], "a subnet is the IPv4 one");
+}
+
+#[test]
+fn an_ipv4_mapped_source_is_dropped() {
+    let mut rig = Rig::new(&[]);
+    assert!(!rig.passes(&udp("::ffff:198.51.100.7")) && rig.passes(&udp("::fffe:198.51.100.7")));
+    assert_eq!(rig.counted("malformed"), 1);
+}
+
+#[test]
+fn the_ipv6_network_whose_public_digest_is_an_ipv4_address_s_has_its_own_bucket() {
+    for keys in ["", "; per = 'source, port'"] {
+        let mut rig = Rig::new(&[&format!("rate = '2/min'{keys}")]);
+        assert_eq!(["c584:74f7:f454:98e0::1", "198.51.100.7"].map(|address| rig.burst(&udp(address), 5)), [2, 2]);
+    }
+}

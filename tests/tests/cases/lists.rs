@@ -148,3 +148,32 @@ fn a_ban_spares_management_and_the_gateway_and_ends_by_itself() {
     assert!(rig.passes(&from(257)));
     assert_eq!(rig.trace(&from(1), &[4999, 5000]), "DP");
 }
+
+#[test]
+fn what_keeps_the_link_alive_passes_a_file_s_block_and_no_deliberate_one() {
+    let from_link = [
+        Packet::udp(ip("0.0.0.0"), 67).to(ip("255.255.255.255")),
+        Packet::udp(ip("10.2.0.1"), 68),
+        Packet::udp(ip("fe80::1"), 546),
+        Packet::other(ip("10.2.0.1"), 112).ttl(255),
+        Packet::other(ip("fe80::1"), 112).ttl(255),
+        Packet::other(ip("0.0.0.0"), 2).to(ip("224.0.0.1")),
+        Packet::icmp(ip("10.2.0.1"), 3, 4),
+        Packet::icmp(ip("2001:db8:9::1"), 2, 0),
+    ];
+    let others = [
+        Packet::udp(ip("198.51.100.1"), 68),
+        Packet::udp(ip("2001:db8:9::1"), 546),
+        Packet::udp(ip("10.2.0.1"), 53),
+        Packet::other(ip("10.2.0.1"), 112).ttl(254),
+        Packet::icmp(ip("10.2.0.1"), 3, 3),
+    ];
+    let mut rig = Rig::new(&[]);
+    for kind in [Listing::BLOCK, Listing::FILE_BLOCK] {
+        rig.screen.recent = vec![listed("0.0.0.0/0", kind), listed("::/0", kind)];
+        rig.apply(None);
+        assert_eq!(from_link.each_ref().map(|packet| rig.passes(packet)), [kind == Listing::FILE_BLOCK; 8]);
+        assert_eq!(others.each_ref().map(|packet| rig.passes(packet)), [false; 5]);
+    }
+    assert_eq!(rig.burst(&from_link[6], 200), 98, "the allowance is small");
+}

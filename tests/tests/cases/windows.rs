@@ -47,3 +47,16 @@ fn a_fixed_window_admits_twice_its_limit_across_its_seam() {
     let mut rig = Rig::new(&["rate = '5/s'; algorithm = 'fixed-window'"]);
     assert_eq!(rig.trace(&from(1), &[0, 900, 900, 900, 900, 1100, 1100, 1100, 1100, 1100, 1100]), "PPPPPPPPPPD");
 }
+
+#[test]
+fn a_client_that_returns_after_as_many_cells_as_fit_24_or_32_bits_loses_nothing() {
+    for (algorithm, cell) in [("fixed-window", 1), ("sliding-window", 100)] {
+        for power in [24, 32] {
+            let mut rig = Rig::new(&[&format!("rate = '100/s'; algorithm = '{algorithm}'")]);
+            assert_eq!(rig.burst(&from(1), 101), 100);
+            // From 3.7 s before the cell numbers would be the same again.
+            let times: Vec<_> = (0..250).map(|n| (cell << power) - 3716 + 20 * n).collect();
+            assert_eq!(rig.trace(&from(1), &times), "P".repeat(250), "{algorithm}, 2^{power}");
+        }
+    }
+}

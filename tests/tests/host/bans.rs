@@ -41,7 +41,7 @@ fn a_clean_record_takes_no_memory() {
         while bans.release(Nanos(second * Nanos::SECOND)).is_some() {}
         assert_eq!((bans.serving(), bans.records().count()), (0, usize::from(second == 60)));
     }
-    assert_eq!(bans.lengths(), <[_; 2]>::default());
+    assert_eq!(bans.lengths(), <[_; 3]>::default());
 }
 
 #[test]

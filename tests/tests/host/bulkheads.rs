@@ -7,7 +7,7 @@ use limiter::{
     config::Config,
 };
 use limiter_ebpf::{
-    address::Family,
+    address::{Family, SourceKind},
     bulkhead::{Connection, Socket, Sockets},
     clock::Nanos,
     word::Line,
@@ -62,7 +62,7 @@ fn a_connection_is_admitted_just_when_the_kernel_holds_fewer_than_the_caps() {
             }
             let own = open.iter().filter(|(other, _)| *other == client).count();
             let expected = (total == 0 || open.len() < total) && (per_source == 0 || own < per_source);
-            let ticket = bulkhead.ticket(Family::V4, source(client).into(), &connection);
+            let ticket = bulkhead.ticket(SourceKind::V4, source(client).into(), &connection);
             let now = Nanos(step * 10 * Nanos::MILLISECOND);
             // Some arrive with a SYN that was let in earlier, while there was room.
             if random.bool() {

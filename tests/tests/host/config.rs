@@ -156,7 +156,7 @@ fn a_service_or_a_dependency_that_cannot_work_is_refused() {
         (format!("{service}breaker = {{ open = '9s', max_open = '1s' }}"), "shorter"),
         (format!("{service}check = {{ url = 'https://a/' }}"), "TLS"),
         (format!("{service}check = {{ url = 'tcp://a' }}"), "tcp://127.0.0.1:5432"),
-        (format!("{service}check = {{ url = 'http://a:99999/' }}"), "is not like"),
+        (format!("{service}check = {{ url = 'http://a:99999/' }}"), "expected the form"),
         (format!("{service}max_connections = '1M'"), "need more memory"),
         (service.repeat(2), "already named"),
         ((0..5).map(|n| service.replace("'a'", &n.to_string())).collect(), "5 services can match"),

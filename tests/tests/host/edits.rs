@@ -57,3 +57,17 @@ fn rules_that_are_written_inline_can_be_changed() {
         assert_eq!((config.rules.len(), config.rules[0].limit.rate.count, config.allow.len()), (1, 2, 1));
     }
 }
+
+#[test]
+fn rules_that_are_written_inline_stay_so_with_their_comments() {
+    let text = "rule = [\n  { name = 'a', rate = '1/s' },  # first\n  { name = 'b', rate = '1/s' },\n]\n";
+    assert_eq!(edited(text, "b", &[("rate", "2/s")]), text.replace("'b', rate = '1/s'", "'b', rate = \"2/s\""));
+    assert_eq!(edited(text, "a", &[("rate", "1/s")]), text);
+}
+
+#[test]
+fn other_lines_keep_their_line_ends() {
+    let text = "# one\r\n[[rule]]\nname = 'a'\r\nrate = '1/s'\r\n\n# last";
+    let saved = edit::with_line_ends_of(text, &edited(text, "a", &[("rate", "2/s")]));
+    assert_eq!(saved, text.replace("'1/s'", "\"2/s\""));
+}

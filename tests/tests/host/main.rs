@@ -11,11 +11,13 @@ mod edits;
 mod engine;
 mod fleet;
 mod lag;
+mod list_shapes;
 mod lists;
 mod parser;
 mod replay;
 mod sampling;
 mod store;
+mod sweep;
 
 use engine::Engine;
 

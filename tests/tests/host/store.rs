@@ -8,7 +8,14 @@ use limiter::{
 use crate::cases::rig::source;
 
 fn block(n: u32) -> Change {
-    Change::Add { kind: Kind::Block, ranges: vec![source(n).into()], until: None, reason: None, forced: false }
+    Change::Add {
+        kind: Kind::Block,
+        ranges: vec![source(n).into()],
+        until: None,
+        reason: None,
+        forced: false,
+        owner: Default::default(),
+    }
 }
 
 fn open(folder: &Path) -> (Store, Vec<Change>) {

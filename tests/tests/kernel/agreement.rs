@@ -51,7 +51,7 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
         bulk: bulk.trie,
         recent: [&deep[..], &[listed("2001:db8:9::/48", Listing::ALLOW)]].concat(),
         protected: vec!["10.9.0.9".parse().unwrap()],
-        ban_lengths: [[32, 24, 16].into(), [64, 48, 32].into()],
+        ban_lengths: [[32, 24, 16].into(), [64, 48, 32].into(), [128, 120, 112].into()],
         ..Screen::default()
     };
     let target = Target {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use limiter_tests::tcp;
+use limiter_tests::{process::wait_for, tcp};
 
 use crate::machine::{Machine, Nic, PACKAGE};
 
@@ -95,7 +95,7 @@ fn changes_restarts_upgrades_and_crashes_leave_no_gap_and_removal_leaves_nothing
         machine.run("cat /tmp/limiter.toml > /etc/limiter/limiter.toml").map(drop)
     })?;
     assert!(sent > 0 && arrived == 0, "{arrived} of {sent} arrived");
-    machine.run("limiter top --for 200ms; limiter why 198.18.3.2; limiter block 203.0.113.0/24")?;
+    machine.run("limiter top --for 200ms > /dev/null; limiter why 198.18.3.2; limiter block 203.0.113.0/24")?;
 
     machine.run("apt-get remove --yes limiter")?;
     assert_eq!(machine.send(Nic::FIRST, PORT, 30)?, 30);
@@ -122,7 +122,7 @@ fn a_boot_brings_the_limits_back_and_takes_up_what_comes_late() -> Result<()> {
     machine.plug_in(Nic::LATE)?;
     assert_eq!(modes(&mut machine)?, ["native", "native"]);
     assert_eq!(machine.send(Nic::LATE, PORT, 30)?, 10);
-    let (mut stream, mut page) = (tcp::connect(&machine.client, metrics)?.context("no metrics")?, String::new());
+    let (mut stream, mut page) = (wait_for("the metrics", || tcp::connect(&machine.client, metrics))?, String::new());
     stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n")?;
     stream.read_to_string(&mut page)?;
     assert!(page.contains(r#"limiter_interface_mode{interface="ens4",mode="native"} 1"#), "{page}");
@@ -161,6 +161,10 @@ addresses = ["198.18.3.2:5432"]"#;
     let (_db, call) = (tcp::listen(&machine.client, 5432, 8)?, "bash -c ': < /dev/tcp/198.18.3.2/5432'");
     machine.run(&format!("{call}; limiter breaker db open"))?;
     assert!(machine.attempt(call)?.1.contains("Connection refused"));
+
+    // The unit hides other processes from the daemon, and this port is in no file that it reads.
+    machine.run("echo 'SSHD_OPTS=\"-p 2222\"' > /etc/default/ssh; systemctl restart ssh")?;
+    machine.await_success("journalctl --unit limiter | grep -q 'management ports are now tcp/22, tcp/2222'")?;
 
     let inside = "nsenter --mount --target $(systemctl show --value --property MainPID limiter)";
     for file in ["/proc/sys/vm/swappiness", "/sys/class/net/lo/mtu", "/proc/sysrq-trigger", "/usr/bin/limiter"] {

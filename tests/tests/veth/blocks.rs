@@ -104,3 +104,29 @@ fn standard_input_is_taken_whole_or_not_at_all() -> Result<()> {
     assert_eq!(lab.probe("198.51.100.1 198.51.100.3")?, "PD");
     Ok(())
 }
+
+#[test]
+fn each_owner_s_block_stands_by_itself_and_a_bare_unblock_lifts_them_all() -> Result<()> {
+    let (lab, daemon) = Lab::running("")?;
+    for words in ["--owner long --for 7days", "--owner short --for 1h", "--for 100ms"] {
+        assert_eq!(lab.limiter.attempt(&format!("block 198.51.100.1 {words}"))?.stderr, "");
+    }
+    lab.await_listed(&["block 198.51.100.1"; 2])?;
+    let lifted = lab.limiter.attempt("unblock 198.51.100.1 --owner short")?;
+    assert!(
+        lifted.status.success() && lifted.stderr.contains("still blocked") && lifted.stderr.contains("\"long\""),
+        "{lifted}"
+    );
+    lab.limiter.cli("unblock 198.51.100.1 --owner short")?;
+    daemon.kill()?;
+    let _daemon = lab.limiter.restart()?;
+    assert!(lab.limiter.list()?[0].expires_in > Some(600_000.0) && lab.limiter.cli("list")?.contains("owner long"));
+    assert_eq!((lab.probe("198.51.100.1")?, lab.limiter.status()?.lists.blocks), ("D".into(), 1));
+
+    let shortened = lab.limiter.attempt("block 198.51.100.1 --owner long --for 1h")?;
+    assert!(shortened.stderr.contains("replaces a longer block"), "{shortened}");
+    lab.limiter.cli("block 198.51.100.1 --owner other")?;
+    lab.limiter.cli("unblock 198.51.100.1")?;
+    assert_eq!(lab.probe("198.51.100.1")?, "P");
+    Ok(())
+}

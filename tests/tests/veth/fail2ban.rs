@@ -68,8 +68,11 @@ fn fail2ban_blocks_and_unblocks_through_the_action() -> Result<()> {
     assert_eq!((lasting.reason.as_deref(), lasting.expires_in), (Some("fail2ban: probes"), None));
 
     let client = |words: &str| run(fail2ban(&lab, "fail2ban-client")?.args(words.split(' ')))?.success();
-    client("set login unbanip 198.51.100.1")?;
-    lab.await_probe(SOURCES, "PDP")?;
+    client("set login banip 2001:db8:bad::1")?;
+    lab.await_listed(&["block 198.51.100.1", "block 2001:db8:bad::1", "block 2001:db8:bad::1"])?;
+    client("set login unbanip 2001:db8:bad::1 198.51.100.1")?;
+    lab.await_listed(&["block 2001:db8:bad::1"])?;
+    assert_eq!((lab.probe(SOURCES)?, lab.limiter.list()?[0].expires_in), ("PDP".into(), None));
     client("stop")?;
     let log = server.wait()?.stderr;
     assert!(!log.contains("ERROR"), "{log}");

@@ -161,7 +161,7 @@ fn a_daemon_whose_only_interface_and_metrics_address_come_late_waits_for_both() 
         lab.network.server.ip(&format!("address add {address} dev lo"))?;
         await_mode(&lab, SPARE, "native")?;
         assert_eq!(send_by(&lab, SPARE, 30)?, 10);
-        assert!(limiter_tests::tcp::connect(&lab.network.server, metrics)?.is_some());
+        wait_for("the metrics", || limiter_tests::tcp::connect(&lab.network.server, metrics))?;
     }
     Ok(())
 }

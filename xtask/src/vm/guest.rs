@@ -33,6 +33,7 @@ fn furnish() -> Result<()> {
     let mounts = [
         ("devtmpfs", "/dev"),
         ("devpts", "/dev/pts"),
+        ("tmpfs", "/dev/shm"),
         ("proc", "/proc"),
         ("sysfs", "/sys"),
         ("bpf", "/sys/fs/bpf"),

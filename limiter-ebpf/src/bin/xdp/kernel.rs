@@ -21,7 +21,7 @@ use limiter_ebpf::{
     settings::{Flag, Settings},
     share::Share,
     table::{Gauge, Spot, Table},
-    window,
+    window::Window,
     word::{Line, Word, opaque},
 };
 
@@ -218,8 +218,8 @@ impl<const LEAN: bool> Machine for Maps<LEAN> {
     }
 
     #[inline(always)]
-    fn sum_ring(&self, ring: u32, cells: u32, time: u64, owned: u64) -> u64 {
-        limiter_ring(ring, cells, time, owned)
+    fn sum_ring(&self, window: &Window, ring: u32, time: u64, owned: u64) -> u64 {
+        limiter_ring(window, ring, time, owned)
     }
 
     #[inline(always)]
@@ -281,6 +281,7 @@ extern "C" fn limiter_strike(packet: *const Packet, id: u32) -> u32 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_ring(ring: u32, cells: u32, time: u64, owned: u64) -> u64 {
-    window::sum_ring(&KERNEL, ring, cells, time, owned).unwrap_or(0)
+extern "C" fn limiter_ring(window: *const Window, ring: u32, time: u64, owned: u64) -> u64 {
+    // SAFETY: the verifier lets a caller pass only null or a whole value, which outlives the call.
+    unsafe { window.as_ref() }.and_then(|window| window.sum_ring(&KERNEL, ring, time, owned)).unwrap_or(0)
 }

@@ -146,7 +146,7 @@ extern "C" fn limiter_caps(context: *mut xdp_md, packet: *const Packet, id: u32,
     let frame = XdpFrame(context);
     let fits = |packet: &Packet| {
         let (bulkhead, connection) = (&KERNEL.rule(RuleId(id))?.service.bulkhead, frame.connection(packet)?);
-        let ticket = bulkhead.ticket(packet.family, packet.source, &connection);
+        let ticket = bulkhead.ticket(packet.source_kind, packet.source, &connection);
         let now = Nanos(KERNEL.fine_now().0 & !1 | u64::from(step == COMPLETES_BY_COOKIE));
         bulkhead.admit(&frame, ticket, (step != STARTS).then_some(&connection), now)
     };

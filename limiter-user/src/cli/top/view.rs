@@ -155,9 +155,9 @@ impl View {
             KeyCode::Char('b') => return self.target().map(|range| block(range, Some(TRIAL))),
             KeyCode::Char('B') => return self.target().map(|range| block(range, None)),
             KeyCode::Char('u') => {
-                return self
-                    .target()
-                    .map(|range| Command::Send(Request::Remove { kind: Kind::Block, ranges: vec![range] }));
+                return self.target().map(|range| {
+                    Command::Send(Request::Remove { kind: Kind::Block, ranges: vec![range], owner: None })
+                });
             }
             _ => {}
         }
@@ -186,7 +186,9 @@ fn block(range: AddressRange, lasting: Option<Duration>) -> Command {
     Command::Send(Request::Add(Addition {
         kind: Kind::Block,
         ranges: vec![range],
+        timed: Vec::new(),
         lasting,
+        owner: Some("top".into()),
         reason,
         force: false,
         ssh_clients,

@@ -74,7 +74,6 @@ impl Member {
     }
 
     pub(super) fn open((access, host): (Access, Label), folder: &Path, holder: Holder) -> Result<Self> {
-        access.client()?;
         let copy = Copy::open(folder, &access.fleet, host)?;
         let outage = Some("not connected yet".into());
         Ok(Self {

@@ -10,11 +10,15 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 
 use self::member::Message;
-pub use self::member::{Member, message};
+pub use self::{
+    member::{Member, message},
+    sanctions::Note,
+};
 use super::{Daemon, Next};
 use crate::{
     fleet::{
         Edition, Label,
+        copy::Identity,
         holder::Reading,
         lease::Report,
         session::{News, Outgoing},
@@ -48,7 +52,8 @@ impl Daemon {
                     self.events.publish("fleet-joined", &member.access.fleet, message);
                 }
                 if news.refused > 0 {
-                    log::warn!("left out {} in fleet {name} that made no sense", counted(news.refused, "record"));
+                    let records = counted(news.refused, "record");
+                    log::warn!("ignored {records} in fleet {name}, as invalid or from a later limiter");
                 }
                 let is_new = |edition: &mut Edition| member.latest().is_none_or(|known| known.time < edition.time);
                 if let Some(edition) = news.edition.take_if(is_new) {
@@ -74,7 +79,12 @@ impl Daemon {
         if let Some(grant) = news.grant.as_ref().filter(|grant| member.holder.accept(grant, reading)) {
             (identity.standing, identity.left) = (Some(grant.standing), false);
         }
-        if news.complete {
+        if news.has_twin {
+            log::warn!("another host has this one's id in the fleet, as after cloning a disk; this one takes a new id");
+            identity.id = Identity::draw_id();
+            outgoing.new_id = Some(identity.id.clone());
+        }
+        if news.complete || news.has_twin {
             member.holder.give_up();
         }
         let number = fastrand::u64(..);

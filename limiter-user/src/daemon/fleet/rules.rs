@@ -29,6 +29,8 @@ impl Daemon {
             return Ok(warnings);
         }
 
+        // At the start, a password or a certificate that is missing must not keep the limits from loading.
+        terms.iter().filter(|_| self.reloads > 0).try_for_each(|(access, _)| access.client().map(drop))?;
         let open = |terms| Member::open(terms, &self.instance.store(), Holder::new(self.now()));
         let mut member = terms.map(open).transpose()?;
         let mut running = running.with_published(Vec::new())?;

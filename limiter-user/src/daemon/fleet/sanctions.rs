@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use limiter_ebpf::{
+    address::SourceKind,
     bans::{MAX_BANS, MAX_LENGTHS},
     clock::Nanos,
 };
@@ -19,12 +20,12 @@ use crate::{
     fleet::{
         Label, StoreTime,
         copy::Line,
-        replica::{MAX_RECORDS, Record, Sanction, Target},
+        replica::{Author, Key, MAX_RECORDS, Record, Sanction, Target},
         session::{News, Outgoing},
     },
     guard::{
         bans,
-        entries::{Kind, Terms},
+        entries::{Edit, Kind, Owner, Terms},
     },
     store::Change,
     text::{grouped, seconds},
@@ -52,6 +53,20 @@ impl Clocks {
     }
 }
 
+/// What has been done on this host, and by the owner of which name.
+pub enum Note {
+    Made(Option<String>),
+    Lifted(Option<String>),
+    LiftedAll,
+}
+
+/// The owner that a record's block has in the ledger of the host `own_id`.
+fn owner_of(author: Option<&Author>, own_id: &str) -> Owner {
+    let host = author.map_or("", |author| author.host.as_str());
+    let name = author.and_then(|author| author.owner.as_ref()).map(ToString::to_string);
+    Owner { host: (host != own_id).then(|| host.into()), name }
+}
+
 impl Daemon {
     /// Refuses more blocks than the fleet has room for.
     pub(in crate::daemon) fn check_fleet_room(&self, blocks: usize) -> Result<()> {
@@ -64,12 +79,20 @@ impl Daemon {
     }
 
     /// Has changes made on this host sent to the others. Gives a warning if any will not reach them soon.
-    pub(in crate::daemon) fn tell_fleet(&mut self, targets: Vec<Target>, lifted: bool) -> Option<String> {
+    pub(in crate::daemon) fn tell_fleet(&mut self, targets: Vec<Target>, note: Note) -> Option<String> {
         let member = self.fleet.as_mut().filter(|_| !targets.is_empty())?;
+        let host = Label::new(&member.copy.identity.id);
+        let author = |owner: Option<String>| Some(Author { host, owner: owner.as_deref().map(Label::new) });
+        let (author, lifted) = match note {
+            Note::Made(owner) => (author(owner), false),
+            Note::Lifted(owner) => (author(owner), true),
+            Note::LiftedAll => (None, true),
+        };
         let (mut targets, wide): (Vec<_>, Vec<_>) = targets.into_iter().partition(|target| target.can_travel());
         targets.truncate(if lifted { usize::MAX } else { member.copy.replica.room() });
-        targets.iter().for_each(|&target| member.copy.replica.note(target, lifted));
-        let lines: Vec<_> = targets.into_iter().map(|target| Line::Pending { target, lifted }).collect();
+        targets.iter().for_each(|&target| member.copy.replica.note((target, author.clone()), lifted));
+        let lines: Vec<_> =
+            targets.into_iter().map(|target| Line::Pending { target, lifted, author: author.clone() }).collect();
         let saved = member.copy.store.append(&lines);
         member.link.iter().for_each(|(link, _)| link.hurry());
 
@@ -80,11 +103,13 @@ impl Daemon {
         wide.or(late).or_else(|| saved.err().map(|error| format!("{error:#}")))
     }
 
-    /// The other host on which a block or ban was made.
-    pub(in crate::daemon) fn author(&self, target: Target) -> Option<&Label> {
+    /// The other host on which an owner's block was made, or the longest ban.
+    pub(in crate::daemon) fn author(&self, target: Target, owner: Option<&Owner>) -> Option<&Label> {
         let copy = &self.fleet.as_ref()?.copy;
-        let record = copy.replica.get(target).filter(|record| record.sanction.is_some())?;
-        Some(&record.host).filter(|host| **host != copy.identity.host)
+        let owner_of = |record: &Record| owner_of(record.author.as_ref(), &copy.identity.id);
+        let records = copy.replica.get(target).filter(|record| owner.is_none_or(|owner| owner_of(record) == *owner));
+        let (_, record) = records.filter_map(|record| Some((record.sanction.as_ref()?.until, record))).max()?;
+        owner_of(record).host.and(Some(&record.host))
     }
 
     pub(super) fn trade_sanctions(&mut self, news: &mut News, outgoing: &mut Outgoing) -> Result<()> {
@@ -96,12 +121,17 @@ impl Daemon {
             replica.sweep(now);
         }
         let arrived = replica.merge(std::mem::take(&mut news.records), news.complete, now);
-        let made = replica.record(BATCH, &member.copy.identity.host, now, |target| match target {
-            Target::Block(range) => ledger.entries.get(Kind::Block, &range, local).map(|terms| Sanction {
-                until: clocks.shared(terms.until),
-                why: terms.reason.as_deref().map(Label::new),
-                probation: None,
-            }),
+        let identity = &member.copy.identity;
+        // The first release noted a block with no author.
+        let owner = |author: Option<&Author>| author.map(|it| owner_of(Some(it), &identity.id)).unwrap_or_default();
+        let made = replica.record(BATCH, &identity.host, now, |(target, author)| match *target {
+            Target::Block(range) => {
+                ledger.entries.of_owner(Kind::Block, &range, &owner(author.as_ref()), local).map(|terms| Sanction {
+                    until: clocks.shared(terms.until),
+                    why: terms.reason.as_deref().map(Label::new),
+                    probation: None,
+                })
+            }
             Target::Ban(range) => ledger.bans.get(&range).filter(|ban| ban.until > local).map(|ban| Sanction {
                 until: clocks.shared(ban.until),
                 why: Some(Label::new(&ban.rule)),
@@ -132,18 +162,12 @@ impl Daemon {
         for (number, record) in records.iter().enumerate() {
             let sanction = record.sanction.as_ref().filter(|sanction| sanction.until > clocks.0);
             let (kind, range) = match record.target {
-                Target::Block(range)
-                    if sanction.is_none() && self.ledger.entries.get(Kind::Block, &range, clocks.1).is_none() =>
-                {
-                    continue;
-                }
                 Target::Block(range) => {
-                    let terms = sanction.map(|Sanction { until, why, .. }| Terms {
-                        until: if *until == StoreTime::NEVER { FOR_EVER } else { clocks.local(*until) },
-                        reason: why.as_ref().map(ToString::to_string),
-                        forced: false,
-                    });
-                    blocks.entry(terms).or_default().push(range);
+                    let edits = self.block_edits(range, record, clocks);
+                    if edits.is_empty() {
+                        continue;
+                    }
+                    edits.into_iter().for_each(|edit| blocks.entry(edit).or_default().push(range));
                     (if sanction.is_some() { "block" } else { "unblock" }, range)
                 }
                 Target::Ban(range) => {
@@ -166,15 +190,16 @@ impl Daemon {
 
         let many = blocks.len() > FEW;
         let (mut stale, mut new_bulk) = (!blocks.is_empty(), many);
-        for (terms, ranges) in blocks {
+        for (edit, ranges) in blocks {
             if many {
-                self.ledger.entries.restore(Kind::Block, &ranges, terms.clone());
+                ranges.iter().for_each(|&range| _ = self.ledger.entries.restore(Kind::Block, range, &edit));
             } else {
-                new_bulk |= self.ledger.entries.set(Kind::Block, &ranges, terms.clone()).alters_bulk;
+                let edits = ranges.iter().map(|&range| (range, edit.clone()));
+                new_bulk |= self.ledger.entries.set(Kind::Block, edits).alters_bulk;
             }
-            changes.push(match terms {
-                Some(terms) => calendar.addition(Kind::Block, ranges, &terms),
-                None => Change::Remove { kind: Kind::Block, ranges, pardons: Vec::new() },
+            changes.push(match edit {
+                Edit::Put(terms) => calendar.addition(Kind::Block, ranges, &terms),
+                Edit::Remove(owner) => Change::Remove { kind: Kind::Block, ranges, pardons: Vec::new(), owner },
             });
         }
         if many {
@@ -188,14 +213,52 @@ impl Daemon {
         self.enforce_unsaved(Next { new_bulk, ..Next::default() })
     }
 
-    /// Starts or ends a ban, unless it changes nothing or this host cannot have it.
+    /// What a record that has just arrived does to the blocks of its range.
+    fn block_edits(&self, range: AddressRange, record: &Record, clocks: Clocks) -> Vec<Edit> {
+        let Some(copy) = self.fleet.as_ref().map(|member| &member.copy) else { return Vec::new() };
+        let owner = owner_of(record.author.as_ref(), &copy.identity.id);
+        let sanction = record.sanction.as_ref().filter(|sanction| sanction.until > clocks.0);
+        // A record with no author ends the blocks of every owner who has not spoken since.
+        let has_spoken = |Owner { host, name }: &Owner| {
+            let author = Author {
+                host: Label::new(host.as_ref().unwrap_or(&copy.identity.id)),
+                owner: name.as_deref().map(Label::new),
+            };
+            let key: Key = (record.target, Some(author));
+            copy.replica.is_pending(&key) || copy.replica.get(record.target).any(|later| later.author == key.1)
+        };
+        let ends = |other: &Owner| {
+            if *other == owner { sanction.is_none() } else { record.author.is_none() && !has_spoken(other) }
+        };
+        let ended = self.ledger.entries.get(Kind::Block, &range, clocks.1).filter(|terms| ends(&terms.owner));
+        let put = sanction.map(|Sanction { until, why, .. }| Terms {
+            until: if *until == StoreTime::NEVER { FOR_EVER } else { clocks.local(*until) },
+            reason: why.as_ref().map(ToString::to_string),
+            forced: false,
+            owner: owner.clone(),
+        });
+        ended
+            .map(|terms| Edit::Remove(Some(terms.owner.clone())))
+            .chain(put.map(|terms| Edit::Put(terms.into())))
+            .collect()
+    }
+
+    /// Puts the longest of the hosts' bans of a range in force, or ends the ban after a lift, unless that changes
+    /// nothing or this host cannot have it.
     fn take_ban(&mut self, range: AddressRange, record: &Record, clocks: Clocks, calendar: Calendar) -> Option<Change> {
-        let Some(Sanction { until, why, probation }) = &record.sanction else {
-            self.ledger.bans.get(&range)?;
+        let copy = &self.fleet.as_ref()?.copy;
+        let sanctions = copy.replica.get(record.target).filter_map(|record| record.sanction.clone());
+        let Some(Sanction { until, why, probation }) = &sanctions.max() else {
+            let own = Author { host: Label::new(&copy.identity.id), owner: None };
+            self.ledger.bans.get(&range).filter(|_| !copy.replica.is_pending(&(record.target, Some(own))))?;
             self.ledger.bans.pardon(&range);
             _ = self.court.write(&mut self.kernel, range, None);
-            return Some(Change::Remove { kind: Kind::Block, ranges: Vec::new(), pardons: vec![range] });
+            return Some(Change::Remove { kind: Kind::Block, ranges: Vec::new(), pardons: vec![range], owner: None });
         };
+        if record.author.is_some() && self.ledger.bans.get(&range).is_some_and(|ban| ban.until >= clocks.local(*until))
+        {
+            return None;
+        }
         let (length, forgotten) = probation.filter(|_| *until > clocks.0)?;
         let ban = bans::Record {
             rule: why.as_ref()?.as_str().into(),
@@ -205,7 +268,7 @@ impl Daemon {
         };
         let own =
             self.protected.iter().flat_map(|protected| protected.within(&range)).any(|(own, _)| range == own.into());
-        let mut lengths = self.ban_lengths()[range.family.index()].clone();
+        let mut lengths = self.ban_lengths()[range.source_kind().index()].clone();
         lengths.extend(range.length());
         let has_room = lengths.len() <= MAX_LENGTHS && self.ledger.bans.serving() < MAX_BANS as usize;
         if own || !has_room || self.court.write(&mut self.kernel, range, Some(&ban)).is_err() {
@@ -216,11 +279,14 @@ impl Daemon {
         Some(calendar.ban(range, &ban))
     }
 
-    /// By family, the prefix lengths of the bans that are in force or that a rule can make.
-    fn ban_lengths(&self) -> [BTreeSet<u8>; 2] {
+    /// By kind of source, the prefix lengths of the bans that are in force or that a rule can make.
+    fn ban_lengths(&self) -> [BTreeSet<u8>; 3] {
         let mut lengths = self.ledger.bans.lengths();
         for prefixes in self.court.prefixes() {
-            lengths.iter_mut().zip(prefixes).for_each(|(lengths, length)| _ = lengths.insert(length));
+            lengths
+                .iter_mut()
+                .zip(SourceKind::ALL)
+                .for_each(|(lengths, kind)| _ = lengths.insert(kind.length(prefixes)));
         }
         lengths
     }

@@ -1,11 +1,11 @@
 //! Blocks and bans, as replicas come to agree on them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use limiter::fleet::{
     Label, StoreTime,
     lease::Report,
-    replica::{Record, Replica, Sanction, Target},
+    replica::{Author, Key, Record, Replica, Sanction, Target},
 };
 
 fn target(text: &str) -> Target {
@@ -15,7 +15,7 @@ fn target(text: &str) -> Target {
 #[derive(Default)]
 struct Host {
     replica: Replica,
-    blocked: BTreeSet<Target>,
+    blocked: BTreeSet<Key>,
     /// How much of the log it has read, while it is connected.
     read: Option<usize>,
 }
@@ -27,20 +27,25 @@ struct Store {
 }
 
 impl Host {
-    fn change(&mut self, target: Target, blocks: bool) {
-        _ = if blocks { self.blocked.insert(target) } else { self.blocked.remove(&target) };
-        self.replica.note(target, !blocks);
+    /// A key with no author is a bare `unblock`.
+    fn change(&mut self, key: Key) {
+        let lifts = key.1.is_none() || self.blocked.contains(&key);
+        self.blocked.retain(|other| *other != key && (other.0 != key.0 || key.1.is_some()));
+        self.blocked.extend((!lifts).then(|| key.clone()));
+        self.replica.note(key, lifts);
     }
 
     /// Gives the records that it made. With `delivers` false, the connection breaks before they reach the store.
     fn beat(&mut self, store: &mut Store, now: StoreTime, delivers: bool) -> Vec<Record> {
         let news = self.read.map_or_else(|| store.records.iter().cloned().collect(), |read| store.log[read..].to_vec());
         for record in self.replica.merge(news, self.read.is_none(), now) {
-            let target = record.target;
-            _ = if record.sanction.is_some() { self.blocked.insert(target) } else { self.blocked.remove(&target) };
+            let has_spoken =
+                |key: &Key| self.replica.is_pending(key) || self.replica.get(key.0).any(|it| it.key() == *key);
+            self.blocked.retain(|key| *key != record.key() && (key.0 != record.target || has_spoken(key)));
+            self.blocked.extend(record.sanction.as_ref().map(|_| record.key()));
         }
         let sanction = Sanction { until: StoreTime::NEVER, why: None, probation: None };
-        let current = |target| self.blocked.contains(&target).then(|| sanction.clone());
+        let current = |key: &Key| self.blocked.contains(key).then(|| sanction.clone());
         let made = self.replica.record(3, &Label::new("host"), now, current);
         let [added, removed] = self.replica.outgoing(3, &mut fastrand::Rng::with_seed(now.0));
         self.read = delivers.then_some(store.log.len());
@@ -54,13 +59,14 @@ impl Host {
 }
 
 #[test]
-fn after_any_run_of_faults_every_host_and_a_newcomer_have_the_latest_change_to_each_address() {
+fn after_any_run_of_faults_every_host_and_a_newcomer_have_each_author_s_latest_change_since_the_last_bare_unblock() {
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (mut hosts, mut store): ([Host; 4], Store) = Default::default();
         let mut made = Vec::new();
         for step in 0..200 {
-            let host = &mut hosts[random.usize(..3)];
+            let number = random.usize(..3);
+            let host = &mut hosts[number];
             match random.u8(..20) {
                 0 => {
                     store = Store::default();
@@ -68,17 +74,24 @@ fn after_any_run_of_faults_every_host_and_a_newcomer_have_the_latest_change_to_e
                 }
                 1..8 => {
                     let target = target(&format!("192.0.2.{}", random.u8(..6)));
-                    host.change(target, !host.blocked.contains(&target));
+                    let owner = random.bool().then(|| Label::new("jail"));
+                    host.change((
+                        target,
+                        (random.u8(..5) > 0).then(|| Author { host: Label::new(&number.to_string()), owner }),
+                    ));
                 }
                 roll => made.extend(host.beat(&mut store, StoreTime(10 * step), roll > 10)),
             }
         }
-        for step in 200..240 {
+        for step in 200..320 {
             made.extend(hosts[step % 4].beat(&mut store, StoreTime(10 * step as u64), true));
         }
         made.sort();
-        let latest: BTreeMap<_, _> = made.iter().map(|record| (record.target, record.sanction.is_some())).collect();
-        let expected: BTreeSet<_> = latest.into_iter().filter_map(|(target, on)| on.then_some(target)).collect();
+        let mut expected = BTreeSet::new();
+        for record in made {
+            expected.retain(|key: &Key| *key != record.key() && (key.0 != record.target || record.author.is_some()));
+            expected.extend(record.sanction.as_ref().map(|_| record.key()));
+        }
         hosts.iter().for_each(|host| assert_eq!(host.blocked, expected, "seed {seed}"));
     }
 }

@@ -1,6 +1,7 @@
 //! Three hosts and a real redis-server, each in a namespace.
 
 mod access;
+mod healing;
 mod limits;
 mod rules;
 mod sanctions;

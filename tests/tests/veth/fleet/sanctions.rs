@@ -141,7 +141,26 @@ fn nonsense_in_the_store_is_left_out_and_the_rest_goes_on() -> Result<()> {
         fleet.store.call(&words.split(' ').collect::<Vec<_>>())?;
     }
     fleet.await_listed(&["block 198.51.100.7"])?;
-    fleet.daemons[0].assert_logged(&["left out 4 records"]);
+    fleet.daemons[0].assert_logged(&["ignored 4 records"]);
     fleet.add("")?;
     fleet.await_all("size", 4)
+}
+
+#[test]
+fn no_host_shortens_or_lifts_another_s_block_but_by_a_bare_unblock() -> Result<()> {
+    let mut fleet = Fleet::new("")?;
+    fleet.hosts[0].limiter.cli("block 198.51.100.1 --for 7days")?;
+    fleet.hosts[0].limiter.cli("block 198.51.100.2 --for 7days --owner jail")?;
+    fleet.await_listed(&["block 198.51.100.1", "block 198.51.100.2"])?;
+    fleet.hosts[1].limiter.cli("block 198.51.100.1 --for 1s")?;
+    fleet.hosts[1].limiter.cli("block 198.51.100.2 --for 1h --owner jail")?;
+    fleet.await_listed(&["block 198.51.100.1", "block 198.51.100.2", "block 198.51.100.2"])?;
+    fleet.hosts[1].limiter.cli("unblock 198.51.100.2 --owner jail")?;
+    fleet.add("")?;
+    fleet.await_listed(&["block 198.51.100.1", "block 198.51.100.2"])?;
+    for host in &fleet.hosts {
+        assert!(host.limiter.list()?.iter().all(|row| row.expires_in > Some(600_000.0)));
+    }
+    fleet.hosts[3].limiter.cli("unblock 198.51.100.1 198.51.100.2")?;
+    fleet.await_listed(&[])
 }

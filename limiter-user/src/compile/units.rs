@@ -1,0 +1,89 @@
+//! What a rule's state words count in, so that what a source has used can be carried over to another limit.
+
+use limiter_ebpf::{
+    clock::{Clock, Moment, Nanos},
+    meter::Meter,
+    rule as kernel,
+    table::{Gauge, Table},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::config::Limit;
+
+/// It is pinned with the layout, so a limit that was changed while no daemon ran is carried over too.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Units {
+    /// What a key stands for, and whether it counts packets, bytes or connections.
+    pub keys: String,
+    /// A count, and the nanoseconds of its period.
+    rate: [u64; 2],
+    /// The burst, or the count of a window.
+    at_once: u64,
+    fine_clock: bool,
+    /// The limit's [`Meter`] and that of the strikes, without their tables.
+    meters: [Vec<u64>; 2],
+}
+
+/// A meter, and the clock that it runs on.
+#[derive(Clone, Copy, Debug)]
+pub struct Timed {
+    pub meter: Meter,
+    pub clock: Clock,
+}
+
+impl Units {
+    pub fn of(limit: &Limit, rule: &kernel::Rule, key_version: u32) -> Self {
+        let keys = (key_version, limit.per, limit.prefixes, limit.rate.unit, limit.connections);
+        Self {
+            keys: serde_json::to_string(&keys).expect("plain data"),
+            rate: [limit.rate.count, limit.rate.period.as_nanos() as u64],
+            at_once: limit.algorithm.burst().unwrap_or(limit.rate.count),
+            fine_clock: rule.clock == Clock::FINE,
+            meters: [&rule.meter, &rule.strikes].map(|meter| bytemuck::cast_slice(bytemuck::bytes_of(meter)).to_vec()),
+        }
+    }
+
+    /// Whether it admits more than `before` in some way, and less in none.
+    pub fn is_looser_than(&self, before: &Self) -> bool {
+        let terms = |own: &Self, other: &Self| (u128::from(own.rate[0]) * u128::from(other.rate[1]), own.at_once);
+        let (new, old) = (terms(self, before), terms(before, self));
+        new != old && new.0 >= old.0 && new.1 >= old.1
+    }
+
+    /// The limit and the strikes, over these tables.
+    pub fn meters(&self, tables: [Table; 2]) -> Option<[Timed; 2]> {
+        let timed = |number: usize, clock| {
+            let meter = bytemuck::try_pod_read_unaligned(bytemuck::cast_slice(&self.meters[number])).ok()?;
+            Some(Timed { meter: Meter { table: tables[number], ..meter }, clock })
+        };
+        Some([timed(0, if self.fine_clock { Clock::FINE } else { Clock::COARSE })?, timed(1, Clock::COARSE)?])
+    }
+}
+
+impl Timed {
+    pub fn of(rule: &kernel::Rule) -> [Self; 2] {
+        [Self { meter: rule.meter, clock: rule.clock }, Self { meter: rule.strikes, clock: Clock::COARSE }]
+    }
+
+    pub fn is_window(&self) -> bool {
+        self.meter.window.cell != 0
+    }
+
+    pub fn gauge(&self, now: Moment) -> Gauge {
+        let now: Nanos = now.on(self.clock);
+        if self.is_window() { self.meter.window.gauge(now) } else { self.meter.bucket.gauge(now) }
+    }
+
+    /// The debt of one packet or byte.
+    pub fn unit(&self) -> u64 {
+        if self.is_window() { 1 } else { self.meter.bucket.cost }
+    }
+
+    /// Whether a state word means the same to both. A window's does not depend on its limit.
+    pub fn reads_like(&self, other: &Self) -> bool {
+        let form = |Self { meter: Meter { bucket, window, .. }, clock }: Self| {
+            (clock, bucket, window.cell, window.span, window.ring, window.step)
+        };
+        form(*self) == form(*other)
+    }
+}

@@ -1,0 +1,75 @@
+//! The last good copy of each list file, so that a bad or missing one cannot leave a host unprotected at its start.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+
+use super::{Running, ledger::Ledger};
+use crate::{
+    config::list::{List, MAX_BYTES},
+    files,
+    guard::sources::Sources,
+    instance::private_folder,
+    status::FailedList,
+};
+
+/// A copy is named for the checksums of its file's path and of its text.
+pub struct LastGood(PathBuf);
+
+fn stem(path: &Path) -> String {
+    format!("{:08x}-", crc32fast::hash(path.as_os_str().as_encoded_bytes()))
+}
+
+impl LastGood {
+    pub fn new(store: &Path) -> Self {
+        Self(store.join("lists"))
+    }
+
+    fn copies(&self) -> impl Iterator<Item = (String, PathBuf)> {
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        entries.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
+    }
+
+    /// Reads a configuration's lists. One that fails is replaced by its copy, or else left out.
+    pub fn read(&self, running: &Running, ledger: &Ledger) -> Result<(Sources, Vec<FailedList>)> {
+        let mut failed = Vec::new();
+        let sources = Sources::read_with(&running.config, running.folder(), |path, check| {
+            let error = match List::read(path).and_then(check).and_then(|list| ledger.check_list(&list).map(|()| list))
+            {
+                Ok(list) => return Ok(Some(list)),
+                Err(error) => format!("{error:#}"),
+            };
+            let copy = self.copies().find(|(name, _)| name.starts_with(&stem(path)));
+            let copy =
+                copy.and_then(|(_, copy)| List::parse(path, &files::read(&copy, MAX_BYTES).ok()?).and_then(check).ok());
+            failed.push(FailedList { file: path.display().to_string(), error, uses_copy: copy.is_some() });
+            Ok(copy)
+        })?;
+        Ok((sources, failed))
+    }
+
+    /// Copies the lists that have just come into force, unless they have been before, and removes all other copies
+    /// but those of the `failed` ones.
+    pub fn keep(&self, sources: &Sources, failed: &[FailedList]) -> Result<()> {
+        let mut kept: Vec<_> = failed.iter().map(|list| stem(list.file.as_ref())).collect();
+        for (_, list) in &sources.files {
+            let name = format!("{}{:08x}", stem(&list.path), list.checksum);
+            if !self.0.join(&name).exists() {
+                let text = files::read(&list.path, MAX_BYTES)?;
+                if crc32fast::hash(text.as_bytes()) != list.checksum {
+                    // It has been changed since it was checked, so the copy before it stays.
+                    kept.push(stem(&list.path));
+                    continue;
+                }
+                private_folder(&self.0)?;
+                files::replace(&self.0.join(&name), text.as_bytes())?;
+            }
+            kept.push(name);
+        }
+        let mut stale = self.copies().filter(|(name, _)| !kept.iter().any(|start| name.starts_with(start)));
+        Ok(stale.try_for_each(|(_, path)| fs::remove_file(path))?)
+    }
+}
