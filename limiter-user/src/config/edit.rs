@@ -150,6 +150,9 @@ pub fn with_line_ends_of(original: &str, edited: &str) -> String {
         }
         text.extend([line, end]);
     }
+    if tail == 0 && head < old.len() && !original.ends_with('\n') {
+        text.truncate(text.strip_suffix(end).unwrap_or(&text).len());
+    }
     text + &old[old.len() - tail..].concat()
 }
 

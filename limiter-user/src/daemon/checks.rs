@@ -24,10 +24,11 @@ use crate::config::Check;
 /// The most of an answer that is read.
 const MAX_ANSWER: u64 = 64 << 10;
 
-/// Checks take at most half of the descriptors, and wait their turn for those, so commands always find one.
+/// Checks take at most half of the free descriptors, and wait their turn for those, so commands always find one.
 static SOCKETS: LazyLock<Arc<Semaphore>> = LazyLock::new(|| {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    Semaphore::new((descriptors / 2).clamp(1, 1 << 20) as usize).into()
+    let open = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64;
+    let free = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).saturating_sub(open);
+    Semaphore::new((free / 2).clamp(1, 1 << 20) as usize).into()
 });
 
 #[derive(Debug)]

@@ -93,10 +93,13 @@ impl Board {
     /// Answers every report that awaits it.
     pub fn settle(&mut self, now: StoreTime) {
         let plan = &mut self.plan;
+        // The store may have evicted the plan alone, and with it the count of the hosts that are back.
+        let is_new = plan.time == StoreTime::default();
         plan.age = plan.age.saturating_add(now.since(std::mem::replace(&mut plan.time, now)).min(LONGEST_STEP));
         self.seats.retain(|_, seat| seat.unheard(plan) < FORGOTTEN);
-        let newcomers = self.seats.values().filter(|seat| seat.grant.is_none());
-        for before in newcomers.filter_map(|seat| seat.report.standing).filter(|before| before.epoch != self.epoch) {
+        let newcomers = self.seats.values().filter(|seat| is_new || seat.grant.is_none());
+        let standings = newcomers.filter_map(|seat| seat.report.standing);
+        for before in standings.filter(|before| is_new || before.epoch != self.epoch) {
             (plan.expected, plan.returned) = (plan.expected.max(before.hosts), plan.returned.saturating_add(1));
         }
 

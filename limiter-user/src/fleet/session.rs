@@ -148,22 +148,24 @@ impl Session {
 
     pub fn poll(&mut self) -> Result<News> {
         let turn = (self.key("turn"), &self.id, "NX", "PX", TURN.as_millis() as u64);
-        type Look = ((u64, u64), [Option<Bytes>; 3], Option<f64>, Option<Bytes>, bool, bool, bool, bool);
-        let (time, marks, marker, grant, has_report, has_plan, has_rules, has_turn): Look = pipe()
+        type Look = ((u64, u64), [Option<Bytes>; 3], Option<f64>, Option<Bytes>, bool, u8, bool, bool);
+        let (time, marks, marker, grant, has_report, plan_and_grants, has_rules, has_turn): Look = pipe()
             .cmd("TIME")
             .add_command(cmd("MGET").arg(&["epoch", "changes", "rules-time"].map(|name| self.key(name))).take())
             .zscore(self.key("records"), MARKER)
             .hget(self.key("grants"), &self.id)
             .hexists(self.key("reports"), &self.id)
-            .exists(self.key("plan"))
+            .exists(&[self.key("plan"), self.key("grants")])
             .exists(self.key("rules"))
             .add_command(cmd("SET").arg(turn).take())
             .query(&mut self.connection)?;
         let (time, read_at) = (store_time(time), Instant::now());
         let [mut epoch, changes, rules_time] = marks.map(|mark| serde_json::from_slice::<u64>(&mark?).ok());
 
-        let seated = grant.is_some() && has_report && has_plan;
-        if std::mem::replace(&mut self.cursor.seated, seated) && !seated && epoch == self.cursor.epoch {
+        // `fleet forget`, and a clone that takes a new id, remove a host's report and its grant together.
+        let evicted = plan_and_grants < 2 || grant.is_some() && !has_report;
+        let was_seated = std::mem::replace(&mut self.cursor.seated, grant.is_some() && !evicted);
+        if was_seated && evicted && epoch == self.cursor.epoch || epoch.is_none() && plan_and_grants > 0 {
             // Without them a round would give out shares that others still hold. A new epoch makes it wait for those.
             cmd("DEL").arg(&["epoch", "plan", "grants"].map(|name| self.key(name))).exec(&mut self.connection)?;
             epoch = None;

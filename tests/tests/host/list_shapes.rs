@@ -89,7 +89,11 @@ proptest! {
         damage in prop::option::of((damage(), any::<prop::sample::Index>())),
     ) {
         entries.retain(|range| range.family == Family::V4 || !form.contains('M'));
-        prop_assume!(entries.len() > 1);
+        // Before a word, such an address is that of a hosts file.
+        entries.retain(|range| !range.first.ip(range.family).is_loopback());
+        if entries.len() < 2 {
+            return Ok(());
+        }
         let mut lines: Vec<_> = entries.iter().map(|range| line(form, range)).collect();
         if let Some((damage, place)) = damage {
             let place = place.index(lines.len() - 1);

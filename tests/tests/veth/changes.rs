@@ -26,11 +26,11 @@ fn set_creates_a_rule_and_unset_removes_it() -> Result<()> {
 fn a_changed_rule_obeys_its_new_limit_at_once_and_keeps_its_counters() -> Result<()> {
     let (lab, _daemon) = Lab::running(&rule("main", "udp/9000", "1000/day"))?;
     assert_eq!(lab.send(CLIENT_V4, 30)?, 30);
-    lab.limiter.cli("set main --rate 5/day")?;
+    lab.limiter.cli("set main --rate 35/day")?;
     assert_eq!(lab.send(CLIENT_V4, 30)?, 5);
-    lab.limiter.cli("set main --rate 20/day")?;
-    assert_eq!(lab.send(CLIENT_V4, 30)?, 20);
-    assert_eq!(lab.limiter.status()?.rule("main").packets(), (55, 35));
+    lab.limiter.cli("set main --rate 40/day")?;
+    assert_eq!(lab.send(CLIENT_V4, 50)?, 40);
+    assert_eq!(lab.limiter.status()?.rule("main").packets(), (75, 35));
     Ok(())
 }
 

@@ -34,7 +34,7 @@ fn checks_that_hang_and_use_up_the_descriptors_open_no_healthy_service() -> Resu
     let hung: String =
         (0..64).map(|n| service(&format!("hung{n}"), &format!("tcp/{}", 1000 + n)) + &terms(8000)).collect();
     lab.limiter.write(CONFIG, &config(&(hung + &service("sound", "tcp/9000") + &terms(PORT))))?;
-    let daemon = lab.limiter.restart_after("ulimit -n 64")?;
+    let daemon = lab.limiter.restart_after("ulimit -n 96")?;
     wait_for("the hung ones to open", || Ok((daemon.log()?.matches("is open").count() >= 64).then_some(())))?;
     assert_eq!(lab.limiter.status()?.breaker("sound").state, "closed");
     assert!(!daemon.log()?.contains("\"sound\" is open"));

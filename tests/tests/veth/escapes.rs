@@ -57,7 +57,7 @@ fn names_and_reasons_that_hold_them_are_refused() -> Result<()> {
     let (lab, daemon) = Lab::running(&format!("metrics = '127.0.0.1:9640'\n{}", ten_a_day()))?;
     // The marks are only left out.
     for danger in &DANGERS[..6] {
-        for words in ["set @ --rate 1/s", "block 198.51.100.1 --reason @"] {
+        for words in ["set @ --match all --rate 1/s", "block 198.51.100.1 --reason @"] {
             attempt(&lab, words, &format!("a{danger}z"))?.assert_fails(1, &["control character"]);
         }
     }

@@ -56,7 +56,7 @@ fn a_file_that_has_lost_its_entries_is_a_failed_download() -> Result<()> {
     }
     daemon.kill()?;
     lab.limiter.write(LIST, "")?;
-    lab.limiter.attempt("run --config limiter.toml")?.assert_fails(1, &[LIST, "download"]);
+    lab.limiter.restart()?.assert_logged(&[LIST, "download"]);
     assert_eq!(lab.probe("198.51.100.1")?, "D");
     Ok(())
 }

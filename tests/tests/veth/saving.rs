@@ -48,7 +48,10 @@ fn the_file_s_other_bytes_and_its_access_stay_and_no_change_writes_nothing() -> 
         shell("chown 7:4 limiter.toml; chmod 600 limiter.toml; setfacl -m u:9:rw limiter.toml; setfacl -dm u:11:rw .")?;
         let (_daemon, access) = (lab.limiter.restart()?, shell("getfacl -n limiter.toml")?);
         lab.limiter.cli("set main --rate 7/day")?;
-        assert_eq!(fs::read(&file)?, encode(&text.replace("10/day", "7/day")));
+        assert_eq!(
+            fs::read(&file)?.escape_ascii().to_string(),
+            encode(&text.replace("10/day", "7/day")).escape_ascii().to_string()
+        );
         assert_eq!(shell("getfacl -n limiter.toml")?, access);
 
         let before = file.metadata()?.ino();

@@ -52,14 +52,17 @@ fn stack([at_server, at_client]: [&str; 2]) -> Result<Lab> {
 }
 
 /// One SYN passes, and the next gets a reset at the first try.
-fn assert_resets_arrive(lab: &Lab, device: &str) -> Result<()> {
+fn assert_resets_arrive(lab: &Lab, devices: &[&str]) -> Result<()> {
     let _listener = lab.listen(PORT)?;
     let rules = rule("main", "tcp/9000", "1/day") + "count = 'connections'\naction = 'reject'";
-    let daemon = lab.limiter.start_with(&format!("interfaces = ['{device}']\n{rules}"))?;
-    assert_eq!(outcomes(&lab.network.client, &endpoints(SERVERS).repeat(2))?, "PPDD", "on {device}");
-    assert_eq!(lab.limiter.status()?.rule("main").packets(), (2, 2), "on {device}");
-    lab.limiter.cli("detach")?;
-    daemon.wait().map(drop)
+    for device in devices {
+        let daemon = lab.limiter.start_with(&format!("interfaces = ['{device}']\n{rules}"))?;
+        assert_eq!(outcomes(&lab.network.client, &endpoints(SERVERS).repeat(2))?, "PPDD", "on {device}");
+        assert_eq!(lab.limiter.status()?.rule("main").packets(), (2, 2), "on {device}");
+        lab.limiter.cli("detach")?;
+        daemon.wait()?;
+    }
+    Ok(())
 }
 
 /// A dependency that has recovered closes its breaker with just its probes, and an open one refuses at once.
@@ -85,7 +88,7 @@ fn assert_stack_works(script: &str) -> Result<()> {
     let peer = Instance::new(&lab.network.client)?;
     peer.start_with(&format!("interfaces = ['{PORT_DEVICE}']"))?.kill()?;
     assert_each_call_takes_one_probe(&lab, PORT_DEVICE)?;
-    [PORT_DEVICE, TOP].iter().try_for_each(|device| assert_resets_arrive(&lab, device))
+    assert_resets_arrive(&lab, &[PORT_DEVICE, TOP])
 }
 
 #[test]

@@ -15,7 +15,8 @@ fn ask(lab: &Lab, words: &str) -> Result<Value> {
 fn why_gives_the_allowance_of_each_algorithm_and_uses_up_nothing() -> Result<()> {
     let (lab, _daemon) = Lab::running(&ten_a_day())?;
     for algorithm in ["token-bucket", "sliding-window"] {
-        lab.limiter.cli(&format!("set main --algorithm {algorithm}"))?;
+        lab.limiter.cli("unset main")?;
+        lab.limiter.cli(&format!("set main --match udp/9000 --rate 10/day --algorithm {algorithm}"))?;
         assert_eq!(lab.send(CLIENT_V4, 4)?, 4);
         let before = lab.limiter.status()?.rule("main").packets();
         for _ in 0..8 {

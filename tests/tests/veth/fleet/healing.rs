@@ -63,7 +63,7 @@ fn hosts_from_one_disk_image_become_separate_members() -> Result<()> {
     wait_for("three members that share one limit", || {
         let hosts = roster(&fleet.hosts[0])?["hosts"].take();
         let shares: Vec<_> =
-            hosts.as_array().into_iter().flatten().filter_map(|host| host["shares"]["main"].as_f64()).collect();
+            hosts.as_array().into_iter().flatten().filter_map(|host| host["shares"]["fleet/main"].as_f64()).collect();
         Ok((shares.len() == 3 && shares.iter().all(|share| (0.3..0.34).contains(share))).then_some(()))
     })?;
     fleet.await_all("size", 3)
