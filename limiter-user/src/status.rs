@@ -23,6 +23,7 @@ pub struct Status {
     pub rules: Vec<RuleStatus>,
     pub lists: ListStatus,
     /// The list files that could not be read when the daemon started.
+    #[serde(default)]
     pub failed_lists: Vec<FailedList>,
     pub services: Vec<BreakerStatus>,
     pub dependencies: Vec<BreakerStatus>,

@@ -107,9 +107,17 @@ impl Daemon {
     pub(in crate::daemon) fn author(&self, target: Target, owner: Option<&Owner>) -> Option<&Label> {
         let copy = &self.fleet.as_ref()?.copy;
         let owner_of = |record: &Record| owner_of(record.author.as_ref(), &copy.identity.id);
-        let records = copy.replica.get(target).filter(|record| owner.is_none_or(|owner| owner_of(record) == *owner));
-        let (_, record) = records.filter_map(|record| Some((record.sanction.as_ref()?.until, record))).max()?;
-        owner_of(record).host.and(Some(&record.host))
+        // The first release wrote no authors or owners, and told hosts apart by their names.
+        let is_of = |record: &Record, owner: &Owner| {
+            owner_of(record) == *owner || record.author.is_none() && owner.is_default()
+        };
+        let records = copy.replica.get(target).filter(|record| owner.is_none_or(|owner| is_of(record, owner)));
+        let rank =
+            |record: &Record| Some((owner.is_some() && record.author.is_some(), record.sanction.as_ref()?.until));
+        let (_, record) = records.filter_map(|record| Some((rank(record)?, record))).max()?;
+        let is_own =
+            record.author.as_ref().map_or(record.host == copy.identity.host, |_| owner_of(record).host.is_none());
+        (!is_own).then_some(&record.host)
     }
 
     pub(super) fn trade_sanctions(&mut self, news: &mut News, outgoing: &mut Outgoing) -> Result<()> {

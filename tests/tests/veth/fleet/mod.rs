@@ -3,6 +3,7 @@
 mod access;
 mod healing;
 mod limits;
+mod released;
 mod rules;
 mod sanctions;
 mod valkey;
