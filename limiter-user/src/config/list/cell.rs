@@ -15,21 +15,24 @@ const RANGE_WORDS: [&str; 5] = ["to", "through", "thru", "..", "~"];
 const MASK_WORDS: [&str; 2] = ["netmask", "mask"];
 
 pub fn is_separator(character: char) -> bool {
-    character.is_whitespace() || ",;#|\"".contains(character)
+    character.is_whitespace() || matches!(character, ',' | ';' | '#' | '|' | '"')
 }
 
 /// Whether a word is an address, a prefix or a range, or a damaged one. A date, a time and a version are not.
 pub fn is_address_like(word: &str) -> bool {
     let word = word.trim_matches(|c: char| !c.is_alphanumeric() && c != ':');
     let start = word.split(['/', '-', '–', '%', ']']).next().unwrap_or("");
-    let is_number = |part: &str| (1..=3).contains(&part.len()) && part.bytes().all(|byte| byte.is_ascii_digit());
-    let dotted = start.split(':').next().unwrap_or("").split('.').take_while(|part| is_number(part)).count() >= 4;
+    let is_number = |part: &&[u8]| (1..=3).contains(&part.len()) && part.iter().all(u8::is_ascii_digit);
+    let before_port = start.as_bytes().split(|&byte| byte == b':').next().unwrap_or_default();
+    let dotted = before_port.split(|&byte| byte == b'.').take_while(is_number).count() >= 4;
     dotted || start.len() > 2 && start.parse::<IpAddr>().is_ok()
 }
 
 /// The first word of a text that is like an address.
 pub fn find_address(text: &str) -> Option<&str> {
-    text.split(|c| is_separator(c) || "='".contains(c)).find(|word| is_address_like(word))
+    // Most remarks have neither of an address's signs.
+    text.bytes().find(|byte| matches!(byte, b'.' | b':'))?;
+    text.split(|c| is_separator(c) || matches!(c, '=' | '\'')).find(|word| is_address_like(word))
 }
 
 /// An address, a prefix or a range, unless it looks like the end of a download that was cut short.
@@ -51,7 +54,7 @@ pub fn is_single(range: &AddressRange) -> bool {
 
 /// Whether a word is a netmask, such as 255.255.255.0. No host has such an address.
 pub fn is_netmask(word: &str) -> bool {
-    word.parse::<Ipv4Addr>().is_ok_and(|mask| mask.octets()[0] == 255 && ipnet::ipv4_mask_to_prefix(mask).is_ok())
+    word.starts_with("255.") && word.parse::<Ipv4Addr>().is_ok_and(|mask| ipnet::ipv4_mask_to_prefix(mask).is_ok())
 }
 
 /// The first word of a text, and the rest.
@@ -72,7 +75,7 @@ pub fn leading_entry(text: &str) -> Result<(AddressRange, &str), String> {
     }
 
     // The sign may touch either word, or neither.
-    let is_sign = |c: char| "-–/".contains(c);
+    let is_sign = |c: char| matches!(c, '-' | '–' | '/');
     let after = rest.trim_start();
     let (sign, after) = match (first.chars().last().filter(|&c| is_sign(c)), next_word(after)) {
         (Some(sign), _) => (Some(sign), after),

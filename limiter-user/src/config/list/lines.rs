@@ -87,7 +87,7 @@ fn plain(number: usize, line: &str, list: &mut List, numbers: &mut Numbers) -> R
         }
         words(uncommented).take(1).for_each(|word| numbers.note(number, &range, word));
     }
-    let remark = rest.trim_start_matches(|c| is_separator(c) || "-–/".contains(c));
+    let remark = rest.trim_start_matches(|c| is_separator(c) || matches!(c, '-' | '–' | '/'));
     list.add(number, range, remark.trim_matches('"'), 0)
 }
 

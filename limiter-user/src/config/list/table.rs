@@ -1,6 +1,9 @@
 //! Rows under a header, and JSON objects, which are rows that each bring their own.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
+use smallvec::SmallVec;
 
 use super::{
     Fault, List,
@@ -10,6 +13,9 @@ use super::{
 use crate::{config::AddressRange, text::quoted};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
+
+/// A row of the usual width needs no allocation.
+type Cells<T> = SmallVec<[T; 8]>;
 
 /// What a column's name says that it holds. Its cells have the last word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +31,8 @@ enum Column {
 
 impl Column {
     fn named(name: &str) -> Self {
-        let letters: String = name.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_lowercase();
+        let mut letters = name.to_ascii_lowercase();
+        letters.retain(|character| character.is_ascii_alphanumeric());
         // `End IP` is like `end`, and `ip_address` like `address`.
         let word = ["ipv4", "ipv6", "ip"].iter().find_map(|ip| letters.strip_prefix(ip).or(letters.strip_suffix(ip)));
         let word = word.unwrap_or(&letters);
@@ -113,18 +120,18 @@ fn is_time(text: &str) -> bool {
 pub fn object(number: usize, line: &str, list: &mut List, numbers: &mut Numbers) -> Result<(), String> {
     let object: serde_json::Map<_, _> =
         serde_json::from_str(line).map_err(|_| format!("{} is not a JSON object", quoted(line)))?;
-    let text = |value: &Value| match value {
-        Value::Null => String::new(),
+    let texts = object.values().map(|value| match value {
+        Value::Null => Cow::from(""),
         Value::String(text) => text.trim().into(),
-        other => other.to_string(),
-    };
-    let texts: Vec<_> = object.values().map(text).collect();
+        other => other.to_string().into(),
+    });
+    let texts: Cells<_> = texts.collect();
     if object.get("type").is_some_and(|kind| kind == "metadata")
         && texts.iter().all(|text| find_address(text).is_none())
     {
         return Ok(());
     }
-    let cells: Vec<_> = object.keys().map(|key| Column::named(key)).zip(texts.iter().map(String::as_str)).collect();
+    let cells: Cells<_> = object.keys().map(|key| Column::named(key)).zip(texts.iter().map(AsRef::as_ref)).collect();
     row(number, &cells, list, numbers).map(drop)
 }
 
@@ -190,7 +197,7 @@ impl Header {
             }
             let kinds = columns.iter().copied().chain(std::iter::repeat(Column::Other));
             let padded = cells().chain(std::iter::repeat("")).take(record.len().max(columns.len()));
-            let cells: Vec<_> = kinds.zip(padded).collect();
+            let cells: Cells<_> = kinds.zip(padded).collect();
             let mentions = |&(kind, text): &(Column, &str)| kind == Column::Remark && find_address(text).is_some();
             if cells[columns.len()..].iter().any(|(_, text)| !text.is_empty()) && cells.iter().any(mentions) {
                 return Err((number, "it has more cells than the header, and looks like two rows".into()));
