@@ -114,13 +114,14 @@ fn a_boot_brings_the_limits_back_and_takes_up_what_comes_late() -> Result<()> {
     machine.reboot()?;
 
     assert_eq!(machine.run("systemctl show --value --property NRestarts limiter")?, "0");
-    assert_eq!(modes(&mut machine)?, ["detached", "native"]);
+    // The console can come up before udev has named the first interface.
+    wait_for("the first interface", || Ok((modes(&mut machine)? == ["detached", "native"]).then_some(())))?;
     assert_eq!((machine.send(Nic::FIRST, PORT, 30)?, machine.status()?.lists.blocks), (10, 1));
     let ordering = machine.run("journalctl --boot --no-pager | grep -c 'ordering cycle' || true")?;
     assert_eq!(ordering, "0");
 
     machine.plug_in(Nic::LATE)?;
-    assert_eq!(modes(&mut machine)?, ["native", "native"]);
+    wait_for("the late interface", || Ok((modes(&mut machine)? == ["native", "native"]).then_some(())))?;
     assert_eq!(machine.send(Nic::LATE, PORT, 30)?, 10);
     let (mut stream, mut page) = (wait_for("the metrics", || tcp::connect(&machine.client, metrics))?, String::new());
     stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n")?;
