@@ -101,7 +101,7 @@ fn edit(running: &mut Running, name: &str, keys: Option<&Keys>, lasting: Option<
     prints_itself(&next);
     assert_eq!(save.is_some(), lasting.is_none());
     if let Some(save) = save {
-        save.bytes.into_iter().for_each(|bytes| fs::write(&save.path, bytes).unwrap());
+        fs::write(save.path, save.after).unwrap();
         assert_eq!(meaning(&next.reloaded().unwrap().config), meaning(&next.config));
     }
     *running = next;

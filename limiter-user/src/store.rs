@@ -94,6 +94,8 @@ pub struct Store<C = Change> {
     file: Option<File>,
     /// Where the last whole line ends.
     length: u64,
+    /// That length, and `clock`, before the last write.
+    previous: (u64, Option<Setting>),
     /// That length when the file was last written whole.
     compacted: u64,
     unsynced: bool,
@@ -117,6 +119,7 @@ impl<C: Serialize + DeserializeOwned> Store<C> {
             path: folder.join("store.jsonl"),
             file: None,
             length: 0,
+            previous: (0, None),
             compacted: 0,
             unsynced: false,
             changes: PhantomData,
@@ -184,6 +187,14 @@ impl<C: Serialize + DeserializeOwned> Store<C> {
         self.write(changes, true)
     }
 
+    /// Takes back what [`Self::commit`] has just written. After an error, the next rewrite does.
+    pub fn revoke(&mut self) -> Result<()> {
+        (self.length, self.clock) = self.previous.clone();
+        let cut = self.file.iter().try_for_each(|file| file.set_len(self.length).and_then(|()| file.sync_data()));
+        self.outdated |= cut.is_err();
+        cut.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
     fn write(&mut self, changes: &[C], sync: bool) -> Result<()> {
         if self.length == 0 || self.is_lost() {
             let outdated = self.outdated || self.length != 0;
@@ -204,6 +215,7 @@ impl<C: Serialize + DeserializeOwned> Store<C> {
                 .inspect_err(|_| _ = file.set_len(self.length))
         };
         attempt().with_context(|| format!("cannot write {}", self.path.display()))?;
+        self.previous = (self.length, self.clock.clone());
         self.length += bytes.len() as u64;
         self.unsynced = !sync;
         self.clock = clock.or(self.clock.take());

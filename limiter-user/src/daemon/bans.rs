@@ -36,8 +36,10 @@ pub struct Court {
     pub secret: Secret,
     /// By rule number.
     statutes: HashMap<u32, Statute>,
-    /// The management ranges that each rule names, and that its bans therefore cover. None before the first policy.
-    management: Option<HashMap<Arc<str>, u16>>,
+    /// The management ranges that each rule names, and that its bans therefore cover.
+    management: HashMap<Arc<str>, u16>,
+    /// Whether the kernel's bans were all written with that `management`.
+    is_written: bool,
     /// Those whom rules that only observe would have banned.
     pub dry_run: Bans,
     pub refused: u64,
@@ -52,7 +54,8 @@ impl Court {
         Self {
             secret,
             statutes: HashMap::new(),
-            management: None,
+            management: HashMap::new(),
+            is_written: false,
             dry_run: Bans::default(),
             refused: 0,
             passed: 0,
@@ -63,10 +66,6 @@ impl Court {
     /// By family, the prefix lengths of each rule's bans.
     pub fn prefixes(&self) -> impl Iterator<Item = [u8; 2]> {
         self.statutes.values().map(|statute| statute.prefixes)
-    }
-
-    pub fn is_unseated(&self) -> bool {
-        self.management.is_none()
     }
 
     /// Takes up a configuration, and writes the bans in force again if it changes what they cover.
@@ -81,11 +80,13 @@ impl Court {
                 Statute { name, terms, prefixes: rule.limit.prefixes, observes: rule.action == Action::Observe };
             self.statutes.extend(layout.rules.get(&rule.name).map(|place| (place.id, statute)));
         }
-        if self.management.replace(management) != self.management {
+        self.is_written &= std::mem::replace(&mut self.management, management) == self.management;
+        if !self.is_written {
             let now = kernel.now().coarse;
             for (range, record) in bans.records().filter(|(_, record)| record.until > now) {
                 self.write(kernel, range, Some(record))?;
             }
+            self.is_written = true;
         }
         Ok(())
     }
@@ -93,7 +94,7 @@ impl Court {
     /// Starts or ends a ban in the kernel.
     pub fn write(&self, kernel: &mut Kernel, range: AddressRange, record: Option<&Record>) -> Result<()> {
         let key = BanIndex::key(&self.secret, &Prefix::new(range.family, range.length().unwrap_or(0)), range.first);
-        let covered = |record: &Record| self.management.as_ref()?.get(&record.rule).copied();
+        let covered = |record: &Record| self.management.get(&record.rule).copied();
         kernel.bans()?.set(key, record.map(|record| Ban::new(record.until, covered(record).unwrap_or(0))))
     }
 

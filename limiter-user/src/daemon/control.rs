@@ -24,7 +24,7 @@ use tokio::{
 
 use crate::protocol::{Request, Response};
 
-const MAX_CLIENTS: usize = 256;
+pub const MAX_CLIENTS: usize = 256;
 /// How long a client may take while others wait for its place.
 const CROWDED_PATIENCE: Duration = Duration::from_millis(500);
 /// The most readers of one kind of stream.
@@ -98,11 +98,10 @@ pub fn line(message: &impl Serialize) -> Vec<u8> {
 }
 
 /// The caller holds the instance's lock, so any socket at `path` is a dead daemon's.
-pub fn listen(path: &Path) -> Result<mpsc::Receiver<Call>> {
+pub fn listen(path: &Path, calls: mpsc::Sender<Call>) -> Result<()> {
     _ = fs::remove_file(path);
     let listener = UnixListener::bind(path).with_context(|| format!("cannot listen at {}", path.display()))?;
     fs::set_permissions(path, Permissions::from_mode(0o600))?;
-    let (calls, receiver) = mpsc::channel(MAX_CLIENTS);
     let places = Arc::new(Semaphore::new(MAX_CLIENTS));
     tokio::spawn(async move {
         while let Ok(place) = places.clone().acquire_owned().await {
@@ -121,7 +120,7 @@ pub fn listen(path: &Path) -> Result<mpsc::Receiver<Call>> {
             });
         }
     });
-    Ok(receiver)
+    Ok(())
 }
 
 async fn read(stream: &mut UnixStream, place: &Place) -> Result<Request> {

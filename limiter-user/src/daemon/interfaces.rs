@@ -106,7 +106,7 @@ impl Daemon {
     pub(super) fn follow_host(&mut self) -> Result<bool> {
         let mut changed = self.follow_interfaces()?;
         if self.is_guarded() && self.protected != Some(self.discover_protected(&self.running.config)?) {
-            self.enforce_unsaved(Next::default())?;
+            self.apply(Next::default())?;
             changed = true;
         }
         self.follow_routes().and_then(|()| self.check_answers()).map(|()| changed)
@@ -132,7 +132,7 @@ impl Daemon {
         let present = bindings.present();
         let mut changed = self.bindings.replace(bindings);
         if attached.iter().any(|link| present.iter().all(|interface| interface.index != link.index)) {
-            self.enforce_unsaved(Next::default())?;
+            self.apply(Next::default())?;
         }
 
         for number in 0..self.bindings.all.len() {
@@ -140,7 +140,7 @@ impl Daemon {
             let found = Interface::by_name(&self.bindings.all[number].name)?;
             let Some(arrival) = found.filter(|found| found.program.is_none()) else { continue };
             self.bindings.invited = Some(arrival.index);
-            let refusal = self.enforce_unsaved(Next::default()).err().map(|error| format!("{error:#}"));
+            let refusal = self.apply(Next::default()).err().map(|error| format!("{error:#}"));
             self.bindings.invited = None;
             changed |= refusal.is_none();
             let summary = refusal.as_ref().and_then(|why| why.lines().next()).map(String::from);

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::{Daemon, Next, fleet::Note, ledger::Calendar};
+use super::{Daemon, Next, fleet::Note, ledger::Calendar, save::Save};
 use crate::{
     compile::lists::FOR_EVER,
     config::{AddressRange, list::MAX_ENTRIES, section::label, units::LONGEST},
@@ -155,8 +155,8 @@ impl Daemon {
 
     fn change_entries(&mut self, kind: Kind, edits: Vec<(AddressRange, Edit)>, stored: &[Change]) -> Result<()> {
         let change = self.ledger.entries.set(kind, edits);
-        let next = Next { new_bulk: change.alters_bulk, ..Next::default() };
-        self.enforce(next, |ledger| ledger.store.commit(stored)).inspect_err(|_| self.ledger.entries.undo(change))
+        self.apply(Next { save: Save::Store(stored), ..Next::default() })
+            .inspect_err(|_| self.ledger.entries.undo(change))
     }
 
     /// The first entry of a kind that passes `test`, and where it came from.

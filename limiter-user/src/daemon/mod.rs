@@ -1,49 +1,63 @@
 //! The daemon: it holds the running configuration, and makes each change in the kernel whole or not at all.
 //!
-//! This file has the state and the one way to change what is in force. [`service`] is the loop that drives it.
+//! This file has its state, `change` the way to change what is in force, and [`service`] the loop that drives it.
 
 mod bans;
+mod bulk;
+mod change;
 mod checks;
 mod circuits;
 mod control;
+mod dispatch;
 mod events;
 mod fleet;
 mod health;
+mod inputs;
 mod interfaces;
 mod last_good;
 mod ledger;
 mod lists;
+mod memory;
 mod rates;
 mod request;
 mod rows;
 pub mod rules;
+mod save;
 mod scrapes;
 pub mod service;
 mod watch;
 mod why;
 
 use std::{
-    collections::BTreeSet,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use limiter_ebpf::{clock::Nanos, share::Share, trie::Trie};
+use limiter_ebpf::clock::Nanos;
 
 pub use self::rules::Origin;
 use self::{
-    bans::Court, circuits::Circuits, events::Events, fleet::Member, health::Vitals, interfaces::Bindings,
-    last_good::LastGood, ledger::Ledger, rates::Samples, rules::Running, scrapes::Endpoint, watch::Watchers,
+    bans::Court,
+    bulk::Bulk,
+    change::{NewCaps, Next},
+    circuits::Circuits,
+    events::Events,
+    fleet::Member,
+    health::Vitals,
+    inputs::{Channels, Inputs},
+    interfaces::Bindings,
+    last_good::LastGood,
+    ledger::Ledger,
+    rates::Samples,
+    rules::Running,
+    save::Save,
+    scrapes::Endpoint,
+    watch::Watchers,
 };
 use crate::{
-    compile::{self, Layout, Screen, Target, lists::BulkList},
-    config::{AddressRange, Config, edit::Keys},
-    files,
-    fleet::holder::Shared,
-    guard::{
-        entries::{Kind, MAX_RECENT},
-        sources::Sources,
-    },
+    config::{Config, edit::Keys},
+    guard::{entries::Kind, sources::Sources},
     host::{
         Mode,
         protected::{Protected, Role},
@@ -63,12 +77,10 @@ pub struct Daemon {
     instance: Instance,
     mode: Option<Mode>,
     running: Running,
-    sources: Sources,
+    sources: Arc<Sources>,
     /// How many times a file and its lists have come into force.
     reloads: u64,
     failed_lists: Vec<FailedList>,
-    /// The connected subnets that the list files cover, and are loaded without.
-    spared: BTreeSet<AddressRange>,
     sshd: Sshd,
     swept: Instant,
     ledger: Ledger,
@@ -78,8 +90,10 @@ pub struct Daemon {
     bindings: Bindings,
     /// What has been logged of the devices that would lose answers.
     answer_warnings: Vec<String>,
-    /// The trie of the bulk list in force.
-    bulk: Trie,
+    bulk: Bulk,
+    /// Set while [`Self::catch_up`] has work left.
+    unfinished: Option<NewCaps>,
+    inputs: Inputs,
     kernel: Kernel,
     samples: Samples,
     events: Events,
@@ -90,20 +104,17 @@ pub struct Daemon {
     fleet: Option<Member>,
 }
 
-/// What a change brings. What it leaves out stays as it is, and is compiled again with the ledger as it stands.
-#[derive(Default)]
-struct Next {
-    running: Option<Running>,
-    sources: Option<Sources>,
-    /// The bulk list must be built again.
-    new_bulk: bool,
-}
-
 impl Daemon {
     /// Puts a configuration in force, in place of whatever the instance had left there.
-    fn start(instance: &Instance, running: Running, mode: Option<Mode>, endpoint: Endpoint) -> Result<Self> {
+    fn start(
+        instance: &Instance,
+        running: Running,
+        mode: Option<Mode>,
+        endpoint: Endpoint,
+        channels: Channels,
+    ) -> Result<Self> {
         let mut kernel = Kernel::open(&instance.pins())?;
-        service::release_memory();
+        memory::release();
         if !kernel.attachments().is_empty() {
             log::info!("taking over the limits that were left in force");
         }
@@ -111,10 +122,9 @@ impl Daemon {
             instance: instance.clone(),
             mode,
             running: running.clone(),
-            sources: Sources::default(),
+            sources: Arc::default(),
             reloads: 0,
             failed_lists: Vec::new(),
-            spared: BTreeSet::new(),
             sshd: Sshd::default(),
             swept: Instant::now(),
             ledger: Ledger::open(&instance.store(), kernel.now().coarse)?,
@@ -122,7 +132,9 @@ impl Daemon {
             protected: None,
             bindings: Bindings::awaiting(&running.config.interfaces)?,
             answer_warnings: Vec::new(),
-            bulk: Trie::default(),
+            bulk: Bulk::default(),
+            unfinished: None,
+            inputs: Inputs::new(channels, &kernel)?,
             samples: Samples::new(kernel.totals()?),
             events: Events::new(),
             watchers: Watchers::new(),
@@ -139,102 +151,12 @@ impl Daemon {
             daemon.events.publish_unlogged("list-failed", &list.file, list);
         }
         daemon.failed_lists = failed;
-        daemon.enforce_file(running, sources)?.iter().for_each(|warning| log::warn!("{warning}"));
+        daemon.apply_file(running, sources)?.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(daemon)
     }
 
     fn now(&self) -> Nanos {
         self.kernel.now().coarse
-    }
-
-    /// Makes a change. `save` runs once the kernel has accepted it, and may still call it off.
-    fn enforce(&mut self, next: Next, save: impl FnOnce(&mut Ledger) -> Result<()>) -> Result<()> {
-        let now = self.now();
-        let (running, sources) =
-            (next.running.as_ref().unwrap_or(&self.running), next.sources.as_ref().unwrap_or(&self.sources));
-        let (config, entries) = (&running.config, &self.ledger.entries);
-        let bindings = self.bindings.rebind(&config.interfaces, self.kernel.attachments())?;
-        let interfaces = bindings.present();
-
-        let blocks = sources.len(Kind::Block) + entries.len(Kind::Block) + self.ledger.bans.serving();
-        let guarded = blocks > 0 || config.rules.iter().any(|rule| rule.ban.is_some());
-        let protected = guarded.then(|| self.discover_protected(config)).transpose()?;
-        let subnets = protected.as_ref().map(|protected| &protected.subnets);
-        let unchanged = next.sources.is_none() && subnets == self.protected.as_ref().map(|before| &before.subnets);
-        let spared =
-            if unchanged { self.spared.clone() } else { subnets.map(|all| sources.covered(all)).unwrap_or_default() };
-        // Small lists join the recent entries, which saves each packet a lookup and each reload a new program.
-        let small = Kind::BOTH.map(|kind| sources.len(kind)).iter().sum::<usize>() <= MAX_RECENT;
-        let listed = |wanted: bool| sources.listed(&spared, now).take(if wanted { usize::MAX } else { 0 });
-        let bulk = (next.new_bulk || spared != self.spared)
-            .then(|| BulkList::new(listed(!small).chain(entries.bulk(now)).collect()));
-        let bulk = bulk.filter(|bulk| bulk.trie.depth + self.bulk.depth != 0);
-        let screen = Screen {
-            bulk: bulk.as_ref().map_or(self.bulk, |bulk| bulk.trie),
-            recent: listed(small).chain(entries.recent(now)).collect(),
-            protected: protected.as_ref().map(Protected::ranges).unwrap_or_default(),
-            ban_lengths: self.ledger.bans.lengths(),
-            ban_secret: self.court.secret,
-        };
-
-        let fleet_share = self.fleet.as_ref().map_or(Share::WHOLE, Member::part);
-        let target = Target { sampling: self.watchers.count() > 0, fleet_share, ..self.kernel.target(&interfaces) };
-        let (metrics, listener) = (config.metrics, self.endpoint.bind(config.metrics)?);
-        // What is set for a while must be able to undo itself.
-        if let Some(lasting) = running.without_overrides() {
-            compile::alone(&lasting?, &target)?;
-        }
-        let compile = |old: &Layout, bank| {
-            compile::compile(config, &screen, &target, old, bank).map_err(|problem| running.explain(&problem))
-        };
-        let prepared = self.kernel.prepare(compile, bulk.map(|bulk| bulk.words))?;
-        if self.court.is_unseated() {
-            self.court.seat(config, &Layout::default(), &self.ledger.bans, &mut self.kernel)?;
-        }
-        let (new_caps, shared) = (prepared.compiled().new_caps(), Shared::all(config, prepared.compiled()));
-        // Only a file brings dependencies. A hook that cannot follow the routes holds up no other change.
-        if next.sources.is_some() {
-            match health::exits(config, &interfaces).and_then(|exits| self.kernel.hook(&exits)) {
-                // The limits do not need the hooks, and each change to the host's links tries again.
-                Err(error) if self.reloads == 0 => log::error!("{error:#}"),
-                hooked => _ = hooked?,
-            }
-        }
-        save(&mut self.ledger)?;
-        let before = self.bindings.status(self.kernel.attachments());
-        self.kernel.commit(prepared, &interfaces, self.mode)?;
-
-        self.endpoint.serve(metrics, listener);
-        if let Some(member) = &mut self.fleet {
-            member.follow(shared, self.kernel.arena()?);
-        }
-        self.bindings.replace(bindings);
-        (self.protected, self.spared, self.bulk) = (protected, spared, screen.bulk);
-        if let Some(running) = next.running {
-            self.running = running;
-        }
-        if let Some(sources) = next.sources {
-            (self.sources, self.reloads) = (sources, self.reloads + 1);
-        }
-        for interface in
-            self.bindings.status(self.kernel.attachments()).iter().filter(|interface| !before.contains(interface))
-        {
-            match &interface.note {
-                None => log::info!("limiting {} in {} mode", interface.name, interface.mode),
-                Some(why) if interface.mode == "generic" => {
-                    log::warn!("{} fell back to generic mode, which is slower: {why}", interface.name)
-                }
-                Some(_) => {}
-            }
-        }
-        _ = self.check_answers().inspect_err(|error| log::warn!("{error:#}"));
-        let layout = self.kernel.layout().clone();
-        self.court.seat(&self.running.config, &layout, &self.ledger.bans, &mut self.kernel)?;
-        self.follow_health(&new_caps)
-    }
-
-    fn enforce_unsaved(&mut self, next: Next) -> Result<()> {
-        self.enforce(next, |_| Ok(()))
     }
 
     /// The addresses that blocks and bans spare.
@@ -244,25 +166,27 @@ impl Daemon {
     }
 
     /// Makes a change that brings new lists, and gives the warnings about them.
-    fn enforce_lists(&mut self, running: Running, sources: Sources) -> Result<Vec<String>> {
+    fn apply_lists(&mut self, running: Running, sources: Sources) -> Result<Vec<String>> {
         let running = running.with_ssh_ports(self.sshd.ports())?.unwrap_or(running);
-        let next = Next { running: Some(running), sources: Some(sources), new_bulk: true };
-        self.enforce_unsaved(next).inspect_err(|_| _ = self.follow_routes())?;
-        let mut warnings =
-            self.protected.as_ref().map(|protected| self.sources.lock_outs(protected)).unwrap_or_default();
+        let next = Next { running: Some(running), sources: Some(sources.into()), ..Next::default() };
+        self.apply(next).inspect_err(|_| _ = self.follow_routes())?;
         self.failed_lists.retain(|_| self.reloads == 1);
         let noted = self.ledger.note_lists(&self.sources, &self.failed_lists);
-        let kept = LastGood::new(&self.instance.store()).keep(&self.sources, &self.failed_lists);
-        warnings.extend([noted, kept].into_iter().filter_map(Result::err).map(|error| format!("{error:#}")));
-        Ok(warnings)
+        let (sources, protected, failed) = (self.sources.clone(), self.protected.clone(), self.failed_lists.clone());
+        let copies = LastGood::new(&self.instance.store());
+        let review = move || (protected.map(|protected| sources.lock_outs(&protected)), copies.keep(&sources, &failed));
+        let (lock_outs, kept) = self.in_background(review).unwrap_or_else(|error| (None, Err(error)));
+        let failures = [noted, kept].into_iter().filter_map(Result::err).map(|error| format!("{error:#}"));
+        Ok(lock_outs.into_iter().flatten().chain(failures).collect())
     }
 
     fn reload(&mut self) -> Result<Done> {
         self.follow_interfaces()?;
         let running = self.running.reloaded()?;
-        let sources = Sources::read(&running.config, running.folder())?;
+        let (config, folder) = (running.config.clone(), running.folder().to_owned());
+        let sources = self.in_background(move || Sources::read(&config, &folder))??;
         sources.files.iter().try_for_each(|(_, list)| self.ledger.check_list(list))?;
-        let warnings = self.enforce_file(running, sources)?;
+        let warnings = self.apply_file(running, sources)?;
         Ok(Done { message: format!("reloaded: {}", self.sources.summary(&self.running.config)), warnings })
     }
 
@@ -272,7 +196,7 @@ impl Daemon {
             return Ok(());
         }
         let Some(running) = self.running.with_ssh_ports(self.sshd.ports())? else { return Ok(()) };
-        self.enforce_unsaved(Next { running: Some(running), ..Next::default() })?;
+        self.apply(Next { running: Some(running), ..Next::default() })?;
         let ports: Vec<_> = self.running.config.management.iter().map(ToString::to_string).collect();
         log::info!("the management ports are now {}", ports.join(", "));
         Ok(())
@@ -280,19 +204,16 @@ impl Daemon {
 
     /// `set`, or with no keys `unset`.
     fn edit(&mut self, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) -> Result<Done> {
-        let (running, save) = self.running.edited(name, keys, lasting)?;
-        let write = |_: &mut Ledger| {
-            save.as_ref()
-                .map_or(Ok(()), |save| save.bytes.as_ref().map_or(Ok(()), |bytes| files::replace(&save.path, bytes)))
-        };
-        self.enforce(Next { running: Some(running), ..Next::default() }, write)?;
+        let (running, edit) = self.running.edited(name, keys, lasting)?;
+        let save = edit.as_ref().map_or(Save::Nothing, Save::File);
+        self.apply(Next { running: Some(running), save, ..Next::default() })?;
 
         let rule = self.running.config.rules.iter().find(|rule| rule.name == bare(name));
         let what = rule.map_or("removed".into(), |rule| format!("{} at {}", rule.scope.summary(), rule.limit));
-        let kept = match (lasting, &save) {
+        let kept = match (lasting, &edit) {
             (Some(lasting), _) => format!("for {}", seconds(lasting)),
-            (None, Some(save)) if save.bytes.is_none() => format!("as {} already says", save.path.display()),
-            (None, Some(save)) => format!("saved to {}", save.path.display()),
+            (None, Some(edit)) if !edit.changes_file() => format!("as {} already says", edit.path.display()),
+            (None, Some(edit)) => format!("saved to {}", edit.path.display()),
             (None, None) => "not saved, as the daemon has no configuration file".into(),
         };
         Ok(Done::new(format!("rule {}: {what} ({kept})", quoted(name))))
@@ -301,7 +222,7 @@ impl Daemon {
     /// Undoes each `--for` that has run out.
     fn expire_overrides(&mut self) -> Result<()> {
         let (running, names) = self.running.expired(Instant::now())?;
-        self.enforce_unsaved(Next { running: Some(running), ..Next::default() })?;
+        self.apply(Next { running: Some(running), ..Next::default() })?;
         for name in names {
             self.events.publish("rule", &name, format_args!("the change to rule {} has run out", quoted(&name)));
         }
@@ -313,17 +234,21 @@ impl Daemon {
         self.protected.is_some()
     }
 
-    /// Once a second.
+    /// Once a second, between changes.
     fn tick(&mut self) -> Result<()> {
-        self.samples.push(self.kernel.totals()?);
-        let now = self.now();
-        self.court.tend(&mut self.ledger.bans, &mut self.kernel, &mut self.events, now)?;
         if self.swept.elapsed() >= SWEEP {
             self.swept = Instant::now();
             self.kernel.sweep()?;
         }
         self.endpoint.retry();
-        self.tend_fleet().and(self.ledger.tend(now)).and(self.restore_hooks()).and(self.follow_sshd())
+        let outcomes = [
+            self.catch_up(),
+            self.tend_fleet(),
+            self.ledger.tend(self.now()),
+            self.restore_hooks(),
+            self.follow_sshd(),
+        ];
+        outcomes.into_iter().collect()
     }
 
     fn status(&mut self) -> Result<Status> {

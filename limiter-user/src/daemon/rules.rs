@@ -54,12 +54,18 @@ pub struct Running {
     overrides: BTreeMap<String, Override>,
 }
 
-/// The file's next contents.
+/// The configuration file's bytes without a change, and with it.
 #[derive(Debug)]
-pub struct Save {
+pub struct FileEdit {
     pub path: PathBuf,
-    /// None if they are what it has.
-    pub bytes: Option<Vec<u8>>,
+    pub before: Vec<u8>,
+    pub after: Vec<u8>,
+}
+
+impl FileEdit {
+    pub fn changes_file(&self) -> bool {
+        self.before != self.after
+    }
 }
 
 fn document(text: &str) -> Result<DocumentMut, Problem> {
@@ -148,7 +154,12 @@ impl Running {
 
     /// Lays `keys` over the rule as it runs, or with none removes it. A lasting change is laid over the saved rule
     /// too, and what was set for a while still undoes itself. Only a rule that was never saved is saved whole.
-    pub fn edited(&self, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) -> Result<(Self, Option<Save>)> {
+    pub fn edited(
+        &self,
+        name: &str,
+        keys: Option<&Keys>,
+        lasting: Option<Duration>,
+    ) -> Result<(Self, Option<FileEdit>)> {
         let name = &*bare(name);
         ensure!(keys.is_none_or(|keys| keys.0.iter().all(|(key, _)| key != "name")), "a rule cannot be renamed");
         if self.config.rules.iter().any(|rule| rule.name == name && rule.published.is_some()) {
@@ -193,7 +204,7 @@ impl Running {
                 text = changed(&file.text, name, old, rule.as_ref()).map_err(|problem| located(problem, &file.text))?;
                 Config::parse(&text).map_err(|problem| located(problem, &text))?;
             }
-            anyhow::Ok(Save { path: path.clone(), bytes: (text != file.text).then(|| file.encode(&text)) })
+            anyhow::Ok(FileEdit { path: path.clone(), before: file.encode(&file.text), after: file.encode(&text) })
         };
         let save = self.origin.file.as_ref().map(save).transpose()?;
         Ok((next, save))

@@ -74,7 +74,7 @@ impl Daemon {
         let until = if watched { self.now().after(LEASE) } else { Nanos(0) };
         self.kernel.order_samples(Order { budget: *budget, passes, frames }, until)?;
         if watched != self.kernel.is_sampling() {
-            self.enforce_unsaved(Next::default())?;
+            self.apply(Next::default())?;
         }
         Ok(())
     }

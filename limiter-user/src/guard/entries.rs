@@ -84,6 +84,7 @@ pub struct Entries {
     deadlines: [BTreeMap<Nanos, usize>; 2],
     /// Those that are not in the bulk list.
     recent: BTreeSet<(Kind, AddressRange)>,
+    bulk_version: u64,
 }
 
 /// A change that can still be taken back.
@@ -92,18 +93,18 @@ pub struct Change {
     kind: Kind,
     before: Vec<(AddressRange, Owners)>,
     recent: BTreeSet<(Kind, AddressRange)>,
-    /// The bulk list no longer agrees with the entries.
-    pub alters_bulk: bool,
+    bulk_version: u64,
 }
 
 impl Entries {
     pub fn set(&mut self, kind: Kind, edits: impl IntoIterator<Item = (AddressRange, Edit)>) -> Change {
-        let mut change = Change { kind, before: Vec::new(), recent: self.recent.clone(), alters_bulk: false };
+        let mut change =
+            Change { kind, before: Vec::new(), recent: self.recent.clone(), bulk_version: self.bulk_version };
         let mut overflows = false;
         for (range, edit) in edits {
             let old = self.restore(kind, range, &edit);
             let was_recent = self.recent.remove(&(kind, range));
-            change.alters_bulk |= !old.is_empty() && !was_recent;
+            self.bulk_version += u64::from(!old.is_empty() && !was_recent);
             if self.all[kind as usize].contains_key(&range) && !overflows {
                 self.recent.insert((kind, range));
                 overflows = self.recent.len() > MAX_RECENT;
@@ -112,7 +113,7 @@ impl Entries {
         }
         if overflows {
             self.recent.clear();
-            change.alters_bulk = true;
+            self.bulk_version += 1;
         }
         change
     }
@@ -130,6 +131,7 @@ impl Entries {
 
     /// Makes the entries recent if they are few, so that to remove one does not rebuild the bulk list.
     pub fn regroup(&mut self) {
+        self.bulk_version += 1;
         let few = Kind::BOTH.into_iter().filter(|&kind| self.len(kind) <= MAX_RECENT / 2);
         self.recent = few.flat_map(|kind| self.all[kind as usize].keys().map(move |&range| (kind, range))).collect();
     }
@@ -157,7 +159,7 @@ impl Entries {
         for (range, old) in change.before.into_iter().rev() {
             self.put(change.kind, range, old);
         }
-        self.recent = change.recent;
+        (self.recent, self.bulk_version) = (change.recent, change.bulk_version);
     }
 
     /// Frees what has expired. The kernel has long stopped heeding it.
@@ -206,6 +208,11 @@ impl Entries {
     pub fn recent(&self, now: Nanos) -> Vec<Listed> {
         let of = |&(kind, range)| self.get(kind, &range, now).map(move |terms| listed(kind, range, terms));
         self.recent.iter().flat_map(of).collect()
+    }
+
+    /// It changes whenever [`Self::bulk`] does, other than by expiry.
+    pub fn bulk_version(&self) -> u64 {
+        self.bulk_version
     }
 
     pub fn bulk(&self, now: Nanos) -> impl Iterator<Item = Listed> {

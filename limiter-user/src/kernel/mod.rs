@@ -104,6 +104,19 @@ impl Prepared {
     pub fn compiled(&self) -> &Compiled {
         &self.compiled
     }
+
+    pub fn arena(&self) -> Result<Arena> {
+        Mapped::new(&self.state.arena)
+    }
+}
+
+/// A bulk list in the kernel's memory. A large one is slow to fill, so any thread may make it.
+pub struct ListMap(MapData);
+
+impl ListMap {
+    pub fn new(list: &Words) -> Result<Self> {
+        maps::filled("limiter_list", &list.words).map(Self)
+    }
 }
 
 impl Kernel {
@@ -184,7 +197,7 @@ impl Kernel {
     pub fn prepare(
         &mut self,
         compile: impl Fn(&Layout, Bank) -> Result<Compiled>,
-        list: Option<Words>,
+        list: Option<ListMap>,
     ) -> Result<Prepared> {
         let banks = self.loaded.as_ref().map(|loaded| &loaded.banks);
         let mut compiled = compile(self.layout(), banks.map_or(Bank::FIRST, Banks::spare))?;
@@ -203,7 +216,7 @@ impl Kernel {
         }
         let new_counters = state.counters.grow(pages)?;
         let same_maps = list.is_none() && !compiled.moves.new_arena && !new_counters;
-        let list = list.map_or(Ok(self.list.clone()), |list| maps::filled("limiter_list", &list.words).map(Rc::new))?;
+        let list = list.map_or_else(|| self.list.clone(), |ListMap(map)| map.into());
 
         if let Some(loaded) = &mut self.loaded
             && same_maps

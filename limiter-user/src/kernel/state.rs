@@ -97,7 +97,7 @@ impl State {
             .iter()
             .flat_map(|word| word.get().to_ne_bytes())
             .collect();
-        let mut manifest: Manifest = serde_json::from_slice(&bytes)?;
+        let manifest: Manifest = serde_json::from_slice(&bytes)?;
         // aya would take a pinned map of any shape.
         let open = |name: &str, value_size: usize, entries: u32| {
             let map = MapData::from_pin(folder.join(name))?;
@@ -108,13 +108,8 @@ impl State {
             );
             Ok(Rc::new(map))
         };
-        let lines = manifest.layout.lines;
-        // Release 0.1 pinned the same bytes with an entry for each line. A layout with no room has them copied.
-        let arena = open(PINNED[0], lines as usize * size_of::<Line>(), 1).or_else(|_: anyhow::Error| {
-            open(PINNED[0], size_of::<Line>(), lines).inspect(|_| manifest.layout.lines = 0)
-        })?;
         Ok(Self {
-            arena,
+            arena: open(PINNED[0], manifest.layout.lines as usize * size_of::<Line>(), 1)?,
             shared: open(PINNED[1], size_of::<Shared>(), 1)?,
             counters: Counters::open(folder)?,
             manifest,

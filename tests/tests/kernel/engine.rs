@@ -11,7 +11,7 @@ use limiter::{
     compile::{Compiled, Layout, Words},
     host::requirements,
     instance::Instance,
-    kernel::{self, Kernel, ManualClock},
+    kernel::{self, Kernel, ListMap, ManualClock},
     totals::Totals,
 };
 use limiter_ebpf::{
@@ -42,6 +42,7 @@ impl Engine {
     }
 
     pub fn apply(&mut self, compile: impl Fn(&Layout, Bank) -> Compiled, list: Option<Words>) {
+        let list = list.map(|words| ListMap::new(&words).unwrap());
         let prepared =
             self.kernel.prepare(|old, bank| Ok(compile(old, bank)), list).unwrap_or_else(|error| panic!("{error:#}"));
         self.kernel.commit(prepared, &[], None).unwrap();

@@ -137,3 +137,30 @@ fn a_long_list_is_printed_whole_in_little_memory() -> Result<()> {
     assert_eq!(lab.limiter.list()?.len(), 10_001);
     Ok(())
 }
+
+#[test]
+fn while_a_long_list_is_reloaded_questions_are_answered_and_changes_wait_their_turn() -> Result<()> {
+    let lab = with_feed("198.51.100.1\n", &ten_a_day())?;
+    let daemon = lab.limiter.restart()?;
+    let address = |n: u32| format!("{}\n", std::net::Ipv4Addr::from_bits(0x0b00_0000 + 2 * n));
+    lab.limiter.write("feed.txt", &(0..1_000_000).map(address).chain(["198.51.100.2".into()]).collect::<String>())?;
+    let builder = || {
+        let threads = fs::read_dir(format!("/proc/{}/task", daemon.pid())).ok()?.flatten().map(|thread| thread.path());
+        threads.into_iter().find(|thread| fs::read_to_string(thread.join("comm")).is_ok_and(|name| name == "build\n"))
+    };
+    let (mut reload, mut block) = (Process::spawn(&mut lab.limiter.command("reload"))?, None);
+    let mut answered_meanwhile = 0;
+    while reload.is_running()? {
+        let Some(thread) = builder() else { continue };
+        if block.is_none() {
+            block = Some(Process::spawn(&mut lab.limiter.command("block 198.51.100.3"))?);
+        }
+        lab.limiter.status()?;
+        answered_meanwhile += u32::from(thread.exists());
+    }
+    assert!(answered_meanwhile > 0);
+    reload.wait()?.success()?;
+    block.expect("the build was seen").wait()?.success()?;
+    assert_eq!(lab.probe("198.51.100.1 198.51.100.2 198.51.100.3")?, "PDD");
+    Ok(())
+}

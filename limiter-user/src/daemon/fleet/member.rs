@@ -90,8 +90,11 @@ impl Member {
         })
     }
 
-    /// Starts the thread that talks to the store.
+    /// Starts the thread that talks to the store, unless it runs.
     pub(super) fn connect(&mut self) -> Result<()> {
+        if self.link.is_some() {
+            return Ok(());
+        }
         let (mailbox, messages) = mpsc::unbounded_channel();
         let link = Link::start(self.access.clone(), self.copy.identity.id.clone(), Mailbox(mailbox))?;
         self.link = Some((link, messages));

@@ -9,9 +9,8 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 
-use self::member::Message;
 pub use self::{
-    member::{Member, message},
+    member::{Member, Message, message},
     sanctions::Note,
 };
 use super::{Daemon, Next};
@@ -107,9 +106,8 @@ impl Daemon {
             let reading = Reading { arena, totals: &self.kernel.totals()?, now: self.kernel.now() };
             member.holder.tend(member.copy.hosts(), reading);
         }
-        let tended = member.copy.tend();
-        if member.behind { self.enforce_unsaved(Next { new_bulk: true, ..Next::default() }) } else { Ok(()) }
-            .and(tended)
+        let tended = member.copy.tend().and(member.connect());
+        if member.behind { self.apply(Next::default()) } else { Ok(()) }.and(tended)
     }
 
     pub(super) fn fleet_status(&self, status: &mut Status, totals: &Totals) {

@@ -18,10 +18,10 @@ fn rules_of(edition: &Edition) -> Result<Vec<Rule>> {
 
 impl Daemon {
     /// Puts a configuration file in force, and joins, changes or leaves a fleet as it says. Gives the warnings.
-    pub(in crate::daemon) fn enforce_file(&mut self, running: Running, sources: Sources) -> Result<Vec<String>> {
+    pub(in crate::daemon) fn apply_file(&mut self, running: Running, sources: Sources) -> Result<Vec<String>> {
         let terms = Member::terms(&running, &self.instance);
         if terms == self.fleet.as_ref().map(|member| (member.access.clone(), member.copy.identity.host.clone())) {
-            let warnings = self.enforce_lists(running, sources)?;
+            let warnings = self.apply_lists(running, sources)?;
             // The host's own rules may have made room.
             if let Some((edition, _)) = self.fleet.as_mut().and_then(|member| member.refused.take()) {
                 self.adopt_edition(edition);
@@ -46,7 +46,7 @@ impl Daemon {
             }
         }
         let old = std::mem::replace(&mut self.fleet, member);
-        let warnings = match self.enforce_lists(running, sources) {
+        let warnings = match self.apply_lists(running, sources) {
             Ok(warnings) => warnings,
             Err(error) => {
                 self.fleet = old;
@@ -55,7 +55,9 @@ impl Daemon {
         };
         let id = self.fleet.as_ref().map(|member| member.copy.identity.id.clone());
         old.filter(|old| Some(&old.copy.identity.id) != id.as_ref()).into_iter().for_each(Member::leave);
-        self.fleet.iter_mut().try_for_each(Member::connect)?;
+        // The change is in force, and each second tries again.
+        let connected = self.fleet.iter_mut().try_for_each(Member::connect);
+        self.inputs.log(connected);
         Ok(warnings)
     }
 
@@ -71,7 +73,7 @@ impl Daemon {
         let outcome = rules_of(&edition).and_then(|rules| {
             let count = rules.len();
             let running = self.running.with_published(rules)?;
-            self.enforce_unsaved(Next { running: Some(running), ..Next::default() }).map(|()| count)
+            self.apply(Next { running: Some(running), ..Next::default() }).map(|()| count)
         });
         let (Some(member), version) = (&mut self.fleet, edition.version) else { return };
         match outcome {

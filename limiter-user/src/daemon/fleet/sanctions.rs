@@ -197,13 +197,13 @@ impl Daemon {
         }
 
         let many = blocks.len() > FEW;
-        let (mut stale, mut new_bulk) = (!blocks.is_empty(), many);
+        let mut stale = !blocks.is_empty();
         for (edit, ranges) in blocks {
             if many {
                 ranges.iter().for_each(|&range| _ = self.ledger.entries.restore(Kind::Block, range, &edit));
             } else {
                 let edits = ranges.iter().map(|&range| (range, edit.clone()));
-                new_bulk |= self.ledger.entries.set(Kind::Block, edits).alters_bulk;
+                self.ledger.entries.set(Kind::Block, edits);
             }
             changes.push(match edit {
                 Edit::Put(terms) => calendar.addition(Kind::Block, ranges, &terms),
@@ -218,7 +218,7 @@ impl Daemon {
             return Ok(());
         }
         self.fleet.iter_mut().for_each(|member| member.behind = true);
-        self.enforce_unsaved(Next { new_bulk, ..Next::default() })
+        self.apply(Next::default())
     }
 
     /// What a record that has just arrived does to the blocks of its range.

@@ -1,0 +1,166 @@
+//! The one way to change what is in force. A change has four phases:
+//!
+//! 1. **Build** the bulk list, on another thread.
+//! 2. **Prepare** all else that can fail. To drop the result undoes it.
+//! 3. **Commit**: save the change, and turn the packets to it.
+//! 4. **Finish**: bring the daemon's own state up to date. The change is in force by then, so this cannot fail it.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use limiter_ebpf::{bulkhead::Bulkhead, share::Share};
+use tokio::net::TcpListener;
+
+use super::{
+    Daemon, Running,
+    bulk::{self, Bulk},
+    fleet::Member,
+    health,
+    interfaces::Bindings,
+    save::Save,
+};
+use crate::{
+    compile::{self, Layout, Screen, Target},
+    fleet::holder::Shared,
+    guard::{entries::Kind, sources::Sources},
+    host::protected::Protected,
+    kernel::{self, Arena, ListMap},
+    status::InterfaceStatus,
+};
+
+/// What a change brings. What it leaves out stays as it is, and is compiled again with the entries and bans of now.
+#[derive(Default)]
+pub struct Next<'a> {
+    pub running: Option<Running>,
+    pub sources: Option<Arc<Sources>>,
+    pub save: Save<'a>,
+}
+
+struct Built {
+    protected: Option<Protected>,
+    bulk: Bulk,
+}
+
+/// What the daemon takes up once the kernel has committed.
+struct Prepared {
+    bindings: Bindings,
+    metrics: Option<TcpListener>,
+    /// In a fleet, the rules that it shares and their state.
+    shared: Option<(Vec<Shared>, Arena)>,
+    new_caps: NewCaps,
+}
+
+/// The caps whose tables lack the connections that are already open.
+pub type NewCaps = Vec<(String, Bulkhead)>;
+
+impl Daemon {
+    /// Makes a change whole, or after an error not at all.
+    pub(super) fn apply(&mut self, next: Next) -> Result<()> {
+        let (mut built, list) = self.build(&next)?;
+        let (policy, prepared) = self.prepare(&next, &mut built, list)?;
+        let (before, interfaces) = (self.bindings.status(self.kernel.attachments()), prepared.bindings.present());
+        next.save.and_commit(&mut self.ledger.store, || self.kernel.commit(policy, &interfaces, self.mode))?;
+        self.finish(next, built, prepared, &before);
+        Ok(())
+    }
+
+    fn build(&mut self, next: &Next) -> Result<(Built, Option<ListMap>)> {
+        let config = &next.running.as_ref().unwrap_or(&self.running).config;
+        let sources = next.sources.as_ref().unwrap_or(&self.sources).clone();
+        let blocks = sources.len(Kind::Block) + self.ledger.entries.len(Kind::Block);
+        let can_block = blocks > 0 || config.rules.iter().any(|rule| rule.ban.is_some());
+        let protected = can_block.then(|| self.discover_protected(config)).transpose()?;
+        let subnets = protected.as_ref().map(|protected| protected.subnets.clone()).unwrap_or_default();
+        let (bulk, list) = self.build_bulk(&sources, subnets)?;
+        Ok((Built { protected, bulk }, list))
+    }
+
+    fn prepare(
+        &mut self,
+        next: &Next,
+        built: &mut Built,
+        list: Option<ListMap>,
+    ) -> Result<(kernel::Prepared, Prepared)> {
+        let (now, running) = (self.now(), next.running.as_ref().unwrap_or(&self.running));
+        let (config, sources) = (&running.config, next.sources.as_ref().unwrap_or(&self.sources));
+        let bindings = self.bindings.rebind(&config.interfaces, self.kernel.attachments())?;
+        let interfaces = bindings.present();
+        // Bans outlast their rules, and may have begun during the build.
+        if built.protected.is_none() && self.ledger.bans.serving() > 0 {
+            built.protected = Some(self.discover_protected(config)?);
+        }
+        let small_files = bulk::is_small(sources).then(|| sources.listed(&built.bulk.spared, now));
+        let screen = Screen {
+            bulk: built.bulk.trie,
+            recent: small_files.into_iter().flatten().chain(self.ledger.entries.recent(now)).collect(),
+            protected: built.protected.as_ref().map(Protected::ranges).unwrap_or_default(),
+            ban_lengths: self.ledger.bans.lengths(),
+            ban_secret: self.court.secret,
+        };
+
+        let fleet_share = self.fleet.as_ref().map_or(Share::WHOLE, Member::part);
+        let target = Target { sampling: self.watchers.count() > 0, fleet_share, ..self.kernel.target(&interfaces) };
+        let metrics = self.endpoint.bind(config.metrics)?;
+        // What is set for a while must be able to undo itself.
+        if let Some(permanent) = running.without_overrides() {
+            compile::alone(&permanent?, &target)?;
+        }
+        let compile = |old: &Layout, bank| {
+            compile::compile(config, &screen, &target, old, bank).map_err(|problem| running.explain(&problem))
+        };
+        let policy = self.kernel.prepare(compile, list)?;
+        // The stored bans must be in the new program's table before it takes over.
+        if self.reloads == 0 {
+            self.court.seat(config, &Layout::default(), &self.ledger.bans, &mut self.kernel)?;
+        }
+        let arena = self.fleet.as_ref().map(|_| policy.arena()).transpose()?;
+        let shared = arena.map(|arena| (Shared::all(config, policy.compiled()), arena));
+        // Only a file brings dependencies. A hook that cannot follow the routes holds up no other change.
+        if next.sources.is_some() {
+            match health::exits(config, &interfaces).and_then(|exits| self.kernel.hook(&exits)) {
+                // The limits do not need the hooks, and each change to the host's links tries again.
+                Err(error) if self.reloads == 0 => log::error!("{error:#}"),
+                hooked => _ = hooked?,
+            }
+        }
+        let new_caps = policy.compiled().new_caps();
+        Ok((policy, Prepared { bindings, metrics, shared, new_caps }))
+    }
+
+    fn finish(&mut self, next: Next, built: Built, prepared: Prepared, before: &[InterfaceStatus]) {
+        if let Some(running) = next.running {
+            self.running = running;
+        }
+        if let Some(sources) = next.sources {
+            (self.sources, self.reloads) = (sources, self.reloads + 1);
+        }
+        (self.protected, self.bulk) = (built.protected, built.bulk);
+        self.endpoint.serve(self.running.config.metrics, prepared.metrics);
+        if let (Some(member), Some((rules, arena))) = (&mut self.fleet, prepared.shared) {
+            member.follow(rules, arena);
+        }
+        self.bindings.replace(prepared.bindings);
+        let now = self.bindings.status(self.kernel.attachments());
+        for interface in now.iter().filter(|interface| !before.contains(interface)) {
+            match &interface.note {
+                None => log::info!("limiting {} in {} mode", interface.name, interface.mode),
+                Some(why) if interface.mode == "generic" => {
+                    log::warn!("{} fell back to generic mode, which is slower: {why}", interface.name)
+                }
+                Some(_) => {}
+            }
+        }
+        _ = self.check_answers().inspect_err(|error| log::warn!("{error:#}"));
+        self.unfinished = Some(prepared.new_caps);
+        let caught_up = self.catch_up();
+        self.inputs.log(caught_up);
+    }
+
+    /// Brings the bans, breakers and caps into line with the last change. It is tried each second until it succeeds.
+    pub(super) fn catch_up(&mut self) -> Result<()> {
+        let Some(new_caps) = self.unfinished.take() else { return Ok(()) };
+        let layout = self.kernel.layout().clone();
+        let bans = self.court.seat(&self.running.config, &layout, &self.ledger.bans, &mut self.kernel);
+        bans.and(self.follow_health(&new_caps)).inspect_err(|_| self.unfinished = Some(new_caps))
+    }
+}

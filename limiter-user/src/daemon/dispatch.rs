@@ -1,0 +1,98 @@
+//! Hands each request to the code that carries it out, and sends the answer.
+
+use anyhow::Result;
+
+use super::{
+    Daemon,
+    control::{Call, Caller},
+    lists::describe,
+    memory,
+};
+use crate::{
+    guard::entries::Kind,
+    protocol::{Done, Request},
+};
+
+impl Request {
+    /// Whether it must wait while a change is being built: it makes one, or would show one that may yet fail.
+    pub(super) fn waits_for_changes(&self) -> bool {
+        !matches!(
+            self,
+            Self::Status
+                | Self::Config
+                | Self::Why(_)
+                | Self::Sanctions { .. }
+                | Self::Events { .. }
+                | Self::Breaker { .. }
+                | Self::Report { .. }
+                | Self::Degrade { .. }
+        )
+    }
+}
+
+impl Daemon {
+    pub(super) fn answer(&mut self, Call { request, caller }: Call) {
+        let (kind, subject, done) = match request {
+            Request::Detach => unreachable!("it ends the daemon's loop"),
+            Request::Status => return send(caller, self.status()),
+            Request::Config => return send(caller, self.running.printed()),
+            Request::List { all, from } => return send(caller, Ok(self.list(all, from))),
+            Request::Sanctions { most } => return send(caller, Ok(self.sanctions(most))),
+            Request::Why(question) => return send(caller, self.why(&question)),
+            Request::Events { recent } => return self.events.follow(caller, recent),
+            Request::Samples { frames } => return self.watch(caller, frames),
+            Request::Breaker { name, state, lasting } => {
+                return send(caller, self.command_breaker(&name, state, lasting));
+            }
+            Request::Report { name, calls } => return send(caller, self.report(&name, calls)),
+            Request::Degrade { level, lasting } => {
+                ("degrade", level.map_or("auto".into(), |level| level.to_string()), self.degrade(level, lasting))
+            }
+            Request::Roster => return send_later(caller, self.roster()),
+            Request::Publish { text } => return send_later(caller, self.publish(text)),
+            Request::Forget { hosts } => return send_later(caller, self.forget(hosts)),
+            Request::Reload => return send(caller, self.reload_with_event()),
+            Request::Set { name, keys, lasting } => ("rule", name.clone(), self.edit(&name, Some(&keys), lasting)),
+            Request::Unset { name, lasting } => ("rule", name.clone(), self.edit(&name, None, lasting)),
+            Request::Add(addition) => (addition.kind.name(), describe(&addition.ranges), self.add(addition)),
+            Request::Remove { kind, ranges, owner } => (
+                if kind == Kind::Block { "unblock" } else { "disallow" },
+                describe(&ranges),
+                self.remove(kind, ranges, owner),
+            ),
+        };
+        send(caller, self.with_event(kind, &subject, done));
+    }
+
+    pub(super) fn reload_with_event(&mut self) -> Result<Done> {
+        let done = self.reload();
+        if let Err(error) = &done {
+            self.events.publish_unlogged("reload-failed", "configuration", format_args!("not reloaded: {error:#}"));
+        }
+        self.with_event("reload", "configuration", done)
+    }
+
+    fn with_event(&mut self, kind: &str, subject: &str, done: Result<Done>) -> Result<Done> {
+        done.inspect(|done| {
+            self.events.publish(kind, subject, &done.message);
+            done.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        })
+    }
+}
+
+/// Answers in the background.
+fn send<T: serde::Serialize + 'static>(caller: Caller, result: Result<T>) {
+    let sent = caller.answer(result);
+    tokio::spawn(async {
+        sent.await;
+        memory::release();
+    });
+}
+
+/// Answers in the background, once the work is done.
+fn send_later<T: serde::Serialize + Send + 'static>(
+    caller: Caller,
+    work: Result<impl Future<Output = Result<T>> + Send + 'static>,
+) {
+    tokio::spawn(async { caller.answer(async { work?.await }.await).await });
+}
