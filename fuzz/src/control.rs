@@ -8,7 +8,7 @@ use limiter::{
     config::{BreakerTerms, Config, Traffic, edit::Keys, fleet},
     daemon::rules::Running,
     guard::{
-        breaker::{Breaker, Witness},
+        breaker::{Breaker, Signal},
         entries::{Edit, Entries, Owner, Terms},
     },
     protocol::Request,
@@ -59,7 +59,7 @@ fn check(input: &[u8]) -> bool {
                 assert!(ranges.iter().all(|range| entries.get(*kind, range, NOW).next().is_none()));
             }
             Request::Report { calls, .. } => {
-                breaker.record(Witness::Reports, *calls, NOW);
+                breaker.record(Signal::Reports, *calls, NOW);
                 assert_one_safe_line(&breaker.cause().to_string());
             }
             Request::Why(question) => {

@@ -4,7 +4,7 @@ use std::{path::Path, time::Duration};
 
 use limiter::{
     compile::{
-        self, Layout, Screen,
+        self, Layout, ListInput,
         lists::{BulkList, Listed},
     },
     config::{AddressRange, Config, list::List},
@@ -58,8 +58,8 @@ fn check(input: &[u8]) -> bool {
 /// On both sides of both ends of each range, the packet path agrees with a plain search.
 fn blocks_just_these(ranges: &[AddressRange]) {
     let bulk = BulkList::new(ranges.iter().map(|&range| Listed::lasting(range, Listing::BLOCK)).collect());
-    let (config, screen) = (Config::parse("").unwrap(), Screen { bulk: bulk.trie, ..Screen::default() });
-    let compiled = compile::compile(&config, &screen, &compile::Target::default(), &Layout::default(), Bank::FIRST);
+    let (config, lists) = (Config::parse("").unwrap(), ListInput { bulk: bulk.trie, ..ListInput::default() });
+    let compiled = compile::compile(&config, &lists, &compile::Target::default(), &Layout::default(), Bank::FIRST);
     let simulator = Simulator::new(compiled.unwrap(), bulk.words);
     for range in ranges {
         let (first, last) = (range.first.bits(), range.last.bits());

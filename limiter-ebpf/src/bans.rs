@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Machine,
+    Env,
     address::{Address, ByKind, Family, Prefix, Secret},
     classify::Step,
     clock::Nanos,
@@ -70,7 +70,7 @@ impl BanIndex {
     }
 
     #[inline(always)]
-    pub fn covers(&self, machine: &impl Machine, packet: &Packet, first: Step) -> bool {
+    pub fn covers(&self, env: &impl Env, packet: &Packet, first: Step) -> bool {
         // The verifier cannot tell which kind's count the loop reads, so it needs this to remove the loop.
         if self.is_empty() {
             return false;
@@ -79,36 +79,33 @@ impl BanIndex {
         self.prefixes[kind].iter().take(self.counts[kind] as usize).any(|prefix| {
             let key = Self::key(&self.secret, prefix, packet.source);
             let bit = Self::filter_bit(key);
-            machine.ban_filter(bit / 64).is_some_and(|word| word >> (bit % 64) & 1 != 0)
-                && machine
-                    .ban(key)
-                    .is_some_and(|ban| ban.0 >> first.management() & 1 != 0 && machine.coarse_now().0 < ban.0)
+            env.ban_filter(bit / 64).is_some_and(|word| word >> (bit % 64) & 1 != 0)
+                && env.ban(key).is_some_and(|ban| ban.0 >> first.management() & 1 != 0 && env.coarse_now().0 < ban.0)
         })
     }
 }
 
 /// Counts a refusal in a sliding window that holds one fewer than the threshold.
 #[inline(always)]
-pub fn strike(machine: &impl Machine, packet: &Packet, id: RuleId) -> Option<()> {
-    let rule = machine.rule(id)?;
+pub fn strike(env: &impl Env, packet: &Packet, id: RuleId) -> Option<()> {
+    let rule = env.rule(id)?;
     let (table, window) = (&rule.strikes.table, &rule.strikes.window);
     let key = table.key(rule.offender[packet.source_kind.index()].digest(packet.source, &table.secret));
-    let now = machine.coarse_now();
-    let gauge = window.gauge(now);
-    let slot = table.find(machine, key, || gauge)?;
-    let quiet_until = || machine.word(table.side_of(slot.index).wrapping_add(window.ring));
-    if slot.was_refused() && now.0 < quiet_until()?.get()
-        || window.take(machine, table, &slot, gauge.now, 1, window.limit)
+    let now = env.coarse_now();
+    let score = window.score(now);
+    let slot = table.find(env, key, || score)?;
+    let quiet_until = || env.word(table.side_of(slot.index).wrapping_add(window.ring));
+    if slot.was_refused() && now.0 < quiet_until()?.get() || window.take(env, table, &slot, score.now, 1, window.limit)
     {
         return None;
     }
     // A report that finds no room leaves the window full, so the next refusal tries again.
-    if machine.report(&Offence { source: packet.source, family: packet.family, rule: id }) {
+    if env.report(&Offence { source: packet.source, family: packet.family, rule: id }) {
         quiet_until()?.set(now.0.wrapping_add(QUIET));
         slot.note_refusal();
-        slot.state.set(gauge.now);
+        slot.state.set(score.now);
         Some(())
     } else {
-        counters::tally(machine, id, |tally| tally.unreported += 1)
+        counters::tally(env, id, |tally| tally.unreported += 1)
     }
 }

@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{clock::Nanos, table::Gauge, word::Word};
+use crate::{clock::Nanos, table::EvictionScore, word::Word};
 
 /// How long a CPU may be held up between reading the clock and reading a state that another CPU has since written.
 pub const MAX_SKEW: u64 = 4 * Nanos::SECOND;
@@ -29,14 +29,14 @@ impl Bucket {
     }
 
     #[inline(always)]
-    pub fn gauge(&self, now: Nanos) -> Gauge {
-        self.gauge_at(now.0.wrapping_shr(self.shift).wrapping_mul(self.scale.into()))
+    pub fn score(&self, now: Nanos) -> EvictionScore {
+        self.score_at(now.0.wrapping_shr(self.shift).wrapping_mul(self.scale.into()))
     }
 
     /// `now` is a scaled time.
     #[inline(always)]
-    pub fn gauge_at(&self, now: u64) -> Gauge {
-        Gauge { now, horizon: self.horizon, debt: u64::MAX, forgivable: 0 }
+    pub fn score_at(&self, now: u64) -> EvictionScore {
+        EvictionScore { now, horizon: self.horizon, debt: u64::MAX, evict_below: 0 }
     }
 
     #[inline(always)]
@@ -53,7 +53,7 @@ impl Bucket {
         let full_at = state.get();
         let debt = self.debt(full_at, now);
         if debt == 0 {
-            if state.replace(full_at, now.wrapping_add(cost)) {
+            if state.compare_exchange(full_at, now.wrapping_add(cost)) {
                 return true;
             }
         } else if debt + cost > self.capacity {
@@ -69,7 +69,7 @@ impl Bucket {
     /// Takes one packet.
     #[inline(always)]
     pub fn admit(&self, state: &Word, now: Nanos) -> bool {
-        self.take(state, self.gauge(now).now, self.cost)
+        self.take(state, self.score(now).now, self.cost)
     }
 }
 

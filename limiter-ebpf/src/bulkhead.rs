@@ -11,7 +11,7 @@ use crate::{
     arena::Arena,
     clock::Nanos,
     table::{Table, WAYS},
-    word::{Line, Word, after, blur},
+    word::{CacheLine, Word, after, blur},
 };
 
 /// The most places that one packet looks at for a connection that has closed.
@@ -42,7 +42,7 @@ pub enum Socket {
 /// The arena, and the kernel's sockets.
 pub trait Sockets: Arena {
     /// `place` starts with a [`Connection`].
-    fn socket(&self, place: &Line) -> Socket;
+    fn socket(&self, place: &CacheLine) -> Socket;
     /// Calls `turn` with 0, 1 and so on, up to `count` times or until it gives `None`.
     fn repeat(&self, count: u32, turn: impl FnMut(u32) -> Option<()>);
 }
@@ -111,7 +111,7 @@ impl Bulkhead {
     }
 
     #[inline(always)]
-    fn tags<'a>(&self, sockets: &'a impl Sockets, place: u32) -> Option<&'a Line> {
+    fn tags<'a>(&self, sockets: &'a impl Sockets, place: u32) -> Option<&'a CacheLine> {
         sockets.line(self.table.first.wrapping_add((place & self.places().wrapping_sub(1)) / WAYS))
     }
 
@@ -121,8 +121,8 @@ impl Bulkhead {
     }
 
     #[inline(always)]
-    fn contents<'a>(&self, sockets: &'a impl Sockets, place: u32) -> Option<&'a Line> {
-        sockets.line((self.table.side / Line::WORDS).wrapping_add(place & self.places().wrapping_sub(1)))
+    fn contents<'a>(&self, sockets: &'a impl Sockets, place: u32) -> Option<&'a CacheLine> {
+        sockets.line((self.table.side / CacheLine::WORDS).wrapping_add(place & self.places().wrapping_sub(1)))
     }
 
     #[inline(always)]
@@ -132,7 +132,7 @@ impl Bulkhead {
 
     #[inline(always)]
     fn release(&self, sockets: &impl Sockets, place: u32, tag: u64) -> Option<()> {
-        if self.tag(sockets, place)?.replace(tag, 0) {
+        if self.tag(sockets, place)?.compare_exchange(tag, 0) {
             self.books(sockets)?[0].add(u64::MAX);
         }
         Some(())
@@ -222,7 +222,7 @@ impl Bulkhead {
                 let place = ticket.home.wrapping_add(if step < reach { step } else { step - reach });
                 let free =
                     self.tag(sockets, place)?.get() == 0 || step >= reach && self.vacate(sockets, place, born)?;
-                if !free || !self.tag(sockets, place)?.replace(0, FILLING) {
+                if !free || !self.tag(sockets, place)?.compare_exchange(0, FILLING) {
                     return Some(());
                 }
                 found = place.into();
@@ -238,7 +238,7 @@ impl Bulkhead {
             contents.0.iter().zip(&connection.0).for_each(|(word, &value)| word.set(value));
             self.books(sockets)?[0].add(1);
             // A barrier on both sides: whoever sees the tag sees the contents, and the caps are read after it.
-            self.tag(sockets, place)?.replace(FILLING, ticket.tag);
+            self.tag(sockets, place)?.compare_exchange(FILLING, ticket.tag);
             Some(Entry::Placed(place))
         };
         u32::try_from(found).ok().and_then(fill).unwrap_or(Entry::NoPlace)

@@ -6,10 +6,10 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Machine,
+    Env,
     counters::RuleId,
     packet::Packet,
-    policy::{Policy, Small},
+    policy::{Policy, TrieId},
 };
 
 #[repr(transparent)]
@@ -75,16 +75,16 @@ impl Step {
 
     /// Follows the tables of addresses, if there are any, to the list of rules.
     #[inline(always)]
-    pub fn narrow(self, machine: &impl Machine, policy: Policy, packet: &Packet) -> Option<Self> {
-        let follow = |step: Self, kind: u64, trie: Small, address| {
-            if machine.settings().depths[trie as usize] == 0 || step.0 & kind == 0 {
+    pub fn narrow(self, env: &impl Env, policy: Policy, packet: &Packet) -> Option<Self> {
+        let follow = |step: Self, kind: u64, trie: TrieId, address| {
+            if env.settings().depths[trie as usize] == 0 || step.0 & kind == 0 {
                 return Some(step);
             }
-            let class = policy.find(machine, trie, packet, address)?;
-            machine.policy(step.target().wrapping_add(class)).map(Self)
+            let class = policy.find(env, trie, packet, address)?;
+            env.policy(step.target().wrapping_add(class)).map(Self)
         };
-        let step = follow(self, Self::BY_DESTINATION, Small::Destinations, &packet.destination)?;
-        follow(step, Self::BY_SOURCE, Small::Sources, &packet.source)
+        let step = follow(self, Self::BY_DESTINATION, TrieId::Destinations, &packet.destination)?;
+        follow(step, Self::BY_SOURCE, TrieId::Sources, &packet.source)
     }
 
     #[inline(always)]
@@ -118,8 +118,8 @@ impl Step {
     }
 
     #[inline(always)]
-    pub fn next(self, machine: &impl Machine) -> Option<Self> {
-        if self.is_last() { None } else { machine.policy(self.target()).map(Self) }
+    pub fn next(self, env: &impl Env) -> Option<Self> {
+        if self.is_last() { None } else { env.policy(self.target()).map(Self) }
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use core::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Machine;
+use crate::Env;
 
 /// A reading of one of the clocks. They do not share a zero.
 #[repr(transparent)]
@@ -35,8 +35,8 @@ impl Clock {
     pub const FINE: Self = Self(1);
 
     #[inline(always)]
-    pub fn read(self, machine: &impl Machine) -> Nanos {
-        if machine.settings().fine_clock.on() && self == Self::FINE { machine.fine_now() } else { machine.coarse_now() }
+    pub fn read(self, env: &impl Env) -> Nanos {
+        if env.settings().fine_clock.on() && self == Self::FINE { env.fine_now() } else { env.coarse_now() }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Machine, policy::Bank};
+use crate::{Env, policy::Bank};
 
 /// Why a packet was passed or dropped. The numbers index the pinned counters.
 #[repr(u32)]
@@ -136,6 +136,6 @@ impl Page {
 }
 
 #[inline(always)]
-pub fn tally<R>(machine: &impl Machine, rule: RuleId, change: impl FnOnce(&mut Tally) -> R) -> Option<R> {
-    machine.counters(rule.page(), |page| change(page.tally(rule)))
+pub fn tally<R>(env: &impl Env, rule: RuleId, change: impl FnOnce(&mut Tally) -> R) -> Option<R> {
+    env.counters(rule.page(), |page| change(page.tally(rule)))
 }

@@ -25,9 +25,9 @@ impl Flat {
 
 pub const POLICY: Flat = Flat::new::<u64>("POLICY", 0);
 pub const RULES: Flat = Flat::new::<crate::rule::Rule>("RULES", 1);
-pub const ARENA: Flat = Flat::new::<crate::word::Line>("ARENA", 2);
+pub const ARENA: Flat = Flat::new::<crate::word::CacheLine>("ARENA", 2);
 pub const ARENA_WORDS: Flat = Flat::new::<u64>("ARENA", 3);
 pub const ARENA_PAIRS: Flat = Flat::new::<[u64; 2]>("ARENA", 6);
-pub const SHARED: Flat = Flat::new::<crate::machine::Shared>("SHARED", 4);
+pub const SHARED: Flat = Flat::new::<crate::env::Shared>("SHARED", 4);
 pub const BAN_FILTER: Flat = Flat::new::<u64>("BAN_FILTER", 5);
 pub const ALL: [Flat; 7] = [POLICY, RULES, ARENA, ARENA_WORDS, ARENA_PAIRS, SHARED, BAN_FILTER];

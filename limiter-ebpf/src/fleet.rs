@@ -6,12 +6,12 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Machine,
+    Env,
     address::Secret,
     counters::RuleId,
     packet::Packet,
     share::Share,
-    table::{Gauge, Table},
+    table::{EvictionScore, Table},
 };
 
 /// The words of a rule's first line that hold a total's [`Holding`], and the coarse time at which all leases end.
@@ -25,7 +25,7 @@ pub const SIDE_WORDS: u32 = 2;
 /// Set in the count of a key that has a holding, which so outranks every key that has none.
 pub const HELD: u64 = 1 << 56;
 
-const COUNTS: Gauge = Gauge { now: 0, horizon: 1 << 58, debt: u64::MAX, forgivable: 1 };
+const COUNTS: EvictionScore = EvictionScore { now: 0, horizon: 1 << 58, debt: u64::MAX, evict_below: 1 };
 
 /// A share while its lease lasts, and the most that is kept after that. Zero means none.
 #[repr(C)]
@@ -62,23 +62,23 @@ pub struct Fleet {
 
 /// The share that applies to a packet. If `counts` is nonzero, the packet adds to its key's demand.
 #[inline(always)]
-pub fn share(machine: &impl Machine, packet: &Packet, id: RuleId, counts: u32) -> Option<Share> {
-    let rule = machine.rule(id)?;
+pub fn share(env: &impl Env, packet: &Packet, id: RuleId, counts: u32) -> Option<Share> {
+    let rule = env.rule(id)?;
     let Fleet { unleased, demand, enough } = &rule.fleet;
     if unleased.0 == 0 {
         return None;
     }
-    let mut holding = machine.line(rule.first_line as u32)?.0[TOTAL].get();
+    let mut holding = env.line(rule.first_line as u32)?.0[TOTAL].get();
     if demand.sets != 0 {
-        let slot = demand.find(machine, rule.key(machine, packet), || COUNTS)?;
+        let slot = demand.find(env, rule.key(env, packet), || COUNTS)?;
         let (side, count) = (demand.side_of(slot.index), slot.state.get());
         if counts != 0 && count & !HELD < *enough && slot.state.add(rule.amount(packet)) == 0 {
             // The lowest bit keeps the families apart, since anyone can work a public digest out.
-            let name = Secret::PUBLIC.hash(rule.digest(machine, packet, &Secret::PUBLIC)) & !1;
-            machine.word(side.wrapping_add(NAME))?.set(name | packet.family.index() as u64);
+            let name = Secret::PUBLIC.hash(rule.digest(env, packet, &Secret::PUBLIC)) & !1;
+            env.word(side.wrapping_add(NAME))?.set(name | packet.family.index() as u64);
         }
-        holding = if count & HELD == 0 { 0 } else { machine.word(side.wrapping_add(HOLDING))?.get() };
+        holding = if count & HELD == 0 { 0 } else { env.word(side.wrapping_add(HOLDING))?.get() };
     }
-    let lapsed = machine.coarse_now().0 >= machine.line(rule.first_line as u32)?.0[DEADLINE].get();
+    let lapsed = env.coarse_now().0 >= env.line(rule.first_line as u32)?.0[DEADLINE].get();
     Some(if holding == 0 { *unleased } else { Holding(holding) }.share(lapsed))
 }

@@ -3,7 +3,7 @@
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 use crate::{
-    Machine,
+    Env,
     address::Family,
     counters::{Reason, RuleId},
     packet::Packet,
@@ -48,7 +48,7 @@ pub trait Frame: Sized {
     #[inline(always)]
     fn sample(&self, _: &Packet, _: Verdict) {}
 
-    // The XDP program overrides the rest with global functions, as it does for `Machine`.
+    // The XDP program overrides the rest with global functions, as it does for `Env`.
 
     #[inline(always)]
     fn parse(&self, packet: &mut Packet) -> Result<(), Reason> {
@@ -56,8 +56,8 @@ pub trait Frame: Sized {
     }
 
     #[inline(always)]
-    fn answer(&mut self, machine: &impl Machine) -> bool {
-        reset::answer(machine, self).is_some()
+    fn answer(&mut self, env: &impl Env) -> bool {
+        reset::answer(env, self).is_some()
     }
 }
 

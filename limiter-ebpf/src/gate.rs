@@ -1,6 +1,6 @@
 //! The kernel's side of a circuit breaker: one line of words that the daemon writes.
 
-use crate::{Machine, clock::Nanos, counters::RuleId, word::Word};
+use crate::{Env, clock::Nanos, counters::RuleId, word::Word};
 
 /// The most addresses of all dependencies together. Their gates follow those of the services, which go by number.
 pub const MAX_ENDPOINTS: u32 = 1024;
@@ -40,7 +40,7 @@ pub fn check_bit(port: u16) -> (u32, u64) {
 }
 
 #[inline(always)]
-pub fn is_check(machine: &impl Machine, source_port: u16) -> bool {
+pub fn is_check(env: &impl Env, source_port: u16) -> bool {
     let (gate, bit) = check_bit(source_port);
-    machine.gate(gate).is_some_and(|gate| gate.check_ports.get() & bit != 0)
+    env.gate(gate).is_some_and(|gate| gate.check_ports.get() & bit != 0)
 }

@@ -1,12 +1,12 @@
 //! The packet path of `limiter`.
 //!
-//! [`verdict::judge`] is one function of a frame and a [`Machine`], which supplies the compiled policy, the state and
+//! [`verdict::judge`] is one function of a frame and a [`Env`], which supplies the compiled policy, the state and
 //! the time. The XDP program and the host both run this source, and the daemon writes the `repr(C)` types declared
 //! here.
 //!
 //! Three rules of the BPF target shape the code. Nothing may panic, so there is no unchecked index or division. Every
 //! loop has a bound that the verifier can see. A call costs as much as a whole token bucket, so everything is inlined
-//! but the few functions that [`Machine`] and [`frame::Frame`] name.
+//! but the few functions that [`Env`] and [`frame::Frame`] name.
 #![no_std]
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch, core_intrinsics))]
 #![cfg_attr(target_arch = "bpf", expect(internal_features, reason = "BPF has no stable compare-and-swap"))]
@@ -21,13 +21,13 @@ pub mod classify;
 pub mod clock;
 pub mod counters;
 pub mod dependency;
+pub mod env;
 pub mod flat;
 pub mod fleet;
 pub mod frame;
 pub mod gate;
 pub mod link_control;
 pub mod lists;
-pub mod machine;
 pub mod meter;
 pub mod packet;
 pub mod parse;
@@ -47,4 +47,4 @@ pub mod warmup;
 pub mod window;
 pub mod word;
 
-pub use machine::Machine;
+pub use env::Env;

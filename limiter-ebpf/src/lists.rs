@@ -1,9 +1,9 @@
 //! Allows and blocks.
 
 use crate::{
-    Machine,
+    Env,
     packet::Packet,
-    policy::{Policy, Small},
+    policy::{Policy, TrieId},
     word::below,
 };
 
@@ -22,22 +22,22 @@ impl Listing {
     pub const FILE_BLOCK: u32 = 3;
 
     #[inline(always)]
-    pub fn of(machine: &impl Machine, policy: Policy, packet: &Packet) -> Option<Self> {
-        let recent = policy.find(machine, Small::Recent, packet, &packet.source)?;
-        let mut kinds = Self::in_force(machine, recent, |index| machine.policy(index))?;
-        let bulk = &machine.settings().bulk_list;
+    pub fn of(env: &impl Env, policy: Policy, packet: &Packet) -> Option<Self> {
+        let recent = policy.find(env, TrieId::Recent, packet, &packet.source)?;
+        let mut kinds = Self::in_force(env, recent, |index| env.policy(index))?;
+        let bulk = &env.settings().bulk_list;
         if bulk.depth != 0 {
-            let word = |index| machine.list(index);
-            kinds |= Self::in_force(machine, bulk.find(packet.family, &packet.source, word)?, word)?;
+            let word = |index| env.list(index);
+            kinds |= Self::in_force(env, bulk.find(packet.family, &packet.source, word)?, word)?;
         }
         Some(Self(kinds))
     }
 
     #[inline(always)]
-    fn in_force(machine: &impl Machine, mut value: u32, word: impl Fn(u32) -> Option<u64>) -> Option<u32> {
+    fn in_force(env: &impl Env, mut value: u32, word: impl Fn(u32) -> Option<u64>) -> Option<u32> {
         let deadlines = value >> Self::KINDS;
         if deadlines != 0 {
-            let now = machine.coarse_now().0;
+            let now = env.coarse_now().0;
             for kind in 0..Self::KINDS {
                 value |= below(now, word(deadlines + kind)?) as u32 & 1 << kind;
             }

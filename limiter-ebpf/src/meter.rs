@@ -3,11 +3,11 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Machine,
+    Env,
     bucket::{self, Bucket},
     clock::Nanos,
     share::Share,
-    table::{Gauge, Slot, Table},
+    table::{EvictionScore, Slot, Table},
     window::Window,
 };
 
@@ -37,29 +37,29 @@ impl Demand {
 
 impl Meter {
     #[inline(always)]
-    fn is_window(&self, machine: &impl Machine) -> bool {
-        machine.settings().windows.on() && self.window.cell != 0
+    fn is_window(&self, env: &impl Env) -> bool {
+        env.settings().windows.on() && self.window.cell != 0
     }
 
     #[inline(always)]
-    pub fn gauge(&self, machine: &impl Machine, now: Nanos) -> Gauge {
-        if self.is_window(machine) { self.window.gauge(now) } else { self.bucket.gauge(now) }
+    pub fn score(&self, env: &impl Env, now: Nanos) -> EvictionScore {
+        if self.is_window(env) { self.window.score(now) } else { self.bucket.score(now) }
     }
 
     #[inline(always)]
-    pub fn take(&self, machine: &impl Machine, slot: &Slot, now: u64, demand: Demand) -> bool {
-        if self.is_window(machine) {
+    pub fn take(&self, env: &impl Env, slot: &Slot, now: u64, demand: Demand) -> bool {
+        if self.is_window(env) {
             let limit = demand.share.fewer(self.window.limit);
-            self.window.take(machine, &self.table, slot, now, demand.amount, limit)
+            self.window.take(env, &self.table, slot, now, demand.amount, limit)
         } else {
             self.bucket.take(slot.state, now, demand.cost(&self.bucket))
         }
     }
 
     #[inline(always)]
-    pub fn refund(&self, machine: &impl Machine, slot: &Slot, now: Nanos, demand: Demand) {
-        if self.is_window(machine) {
-            self.window.refund(slot.state, self.window.gauge(now).now, demand.amount);
+    pub fn refund(&self, env: &impl Env, slot: &Slot, now: Nanos, demand: Demand) {
+        if self.is_window(env) {
+            self.window.refund(slot.state, self.window.score(now).now, demand.amount);
         } else {
             bucket::refund(slot.state, demand.cost(&self.bucket));
         }

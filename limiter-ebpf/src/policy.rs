@@ -5,7 +5,7 @@
 //! packet sees part of one policy and part of another.
 
 use crate::{
-    Machine,
+    Env,
     address::Address,
     classify::Step,
     packet::{Packet, Selector},
@@ -26,7 +26,7 @@ impl Bank {
 
 /// The tries of a bank. Their roots, by family, follow the steps of the selectors.
 #[derive(Clone, Copy, Debug)]
-pub enum Small {
+pub enum TrieId {
     /// The allows and blocks that are not in the bulk list.
     Recent,
     /// This host's own addresses, gateways and resolvers.
@@ -36,7 +36,7 @@ pub enum Small {
     Destinations,
 }
 
-impl Small {
+impl TrieId {
     pub const COUNT: usize = 4;
 
     #[inline(always)]
@@ -51,26 +51,26 @@ pub struct Policy(u32);
 
 impl Policy {
     /// The words at the start of every bank.
-    pub const HEADER: u32 = Selector::COUNT + 2 * Small::COUNT as u32;
+    pub const HEADER: u32 = Selector::COUNT + 2 * TrieId::COUNT as u32;
 
     #[inline(always)]
-    pub fn current(machine: &impl Machine) -> Option<Self> {
-        machine.bank().map(|start| Self(start as u32))
+    pub fn current(env: &impl Env) -> Option<Self> {
+        env.bank().map(|start| Self(start as u32))
     }
 
     #[inline(always)]
-    pub fn first_step(self, machine: &impl Machine, packet: &Packet) -> Option<Step> {
-        machine.policy(self.0.wrapping_add(packet.selector.0)).map(Step)
+    pub fn first_step(self, env: &impl Env, packet: &Packet) -> Option<Step> {
+        env.policy(self.0.wrapping_add(packet.selector.0)).map(Step)
     }
 
     /// The value of `address` in one of the tries, or zero.
     #[inline(always)]
-    pub fn find(self, machine: &impl Machine, trie: Small, packet: &Packet, address: &Address) -> Option<u32> {
-        let depth = machine.settings().depths[trie as usize];
+    pub fn find(self, env: &impl Env, trie: TrieId, packet: &Packet, address: &Address) -> Option<u32> {
+        let depth = env.settings().depths[trie as usize];
         if depth == 0 {
             return Some(0);
         }
-        let root = machine.policy(self.0.wrapping_add(trie.roots() + packet.family.index() as u32))?;
-        trie::find(Entry(root), depth, packet.family, address, |index| machine.policy(index))
+        let root = env.policy(self.0.wrapping_add(trie.roots() + packet.family.index() as u32))?;
+        trie::find(Entry(root), depth, packet.family, address, |index| env.policy(index))
     }
 }

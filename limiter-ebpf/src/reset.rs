@@ -3,7 +3,7 @@
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 use crate::{
-    Machine,
+    Env,
     address::{Address, Family},
     bucket::Bucket,
     clock::Nanos,
@@ -24,15 +24,15 @@ const HOP_LIMIT: u8 = 64;
 
 /// Whether there may be room for a reset. It only reads, so a flood past the budget is dropped at full speed.
 #[inline(always)]
-pub fn has_budget(machine: &impl Machine) -> bool {
-    let debt = |state| BUDGET.debt(state, machine.coarse_now().0);
-    machine.shared().is_some_and(|shared| debt(shared.resets.get()) + BUDGET.cost <= BUDGET.capacity)
+pub fn has_budget(env: &impl Env) -> bool {
+    let debt = |state| BUDGET.debt(state, env.coarse_now().0);
+    env.shared().is_some_and(|shared| debt(shared.resets.get()) + BUDGET.cost <= BUDGET.capacity)
 }
 
 /// [`rewrite`], within the budget.
 #[inline(always)]
-pub fn answer(machine: &impl Machine, frame: &mut impl Frame) -> Option<()> {
-    rewrite(frame, || machine.shared().is_some_and(|shared| BUDGET.admit(&shared.resets, machine.coarse_now())))
+pub fn answer(env: &impl Env, frame: &mut impl Frame) -> Option<()> {
+    rewrite(frame, || env.shared().is_some_and(|shared| BUDGET.admit(&shared.resets, env.coarse_now())))
 }
 
 /// Rewrites a bare SYN between two hosts, or the segment that completes their handshake, into its reset, keeping any

@@ -18,7 +18,7 @@ const PERIOD_SHIFT: u32 = 28;
 /// The most bytes of a frame that follow its sample.
 pub const MAX_CAPTURED: u32 = 2048;
 
-/// What the daemon asks for, as one word of [`crate::machine::Shared`].
+/// What the daemon asks for, as one word of [`crate::env::Shared`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Order {

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Machine,
+    Env,
     bulkhead::Bulkhead,
     counters::{Reason, RuleId},
     frame::Frame,
@@ -24,22 +24,16 @@ pub struct Service {
 
 /// Why the service refuses a packet, if it does. `management` is the number of the packet's management range.
 #[inline(always)]
-pub fn refusal(
-    machine: &impl Machine,
-    frame: &impl Frame,
-    packet: &Packet,
-    id: RuleId,
-    management: u32,
-) -> Option<Reason> {
-    let (service, gate) = (&machine.rule(id)?.service, machine.gate(id.number())?);
+pub fn refusal(env: &impl Env, frame: &impl Frame, packet: &Packet, id: RuleId, management: u32) -> Option<Reason> {
+    let (service, gate) = (&env.rule(id)?.service, env.gate(id.number())?);
     if service.covers >> management & 1 == 0
-        || frame.is_local() && packet.source_port(frame).is_some_and(|port| is_check(machine, port))
+        || frame.is_local() && packet.source_port(frame).is_some_and(|port| is_check(env, port))
     {
         return None;
     }
     // Only the caps look at the segments of a connection that is under way, so those drain.
     if !packet.selector.is_tcp_segment() {
-        let now = machine.coarse_now();
+        let now = env.coarse_now();
         if now.0 < gate.shed_until.get() && management == 0 {
             return Some(Reason::Shed);
         }
@@ -47,6 +41,6 @@ pub fn refusal(
             return Some(Reason::BreakerOpen);
         }
     }
-    let capped = machine.settings().bulkheads.on() && service.bulkhead.table.sets != 0;
+    let capped = env.settings().bulkheads.on() && service.bulkhead.table.sets != 0;
     (capped && packet.selector.is_tcp() && !frame.has_room(packet, id)).then_some(Reason::Full)
 }

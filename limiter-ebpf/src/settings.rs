@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{bans::BanIndex, policy::Small, trie::Trie};
+use crate::{bans::BanIndex, policy::TrieId, trie::Trie};
 
 /// The most interfaces that one instance attaches to.
 pub const MAX_INTERFACES: usize = 64;
@@ -35,8 +35,8 @@ pub struct Settings {
 
     /// The large list of allows and blocks, which has an array of its own.
     pub bulk_list: Trie,
-    /// For each of the [`Small`] tries, at least its depth. Zero leaves it out.
-    pub depths: [u32; Small::COUNT],
+    /// For each of the [`TrieId`] tries, at least its depth. Zero leaves it out.
+    pub depths: [u32; TrieId::COUNT],
     pub bans: BanIndex,
 
     /// The most rules that one packet matches.
@@ -63,7 +63,7 @@ pub struct Settings {
     pub sampling: Flag,
     /// Some dropped frames are described in the log.
     pub diagnostics: Flag,
-    /// Both clocks read [`crate::machine::Shared::time`], for tests of the loaded program.
+    /// Both clocks read [`crate::env::Shared::time`], for tests of the loaded program.
     pub manual_clock: Flag,
 
     /// A packet meets one plain rule at most and nothing else, so a copy of its path that was compiled for that can run.
@@ -85,7 +85,7 @@ impl Settings {
     /// Whether that copy does all that these ask for. `plain_extras` says that a plain rule has a wide key or the
     /// fine clock.
     pub fn is_lean(&self, plain_extras: bool) -> bool {
-        let screens = self.bulk_list.depth != 0 || self.depths != [0; Small::COUNT] || !self.bans.is_empty();
+        let screens = self.bulk_list.depth != 0 || self.depths != [0; TrieId::COUNT] || !self.bans.is_empty();
         let flags = [self.chains, self.resets, self.strikes, self.sampling, self.diagnostics];
         !screens && !plain_extras && self.services == 0 && !flags.into_iter().any(Flag::on)
     }

@@ -12,10 +12,10 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Machine,
+    Env,
     bucket::{Bucket, MAX_SKEW},
     clock::Nanos,
-    table::{Gauge, Table},
+    table::{EvictionScore, Table},
     word::{Word, below},
 };
 
@@ -44,7 +44,7 @@ pub struct Shed {
     /// The load of a packet or byte, in 1/256 nanoseconds.
     pub weight: u64,
     /// What is known of each source. No sets means `random`.
-    pub visitors: Table,
+    pub source_stats: Table,
 }
 
 /// About sixteen times the base-two logarithm, for loads below 2^36.
@@ -61,13 +61,13 @@ pub fn level(load: u64) -> u64 {
 
 impl Shed {
     #[inline(always)]
-    pub fn is_on(&self, machine: &impl Machine) -> bool {
-        machine.settings().shedding.on() && self.pacer.capacity != 0
+    pub fn is_on(&self, env: &impl Env) -> bool {
+        env.settings().shedding.on() && self.pacer.capacity != 0
     }
 
     #[inline(always)]
-    pub fn is_fair(&self, machine: &impl Machine) -> bool {
-        machine.settings().fairness.on() && self.visitors.sets != 0
+    pub fn is_fair(&self, env: &impl Env) -> bool {
+        env.settings().fairness.on() && self.source_stats.sets != 0
     }
 
     /// The part of the zone that `load` stands for. It is logarithmic, so that it tells light sources apart as well
@@ -83,16 +83,15 @@ impl Shed {
     }
 
     #[inline(always)]
-    pub fn random_reserve(&self, dice: u64) -> u64 {
-        self.reserve((dice >> 32) % FULL_LOAD)
+    pub fn random_reserve(&self, random: u64) -> u64 {
+        self.reserve((random >> 32) % FULL_LOAD)
     }
 
     /// Veterans share the top third of the zone, and everyone else the lower five eighths.
     #[inline(always)]
-    pub fn fair_reserve(&self, visitor: Visitor) -> u64 {
-        let reserve =
-            if visitor.is_stranger() { self.reserve_at(STRANGER_LEVEL) } else { self.reserve(visitor.load()) };
-        if visitor.is_veteran() {
+    pub fn fair_reserve(&self, stats: SourceStats) -> u64 {
+        let reserve = if stats.is_stranger() { self.reserve_at(STRANGER_LEVEL) } else { self.reserve(stats.load()) };
+        if stats.is_veteran() {
             reserve * 5 / 16
         } else {
             (u64::from(self.levels).wrapping_mul(self.step) * 3 + reserve * 5) / 8
@@ -104,15 +103,15 @@ impl Shed {
 #[derive(Clone, Copy, Debug)]
 pub struct Visit<'a> {
     pub state: &'a Word,
-    pub visitor: Visitor,
+    pub stats: SourceStats,
 }
 
 /// What a fair limit remembers of a source. From the top: the slice in which it is forgotten, its standing, its
 /// load, whether it was refused in this slice, and a bit that is always set. A table ranks it by the same order.
 #[derive(Clone, Copy, Debug)]
-pub struct Visitor(u64);
+pub struct SourceStats(u64);
 
-impl Visitor {
+impl SourceStats {
     const SEEN: u64 = 1;
     const REFUSED: u64 = 2;
     const LOAD_SHIFT: u32 = 2;
@@ -124,40 +123,40 @@ impl Visitor {
     const SETBACK: u64 = 3;
 
     #[inline(always)]
-    pub fn gauge(now: Nanos) -> Gauge {
+    pub fn score(now: Nanos) -> EvictionScore {
         let horizon = (MEMORY + (MAX_SKEW >> SLICE_SHIFT)) << TIME_SHIFT;
-        Gauge {
+        EvictionScore {
             now: now.0 >> SLICE_SHIFT << TIME_SHIFT,
             horizon,
             debt: !(!0 << TIME_SHIFT),
-            forgivable: Self::SEEN | Self::REFUSED,
+            evict_below: Self::SEEN | Self::REFUSED,
         }
     }
 
     /// The record `state`, brought up to the present slice.
     #[inline(always)]
-    pub fn recall(state: u64, gauge: Gauge, overloaded: bool) -> Self {
-        let fresh = gauge.now.wrapping_add(MEMORY << TIME_SHIFT);
-        let (old, lead) = (Self(state), state.wrapping_sub(gauge.now));
-        if lead > gauge.horizon || state & Self::SEEN == 0 {
+    pub fn recall(state: u64, score: EvictionScore, overloaded: bool) -> Self {
+        let fresh = score.now.wrapping_add(MEMORY << TIME_SHIFT);
+        let (old, lead) = (Self(state), state.wrapping_sub(score.now));
+        if lead > score.horizon || state & Self::SEEN == 0 {
             return Self(fresh);
         }
         let age = MEMORY.saturating_sub(lead >> TIME_SHIFT);
         if age == 0 {
             return old;
         }
-        let standing = if state & Self::REFUSED != 0 {
-            old.standing().saturating_sub(Self::SETBACK)
+        let reputation = if state & Self::REFUSED != 0 {
+            old.reputation().saturating_sub(Self::SETBACK)
         } else {
             // In an overload, a source that was lucky twice must not pass for one that is always there.
-            (old.standing() + age.min(if overloaded { 1 } else { 4 })).min(Self::MAX_STANDING)
+            (old.reputation() + age.min(if overloaded { 1 } else { 4 })).min(Self::MAX_STANDING)
         };
         let load = old.load() >> age.min(63);
-        Self(fresh | standing << Self::STANDING_SHIFT | load << Self::LOAD_SHIFT | Self::SEEN)
+        Self(fresh | reputation << Self::STANDING_SHIFT | load << Self::LOAD_SHIFT | Self::SEEN)
     }
 
     #[inline(always)]
-    fn standing(self) -> u64 {
+    fn reputation(self) -> u64 {
         self.0 >> Self::STANDING_SHIFT & Self::MAX_STANDING
     }
 
@@ -174,7 +173,7 @@ impl Visitor {
     /// No standing protects more than half of the rate.
     #[inline(always)]
     fn is_veteran(self) -> bool {
-        self.standing() >= Self::VETERAN && self.load() <= FULL_LOAD / 2
+        self.reputation() >= Self::VETERAN && self.load() <= FULL_LOAD / 2
     }
 
     #[inline(always)]

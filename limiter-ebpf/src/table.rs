@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     address::Secret,
     arena::Arena,
-    word::{Line, Word, after, below, least, opaque},
+    word::{CacheLine, Word, after, below, least, opaque},
 };
 
 pub const WAYS: u32 = 4;
@@ -38,17 +38,17 @@ pub struct Table {
 /// Every state is a time plus a debt, and wraps. It is live while it is at most `horizon` ahead of `now`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Gauge {
+pub struct EvictionScore {
     pub now: u64,
     /// Below 2^59.
     pub horizon: u64,
     /// The bits of the lead over `now` that are debt.
     pub debt: u64,
     /// A rank up to this is displaced without a look in the second set, unless the first has seen a refusal.
-    pub forgivable: u64,
+    pub evict_below: u64,
 }
 
-impl Gauge {
+impl EvictionScore {
     /// Zero for a free slot. Otherwise higher the more it would cost to forget it, and below 2^60.
     #[inline(always)]
     pub fn rank(&self, key: u64, state: u64) -> u64 {
@@ -66,11 +66,11 @@ pub struct Slot<'a> {
     pub index: u32,
     pub key: &'a Word,
     pub state: &'a Word,
-    pub arrival: Arrival,
+    pub outcome: InsertOutcome,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arrival {
+pub enum InsertOutcome {
     Known,
     New,
     /// New, in place of a key that still owed something.
@@ -79,26 +79,26 @@ pub enum Arrival {
 
 /// A slot as one number, which is all that a BPF function can return.
 #[derive(Clone, Copy, Debug)]
-pub struct Spot(pub u64);
+pub struct SlotHandle(pub u64);
 
-impl Spot {
+impl SlotHandle {
     /// It leads to no slot.
     pub const VOID: Self = Self(u32::MAX as u64);
 
     #[inline(always)]
-    fn new(index: u32, arrival: Arrival) -> Self {
-        Self((arrival as u64) << 32 | u64::from(index))
+    fn new(index: u32, outcome: InsertOutcome) -> Self {
+        Self((outcome as u64) << 32 | u64::from(index))
     }
 
     #[inline(always)]
     pub fn slot(self, arena: &impl Arena) -> Option<Slot<'_>> {
         let (index, [key, state]) = (self.0 as u32, arena.pair(self.0 as u32 / 2)?);
-        let arrival = match self.0 >> 32 {
-            0 => Arrival::Known,
-            1 => Arrival::New,
-            _ => Arrival::Displacing,
+        let outcome = match self.0 >> 32 {
+            0 => InsertOutcome::Known,
+            1 => InsertOutcome::New,
+            _ => InsertOutcome::Displacing,
         };
-        Some(Slot { index, key, state, arrival })
+        Some(Slot { index, key, state, outcome })
     }
 }
 
@@ -107,12 +107,12 @@ impl<'a> Slot<'a> {
     /// in one state, and the code that follows is checked once.
     #[inline(always)]
     pub fn merged(self, arena: &'a impl Arena, table: &Table) -> Option<Self> {
-        Spot::new(self.index ^ table.zero(), self.arrival).slot(arena)
+        SlotHandle::new(self.index ^ table.zero(), self.outcome).slot(arena)
     }
 
     #[inline(always)]
-    pub fn spot(&self) -> Spot {
-        Spot::new(self.index, self.arrival)
+    pub fn handle(&self) -> SlotHandle {
+        SlotHandle::new(self.index, self.outcome)
     }
 
     #[inline(always)]
@@ -125,7 +125,7 @@ impl<'a> Slot<'a> {
     pub fn note_refusal(&self) {
         let key = self.key.get();
         if key & REFUSED == 0 {
-            self.key.replace(key, key | REFUSED);
+            self.key.compare_exchange(key, key | REFUSED);
         }
     }
 }
@@ -145,27 +145,27 @@ impl Table {
     /// The first side word of the slot whose key is at word `slot`.
     #[inline(always)]
     pub fn side_of(&self, slot: u32) -> u32 {
-        let number = slot.wrapping_sub(self.first.wrapping_mul(Line::WORDS)) / 2;
+        let number = slot.wrapping_sub(self.first.wrapping_mul(CacheLine::WORDS)) / 2;
         self.side.wrapping_add(number.wrapping_mul(self.side_words))
     }
 
     /// The slot of `key`, if it has one.
     #[inline(always)]
     pub fn get<'a>(&self, arena: &'a impl Arena, key: u64) -> Option<Slot<'a>> {
-        let near = self.near(arena, key)?;
+        let primary = self.primary(arena, key)?;
         if self.sets == 1 {
-            return Some(near.slot(0, Arrival::Known));
+            return Some(primary.slot(0, InsertOutcome::Known));
         }
-        near.holder(key).or_else(|| self.far(arena, key).filter(|_| near.has_spilled())?.holder(key))
+        primary.lookup(key).or_else(|| self.secondary(arena, key).filter(|_| primary.has_spilled())?.lookup(key))
     }
 
     #[inline(always)]
-    pub fn near<'a>(&self, arena: &'a impl Arena, key: u64) -> Option<Set<'a>> {
+    pub fn primary<'a>(&self, arena: &'a impl Arena, key: u64) -> Option<Set<'a>> {
         self.set(arena, key >> 32)
     }
 
     #[inline(always)]
-    fn far<'a>(&self, arena: &'a impl Arena, key: u64) -> Option<Set<'a>> {
+    fn secondary<'a>(&self, arena: &'a impl Arena, key: u64) -> Option<Set<'a>> {
         self.set(arena, key & 0xffff_ffff)
     }
 
@@ -176,18 +176,21 @@ impl Table {
     }
 
     /// Every slot, for the daemon.
-    pub fn slots<'a>(&self, arena: &'a [Line]) -> impl Iterator<Item = Slot<'a>> {
+    pub fn slots<'a>(&self, arena: &'a [CacheLine]) -> impl Iterator<Item = Slot<'a>> {
         let sets = (self.first..self.first + self.sets).map(|number| Set { line: &arena[number as usize], number });
-        sets.flat_map(|set| (0..WAYS).map(move |way| set.slot(way, Arrival::Known)))
+        sets.flat_map(|set| (0..WAYS).map(move |way| set.slot(way, InsertOutcome::Known)))
     }
 
     /// Puts a key of another table into an empty slot of this one, which no packet reads yet, and gives its index.
     pub fn adopt(&self, arena: &impl Arena, stored: u64) -> Option<u32> {
-        let [near, far] = [self.near(arena, stored), self.far(arena, stored & !FLAGS)];
+        let [primary, secondary] = [self.primary(arena, stored), self.secondary(arena, stored & !FLAGS)];
         let empty = |set: Set<'_>| (0..WAYS).find(|&way| set.key(way) == 0);
-        let slot = match empty(near?) {
-            Some(way) => near?.slot(way, Arrival::New),
-            None => far?.slot(empty(far?).inspect(|_| near.into_iter().for_each(Set::note_spill))?, Arrival::New),
+        let slot = match empty(primary?) {
+            Some(way) => primary?.slot(way, InsertOutcome::New),
+            None => secondary?.slot(
+                empty(secondary?).inspect(|_| primary.into_iter().for_each(Set::note_spill))?,
+                InsertOutcome::New,
+            ),
         };
         slot.key.set(stored & !SPILLED);
         Some(slot.index)
@@ -196,49 +199,50 @@ impl Table {
     /// The one slot of a total.
     #[inline(always)]
     pub fn only<'a>(&self, arena: &'a impl Arena) -> Option<Slot<'a>> {
-        Spot::new(self.first.wrapping_mul(Line::WORDS) ^ self.zero(), Arrival::Known).slot(arena)
+        SlotHandle::new(self.first.wrapping_mul(CacheLine::WORDS) ^ self.zero(), InsertOutcome::Known).slot(arena)
     }
 
     /// The slot of `key`. One is claimed if it has none, and a new slot owes nothing.
     #[inline(always)]
-    pub fn find<'a>(&self, arena: &'a impl Arena, key: u64, gauge: impl FnOnce() -> Gauge) -> Option<Slot<'a>> {
+    pub fn find<'a>(&self, arena: &'a impl Arena, key: u64, score: impl FnOnce() -> EvictionScore) -> Option<Slot<'a>> {
         if self.sets == 1 {
             return self.only(arena);
         }
-        match self.near(arena, key)?.holder(key) {
+        match self.primary(arena, key)?.lookup(key) {
             Some(slot) => slot.merged(arena, self),
-            None => arena.claim(self, key, &gauge()).slot(arena),
+            None => arena.insert_or_evict(self, key, &score()).slot(arena),
         }
     }
 
     /// The rest of [`Self::find`], for a key that was not in its first set.
     #[inline(always)]
-    pub fn claim<'a>(&self, arena: &'a impl Arena, key: u64, gauge: &Gauge) -> Option<Slot<'a>> {
-        let near = self.near(arena, key)?;
-        if near.has_spilled()
-            && let Some(slot) = self.far(arena, key)?.holder(key)
+    pub fn insert_or_evict<'a>(&self, arena: &'a impl Arena, key: u64, score: &EvictionScore) -> Option<Slot<'a>> {
+        let primary = self.primary(arena, key)?;
+        if primary.has_spilled()
+            && let Some(slot) = self.secondary(arena, key)?.lookup(key)
         {
             return Some(slot);
         }
 
-        let (mut set, mut bid) = (near, near.cheapest(gauge));
-        if bid.rank() > gauge.forgivable || bid.rank() != 0 && near.has_flags() {
-            let far = self.far(arena, key)?;
-            let other = far.cheapest(gauge);
-            if other.rank() < bid.rank() {
-                near.note_spill();
-                (set, bid) = (far, other);
+        let (mut set, mut victim) = (primary, primary.cheapest(score));
+        if victim.rank() > score.evict_below || victim.rank() != 0 && primary.has_flags() {
+            let secondary = self.secondary(arena, key)?;
+            let other = secondary.cheapest(score);
+            if other.rank() < victim.rank() {
+                primary.note_spill();
+                (set, victim) = (secondary, other);
             }
         }
         // Another CPU may have claimed for this key since the search, and so made its slot look taken.
-        if let Some(slot) = near.after(bid.0).holder(key).or_else(|| set.after(bid.0).holder(key)) {
+        if let Some(slot) = primary.after(victim.0).lookup(key).or_else(|| set.after(victim.0).lookup(key)) {
             return Some(slot);
         }
-        let slot = set.slot(bid.0 as u32, if bid.rank() == 0 { Arrival::New } else { Arrival::Displacing });
+        let slot =
+            set.slot(victim.0 as u32, if victim.rank() == 0 { InsertOutcome::New } else { InsertOutcome::Displacing });
         let (owner, state) = (slot.key.get(), slot.state.get());
         // If another key wins the slot, this one packet is charged to it.
-        if !same(owner, key) && slot.key.replace(owner, key | owner & SPILLED) && bid.rank() != 0 {
-            slot.state.replace(state, gauge.now);
+        if !same(owner, key) && slot.key.compare_exchange(owner, key | owner & SPILLED) && victim.rank() != 0 {
+            slot.state.compare_exchange(state, score.now);
         }
         Some(slot)
     }
@@ -252,9 +256,9 @@ fn same(stored: u64, key: u64) -> bool {
 /// A slot's rank, and in the low three bits what breaks a tie: free slots that keep a stale mark go first, and then
 /// those that a search reaches soonest.
 #[derive(Clone, Copy)]
-struct Bid(u64);
+struct Victim(u64);
 
-impl Bid {
+impl Victim {
     #[inline(always)]
     fn rank(self) -> u64 {
         self.0 >> 3
@@ -263,16 +267,16 @@ impl Bid {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Set<'a> {
-    line: &'a Line,
+    line: &'a CacheLine,
     number: u32,
 }
 
 impl<'a> Set<'a> {
     #[inline(always)]
-    pub fn slot(self, way: u32, arrival: Arrival) -> Slot<'a> {
+    pub fn slot(self, way: u32, outcome: InsertOutcome) -> Slot<'a> {
         let word = way % WAYS * 2;
-        let index = self.number.wrapping_mul(Line::WORDS).wrapping_add(word);
-        Slot { index, key: &self.line.0[word as usize], state: &self.line.0[word as usize + 1], arrival }
+        let index = self.number.wrapping_mul(CacheLine::WORDS).wrapping_add(word);
+        Slot { index, key: &self.line.0[word as usize], state: &self.line.0[word as usize + 1], outcome }
     }
 
     /// The same set, read after the load that gave `loaded`.
@@ -283,12 +287,12 @@ impl<'a> Set<'a> {
 
     #[inline(always)]
     pub fn key(self, way: u32) -> u64 {
-        self.slot(way, Arrival::Known).key.get()
+        self.slot(way, InsertOutcome::Known).key.get()
     }
 
     #[inline(always)]
     pub fn state(self, way: u32) -> u64 {
-        self.slot(way, Arrival::Known).state.get()
+        self.slot(way, InsertOutcome::Known).state.get()
     }
 
     #[inline(always)]
@@ -319,44 +323,44 @@ impl<'a> Set<'a> {
     fn note_spill(self) {
         let key = self.key(0);
         if key & SPILLED == 0 {
-            self.line.0[0].replace(key, key | SPILLED);
+            self.line.0[0].compare_exchange(key, key | SPILLED);
         }
     }
 
     #[inline(always)]
-    pub fn holder(self, key: u64) -> Option<Slot<'a>> {
-        (0..WAYS).find(|&way| self.holds(way, key)).map(|way| self.slot(way, Arrival::Known))
+    pub fn lookup(self, key: u64) -> Option<Slot<'a>> {
+        (0..WAYS).find(|&way| self.holds(way, key)).map(|way| self.slot(way, InsertOutcome::Known))
     }
 
-    /// [`Self::holder`] for a crowded table. Which way has a key is then a coin toss, so arithmetic beats branches.
+    /// [`Self::lookup`] for a crowded table. Which way has a key is then a coin toss, so arithmetic beats branches.
     #[inline(always)]
-    pub fn holder_in_crowd(self, key: u64) -> Option<Slot<'a>> {
+    pub fn lookup_in_crowd(self, key: u64) -> Option<Slot<'a>> {
         let [first, second, third, fourth] = [0, 1, 2, 3].map(|way| below((self.key(way) ^ key) >> 2, 1));
         let way = opaque(!first & (second & 1 | !second & (third & 2 | !third & 3)));
-        (first | second | third | fourth != 0).then(|| self.slot(way as u32, Arrival::Known))
+        (first | second | third | fourth != 0).then(|| self.slot(way as u32, InsertOutcome::Known))
     }
 
     /// Gives `key` a slot of no more than a forgivable rank, with plain stores, unless it may be in its second
     /// set. It is for records that may be lost in a race.
     #[inline(always)]
-    pub fn seize(self, key: u64, gauge: &Gauge) -> Option<Slot<'a>> {
-        let bid = |way: u32| gauge.rank(0, self.state(way)) << 3 | u64::from(way);
-        let best = Bid(least(least(bid(0), bid(1)), least(bid(2), bid(3))));
-        if best.rank() > gauge.forgivable || self.has_spilled() {
+    pub fn insert(self, key: u64, score: &EvictionScore) -> Option<Slot<'a>> {
+        let victim = |way: u32| score.rank(0, self.state(way)) << 3 | u64::from(way);
+        let best = Victim(least(least(victim(0), victim(1)), least(victim(2), victim(3))));
+        if best.rank() > score.evict_below || self.has_spilled() {
             return None;
         }
-        let slot = self.slot(best.0 as u32, Arrival::New);
-        slot.state.set(gauge.now);
+        let slot = self.slot(best.0 as u32, InsertOutcome::New);
+        slot.state.set(score.now);
         slot.key.set(key);
         Some(slot)
     }
 
     #[inline(always)]
-    fn cheapest(self, gauge: &Gauge) -> Bid {
-        let bid = |way| {
+    fn cheapest(self, score: &EvictionScore) -> Victim {
+        let victim = |way| {
             let key = self.key(way);
-            gauge.rank(key, self.state(way)) << 3 | (!key & REFUSED) << 2 | u64::from(way)
+            score.rank(key, self.state(way)) << 3 | (!key & REFUSED) << 2 | u64::from(way)
         };
-        Bid(least(least(bid(0), bid(1)), least(bid(2), bid(3))))
+        Victim(least(least(victim(0), victim(1)), least(victim(2), victim(3))))
     }
 }

@@ -1,7 +1,7 @@
 //! A packet's path, from frame to verdict.
 
 use crate::{
-    Machine,
+    Env,
     bucket::Bucket,
     chain,
     classify::Step,
@@ -12,7 +12,7 @@ use crate::{
     lists::Listing,
     packet::Packet,
     parse,
-    policy::{Policy, Small},
+    policy::{Policy, TrieId},
     reset,
     rule::Action,
     service::{self, MAX_SERVICES},
@@ -32,7 +32,7 @@ pub struct Verdict {
 
 /// Decides what happens to a frame, and counts it.
 #[inline(always)]
-pub fn judge<M: Machine>(machine: &M, frame: &mut impl Frame) -> Verdict {
+pub fn judge<M: Env>(env: &M, frame: &mut impl Frame) -> Verdict {
     let mut packet;
     if let Some(plain) = parse::plain(frame) {
         packet = plain;
@@ -42,20 +42,20 @@ pub fn judge<M: Machine>(machine: &M, frame: &mut impl Frame) -> Verdict {
         // A packet whose address is taken cannot stay in registers. Only the lean path would leave it there.
         let parsed = if M::IS_LEAN { &mut apart } else { &mut packet };
         if let Err(reason) = frame.parse(parsed) {
-            return offer(machine, frame, parsed, settle(machine, reason, parsed));
+            return offer(env, frame, parsed, settle(env, reason, parsed));
         }
         if M::IS_LEAN {
             packet = apart.by_fields();
         }
     }
-    let verdict = decide(machine, frame, &packet).unwrap_or(Verdict { reason: Reason::Unmatched, refuser: None });
+    let verdict = decide(env, frame, &packet).unwrap_or(Verdict { reason: Reason::Unmatched, refuser: None });
     // A refusal is offered earlier, before a reset can overwrite the frame.
-    if verdict.refuser.is_none() { offer(machine, frame, &packet, verdict) } else { verdict }
+    if verdict.refuser.is_none() { offer(env, frame, &packet, verdict) } else { verdict }
 }
 
 #[inline(always)]
-fn offer(machine: &impl Machine, frame: &impl Frame, packet: &Packet, verdict: Verdict) -> Verdict {
-    if machine.settings().sampling.on() {
+fn offer(env: &impl Env, frame: &impl Frame, packet: &Packet, verdict: Verdict) -> Verdict {
+    if env.settings().sampling.on() {
         frame.sample(packet, verdict);
     }
     verdict
@@ -63,46 +63,46 @@ fn offer(machine: &impl Machine, frame: &impl Frame, packet: &Packet, verdict: V
 
 /// `None` only for an index that is out of range.
 #[inline(always)]
-fn decide(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet) -> Option<Verdict> {
-    let policy = Policy::current(machine)?;
-    let step = policy.first_step(machine, packet)?;
+fn decide(env: &impl Env, frame: &mut impl Frame, packet: &Packet) -> Option<Verdict> {
+    let policy = Policy::current(env)?;
+    let step = policy.first_step(env, packet)?;
 
-    let listing = Listing::of(machine, policy, packet)?;
+    let listing = Listing::of(env, policy, packet)?;
     if listing.has(Listing::ALLOW) {
-        return Some(settle(machine, Reason::Allowed, packet));
+        return Some(settle(env, Reason::Allowed, packet));
     }
     let forced = listing.has(Listing::FORCED_BLOCK);
     let deliberate = forced || listing.has(Listing::BLOCK);
     let blocked = deliberate || listing.has(Listing::FILE_BLOCK);
-    let denied = (blocked || machine.settings().bans.covers(machine, packet, step))
-        && (forced || policy.find(machine, Small::Protected, packet, &packet.source)? == 0);
-    if step.is_too_big() && !(denied && deliberate) && TOO_BIG.admit(&machine.shared()?.too_big, machine.coarse_now()) {
-        return Some(settle(machine, Reason::PacketTooBig, packet));
+    let denied = (blocked || env.settings().bans.covers(env, packet, step))
+        && (forced || policy.find(env, TrieId::Protected, packet, &packet.source)? == 0);
+    if step.is_too_big() && !(denied && deliberate) && TOO_BIG.admit(&env.shared()?.too_big, env.coarse_now()) {
+        return Some(settle(env, Reason::PacketTooBig, packet));
     }
     if denied && (deliberate || !link_control::is_from_link(packet)) {
-        return Some(settle(machine, if blocked { Reason::Blocked } else { Reason::Banned }, packet));
+        return Some(settle(env, if blocked { Reason::Blocked } else { Reason::Banned }, packet));
     }
 
     let management = step.management();
-    let mut step = step.narrow(machine, policy, packet)?;
-    for _ in turns(0, machine.settings().services.min(MAX_SERVICES)) {
+    let mut step = step.narrow(env, policy, packet)?;
+    for _ in turns(0, env.settings().services.min(MAX_SERVICES)) {
         let Some(id) = step.rule().filter(|_| step.is_service()) else { break };
-        if let Some(reason) = service::refusal(machine, frame, packet, id, management) {
-            return Some(refuse(machine, frame, packet, id, reason, packet.selector.is_tcp()));
+        if let Some(reason) = service::refusal(env, frame, packet, id, management) {
+            return Some(refuse(env, frame, packet, id, reason, packet.selector.is_tcp()));
         }
-        step = step.next(machine).unwrap_or(Step::END);
+        step = step.next(env).unwrap_or(Step::END);
     }
-    let Some(id) = step.rule() else { return Some(settle(machine, Reason::Unmatched, packet)) };
-    if machine.settings().shedding.on()
+    let Some(id) = step.rule() else { return Some(settle(env, Reason::Unmatched, packet)) };
+    if env.settings().shedding.on()
         && step.is_before_total()
-        && let Some(id) = machine.shed_early(packet, step)
+        && let Some(id) = env.shed_early(packet, step)
     {
-        return limit(machine, frame, packet, id);
+        return limit(env, frame, packet, id);
     }
     if step.is_plain() {
-        let (fits, evicted) = machine.rule(id)?.charge_plain(machine, packet)?;
+        let (fits, evicted) = env.rule(id)?.charge_plain(env, packet)?;
         if fits && step.is_last() {
-            machine.counters(id.page(), |page| {
+            env.counters(id.page(), |page| {
                 page.tally(id).passed.record(packet.length);
                 page.tally(id).evicted += evicted;
                 page.reason(Reason::WithinLimits).record(packet.length);
@@ -110,51 +110,51 @@ fn decide(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet) -> Op
             return Some(Verdict { reason: Reason::WithinLimits, refuser: None });
         }
         if evicted != 0 {
-            counters::tally(machine, id, |tally| tally.evicted += evicted);
+            counters::tally(env, id, |tally| tally.evicted += evicted);
         }
         if !fits {
-            return limit(machine, frame, packet, id);
+            return limit(env, frame, packet, id);
         }
     }
-    if machine.settings().chains.on()
-        && let Some(id) = chain::charge(machine, packet, step)
+    if env.settings().chains.on()
+        && let Some(id) = chain::charge(env, packet, step)
     {
-        return limit(machine, frame, packet, id);
+        return limit(env, frame, packet, id);
     }
-    Some(settle(machine, Reason::WithinLimits, packet))
+    Some(settle(env, Reason::WithinLimits, packet))
 }
 
 #[inline(always)]
-fn settle(machine: &impl Machine, reason: Reason, packet: &Packet) -> Verdict {
-    machine.counters(0, |page| page.reason(reason).record(packet.length));
+fn settle(env: &impl Env, reason: Reason, packet: &Packet) -> Verdict {
+    env.counters(0, |page| page.reason(reason).record(packet.length));
     Verdict { reason, refuser: None }
 }
 
 #[inline(always)]
-fn limit(machine: &impl Machine, frame: &mut impl Frame, packet: &Packet, id: RuleId) -> Option<Verdict> {
-    let settings = machine.settings();
-    if settings.strikes.on() && machine.rule(id)?.bans.on() {
-        machine.strike(packet, id);
+fn limit(env: &impl Env, frame: &mut impl Frame, packet: &Packet, id: RuleId) -> Option<Verdict> {
+    let settings = env.settings();
+    if settings.strikes.on() && env.rule(id)?.bans.on() {
+        env.strike(packet, id);
     }
-    let rejects = settings.resets.on() && machine.rule(id)?.action == Action::REJECT && packet.selector.is_syn();
-    Some(refuse(machine, frame, packet, id, Reason::Limited, rejects))
+    let rejects = settings.resets.on() && env.rule(id)?.action == Action::REJECT && packet.selector.is_syn();
+    Some(refuse(env, frame, packet, id, Reason::Limited, rejects))
 }
 
 /// A service's refusal is counted under its cause, whether or not a reset answers it.
 #[inline(always)]
 fn refuse(
-    machine: &impl Machine,
+    env: &impl Env,
     frame: &mut impl Frame,
     packet: &Packet,
     id: RuleId,
     cause: Reason,
     rejects: bool,
 ) -> Verdict {
-    let rejects = machine.settings().resets.on() && rejects && reset::has_budget(machine);
+    let rejects = env.settings().resets.on() && rejects && reset::has_budget(env);
     let reason = |rejected| if rejected && cause == Reason::Limited { Reason::Rejected } else { cause };
-    offer(machine, frame, packet, Verdict { reason: reason(rejects), refuser: Some(id) });
-    let rejected = rejects && frame.answer(machine);
-    machine.counters(id.page(), |page| {
+    offer(env, frame, packet, Verdict { reason: reason(rejects), refuser: Some(id) });
+    let rejected = rejects && frame.answer(env);
+    env.counters(id.page(), |page| {
         page.tally(id).limited.record(packet.length);
         page.reason(reason(rejected)).record(packet.length);
     });

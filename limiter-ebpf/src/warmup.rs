@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Machine, clock::Nanos, share::Share};
+use crate::{Env, clock::Nanos, share::Share};
 
 /// The words at the start of a rule's first line that hold its warmth.
 pub const WORDS: usize = 2;
@@ -28,11 +28,11 @@ pub struct Warmup {
 impl Warmup {
     /// Notes that `amount` has arrived, and gives the warmth.
     #[inline(always)]
-    pub fn feed(&self, machine: &impl Machine, line: u64, now: Nanos, amount: u64) -> Share {
-        if !machine.settings().warmup.on() || self.length == 0 {
+    pub fn feed(&self, env: &impl Env, line: u64, now: Nanos, amount: u64) -> Share {
+        if !env.settings().warmup.on() || self.length == 0 {
             return Share::WHOLE;
         }
-        let Some(line) = machine.line(line as u32) else { return Share::WHOLE };
+        let Some(line) = env.line(line as u32) else { return Share::WHOLE };
         let [busy_until, since, ..] = &line.0;
         let (now, until) = (now.0, busy_until.get());
         let mut warmth = until.min(now).saturating_sub(since.get()).min(self.length);

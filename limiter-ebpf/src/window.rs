@@ -7,9 +7,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Machine,
+    Env,
     clock::Nanos,
-    table::{Gauge, Slot, Table},
+    table::{EvictionScore, Slot, Table},
     word::{Word, below, blur, turns, zero_after},
 };
 
@@ -62,21 +62,21 @@ impl Window {
     }
 
     #[inline(always)]
-    pub fn gauge(&self, now: Nanos) -> Gauge {
-        Gauge {
+    pub fn score(&self, now: Nanos) -> EvictionScore {
+        EvictionScore {
             now: now.0.checked_div(self.cell).unwrap_or(0).wrapping_mul(self.step),
             horizon: self.horizon,
             debt: self.used(),
-            forgivable: 0,
+            evict_below: 0,
         }
     }
 
     /// Counts `amount` if that keeps the window within `limit`, or if the window is empty.
     #[inline(always)]
-    pub fn take(&self, machine: &impl Machine, table: &Table, slot: &Slot, now: u64, amount: u64, limit: u64) -> bool {
+    pub fn take(&self, env: &impl Env, table: &Table, slot: &Slot, now: u64, amount: u64, limit: u64) -> bool {
         let (span, used) = (self.lead(), self.used());
-        if machine.settings().cells != 0 && self.ring != 0 {
-            self.roll(machine, slot.state, table.side_of(slot.index), now);
+        if env.settings().cells != 0 && self.ring != 0 {
+            self.roll(env, slot.state, table.side_of(slot.index), now);
         }
         for _ in 0..TRIES {
             let head = slot.state.get();
@@ -85,7 +85,7 @@ impl Window {
                 if amount > self.limit {
                     return false;
                 }
-                if slot.state.replace(head, now.wrapping_add(span) | amount) {
+                if slot.state.compare_exchange(head, now.wrapping_add(span) | amount) {
                     return true;
                 }
             } else if lead < span && self.ring != 0 {
@@ -105,7 +105,7 @@ impl Window {
         for _ in 0..TRIES {
             let head = state.get();
             let closed = self.ring != 0 && head.wrapping_sub(now).wrapping_sub(self.lead()) >= self.step;
-            if closed || head & self.used() < amount || state.replace(head, head - amount) {
+            if closed || head & self.used() < amount || state.compare_exchange(head, head - amount) {
                 return;
             }
         }
@@ -116,7 +116,7 @@ impl Window {
     /// Only the CPU that moves the head writes the closed cell. Whatever the ring lacks is taken to belong to the
     /// newest cell, so a late or lost write makes the window stricter, never looser.
     #[inline(always)]
-    fn roll(&self, machine: &impl Machine, state: &Word, ring: u32, now: u64) -> Option<()> {
+    fn roll(&self, env: &impl Env, state: &Word, ring: u32, now: u64) -> Option<()> {
         let old = state.get();
         if old.wrapping_sub(now) >= self.lead() || old & self.used() == 0 {
             return None;
@@ -124,18 +124,19 @@ impl Window {
         // The CPU that gave the head its ring had emptied that first, so the ring is read after the head.
         let ring = ring.wrapping_add(zero_after(old) as u32);
         let cell = old & self.step.wrapping_neg();
-        let closed = machine.sum_ring(self, ring, cell.wrapping_sub(self.lead()), old & self.has_ring());
-        let expired = closed.saturating_sub(machine.sum_ring(self, ring, now, 1));
+        let closed = env.sum_ring(self, ring, cell.wrapping_sub(self.lead()), old & self.has_ring());
+        let expired = closed.saturating_sub(env.sum_ring(self, ring, now, 1));
         for _ in 0..TRIES {
             let head = state.get();
             if head ^ old >= self.step {
                 break;
             }
             let used = head & self.used();
-            if state.replace(head, now.wrapping_add(self.lead()) | self.has_ring() | used.saturating_sub(expired)) {
+            if state
+                .compare_exchange(head, now.wrapping_add(self.lead()) | self.has_ring() | used.saturating_sub(expired))
+            {
                 let place = old.checked_div(self.step)?.checked_rem(self.ring.into())?;
-                machine
-                    .word(ring.wrapping_add(place as u32))?
+                env.word(ring.wrapping_add(place as u32))?
                     .set(old & self.step.wrapping_neg() | used.saturating_sub(closed));
                 break;
             }
@@ -145,14 +146,14 @@ impl Window {
 
     /// What the closed cells from word `ring` on count at `time`. A ring that is not `owned` is emptied.
     #[inline(always)]
-    pub fn sum_ring(&self, machine: &impl Machine, ring: u32, time: u64, owned: u64) -> Option<u64> {
+    pub fn sum_ring(&self, env: &impl Env, ring: u32, time: u64, owned: u64) -> Option<u64> {
         let mut sum = 0u64;
-        for index in turns(0, machine.settings().cells.min(MAX_CELLS)) {
+        for index in turns(0, env.settings().cells.min(MAX_CELLS)) {
             // Blurred, or the verifier would learn the length from each way out of the loop, and keep them all apart.
             if index >= blur(self.ring.into()) {
                 break;
             }
-            let word = machine.word(ring.wrapping_add(index as u32))?;
+            let word = env.word(ring.wrapping_add(index as u32))?;
             if blur(owned) == 0 {
                 word.set(0);
             }

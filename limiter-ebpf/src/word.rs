@@ -34,7 +34,7 @@ impl Word {
 
     /// Stores `new` if the word still holds `old`, and says whether it did.
     #[inline(always)]
-    pub fn replace(&self, old: u64, new: u64) -> bool {
+    pub fn compare_exchange(&self, old: u64, new: u64) -> bool {
         #[cfg(target_arch = "bpf")]
         {
             use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg};
@@ -62,9 +62,9 @@ impl Word {
 /// One cache line of the arena, the memory that holds every rule's state.
 #[repr(C)]
 #[derive(Debug, Default)]
-pub struct Line(pub [Word; Line::WORDS as usize]);
+pub struct CacheLine(pub [Word; CacheLine::WORDS as usize]);
 
-impl Line {
+impl CacheLine {
     pub const WORDS: u32 = 8;
 }
 

@@ -7,17 +7,17 @@ use std::{
 
 use bytemuck::Zeroable;
 use limiter_ebpf::{
-    Machine,
+    Env,
     arena::Arena,
     bans::{Ban, Offence},
     clock::{Moment, Nanos},
     counters::{Page, RuleId},
+    env::Shared,
     frame::{self, Frame, Header},
-    machine::Shared,
     rule::Rule,
     settings::Settings,
     verdict::{self, Verdict},
-    word::Line,
+    word::CacheLine,
 };
 use rustc_hash::FxHashMap;
 
@@ -74,7 +74,7 @@ impl Frame for HostFrame<'_> {
 pub struct Simulator {
     compiled: Compiled,
     list: Words,
-    arena: Vec<Line>,
+    arena: Vec<CacheLine>,
     shared: Shared,
     pages: RefCell<Vec<Page>>,
     now: Cell<Nanos>,
@@ -110,7 +110,7 @@ impl Simulator {
         let fresh = next.moves.new_arena.then(|| arena(&next));
         let now = Moment { coarse: self.coarse_now(), fine: self.fine_now() };
         let to = fresh.as_ref().unwrap_or(&self.arena);
-        next.carry(&self.compiled.layout, &self.arena, to, now).make_up(&self.arena, to, || now);
+        next.migrate(&self.compiled.layout, &self.arena, to, now).reconcile(&self.arena, to, || now);
         if let Some(fresh) = fresh {
             self.arena = fresh;
         }
@@ -123,7 +123,7 @@ impl Simulator {
         verdict::judge(self, frame)
     }
 
-    pub fn arena(&self) -> &[Line] {
+    pub fn arena(&self) -> &[CacheLine] {
         &self.arena
     }
 
@@ -144,17 +144,17 @@ impl Simulator {
     }
 }
 
-fn arena(compiled: &Compiled) -> Vec<Line> {
-    (0..compiled.layout.lines).map(|_| Line::default()).collect()
+fn arena(compiled: &Compiled) -> Vec<CacheLine> {
+    (0..compiled.layout.lines).map(|_| CacheLine::default()).collect()
 }
 
 impl Arena for Simulator {
-    fn line(&self, index: u32) -> Option<&Line> {
+    fn line(&self, index: u32) -> Option<&CacheLine> {
         self.arena.get(index as usize)
     }
 }
 
-impl Machine for Simulator {
+impl Env for Simulator {
     fn settings(&self) -> &Settings {
         &self.compiled.settings
     }

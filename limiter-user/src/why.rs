@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use limiter_ebpf::{
-    Machine,
+    Env,
     counters::{Reason, RuleId},
     frame::{Frame, Header},
     meter::Demand,
@@ -97,37 +97,36 @@ impl Frame for Imagined {
         Ok(())
     }
 
-    fn answer(&mut self, _: &impl Machine) -> bool {
+    fn answer(&mut self, _: &impl Env) -> bool {
         true
     }
 }
 
-pub fn judge(machine: &impl Machine, packet: Packet) -> Verdict {
-    verdict::judge(machine, &mut Imagined(packet))
+pub fn judge(env: &impl Env, packet: Packet) -> Verdict {
+    verdict::judge(env, &mut Imagined(packet))
 }
 
 /// The rules that a packet matches, in the order in which it meets them.
-pub fn matches<'a>(machine: &'a impl Machine, packet: &Packet) -> impl Iterator<Item = RuleId> + 'a {
-    let first =
-        Policy::current(machine).and_then(|policy| policy.first_step(machine, packet)?.narrow(machine, policy, packet));
-    std::iter::successors(first, |step| step.next(machine)).map_while(|step| step.rule())
+pub fn matches<'a>(env: &'a impl Env, packet: &Packet) -> impl Iterator<Item = RuleId> + 'a {
+    let first = Policy::current(env).and_then(|policy| policy.first_step(env, packet)?.narrow(env, policy, packet));
+    std::iter::successors(first, |step| step.next(env)).map_while(|step| step.rule())
 }
 
 /// What the packet's key has left of a rule, and what it has when it owes nothing.
-pub fn allowance(machine: &impl Machine, id: RuleId, packet: &Packet) -> Option<(u64, u64)> {
-    let rule = machine.rule(id)?;
-    let (meter, now) = (&rule.meter, rule.clock.read(machine));
-    let (gauge, share) = (meter.gauge(machine, now), rule.warmed(machine, machine.share(packet, id, false), now, 0));
-    let slot = meter.table.find(machine, rule.key(machine, packet), || gauge)?;
+pub fn allowance(env: &impl Env, id: RuleId, packet: &Packet) -> Option<(u64, u64)> {
+    let rule = env.rule(id)?;
+    let (meter, now) = (&rule.meter, rule.clock.read(env));
+    let (score, share) = (meter.score(env, now), rule.warmed(env, env.share(packet, id, false), now, 0));
+    let slot = meter.table.find(env, rule.key(env, packet), || score)?;
     if meter.window.cell == 0 {
         let (bucket, cost) = (&meter.bucket, Demand { amount: 1, share }.cost(&meter.bucket).max(1));
         let left = |debt| (bucket.capacity.saturating_sub(debt) / cost).max((debt == 0).into());
-        return Some((left(bucket.debt(slot.state.get(), gauge.now)), left(0)));
+        return Some((left(bucket.debt(slot.state.get(), score.now)), left(0)));
     }
     // To take nothing moves the window on to the present.
-    meter.take(machine, &slot, gauge.now, Demand { amount: 0, share });
+    meter.take(env, &slot, score.now, Demand { amount: 0, share });
     let limit = share.fewer(meter.window.limit).max(1);
-    Some((limit.saturating_sub(gauge.rank(0, slot.state.get())), limit))
+    Some((limit.saturating_sub(score.rank(0, slot.state.get())), limit))
 }
 
 /// What a limit counts.

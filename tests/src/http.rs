@@ -60,10 +60,10 @@ fn serve(mut stream: &TcpStream, respond: impl Fn(&str) -> u16) -> io::Result<()
 }
 
 /// Whether a request from this thread's namespace gets a 200, and the server then closes the connection.
-pub fn get(server: impl Into<SocketAddr>, path: &str, patience: Duration) -> bool {
+pub fn get(server: impl Into<SocketAddr>, path: &str, limit: Duration) -> bool {
     let (server, mut answer) = (server.into(), String::new());
-    let asked = TcpStream::connect_timeout(&server, patience).and_then(|mut stream| {
-        stream.set_read_timeout(Some(patience))?;
+    let asked = TcpStream::connect_timeout(&server, limit).and_then(|mut stream| {
+        stream.set_read_timeout(Some(limit))?;
         stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: {server}\r\n\r\n").as_bytes())?;
         stream.read_to_string(&mut answer)
     });

@@ -13,12 +13,12 @@ use rustix::process::{Pid, kill_process};
 use tempfile::NamedTempFile;
 
 /// Long enough for an emulated machine under load. Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Polls until `poll` has an answer, and fails if that takes too long.
 pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let start = Instant::now();
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < TIMEOUT {
         if let Some(answer) = poll()? {
             return Ok(answer);
         }
@@ -26,7 +26,7 @@ pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Result<Option<T>>) -> R
         let pause = start.elapsed() / 20;
         thread::sleep(pause.clamp(Duration::from_micros(200), Duration::from_millis(50)));
     }
-    bail!("waited {PATIENCE:?} for {what}")
+    bail!("waited {TIMEOUT:?} for {what}")
 }
 
 /// A running program, killed on drop. It writes to files, so it never blocks on a full pipe.

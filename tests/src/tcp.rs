@@ -16,12 +16,12 @@ use rustix::{
 use crate::{namespace::Namespace, process::wait_for};
 
 /// No read or `accept` waits longer.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn socket(namespace: &Namespace, address: IpAddr) -> Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let socket = namespace.enter(|| Ok(net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?))?;
-    sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(PATIENCE))?;
+    sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(TIMEOUT))?;
     Ok(socket)
 }
 

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Several times what the largest list takes to load.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 const GARBLED: &str = "cannot understand the daemon; after an upgrade, restart it";
 const ENDED: &str = "the daemon has stopped or restarted\n  fix: run this again once it is back";
@@ -82,8 +82,8 @@ impl Client<'_> {
             }
             stream => stream.with_context(|| format!("cannot connect to {}", socket.display()))?,
         };
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         let mut line = serde_json::to_vec(request)?;
         line.push(b'\n');
         // A daemon that refuses the caller says so without reading, so its answer counts for more than this error.

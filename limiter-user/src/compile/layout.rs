@@ -7,7 +7,7 @@ use limiter_ebpf::{
     counters::RuleId,
     flat, fleet, rule as kernel,
     table::{Table, WAYS},
-    word::Line,
+    word::CacheLine,
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,7 @@ use crate::{
 
 /// Goes up when a packet is given another key or a state word another form. It is part of each rule's meaning.
 pub const KEY_VERSION: u32 = 2;
-const LINE_BYTES: u64 = size_of::<Line>() as u64;
+const LINE_BYTES: u64 = size_of::<CacheLine>() as u64;
 /// Room for a few rules to come, since to grow the arena is to copy it.
 const FIRST_ARENA: u64 = 9 << 20;
 /// A bucket's table has a slot for every source that can be in debt at this many packets a second.
@@ -68,13 +68,13 @@ pub struct Shape {
 
 impl Shape {
     fn lines(self) -> u32 {
-        self.sets + (self.sets * WAYS * self.side_words).div_ceil(Line::WORDS)
+        self.sets + (self.sets * WAYS * self.side_words).div_ceil(CacheLine::WORDS)
     }
 }
 
-fn with_demand([limit, visitors, strikes]: [Shape; 3], counts_demand: bool) -> [Shape; 4] {
+fn with_demand([limit, source_stats, strikes]: [Shape; 3], counts_demand: bool) -> [Shape; 4] {
     let sets = if counts_demand { limit.sets.min(DEMAND_SETS) } else { 0 };
-    [limit, visitors, strikes, Shape { sets, side_words: fleet::SIDE_WORDS }]
+    [limit, source_stats, strikes, Shape { sets, side_words: fleet::SIDE_WORDS }]
 }
 
 /// A rule's first line holds its warmth and its share, and a service's its count of connections.
@@ -92,12 +92,12 @@ impl Place {
         with_demand(self.tables, self.counts_demand).map(|shape @ Shape { sets, side_words }| {
             let first = next;
             next += shape.lines();
-            Table { secret: Secret::new(self.secret), first, sets, side: (first + sets) * Line::WORDS, side_words }
+            Table { secret: Secret::new(self.secret), first, sets, side: (first + sets) * CacheLine::WORDS, side_words }
         })
     }
 
     pub fn install(&self, rule: &mut kernel::Rule) {
-        [rule.meter.table, rule.shed.visitors, rule.strikes.table, rule.fleet.demand] = self.tables();
+        [rule.meter.table, rule.shed.source_stats, rule.strikes.table, rule.fleet.demand] = self.tables();
         rule.service.bulkhead.table = rule.meter.table;
         rule.first_line = self.first.into();
         // A table with room for any flood is full only of debts that would be paid within a tick or so. Two packets
@@ -106,12 +106,12 @@ impl Place {
         let packet = bucket.cost * if rule.bytes.on() { SMALL_PACKET } else { 1 };
         let interval = packet as f64 * 2f64.powi(bucket.shift as i32) / f64::from(bucket.scale.max(1));
         let roomy = f64::from(self.tables[0].sets * WAYS) >= FLOOD * interval / 1e9;
-        rule.forgivable = if roomy && bucket.capacity / 32 >= packet { 2 * packet } else { 0 };
+        rule.evict_below = if roomy && bucket.capacity / 32 >= packet { 2 * packet } else { 0 };
     }
 }
 
 /// A rule or a service, as the arena sees it.
-pub struct Tenant {
+pub struct TableRequest {
     pub name: String,
     pub meaning: String,
     pub units: Option<Units>,
@@ -121,7 +121,7 @@ pub struct Tenant {
     pub can_shrink: bool,
 }
 
-impl Tenant {
+impl TableRequest {
     pub fn of(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> Self {
         let ban = (compiled.strikes.window.cell, compiled.strikes.window.step);
         let meaning = serde_json::to_string(&(&rule.limit, ban, KEY_VERSION)).expect("plain data");
@@ -130,7 +130,7 @@ impl Tenant {
             name: rule.name.clone(),
             meaning,
             units: Some(Units::of(&rule.limit, compiled, KEY_VERSION)),
-            tables: wishes(rule, compiled, memory),
+            tables: wanted_tables(rule, compiled, memory),
             counts_demand,
             can_shrink: true,
         }
@@ -139,7 +139,7 @@ impl Tenant {
 
 /// The tables that a rule would like. No table's slots take more than a sixteenth of the memory, and with their side
 /// words no more than a fifth.
-fn wishes(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> [Shape; 3] {
+fn wanted_tables(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> [Shape; 3] {
     let shape = |sets: u64, side_words: u32| {
         let most = (memory / 16).min(memory / 5 * 2 / u64::from(2 + side_words)) / LINE_BYTES;
         Shape { sets: if sets == 0 { 0 } else { 1 << (sets.saturating_mul(2) - 1).min(most).ilog2() }, side_words }
@@ -164,14 +164,14 @@ fn wishes(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> [Shape; 3] {
 }
 
 /// Halves the largest tables until all fit in three quarters of the memory. The rest is room for changes.
-fn shrink(all: &mut [Tenant], memory: u64) -> Result<(), Problem> {
+fn shrink(all: &mut [TableRequest], memory: u64) -> Result<(), Problem> {
     loop {
         let bytes =
-            all.iter().map(|tenant| u64::from(lines(tenant.tables, tenant.counts_demand)) * LINE_BYTES).sum::<u64>();
+            all.iter().map(|request| u64::from(lines(request.tables, request.counts_demand)) * LINE_BYTES).sum::<u64>();
         if bytes <= memory / 4 * 3 {
             return Ok(());
         }
-        let shapes = all.iter_mut().filter(|tenant| tenant.can_shrink).flat_map(|tenant| &mut tenant.tables);
+        let shapes = all.iter_mut().filter(|request| request.can_shrink).flat_map(|request| &mut request.tables);
         let shapes: Vec<_> = shapes.collect();
         let most = shapes.iter().map(|shape| shape.sets).max().unwrap_or(0) / 2;
         if most < MIN_SETS {
@@ -197,20 +197,20 @@ pub struct Moves {
     pub rules: Vec<(String, bool)>,
 }
 
-/// Places `tenants`. In an arena that stays, nothing new overlaps anything in `old`, which is still in use.
-pub fn plan(mut tenants: Vec<Tenant>, memory: u64, old: &Layout) -> Result<(Layout, Moves), Problem> {
+/// Places `requests`. In an arena that stays, nothing new overlaps anything in `old`, which is still in use.
+pub fn plan(mut requests: Vec<TableRequest>, memory: u64, old: &Layout) -> Result<(Layout, Moves), Problem> {
     let memory = memory.min(flat::MAX_BYTES);
-    shrink(&mut tenants, memory)?;
+    shrink(&mut requests, memory)?;
 
     // A number that has just been freed is the last to be given out again, as its old rule may still be counting.
-    let kept: HashSet<_> = tenants.iter().filter_map(|tenant| Some(old.rules.get(&tenant.name)?.id)).collect();
+    let kept: HashSet<_> = requests.iter().filter_map(|request| Some(old.rules.get(&request.name)?.id)).collect();
     let used: HashSet<_> = old.rules.values().map(|place| place.id).collect();
     let mut free_ids = (0..RuleId::COUNT).filter(|id| !used.contains(id)).chain(used.difference(&kept).copied());
 
     let mut layout = Layout { lines: old.lines, rules: BTreeMap::new() };
     let mut moves = Moves::default();
     let mut staying = Vec::new();
-    for Tenant { name, meaning, units, tables, counts_demand, .. } in tenants {
+    for TableRequest { name, meaning, units, tables, counts_demand, .. } in requests {
         let before = old.rules.get(&name);
         let same = before.filter(|before| before.meaning == meaning);
         let id = before.map(|before| before.id).or_else(|| free_ids.next()).expect("no more rules than numbers");

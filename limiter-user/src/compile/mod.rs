@@ -1,10 +1,10 @@
 //! A validated policy to the tables that the packet path reads. No map, clock or socket is touched here.
 
-mod carry;
 mod classify;
-mod lag;
+mod delta;
 mod layout;
 pub mod lists;
+mod migrate;
 mod rule;
 mod service;
 mod sweep;
@@ -23,16 +23,16 @@ use limiter_ebpf::{
     clock::Clock,
     counters::RuleId,
     lists::Listing,
-    policy::{Bank, Small},
+    policy::{Bank, TrieId},
     rule::{self as kernel, Action},
     settings::{Flag, Settings},
     share::Share,
     trie::Trie,
 };
 
-use self::{classify::Member, layout::Tenant, lists::Listed};
+use self::{classify::Member, layout::TableRequest, lists::Listed};
 pub use self::{
-    lag::Lag,
+    delta::MigrationDelta,
     layout::{Layout, Moves, Place},
     words::Words,
 };
@@ -74,7 +74,7 @@ impl Default for Target {
 
 /// What comes before the rules.
 #[derive(Clone, Debug, Default)]
-pub struct Screen {
+pub struct ListInput {
     /// The trie of a [`lists::BulkList`].
     pub bulk: Trie,
     pub recent: Vec<Listed>,
@@ -115,13 +115,13 @@ impl Compiled {
 
 /// Compiles `config` with nothing before it and nothing around it.
 pub fn alone(config: &Config, target: &Target) -> Result<Compiled, Problem> {
-    compile(config, &Screen::default(), target, &Layout::default(), Bank::FIRST)
+    compile(config, &ListInput::default(), target, &Layout::default(), Bank::FIRST)
 }
 
 /// Compiles `config` for `bank`, to follow the policy whose state is laid out as `old`.
 pub fn compile(
     config: &Config,
-    screen: &Screen,
+    lists: &ListInput,
     target: &Target,
     old: &Layout,
     bank: Bank,
@@ -130,16 +130,16 @@ pub fn compile(
     ordered.sort_by_key(|rule| breadth(rule));
     let services = config.services.iter().map(|own| {
         let compiled = service::compile(own, &config.management);
-        (service::tenant(own, &compiled), compiled, Member::service(own))
+        (service::request(own, &compiled), compiled, Member::service(own))
     });
     let limits = ordered.into_iter().map(|own| {
         let compiled = rule::compile(own, target);
         let member = Member::rule(own, rule::is_plain(&own.limit, &compiled), rule::foresight(&own.limit, &compiled));
-        (Tenant::of(own, &compiled, config.memory), compiled, member)
+        (TableRequest::of(own, &compiled, config.memory), compiled, member)
     });
-    let (tenants, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
-    let names: Vec<_> = tenants.iter().map(|tenant| tenant.name.clone()).collect();
-    let (layout, moves) = layout::plan(tenants, config.memory, old)?;
+    let (requests, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
+    let names: Vec<_> = requests.iter().map(|request| request.name.clone()).collect();
+    let (layout, moves) = layout::plan(requests, config.memory, old)?;
 
     let highest = layout.rules.values().map(|place| place.id).max().unwrap_or(0);
     let mut rules = vec![kernel::Rule::zeroed(); highest as usize + 1];
@@ -153,24 +153,24 @@ pub fn compile(
     let mut policy = classifier.words;
 
     let any = |test: fn(&kernel::Rule) -> bool| Flag::from(rules.iter().any(test));
-    let protected = screen.protected.iter().map(|&range| Listed::lasting(range, Listing::ALLOW));
+    let protected = lists.protected.iter().map(|&range| Listed::lasting(range, Listing::ALLOW));
     let tries = [
-        (Small::Recent, lists::build(&mut policy, screen.recent.clone())),
-        (Small::Protected, lists::build(&mut policy, protected.collect())),
-        (Small::Sources, classifier.sources),
-        (Small::Destinations, classifier.destinations),
+        (TrieId::Recent, lists::build(&mut policy, lists.recent.clone())),
+        (TrieId::Protected, lists::build(&mut policy, protected.collect())),
+        (TrieId::Sources, classifier.sources),
+        (TrieId::Destinations, classifier.destinations),
     ];
     let depths = tries.map(|(kind, trie)| {
         (bank.start + kind.roots()..).zip(trie.roots).for_each(|(index, root)| policy.set(index, root.0));
         // Generous, and at the ready beside a bulk list, so that one more entry seldom needs a new program.
-        let wanted = trie.depth != 0 || screen.bulk.depth != 0 && matches!(kind, Small::Recent | Small::Protected);
+        let wanted = trie.depth != 0 || lists.bulk.depth != 0 && matches!(kind, TrieId::Recent | TrieId::Protected);
         if wanted { (trie.depth as u32).max(1).next_multiple_of(DEPTH_STEP) } else { 0 }
     });
     let mut settings = Settings {
         tick: target.tick.as_nanos() as u64,
-        bulk_list: screen.bulk,
+        bulk_list: lists.bulk,
         depths,
-        bans: ban_index(config, screen)?,
+        bans: ban_index(config, lists)?,
         depth: classifier.depth,
         services: classifier.services,
         bulkheads: config.services.iter().any(Service::is_capped).into(),
@@ -180,7 +180,7 @@ pub fn compile(
         wide_keys: any(|rule| rule.wide.on()),
         windows: any(|rule| rule.meter.window.cell != 0),
         shedding: any(|rule| rule.shed.pacer.capacity != 0),
-        fairness: any(|rule| rule.shed.visitors.sets != 0),
+        fairness: any(|rule| rule.shed.source_stats.sets != 0),
         leases: any(|rule| rule.lease != 0),
         warmup: any(|rule| rule.warmup.length != 0),
         fleet: any(|rule| rule.fleet.unleased.0 != 0),
@@ -209,10 +209,10 @@ fn breadth(rule: &Rule) -> impl Ord {
     (!per.source, Reverse((sources, others)), rule.action, rule.ban.is_none(), rule.name.as_str())
 }
 
-fn ban_index(config: &Config, screen: &Screen) -> Result<BanIndex, Problem> {
-    let mut index = BanIndex { secret: screen.ban_secret, ..BanIndex::default() };
+fn ban_index(config: &Config, lists: &ListInput) -> Result<BanIndex, Problem> {
+    let mut index = BanIndex { secret: lists.ban_secret, ..BanIndex::default() };
     for kind in SourceKind::ALL {
-        let mut lengths = screen.ban_lengths[kind.index()].clone();
+        let mut lengths = lists.ban_lengths[kind.index()].clone();
         for rule in config.rules.iter().filter(|rule| rule.ban.is_some()) {
             lengths.insert(kind.length(rule.limit.prefixes));
             if lengths.len() > MAX_LENGTHS {

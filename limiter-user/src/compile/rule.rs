@@ -49,7 +49,7 @@ pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
         },
         bytes: (limit.rate.unit == Unit::Bytes).into(),
         bans: rule.ban.is_some().into(),
-        forgivable: 0,
+        evict_below: 0,
         service: Default::default(),
         meter,
         wide: (per.destination || per.port).into(),
@@ -215,7 +215,7 @@ fn shed(limit: &Limit, window: &Window) -> Shed {
         floor: floor as u32,
         levels: levels as u32,
         weight: (rate.nanos_for(256).ceil() as u64).min(shed::FULL_LOAD << 8),
-        visitors: Default::default(),
+        source_stats: Default::default(),
     }
 }
 

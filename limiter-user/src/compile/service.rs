@@ -1,9 +1,9 @@
 //! A service as the packet path sees it: a kind of rule that comes before the others.
 
 use bytemuck::Zeroable;
-use limiter_ebpf::{address::Prefix, bulkhead::Bulkhead, rule as kernel, table::WAYS, word::Line};
+use limiter_ebpf::{address::Prefix, bulkhead::Bulkhead, rule as kernel, table::WAYS, word::CacheLine};
 
-use super::layout::{KEY_VERSION, Shape, Tenant};
+use super::layout::{KEY_VERSION, Shape, TableRequest};
 use crate::config::{HOST_PREFIXES, Service, Traffic};
 
 /// A connection lies within this many places of its home, besides those that its source's cap needs.
@@ -26,12 +26,12 @@ pub fn compile(service: &Service, management: &[Traffic]) -> kernel::Rule {
 }
 
 /// Its table is at most a quarter full, so that a place is within reach. It cannot do with a smaller one.
-pub fn tenant(service: &Service, compiled: &kernel::Rule) -> Tenant {
+pub fn request(service: &Service, compiled: &kernel::Rule) -> TableRequest {
     let reach = compiled.service.bulkhead.reach as u32;
     let places = service.max_connections.map_or(UNCAPPED_PLACES, |cap| 4 * cap).max(2 * reach).next_power_of_two();
-    let table = Shape { sets: places / WAYS, side_words: Line::WORDS };
+    let table = Shape { sets: places / WAYS, side_words: CacheLine::WORDS };
     let caps = (service.max_connections, service.max_per_source);
-    Tenant {
+    TableRequest {
         name: service.key(),
         meaning: serde_json::to_string(&(caps, KEY_VERSION)).expect("plain data"),
         tables: [if service.is_capped() { table } else { Shape::default() }, Shape::default(), Shape::default()],

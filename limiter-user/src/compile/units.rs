@@ -4,7 +4,7 @@ use limiter_ebpf::{
     clock::{Clock, Moment, Nanos},
     meter::Meter,
     rule as kernel,
-    table::{Gauge, Table},
+    table::{EvictionScore, Table},
 };
 use serde::{Deserialize, Serialize};
 
@@ -69,9 +69,9 @@ impl Timed {
         self.meter.window.cell != 0
     }
 
-    pub fn gauge(&self, now: Moment) -> Gauge {
+    pub fn score(&self, now: Moment) -> EvictionScore {
         let now: Nanos = now.on(self.clock);
-        if self.is_window() { self.meter.window.gauge(now) } else { self.meter.bucket.gauge(now) }
+        if self.is_window() { self.meter.window.score(now) } else { self.meter.bucket.score(now) }
     }
 
     /// The debt of one packet or byte.

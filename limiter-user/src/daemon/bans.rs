@@ -9,12 +9,12 @@ use limiter_ebpf::{
     clock::Nanos,
 };
 
-use super::{Daemon, events::Events, fleet::Note, ledger::Calendar};
+use super::{Daemon, events::Events, fleet::Note, list_state::ClockMap};
 use crate::{
     compile::{self, Layout},
     config::{Action, AddressRange, BanTerms, Config},
     fleet::replica::Target,
-    guard::bans::{Bans, Record, Sentence},
+    guard::bans::{BanOutcome, Bans, Record},
     kernel::Kernel,
     text::{grouped, quoted, seconds},
 };
@@ -25,17 +25,17 @@ const BATCH: usize = 2048;
 const LOGGED_A_SECOND: u64 = 20;
 
 /// What a rule does with its offenders.
-struct Statute {
+struct BanPolicy {
     name: Arc<str>,
     terms: BanTerms,
     prefixes: [u8; 2],
     observes: bool,
 }
 
-pub struct Court {
+pub struct BanManager {
     pub secret: Secret,
     /// By rule number.
-    statutes: HashMap<u32, Statute>,
+    policies: HashMap<u32, BanPolicy>,
     /// The management ranges that each rule names, and that its bans therefore cover.
     management: HashMap<Arc<str>, u16>,
     /// Whether the kernel's bans were all written with that `management`.
@@ -48,12 +48,12 @@ pub struct Court {
     refused_before: u64,
 }
 
-impl Court {
+impl BanManager {
     pub fn new() -> Self {
         let secret = Secret::new(compile::secret());
         Self {
             secret,
-            statutes: HashMap::new(),
+            policies: HashMap::new(),
             management: HashMap::new(),
             is_written: false,
             dry_run: Bans::default(),
@@ -65,20 +65,20 @@ impl Court {
 
     /// By family, the prefix lengths of each rule's bans.
     pub fn prefixes(&self) -> impl Iterator<Item = [u8; 2]> {
-        self.statutes.values().map(|statute| statute.prefixes)
+        self.policies.values().map(|policy| policy.prefixes)
     }
 
     /// Takes up a configuration, and writes the bans in force again if it changes what they cover.
-    pub fn seat(&mut self, config: &Config, layout: &Layout, bans: &Bans, kernel: &mut Kernel) -> Result<()> {
+    pub fn configure(&mut self, config: &Config, layout: &Layout, bans: &Bans, kernel: &mut Kernel) -> Result<()> {
         let mut management = HashMap::new();
-        self.statutes.clear();
+        self.policies.clear();
         for (rule, terms) in config.rules.iter().filter_map(|rule| Some((rule, rule.ban?))) {
             let name: Arc<str> = rule.name.as_str().into();
             let covered = rule.scope.named(&config.management);
             management.extend((covered != 0).then(|| (name.clone(), covered)));
-            let statute =
-                Statute { name, terms, prefixes: rule.limit.prefixes, observes: rule.action == Action::Observe };
-            self.statutes.extend(layout.rules.get(&rule.name).map(|place| (place.id, statute)));
+            let policy =
+                BanPolicy { name, terms, prefixes: rule.limit.prefixes, observes: rule.action == Action::Observe };
+            self.policies.extend(layout.rules.get(&rule.name).map(|place| (place.id, policy)));
         }
         self.is_written &= std::mem::replace(&mut self.management, management) == self.management;
         if !self.is_written {
@@ -99,7 +99,7 @@ impl Court {
     }
 
     /// Once a second: frees the room of bans that the kernel has stopped enforcing, and sums up the log.
-    pub fn tend(&mut self, bans: &mut Bans, kernel: &mut Kernel, events: &mut Events, now: Nanos) -> Result<()> {
+    pub fn tick(&mut self, bans: &mut Bans, kernel: &mut Kernel, events: &mut Events, now: Nanos) -> Result<()> {
         let unlogged = std::mem::take(&mut self.passed).saturating_sub(LOGGED_A_SECOND);
         if unlogged > 0 {
             log::info!("and {} more bans in that second", grouped(unlogged));
@@ -122,43 +122,44 @@ impl Court {
 
 impl Daemon {
     /// Hears a batch of reports, and says whether more may be waiting.
-    pub(super) fn hear_offences(&mut self) -> Result<bool> {
-        let calendar = Calendar::new(self.now());
+    pub(super) fn handle_offences(&mut self) -> Result<bool> {
+        let clock_map = ClockMap::new(self.now());
         let offences: Vec<_> = std::iter::from_fn(|| self.kernel.next_offence()).take(BATCH).collect();
-        let court = &mut self.court;
+        let ban_manager = &mut self.ban_manager;
         let (mut changes, mut banned) = (Vec::new(), Vec::new());
         let is_protected = |address| self.protected.as_ref().is_some_and(|protected| protected.contains(address));
         for offence in offences.iter().filter(|offence| !is_protected(offence.source.ip(offence.family))) {
-            let Some(statute) = court.statutes.get(&offence.rule.number()) else { continue };
-            let range = AddressRange::source(offence.family, offence.source, statute.prefixes);
-            let bans = if statute.observes { &mut court.dry_run } else { &mut self.ledger.bans };
-            let record = match bans.sentence(range, &statute.name, &statute.terms, calendar.now) {
-                Sentence::Banned(record) => record,
+            let Some(policy) = ban_manager.policies.get(&offence.rule.number()) else { continue };
+            let range = AddressRange::source(offence.family, offence.source, policy.prefixes);
+            let bans = if policy.observes { &mut ban_manager.dry_run } else { &mut self.list_state.bans };
+            let record = match bans.ban(range, &policy.name, &policy.terms, clock_map.now) {
+                BanOutcome::Banned(record) => record,
                 refusal => {
-                    court.refused += u64::from(refusal == Sentence::NoRoom && !statute.observes);
+                    ban_manager.refused += u64::from(refusal == BanOutcome::NoRoom && !policy.observes);
                     continue;
                 }
             };
-            if !statute.observes {
-                if court.write(&mut self.kernel, range, Some(&record)).is_err() {
-                    self.ledger.bans.pardon(&range);
-                    court.refused += 1;
+            if !policy.observes {
+                if ban_manager.write(&mut self.kernel, range, Some(&record)).is_err() {
+                    self.list_state.bans.unban(&range);
+                    ban_manager.refused += 1;
                     continue;
                 }
-                changes.push(calendar.ban(range, &record));
+                changes.push(clock_map.ban(range, &record));
                 banned.push(Target::Ban(range));
             }
-            court.passed += 1;
-            let (kind, verb) = if statute.observes { ("would-ban", "would ban") } else { ("ban", "banned") };
-            let (length, rule, after) = (seconds(record.length), quoted(&statute.name), grouped(statute.terms.after));
+            ban_manager.passed += 1;
+            let (kind, verb) = if policy.observes { ("would-ban", "would ban") } else { ("ban", "banned") };
+            let (length, rule, after) = (seconds(record.length), quoted(&policy.name), grouped(policy.terms.after));
             let message = format!("{verb} {range} for {length}: rule {rule} refused {after} of its packets");
-            let publish = if court.passed <= LOGGED_A_SECOND { Events::publish } else { Events::publish_unlogged };
+            let publish =
+                if ban_manager.passed <= LOGGED_A_SECOND { Events::publish } else { Events::publish_unlogged };
             publish(&mut self.events, kind, range, message);
         }
         self.tell_fleet(banned, Note::Made(None));
         // The bans are in force whether or not the disk takes them.
         if !changes.is_empty() {
-            self.ledger.store.append(&changes)?;
+            self.list_state.store.append(&changes)?;
         }
         Ok(offences.len() == BATCH)
     }

@@ -38,12 +38,12 @@ impl Daemon {
         sources: &Arc<Sources>,
         subnets: BTreeSet<AddressRange>,
     ) -> Result<(Bulk, Option<ListMap>)> {
-        let (now, entries_version, current) = (self.now(), self.ledger.entries.bulk_version(), self.bulk.clone());
+        let (now, entries_version, current) = (self.now(), self.list_state.entries.bulk_version(), self.bulk.clone());
         let is_stale = !Arc::ptr_eq(sources, &self.sources) || entries_version != current.entries_version;
         if !is_stale && subnets == current.subnets {
             return Ok((current, None));
         }
-        let (sources, mut listed) = (sources.clone(), Vec::from_iter(self.ledger.entries.bulk(now)));
+        let (sources, mut listed) = (sources.clone(), Vec::from_iter(self.list_state.entries.bulk(now)));
         self.in_background(move || {
             let mut bulk = Bulk { trie: current.trie, spared: sources.covered(&subnets), subnets, entries_version };
             if !is_stale && bulk.spared == current.spared {

@@ -20,7 +20,7 @@ use super::{
     save::Save,
 };
 use crate::{
-    compile::{self, Layout, Screen, Target},
+    compile::{self, Layout, ListInput, Target},
     fleet::holder::Shared,
     guard::{entries::Kind, sources::Sources},
     host::protected::Protected,
@@ -59,7 +59,7 @@ impl Daemon {
         let (mut built, list) = self.build(&next)?;
         let (policy, prepared) = self.prepare(&next, &mut built, list)?;
         let (before, interfaces) = (self.bindings.status(self.kernel.attachments()), prepared.bindings.present());
-        next.save.and_commit(&mut self.ledger.store, || self.kernel.commit(policy, &interfaces, self.mode))?;
+        next.save.and_commit(&mut self.list_state.store, || self.kernel.commit(policy, &interfaces, self.mode))?;
         self.finish(next, built, prepared, &before);
         Ok(())
     }
@@ -67,7 +67,7 @@ impl Daemon {
     fn build(&mut self, next: &Next) -> Result<(Built, Option<ListMap>)> {
         let config = &next.running.as_ref().unwrap_or(&self.running).config;
         let sources = next.sources.as_ref().unwrap_or(&self.sources).clone();
-        let blocks = sources.len(Kind::Block) + self.ledger.entries.len(Kind::Block);
+        let blocks = sources.len(Kind::Block) + self.list_state.entries.len(Kind::Block);
         let can_block = blocks > 0 || config.rules.iter().any(|rule| rule.ban.is_some());
         let protected = can_block.then(|| self.discover_protected(config)).transpose()?;
         let subnets = protected.as_ref().map(|protected| protected.subnets.clone()).unwrap_or_default();
@@ -86,16 +86,16 @@ impl Daemon {
         let bindings = self.bindings.rebind(&config.interfaces, self.kernel.attachments())?;
         let interfaces = bindings.present();
         // Bans outlast their rules, and may have begun during the build.
-        if built.protected.is_none() && self.ledger.bans.serving() > 0 {
+        if built.protected.is_none() && self.list_state.bans.active() > 0 {
             built.protected = Some(self.discover_protected(config)?);
         }
         let small_files = bulk::is_small(sources).then(|| sources.listed(&built.bulk.spared, now));
-        let screen = Screen {
+        let lists = ListInput {
             bulk: built.bulk.trie,
-            recent: small_files.into_iter().flatten().chain(self.ledger.entries.recent(now)).collect(),
+            recent: small_files.into_iter().flatten().chain(self.list_state.entries.recent(now)).collect(),
             protected: built.protected.as_ref().map(Protected::ranges).unwrap_or_default(),
-            ban_lengths: self.ledger.bans.lengths(),
-            ban_secret: self.court.secret,
+            ban_lengths: self.list_state.bans.lengths(),
+            ban_secret: self.ban_manager.secret,
         };
 
         let fleet_share = self.fleet.as_ref().map_or(Share::WHOLE, Member::part);
@@ -106,12 +106,12 @@ impl Daemon {
             compile::alone(&permanent?, &target)?;
         }
         let compile = |old: &Layout, bank| {
-            compile::compile(config, &screen, &target, old, bank).map_err(|problem| running.explain(&problem))
+            compile::compile(config, &lists, &target, old, bank).map_err(|problem| running.explain(&problem))
         };
         let policy = self.kernel.prepare(compile, list)?;
         // The stored bans must be in the new program's table before it takes over.
         if self.reloads == 0 {
-            self.court.seat(config, &Layout::default(), &self.ledger.bans, &mut self.kernel)?;
+            self.ban_manager.configure(config, &Layout::default(), &self.list_state.bans, &mut self.kernel)?;
         }
         let arena = self.fleet.as_ref().map(|_| policy.arena()).transpose()?;
         let shared = arena.map(|arena| (Shared::all(config, policy.compiled()), arena));
@@ -160,7 +160,7 @@ impl Daemon {
     pub(super) fn catch_up(&mut self) -> Result<()> {
         let Some(new_caps) = self.unfinished.take() else { return Ok(()) };
         let layout = self.kernel.layout().clone();
-        let bans = self.court.seat(&self.running.config, &layout, &self.ledger.bans, &mut self.kernel);
+        let bans = self.ban_manager.configure(&self.running.config, &layout, &self.list_state.bans, &mut self.kernel);
         bans.and(self.follow_health(&new_caps)).inspect_err(|_| self.unfinished = Some(new_caps))
     }
 }

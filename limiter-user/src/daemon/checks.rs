@@ -111,9 +111,9 @@ async fn ask(check: &Check, target: SocketAddr, gates: &[Gate], turn: Arc<OwnedS
     let mut answer = stream.take(MAX_ANSWER);
     let status = final_status(&mut answer).await?;
     // To hang up on the rest would put an error in the server's log.
-    let patience = check.timeout;
+    let limit = check.timeout;
     tokio::spawn(async move {
-        _ = timeout(patience, tokio::io::copy(&mut answer, &mut tokio::io::sink())).await;
+        _ = timeout(limit, tokio::io::copy(&mut answer, &mut tokio::io::sink())).await;
         drop(turn);
     });
     Ok(status.is_some_and(|status| (200..400).contains(&status)))

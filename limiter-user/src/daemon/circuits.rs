@@ -18,7 +18,7 @@ use crate::{
     compile::Layout,
     config::{Config, Health, Priority},
     guard::{
-        breaker::{Breaker, Calls, State, Witness},
+        breaker::{Breaker, Calls, Signal, State},
         degrade::Level,
     },
     kernel::Gates,
@@ -187,7 +187,7 @@ impl Circuits {
                 }
             };
             circuit.latency = latency.filter(|_| began >= self.resumed);
-            self.change(&subject, |breaker| breaker.record(Witness::Checks, calls, now));
+            self.change(&subject, |breaker| breaker.record(Signal::Checks, calls, now));
         }
         for (subject, circuit) in &mut self.all {
             let (after, before) = (handshakes(&self.gates[circuit.gate as usize]), circuit.handshakes);
@@ -197,7 +197,7 @@ impl Circuits {
                 failed: after.failed - before.failed,
                 slow: after.slow - before.slow,
             };
-            if circuit.breaker.record(Witness::Handshakes, calls, now) || circuit.breaker.advance(now) {
+            if circuit.breaker.record(Signal::Handshakes, calls, now) || circuit.breaker.advance(now) {
                 circuit.granted = Nanos(0);
                 self.changed.push(subject.clone());
             }

@@ -26,10 +26,10 @@ use crate::protocol::{Request, Response};
 
 pub const MAX_CLIENTS: usize = 256;
 /// How long a client may take while others wait for its place.
-const CROWDED_PATIENCE: Duration = Duration::from_millis(500);
+const CROWDED_TIMEOUT: Duration = Duration::from_millis(500);
 /// The most readers of one kind of stream.
 pub const MAX_FOLLOWERS: usize = 64;
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A request, and the connection that waits for its answer.
 pub struct Call {
@@ -47,10 +47,10 @@ impl Place {
     async fn wait<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let (mut work, started) = (pin!(work), Instant::now());
         loop {
-            if let Ok(done) = timeout(CROWDED_PATIENCE, &mut work).await {
+            if let Ok(done) = timeout(CROWDED_TIMEOUT, &mut work).await {
                 return Some(done);
             }
-            if self.0.semaphore().available_permits() == 0 || started.elapsed() >= PATIENCE {
+            if self.0.semaphore().available_permits() == 0 || started.elapsed() >= TIMEOUT {
                 return None;
             }
         }
@@ -65,20 +65,20 @@ impl Caller {
         async move { _ = self.1.wait(self.0.write_all(&line)).await }
     }
 
-    /// Agrees, and sends `first` and then the feed until the caller goes, or takes longer than `patience` over one
+    /// Agrees, and sends `first` and then the feed until the caller goes, or takes longer than `limit` over one
     /// message. The feed never waits for it: `lost` stands in for the messages that it was too slow for.
     pub async fn stream(
         mut self,
         first: Vec<Arc<[u8]>>,
         mut feed: broadcast::Receiver<Arc<[u8]>>,
         lost: impl Fn(u64) -> Arc<[u8]>,
-        patience: Option<Duration>,
+        limit: Option<Duration>,
     ) {
         // Streams have a bound of their own.
         drop(self.1);
         let mut message: Arc<[u8]> = [line(&Response::Ok(())), first.concat()].concat().into();
         let mut unexpected = [0];
-        while let Ok(Ok(())) = timeout(patience.unwrap_or(Duration::MAX), self.0.write_all(&message)).await {
+        while let Ok(Ok(())) = timeout(limit.unwrap_or(Duration::MAX), self.0.write_all(&message)).await {
             message = tokio::select! {
                 _ = self.0.read(&mut unexpected) => return,
                 next = feed.recv() => match next {

@@ -13,7 +13,7 @@ use super::{Daemon, circuits::Subject};
 use crate::{
     config::{Config, Triggers},
     guard::{
-        breaker::{Breaker, Calls, State, Witness},
+        breaker::{Breaker, Calls, Signal, State},
         degrade::{Degrader, Level, Load},
     },
     host::{
@@ -29,7 +29,7 @@ use crate::{
 
 /// How often the breakers are tended, and how often the host is looked at.
 pub const BEAT: Duration = Duration::from_millis(50);
-const SURVEY: Duration = Duration::from_millis(200);
+const POLL: Duration = Duration::from_millis(200);
 /// A SYN is unanswered once it has had to be sent again, or has become slow if that takes longer.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// For how long the kernel sends one SYN again. Those are all one call.
@@ -37,10 +37,10 @@ const LAST_RETRY: Duration = Duration::from_secs(130);
 const MAX_REMEMBERED: usize = 1 << 18;
 
 #[derive(Default)]
-pub struct Vitals {
+pub struct LoadMonitor {
     degrader: Degrader,
     /// When the host was last looked at, with its CPU time and the packets that had reached it.
-    surveyed: Option<(Instant, Option<CpuTime>, u64)>,
+    polled: Option<(Instant, Option<CpuTime>, u64)>,
     unanswered: HashMap<Handshake, Instant>,
 }
 
@@ -59,7 +59,7 @@ impl Daemon {
     pub(super) fn has_health(&self) -> bool {
         !self.circuits.all.is_empty()
             || self.running.config.degrade != Triggers::default()
-            || self.vitals.degrader.until().is_some()
+            || self.monitor.degrader.until().is_some()
     }
 
     /// Takes up the configuration that has just come into force. `new_caps` are those whose tables may lack connections.
@@ -108,18 +108,18 @@ impl Daemon {
     /// Every [`BEAT`].
     pub(super) fn beat(&mut self) -> Result<()> {
         self.circuits.advance(self.now());
-        let due = self.vitals.surveyed.is_none_or(|(last, ..)| last.elapsed() >= SURVEY);
-        let surveyed = if due { self.survey_load().and_then(|()| self.survey_calls()) } else { Ok(()) };
-        self.settle().and(surveyed)
+        let due = self.monitor.polled.is_none_or(|(last, ..)| last.elapsed() >= POLL);
+        let polled = if due { self.poll_load().and_then(|()| self.poll_calls()) } else { Ok(()) };
+        self.settle().and(polled)
     }
 
-    fn survey_load(&mut self) -> Result<()> {
+    fn poll_load(&mut self) -> Result<()> {
         let triggers = self.running.config.degrade;
         let cpu = triggers.cpu.and_then(|_| CpuTime::now());
         // What limits and blocks drop is no load. What is shed would be, and must count, or shedding would flap.
         let totals = triggers.packets.map(|_| self.kernel.totals()).transpose()?;
         let packets = totals.map_or(0, |totals| totals.passed().packets + totals.reason(Reason::Shed).packets);
-        let Some((then, earlier_cpu, earlier_packets)) = self.vitals.surveyed.replace((Instant::now(), cpu, packets))
+        let Some((then, earlier_cpu, earlier_packets)) = self.monitor.polled.replace((Instant::now(), cpu, packets))
         else {
             return Ok(());
         };
@@ -129,19 +129,19 @@ impl Daemon {
             latency: closed.filter_map(|circuit| circuit.latency).max(),
             packets: Some(packets.saturating_sub(earlier_packets) as f64 / then.elapsed().as_secs_f64()),
         };
-        if self.vitals.degrader.observe(&triggers, &load, self.kernel.now().coarse) {
+        if self.monitor.degrader.observe(&triggers, &load, self.kernel.now().coarse) {
             let message = self.degradation();
-            self.events.publish("degrade", self.vitals.degrader.level(), message);
+            self.events.publish("degrade", self.monitor.degrader.level(), message);
         }
         Ok(())
     }
 
-    fn survey_calls(&mut self) -> Result<()> {
+    fn poll_calls(&mut self) -> Result<()> {
         let now = self.now();
         let callees = self.circuits.all.iter().filter(|(subject, _)| subject.address.is_some());
         let callees: HashMap<_, _> =
             callees.map(|(subject, circuit)| (circuit.gate, (subject.clone(), circuit.breaker.terms.slow))).collect();
-        let remembered = &mut self.vitals.unanswered;
+        let remembered = &mut self.monitor.unanswered;
         if remembered.len() > MAX_REMEMBERED / 2 {
             remembered.retain(|_, since| since.elapsed() < LAST_RETRY);
         }
@@ -150,7 +150,7 @@ impl Daemon {
         {
             let is_new = remembered.len() >= MAX_REMEMBERED || remembered.insert(handshake, Instant::now()).is_none();
             if let Some((subject, _)) = callees.get(&handshake.gate()).filter(|_| is_new) {
-                self.circuits.change(subject, |breaker| breaker.record(Witness::Handshakes, Calls::FAILED, now));
+                self.circuits.change(subject, |breaker| breaker.record(Signal::Handshakes, Calls::FAILED, now));
             }
         }
 
@@ -173,8 +173,8 @@ impl Daemon {
                 own().any(|full| full.is_full && own().all(|other| other.is_full || place(other) != place(full)));
             self.circuits.change(&Subject { name: service.name.clone(), address: None }, |breaker| {
                 // A queue with room is news only after a full one, or a quiet hour would hide a hang for seconds.
-                (is_full || breaker.heeds(Witness::AcceptQueue))
-                    && breaker.record(Witness::AcceptQueue, if is_full { Calls::FAILED } else { Calls::OK }, now)
+                (is_full || breaker.heeds(Signal::AcceptQueue))
+                    && breaker.record(Signal::AcceptQueue, if is_full { Calls::FAILED } else { Calls::OK }, now)
             });
         }
         Ok(())
@@ -182,7 +182,7 @@ impl Daemon {
 
     /// Puts every state in force, and tells of those that are new.
     fn settle(&mut self) -> Result<()> {
-        let (now, config, degrader) = (self.now(), &self.running.config, &self.vitals.degrader);
+        let (now, config, degrader) = (self.now(), &self.running.config, &self.monitor.degrader);
         for subject in std::mem::take(&mut self.circuits.changed) {
             let Some(breaker) = self.circuits.all.get(&subject).map(|circuit| &circuit.breaker) else { continue };
             let time = breaker.until().map(|until| format!(" for {}", seconds(until.since(now)))).unwrap_or_default();
@@ -197,7 +197,7 @@ impl Daemon {
             for rule in
                 warming.filter(|rule| recovered.is_some_and(|service| service.scope.shares_traffic(&rule.scope)))
             {
-                self.kernel.chill(&self.kernel.layout().rules[&rule.name])?;
+                self.kernel.reset_warmup(&self.kernel.layout().rules[&rule.name])?;
             }
         }
         self.circuits.enforce(degrader.level(), degrader.until(), now);
@@ -206,7 +206,7 @@ impl Daemon {
 
     fn degradation(&self) -> String {
         let what = ["nothing is shed", "low-priority services are shed", "all but critical services are shed"];
-        let degrader = &self.vitals.degrader;
+        let degrader = &self.monitor.degrader;
         format!("degrade {}, so {}: {}", degrader.level(), what[degrader.level() as usize], degrader.cause())
     }
 
@@ -251,18 +251,18 @@ impl Daemon {
 
     pub(super) fn report(&mut self, name: &str, calls: Calls) -> Result<Done> {
         let now = self.now();
-        self.change_breakers(name, |breaker| breaker.record(Witness::Reports, calls, now))
+        self.change_breakers(name, |breaker| breaker.record(Signal::Reports, calls, now))
     }
 
     pub(super) fn degrade(&mut self, level: Option<Level>, lasting: Option<Duration>) -> Result<Done> {
         let until = lasting.map(|lasting| self.now().after(lasting));
-        self.vitals.degrader.command(level, until);
+        self.monitor.degrader.command(level, until);
         self.settle()?;
         Ok(Done::new(self.degradation()))
     }
 
     pub(super) fn health_status(&self, status: &mut Status, totals: &Totals) {
-        let (now, config, degrader) = (self.now(), &self.running.config, &self.vitals.degrader);
+        let (now, config, degrader) = (self.now(), &self.running.config, &self.monitor.degrader);
         status.degrade = DegradeStatus { level: degrader.level(), cause: degrader.cause().into() };
         let of = |name: &str, address| {
             let circuit = self.circuits.all.get(&Subject { name: name.into(), address })?;

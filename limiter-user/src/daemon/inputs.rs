@@ -143,14 +143,14 @@ impl Daemon {
             Input::Scrape(scrape) => self.status().map(|status| _ = scrape.send(status)),
             Input::Beat => self.beat(),
             Input::Offences => {
-                let more = self.hear_offences();
+                let more = self.handle_offences();
                 self.inputs.more_offences = !matches!(more, Ok(false));
                 more.map(drop)
             }
             Input::Second => {
                 notify(NotifyState::Watchdog);
                 let now = self.now();
-                let ended = self.court.tend(&mut self.ledger.bans, &mut self.kernel, &mut self.events, now);
+                let ended = self.ban_manager.tick(&mut self.list_state.bans, &mut self.kernel, &mut self.events, now);
                 self.kernel.totals().map(|totals| self.samples.push(totals)).and(ended)
             }
         };

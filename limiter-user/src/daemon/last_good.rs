@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Running, ledger::Ledger};
+use super::{Running, list_state::ListState};
 use crate::{
     config::list::{List, MAX_BYTES},
     files,
@@ -34,14 +34,14 @@ impl LastGood {
     }
 
     /// Reads a configuration's lists. One that fails is replaced by its copy, or else left out.
-    pub fn read(&self, running: &Running, ledger: &Ledger) -> Result<(Sources, Vec<FailedList>)> {
+    pub fn read(&self, running: &Running, list_state: &ListState) -> Result<(Sources, Vec<FailedList>)> {
         let mut failed = Vec::new();
         let sources = Sources::read_with(&running.config, running.folder(), |path, check| {
-            let error = match List::read(path).and_then(check).and_then(|list| ledger.check_list(&list).map(|()| list))
-            {
-                Ok(list) => return Ok(Some(list)),
-                Err(error) => format!("{error:#}"),
-            };
+            let error =
+                match List::read(path).and_then(check).and_then(|list| list_state.check_list(&list).map(|()| list)) {
+                    Ok(list) => return Ok(Some(list)),
+                    Err(error) => format!("{error:#}"),
+                };
             let copy = self.copies().find(|(name, _)| name.starts_with(&stem(path)));
             let copy =
                 copy.and_then(|(_, copy)| List::parse(path, &files::read(&copy, MAX_BYTES).ok()?).and_then(check).ok());

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::{Daemon, Next, fleet::Note, ledger::Calendar, save::Save};
+use super::{Daemon, Next, fleet::Note, list_state::ClockMap, save::Save};
 use crate::{
     compile::lists::FOR_EVER,
     config::{AddressRange, list::MAX_ENTRIES, section::label, units::LONGEST},
@@ -45,7 +45,8 @@ impl Daemon {
         ranges.extend(timed.iter().map(|&(range, _)| range));
         ranges.sort_unstable();
         ranges.dedup();
-        let held = Kind::BOTH.map(|kind| self.sources.len(kind) + self.ledger.entries.len(kind)).iter().sum::<usize>();
+        let held =
+            Kind::BOTH.map(|kind| self.sources.len(kind) + self.list_state.entries.len(kind)).iter().sum::<usize>();
         ensure!(held + ranges.len() <= MAX_ENTRIES, "the lists can hold {} entries", grouped(MAX_ENTRIES as u64));
         let shared: Vec<_> = ranges.iter().filter(|_| kind == Kind::Block && self.fleet.is_some()).copied().collect();
         self.check_fleet_room(shared.len())?;
@@ -64,7 +65,7 @@ impl Daemon {
             }
         }
 
-        let calendar = Calendar::new(self.now());
+        let clock_map = ClockMap::new(self.now());
         let verb = if kind == Kind::Block { "blocked" } else { "allowed" };
         let time = lasting.map(|lasting| format!(" for {}", seconds(lasting))).unwrap_or_default();
         let mut done = Done::new(format!("{verb} {}{time}", describe(&ranges)));
@@ -76,18 +77,19 @@ impl Daemon {
 
         let (mut edits, mut stored, mut shortened) = (Vec::new(), Vec::new(), Vec::new());
         for (lasting, ranges) in groups.into_iter().filter(|(_, ranges)| !ranges.is_empty()) {
-            let until = if lasting == Duration::MAX { FOR_EVER } else { calendar.now.after(lasting) };
+            let until = if lasting == Duration::MAX { FOR_EVER } else { clock_map.now.after(lasting) };
             let terms = Arc::new(Terms { until, reason: reason.clone(), forced: force, owner: owner.clone() });
-            let before = |range| Some((range, self.ledger.entries.of_owner(kind, &range, &owner, calendar.now)?.until));
+            let before =
+                |range| Some((range, self.list_state.entries.of_owner(kind, &range, &owner, clock_map.now)?.until));
             shortened.extend(ranges.iter().copied().filter_map(before).filter(|&(_, before)| before > until));
             edits.extend(ranges.iter().map(|&range| (range, Edit::Put(terms.clone()))));
-            stored.push(calendar.addition(kind, ranges, &terms));
+            stored.push(clock_map.addition(kind, ranges, &terms));
         }
         if let [(range, until), more @ ..] = &shortened[..] {
             let left = if *until == FOR_EVER {
                 "no end".into()
             } else {
-                format!("{} left", seconds(until.since(calendar.now)))
+                format!("{} left", seconds(until.since(clock_map.now)))
             };
             let more = if more.is_empty() { String::new() } else { format!(", and {}", counted(more.len(), "other")) };
             let hint =
@@ -107,13 +109,13 @@ impl Daemon {
         let (mut pardons, mut lifted) = (Vec::new(), Vec::new());
         let ends_bans = kind == Kind::Block && owner.is_none();
         for (range, record) in
-            ranges.iter().filter(|_| ends_bans).flat_map(|&range| self.ledger.bans.overlapping(range))
+            ranges.iter().filter(|_| ends_bans).flat_map(|&range| self.list_state.bans.overlapping(range))
         {
             pardons.push(range);
             lifted.extend((record.until > now).then_some(range));
         }
         let goes = |terms: &Terms| owner.as_ref().is_none_or(|owner| terms.owner == *owner);
-        ranges.retain(|range| self.ledger.entries.get(kind, range, now).any(goes));
+        ranges.retain(|range| self.list_state.entries.get(kind, range, now).any(goes));
         let change = Change::Remove { kind, ranges: ranges.clone(), pardons: pardons.clone(), owner: owner.clone() };
         if !ranges.is_empty() {
             self.change_entries(
@@ -122,14 +124,14 @@ impl Daemon {
                 &[change],
             )?;
         } else if !pardons.is_empty() {
-            self.ledger.store.commit(&[change])?;
+            self.list_state.store.commit(&[change])?;
         }
         let unblocked = ranges.iter().filter(|_| kind == Kind::Block).copied().map(Target::Block);
         let note = owner.clone().map_or(Note::LiftedAll, |owner| Note::Lifted(owner.name));
         let untold = self.tell_fleet(unblocked.chain(pardons.iter().copied().map(Target::Ban)).collect(), note);
         for range in pardons {
-            self.ledger.bans.pardon(&range);
-            self.court.write(&mut self.kernel, range, None)?;
+            self.list_state.bans.unban(&range);
+            self.ban_manager.write(&mut self.kernel, range, None)?;
         }
         ranges.append(&mut lifted);
 
@@ -154,14 +156,14 @@ impl Daemon {
     }
 
     fn change_entries(&mut self, kind: Kind, edits: Vec<(AddressRange, Edit)>, stored: &[Change]) -> Result<()> {
-        let change = self.ledger.entries.set(kind, edits);
+        let change = self.list_state.entries.set(kind, edits);
         self.apply(Next { save: Save::Store(stored), ..Next::default() })
-            .inspect_err(|_| self.ledger.entries.undo(change))
+            .inspect_err(|_| self.list_state.entries.undo(change))
     }
 
     /// The first entry of a kind that passes `test`, and where it came from.
     fn covering(&self, kind: Kind, test: impl Fn(&AddressRange) -> bool + Copy) -> Option<(AddressRange, String)> {
-        let commands = self.ledger.entries.iter(kind, self.now()).filter(|(range, _)| test(range));
+        let commands = self.list_state.entries.iter(kind, self.now()).filter(|(range, _)| test(range));
         let origin = |(range, Terms { owner, .. }): (AddressRange, &Terms)| {
             let name = owner.name.as_deref().map(|name| format!(" of owner {}", quoted(name))).unwrap_or_default();
             (range, format!("a command{name}{}", self.elsewhere(Target::Block(range), Some(owner))))

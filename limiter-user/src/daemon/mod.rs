@@ -15,7 +15,7 @@ mod health;
 mod inputs;
 mod interfaces;
 mod last_good;
-mod ledger;
+mod list_state;
 mod lists;
 mod memory;
 mod rates;
@@ -38,17 +38,17 @@ use limiter_ebpf::clock::Nanos;
 
 pub use self::rules::Origin;
 use self::{
-    bans::Court,
+    bans::BanManager,
     bulk::Bulk,
     change::{NewCaps, Next},
     circuits::Circuits,
     events::Events,
     fleet::Member,
-    health::Vitals,
+    health::LoadMonitor,
     inputs::{Channels, Inputs},
     interfaces::Bindings,
     last_good::LastGood,
-    ledger::Ledger,
+    list_state::ListState,
     rates::Samples,
     rules::Running,
     save::Save,
@@ -83,8 +83,8 @@ pub struct Daemon {
     failed_lists: Vec<FailedList>,
     sshd: Sshd,
     swept: Instant,
-    ledger: Ledger,
-    court: Court,
+    list_state: ListState,
+    ban_manager: BanManager,
     /// Not looked for while nothing can block or ban.
     protected: Option<Protected>,
     bindings: Bindings,
@@ -100,7 +100,7 @@ pub struct Daemon {
     watchers: Watchers,
     endpoint: Endpoint,
     circuits: Circuits,
-    vitals: Vitals,
+    monitor: LoadMonitor,
     fleet: Option<Member>,
 }
 
@@ -127,8 +127,8 @@ impl Daemon {
             failed_lists: Vec::new(),
             sshd: Sshd::default(),
             swept: Instant::now(),
-            ledger: Ledger::open(&instance.store(), kernel.now().coarse)?,
-            court: Court::new(),
+            list_state: ListState::open(&instance.store(), kernel.now().coarse)?,
+            ban_manager: BanManager::new(),
             protected: None,
             bindings: Bindings::awaiting(&running.config.interfaces)?,
             answer_warnings: Vec::new(),
@@ -140,12 +140,12 @@ impl Daemon {
             watchers: Watchers::new(),
             endpoint,
             circuits: Circuits::new(kernel.gates()),
-            vitals: Vitals::default(),
+            monitor: LoadMonitor::default(),
             fleet: None,
             kernel,
         };
         daemon.kernel.sweep()?;
-        let (sources, failed) = LastGood::new(&instance.store()).read(&running, &daemon.ledger)?;
+        let (sources, failed) = LastGood::new(&instance.store()).read(&running, &daemon.list_state)?;
         for list in &failed {
             log::error!("{list}");
             daemon.events.publish_unlogged("list-failed", &list.file, list);
@@ -171,7 +171,7 @@ impl Daemon {
         let next = Next { running: Some(running), sources: Some(sources.into()), ..Next::default() };
         self.apply(next).inspect_err(|_| _ = self.follow_routes())?;
         self.failed_lists.retain(|_| self.reloads == 1);
-        let noted = self.ledger.note_lists(&self.sources, &self.failed_lists);
+        let noted = self.list_state.note_lists(&self.sources, &self.failed_lists);
         let (sources, protected, failed) = (self.sources.clone(), self.protected.clone(), self.failed_lists.clone());
         let copies = LastGood::new(&self.instance.store());
         let review = move || (protected.map(|protected| sources.lock_outs(&protected)), copies.keep(&sources, &failed));
@@ -185,7 +185,7 @@ impl Daemon {
         let running = self.running.reloaded()?;
         let (config, folder) = (running.config.clone(), running.folder().to_owned());
         let sources = self.in_background(move || Sources::read(&config, &folder))??;
-        sources.files.iter().try_for_each(|(_, list)| self.ledger.check_list(list))?;
+        sources.files.iter().try_for_each(|(_, list)| self.list_state.check_list(list))?;
         let warnings = self.apply_file(running, sources)?;
         Ok(Done { message: format!("reloaded: {}", self.sources.summary(&self.running.config)), warnings })
     }
@@ -243,8 +243,8 @@ impl Daemon {
         self.endpoint.retry();
         let outcomes = [
             self.catch_up(),
-            self.tend_fleet(),
-            self.ledger.tend(self.now()),
+            self.tick_fleet(),
+            self.list_state.tick(self.now()),
             self.restore_hooks(),
             self.follow_sshd(),
         ];
@@ -261,9 +261,9 @@ impl Daemon {
                 .map(|until| until.saturating_duration_since(Instant::now()).as_secs_f64());
         }
         status.interfaces = self.bindings.status(self.kernel.attachments());
-        let [allows, blocks] = Kind::BOTH.map(|kind| self.sources.len(kind) + self.ledger.entries.count(kind, now));
+        let [allows, blocks] = Kind::BOTH.map(|kind| self.sources.len(kind) + self.list_state.entries.count(kind, now));
         status.lists =
-            ListStatus { allows, blocks, bans: self.ledger.bans.serving(), bans_refused: self.court.refused };
+            ListStatus { allows, blocks, bans: self.list_state.bans.active(), bans_refused: self.ban_manager.refused };
         status.failed_lists.clone_from(&self.failed_lists);
         self.health_status(&mut status, &totals);
         self.fleet_status(&mut status, &totals);

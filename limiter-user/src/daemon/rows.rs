@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use limiter_ebpf::clock::Nanos;
 
-use super::{Daemon, ledger::Calendar};
+use super::{Daemon, list_state::ClockMap};
 use crate::{
     compile::lists::FOR_EVER,
     config::{AddressRange, list::Item},
@@ -25,24 +25,24 @@ fn row(kind: &str, address: Option<AddressRange>, origin: String, reason: Option
     Row { kind: kind.into(), address, entries: 1, origin, owner: None, reason, expires_in: None, expires_at: None }
 }
 
-fn ending(row: Row, until: Nanos, calendar: Calendar) -> Row {
+fn ending(row: Row, until: Nanos, clock_map: ClockMap) -> Row {
     if until == FOR_EVER {
         return row;
     }
     let wall =
-        humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(calendar.wall(until).0));
-    Row { expires_in: Some(until.since(calendar.now).as_secs_f64()), expires_at: Some(wall.to_string()), ..row }
+        humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(clock_map.wall(until).0));
+    Row { expires_in: Some(until.since(clock_map.now).as_secs_f64()), expires_at: Some(wall.to_string()), ..row }
 }
 
 impl Daemon {
     pub(super) fn list(&self, all: bool, mut from: Cursor) -> Page {
-        let (calendar, mut rows) = (Calendar::new(self.now()), Vec::<Row>::new());
+        let (clock_map, mut rows) = (ClockMap::new(self.now()), Vec::<Row>::new());
         let page = |mut rows: Vec<Row>, next| {
             // A file keeps the entries whose timeouts have run out.
             rows.retain(|row| row.expires_in != Some(0.0));
             Page { rows, next, reloads: self.reloads }
         };
-        while let Some(section) = self.section(all, from, calendar) {
+        while let Some(section) = self.section(all, from, clock_map) {
             let start = rows.len();
             for row in section {
                 // The owners of one range stay on one page.
@@ -63,26 +63,26 @@ impl Daemon {
     }
 
     /// The rest of the section that a cursor is in.
-    fn section(&self, all: bool, from: Cursor, calendar: Calendar) -> Option<Box<dyn Iterator<Item = Row> + '_>> {
+    fn section(&self, all: bool, from: Cursor, clock_map: ClockMap) -> Option<Box<dyn Iterator<Item = Row> + '_>> {
         Some(match from.section {
-            0 => Box::new(self.ban_rows("ban", &self.ledger.bans, from.after, calendar)),
-            1 => Box::new(self.ban_rows("would-ban", &self.court.dry_run, from.after, calendar)),
-            2 => Box::new(self.command_rows(Kind::Allow, from.after, calendar)),
-            3 => Box::new(self.command_rows(Kind::Block, from.after, calendar)),
+            0 => Box::new(self.ban_rows("ban", &self.list_state.bans, from.after, clock_map)),
+            1 => Box::new(self.ban_rows("would-ban", &self.ban_manager.dry_run, from.after, clock_map)),
+            2 => Box::new(self.command_rows(Kind::Allow, from.after, clock_map)),
+            3 => Box::new(self.command_rows(Kind::Block, from.after, clock_map)),
             4 => {
                 let inline = self.sources.inline.iter().skip(from.offset);
                 Box::new(inline.map(|&(kind, range)| row(kind.name(), Some(range), "configuration".into(), None)))
             }
             section => {
                 let (kind, list) = self.sources.files.get(section - 5)?;
-                let (kind, path, deadline) = (kind.name(), list.path.display(), self.sources.deadline(calendar.now));
+                let (kind, path, deadline) = (kind.name(), list.path.display(), self.sources.deadline(clock_map.now));
                 if list.len() > LISTED_IN_FULL && !all {
                     return Some(Box::new(
                         [Row { entries: list.len(), ..row(kind, None, path.to_string(), None) }].into_iter(),
                     ));
                 }
                 Box::new(list.entries_from(from.offset).map(move |item @ Item { range, line, remark, .. }| {
-                    ending(row(kind, Some(range), format!("{path}:{line}"), Some(remark)), deadline(&item), calendar)
+                    ending(row(kind, Some(range), format!("{path}:{line}"), Some(remark)), deadline(&item), clock_map)
                 }))
             }
         })
@@ -90,9 +90,9 @@ impl Daemon {
 
     /// Up to `most` of the bans, and as many of the blocks that commands made.
     pub(super) fn sanctions(&self, most: usize) -> Vec<Row> {
-        let calendar = Calendar::new(self.now());
-        let bans = self.ban_rows("ban", &self.ledger.bans, None, calendar).take(most);
-        bans.chain(self.command_rows(Kind::Block, None, calendar).take(most)).collect()
+        let clock_map = ClockMap::new(self.now());
+        let bans = self.ban_rows("ban", &self.list_state.bans, None, clock_map).take(most);
+        bans.chain(self.command_rows(Kind::Block, None, clock_map).take(most)).collect()
     }
 
     fn ban_rows<'a>(
@@ -100,23 +100,23 @@ impl Daemon {
         kind: &'a str,
         bans: &'a Bans,
         after: Option<AddressRange>,
-        calendar: Calendar,
+        clock_map: ClockMap,
     ) -> impl Iterator<Item = Row> {
-        bans.records_after(after).filter(move |(_, record)| record.until > calendar.now).map(move |(range, record)| {
+        bans.records_after(after).filter(move |(_, record)| record.until > clock_map.now).map(move |(range, record)| {
             let origin = format!("rule {}{}", record.rule, self.elsewhere(Target::Ban(range), None));
-            ending(row(kind, Some(range), origin, None), record.until, calendar)
+            ending(row(kind, Some(range), origin, None), record.until, clock_map)
         })
     }
 
-    fn command_rows(&self, kind: Kind, after: Option<AddressRange>, calendar: Calendar) -> impl Iterator<Item = Row> {
-        self.ledger.entries.after(kind, after, calendar.now).map(move |(range, terms)| {
+    fn command_rows(&self, kind: Kind, after: Option<AddressRange>, clock_map: ClockMap) -> impl Iterator<Item = Row> {
+        self.list_state.entries.after(kind, after, clock_map.now).map(move |(range, terms)| {
             let host = if kind == Kind::Block {
                 self.elsewhere(Target::Block(range), Some(&terms.owner))
             } else {
                 String::new()
             };
             let row = row(kind.name(), Some(range), format!("command{host}"), terms.reason.as_deref());
-            ending(Row { owner: terms.owner.name.clone(), ..row }, terms.until, calendar)
+            ending(Row { owner: terms.owner.name.clone(), ..row }, terms.until, clock_map)
         })
     }
 

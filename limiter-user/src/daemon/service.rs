@@ -135,7 +135,7 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
         let outcome = match event {
             Event::Stop => break None,
             Event::Input(Input::Call(Call { request: Request::Detach, caller })) => break Some(caller),
-            Event::HandOver => return daemon.ledger.store.sync().map(|()| Ending::HandOver),
+            Event::HandOver => return daemon.list_state.store.sync().map(|()| Ending::HandOver),
             Event::Reload => {
                 _ = daemon.reload_with_event().inspect_err(|error| log::error!("the running rules stay: {error:#}"));
                 Ok(())
@@ -150,7 +150,7 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
                 daemon.serve(input);
                 Ok(())
             }
-            Event::Fleet(message) => daemon.hear_fleet(message),
+            Event::Fleet(message) => daemon.handle_fleet(message),
             Event::SamplesDue => {
                 let passed = daemon.pass_samples();
                 next_samples = Instant::now() + if passed.is_ok() { watch::PAUSE } else { Duration::from_secs(1) };

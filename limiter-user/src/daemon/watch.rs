@@ -12,7 +12,7 @@ use tokio::sync::broadcast;
 
 use super::{
     Daemon, Next,
-    control::{Caller, MAX_FOLLOWERS, PATIENCE, line},
+    control::{Caller, MAX_FOLLOWERS, TIMEOUT, line},
 };
 use crate::{
     host::Framing,
@@ -61,7 +61,7 @@ impl Daemon {
         };
         let gap = |_| line(&Batch { gap: true, ..Batch::default() }).into();
         match start() {
-            Ok(()) => tokio::spawn(caller.stream(Vec::new(), feed, gap, Some(PATIENCE))),
+            Ok(()) => tokio::spawn(caller.stream(Vec::new(), feed, gap, Some(TIMEOUT))),
             Err(error) => tokio::spawn(caller.answer::<()>(Err(error))),
         };
     }

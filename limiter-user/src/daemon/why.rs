@@ -139,7 +139,7 @@ impl Daemon {
 
     fn entry_for(&self, kind: Kind, source: AddressRange) -> Option<String> {
         let now = self.now();
-        let commands = self.ledger.entries.iter(kind, now).filter(|(range, _)| range.contains(&source));
+        let commands = self.list_state.entries.iter(kind, now).filter(|(range, _)| range.contains(&source));
         let command = commands.max_by_key(|(_, terms)| terms.until);
         let command = command.map(|(range, terms)| {
             let left = (terms.until != FOR_EVER).then(|| format!(", {} left", seconds(terms.until.since(now))));
@@ -154,7 +154,7 @@ impl Daemon {
 
     fn ban_on(&self, source: AddressRange) -> Option<String> {
         let now = self.now();
-        let bans = self.ledger.bans.overlapping(source).into_iter().filter(|(_, record)| record.until > now);
+        let bans = self.list_state.bans.overlapping(source).into_iter().filter(|(_, record)| record.until > now);
         let (range, record) = bans.max_by_key(|(_, record)| record.until)?;
         Some(format!("banned: {range}, by rule {}, {} left", quoted(&record.rule), seconds(record.until.since(now))))
     }

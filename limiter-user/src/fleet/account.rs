@@ -6,22 +6,22 @@ use limiter_ebpf::{
     rule::Rule,
     share::Share,
     table::Slot,
-    word::{Line, Word},
+    word::{CacheLine, Word},
 };
 
 use super::lease::Lease;
 
 pub struct Account<'a> {
     pub rule: &'a Rule,
-    pub arena: &'a [Line],
+    pub arena: &'a [CacheLine],
     pub now: Moment,
     /// In the rule's tables.
     pub key: u64,
     pub holding: &'a Word,
 }
 
-pub fn word(arena: &[Line], index: u32) -> &Word {
-    &arena[(index / Line::WORDS) as usize].0[(index % Line::WORDS) as usize]
+pub fn word(arena: &[CacheLine], index: u32) -> &Word {
+    &arena[(index / CacheLine::WORDS) as usize].0[(index % CacheLine::WORDS) as usize]
 }
 
 impl Account<'_> {
@@ -51,7 +51,7 @@ impl Account<'_> {
         let state = self.slot().map(|slot| slot.state.get());
         Share::of_fraction(state.map_or(0.0, |state| match meter.window.cell {
             0 => self.share().fraction() * self.emptiness(state),
-            _ => meter.window.gauge(now).rank(0, state) as f64 / meter.window.limit as f64,
+            _ => meter.window.score(now).rank(0, state) as f64 / meter.window.limit as f64,
         }))
     }
 
@@ -65,7 +65,7 @@ impl Account<'_> {
     /// Zero for a full bucket, and one for an empty one.
     fn emptiness(&self, state: u64) -> f64 {
         let bucket = &self.rule.meter.bucket;
-        bucket.debt(state, bucket.gauge(self.now.on(self.rule.clock)).now) as f64 / bucket.capacity as f64
+        bucket.debt(state, bucket.score(self.now.on(self.rule.clock)).now) as f64 / bucket.capacity as f64
     }
 
     /// Takes up a lease, and gives the tokens that the new share has no room for.
@@ -81,11 +81,11 @@ impl Account<'_> {
             self.ease_pacer(&slot, (1.0 - old / new) * self.rule.meter.window.limit as f64);
             return Share::NONE;
         }
-        let (state, now) = (slot.state.get(), bucket.gauge(time).now);
+        let (state, now) = (slot.state.get(), bucket.score(time).now);
         let tokens = old * (1.0 - self.emptiness(state)) + lease.tokens.fraction();
         let owed = bucket.debt(state, now);
         let debt = (((1.0 - tokens / new) * bucket.capacity as f64) as u64).min(bucket.horizon);
-        if owed != 0 || !slot.state.replace(state, now.wrapping_add(debt)) {
+        if owed != 0 || !slot.state.compare_exchange(state, now.wrapping_add(debt)) {
             slot.state.add(debt.wrapping_sub(owed));
         }
         self.ease_pacer(&slot, owed.saturating_sub(debt) as f64 / bucket.cost as f64);
@@ -97,7 +97,7 @@ impl Account<'_> {
         let (meter, pacer) = (&self.rule.meter, &self.rule.shed.pacer);
         if pacer.capacity != 0 {
             let state = word(self.arena, meter.table.side_of(slot.index) + meter.window.ring);
-            let level = pacer.debt(state.get(), pacer.gauge(self.now.on(self.rule.clock)).now);
+            let level = pacer.debt(state.get(), pacer.score(self.now.on(self.rule.clock)).now);
             state.add(level.min((relief * pacer.cost as f64) as u64).wrapping_neg());
         }
     }

@@ -7,7 +7,7 @@ use limiter_ebpf::share::Share;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Edition, Label,
+    Label, RulesVersion,
     lease::Standing,
     replica::{Author, Record, Replica, Target},
 };
@@ -32,9 +32,9 @@ impl Identity {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Line {
+pub enum CacheRecord {
     Identity(Identity),
-    Rules(Edition),
+    Rules(RulesVersion),
     Record(Record),
     Pending {
         target: Target,
@@ -45,27 +45,32 @@ pub enum Line {
 }
 
 #[derive(Debug)]
-pub struct Copy {
+pub struct LocalCache {
     pub identity: Identity,
     /// The edition in force.
-    pub edition: Option<Edition>,
+    pub rules_version: Option<RulesVersion>,
     pub replica: Replica,
-    pub store: Store<Line>,
+    pub store: Store<CacheRecord>,
 }
 
-impl Copy {
+impl LocalCache {
     pub fn open(instance: &Path, fleet: &str, host: Label) -> Result<Self> {
-        let (mut known, mut edition, mut replica) = (None, None, Replica::default());
+        let (mut known, mut rules_version, mut replica) = (None, None, Replica::default());
         let store = Store::open(&instance.join(format!("fleet-{fleet}")), |line| match line {
-            Line::Identity(identity) => known = Some(identity),
-            Line::Rules(rules) => edition = Some(rules),
-            Line::Record(record) => replica.restore(record),
-            Line::Pending { target, lifted, author } => replica.note((target, author), lifted),
+            CacheRecord::Identity(identity) => known = Some(identity),
+            CacheRecord::Rules(rules) => rules_version = Some(rules),
+            CacheRecord::Record(record) => replica.restore(record),
+            CacheRecord::Pending { target, lifted, author } => replica.note((target, author), lifted),
         })?;
         // A disk that was cloned for a host of another name is no member yet.
         let standing = known.as_ref().and_then(|known| known.standing);
         let fresh = Identity { id: Identity::draw_id(), host, standing, left: true };
-        Ok(Self { identity: known.filter(|known| known.host == fresh.host).unwrap_or(fresh), edition, replica, store })
+        Ok(Self {
+            identity: known.filter(|known| known.host == fresh.host).unwrap_or(fresh),
+            rules_version,
+            replica,
+            store,
+        })
     }
 
     /// A host that has never reached the store knows of no other.
@@ -82,20 +87,22 @@ impl Copy {
             return Ok(());
         }
         self.identity = identity;
-        self.store.append(&[Line::Identity(self.identity.clone())])
+        self.store.append(&[CacheRecord::Identity(self.identity.clone())])
     }
 
     /// Syncs the file, and rewrites it if it is mostly out of date.
-    pub fn tend(&mut self) -> Result<()> {
+    pub fn tick(&mut self) -> Result<()> {
         if !self.store.wants_rewrite() {
             return self.store.sync();
         }
-        let head = [Line::Identity(self.identity.clone())].into_iter().chain(self.edition.clone().map(Line::Rules));
-        let pending = self.replica.pending().map(|((target, author), lifted)| Line::Pending {
+        let head = [CacheRecord::Identity(self.identity.clone())]
+            .into_iter()
+            .chain(self.rules_version.clone().map(CacheRecord::Rules));
+        let pending = self.replica.pending().map(|((target, author), lifted)| CacheRecord::Pending {
             target: *target,
             lifted,
             author: author.clone(),
         });
-        self.store.rewrite(head.chain(self.replica.records().cloned().map(Line::Record)).chain(pending))
+        self.store.rewrite(head.chain(self.replica.records().cloned().map(CacheRecord::Record)).chain(pending))
     }
 }

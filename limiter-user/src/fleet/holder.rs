@@ -9,7 +9,7 @@ use limiter_ebpf::{
     rule::Rule,
     share::Share,
     table::{FLAGS, Slot},
-    word::Line,
+    word::CacheLine,
 };
 
 use super::{
@@ -67,7 +67,7 @@ impl Shared {
 /// The packet path's state at one moment.
 #[derive(Clone, Copy)]
 pub struct Reading<'a> {
-    pub arena: &'a [Line],
+    pub arena: &'a [CacheLine],
     pub totals: &'a Totals,
     pub now: Moment,
 }
@@ -100,14 +100,14 @@ pub struct Holder {
     rules: BTreeMap<u32, Shared>,
     memos: BTreeMap<Subject, Memo>,
     asked: Option<Asked>,
-    surveyed: Nanos,
+    polled: Nanos,
     /// When the report was made whose answer is in force.
     renewed: Nanos,
 }
 
 impl Holder {
     pub fn new(now: Nanos) -> Self {
-        Self { rules: BTreeMap::new(), memos: BTreeMap::new(), asked: None, surveyed: now, renewed: now }
+        Self { rules: BTreeMap::new(), memos: BTreeMap::new(), asked: None, polled: now, renewed: now }
     }
 
     /// Takes up the rules of a new policy.
@@ -154,7 +154,7 @@ impl Holder {
     }
 
     /// Once a second. Without the store, it lets go of keys that have gone quiet, and in time takes the fallbacks.
-    pub fn tend(&mut self, hosts: u16, reading: Reading) {
+    pub fn tick(&mut self, hosts: u16, reading: Reading) {
         if reading.now.coarse.since(self.renewed) < ALONE {
             return;
         }
@@ -183,7 +183,7 @@ impl Holder {
 
     /// Measures the demand since the last survey, and chooses the keys to hold.
     fn survey(&mut self, hosts: u16, reading: Reading) {
-        let elapsed = reading.now.coarse.since(std::mem::replace(&mut self.surveyed, reading.now.coarse));
+        let elapsed = reading.now.coarse.since(std::mem::replace(&mut self.polled, reading.now.coarse));
         let before = std::mem::take(&mut self.memos);
         let noted = |subject: &Subject, shared: &Shared, key, load| {
             let old = before.get(subject).filter(|old| old.number == shared.number);

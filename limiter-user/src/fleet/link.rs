@@ -11,8 +11,8 @@ use anyhow::{Result, anyhow};
 
 use super::{
     access::Access,
-    plan::Board,
-    session::{News, Outgoing, Session},
+    plan::FleetState,
+    session::{Outgoing, Session, Update},
 };
 
 pub const BEAT: Duration = Duration::from_millis(250);
@@ -26,7 +26,7 @@ const FAREWELL: Duration = Duration::from_secs(1);
 /// What the thread needs of its host.
 pub trait Host: Send + 'static {
     /// Trades news for what the host has to say. None if it no longer listens.
-    fn trade(&mut self, news: News) -> Option<Outgoing>;
+    fn trade(&mut self, update: Update) -> Option<Outgoing>;
     /// The thread is about to connect to one of these.
     fn locate(&mut self, addresses: Vec<IpAddr>);
     /// The store cannot be used, for this reason.
@@ -36,7 +36,7 @@ pub trait Host: Send + 'static {
 /// Work for the connection. It gives what is to be done after the beat that follows, once the host has seen the result.
 type Job = Box<dyn FnOnce(Result<&mut Session, String>) -> Box<dyn FnOnce()> + Send>;
 
-enum Errand {
+enum Command {
     Hurry,
     Job(Job),
     Leave(Sender<()>),
@@ -44,19 +44,19 @@ enum Errand {
 
 /// The thread ends when this is dropped.
 #[derive(Debug)]
-pub struct Link(Sender<Errand>, Access);
+pub struct Link(Sender<Command>, Access);
 
 impl Link {
     pub fn start(access: Access, id: String, host: impl Host) -> Result<Self> {
-        let (sender, errands) = mpsc::channel();
+        let (sender, commands) = mpsc::channel();
         let link = Self(sender, access.clone());
-        thread::Builder::new().name("fleet".into()).spawn(move || run(&access, id, host, &errands))?;
+        thread::Builder::new().name("fleet".into()).spawn(move || run(&access, id, host, &commands))?;
         Ok(link)
     }
 
     /// Asks for the next beat at once.
     pub fn hurry(&self) {
-        _ = self.0.send(Errand::Hurry);
+        _ = self.0.send(Command::Hurry);
     }
 
     /// Runs `work` on the connection. `done` gets the result once the host has heard of what it changed.
@@ -66,7 +66,7 @@ impl Link {
         done: impl FnOnce(Result<T>) + Send + 'static,
     ) {
         let access = self.1.clone();
-        _ = self.0.send(Errand::Job(Box::new(move |session| {
+        _ = self.0.send(Command::Job(Box::new(move |session| {
             let result = session.and_then(|session| work(session).map_err(|error| access.explain(&error)));
             Box::new(move || done(result.map_err(|why| anyhow!(why))))
         })));
@@ -75,11 +75,11 @@ impl Link {
     /// Gives the host's shares back, and says whether the store took them. The host must have stopped trading.
     pub fn leave(self) -> bool {
         let (done, outcome) = mpsc::channel();
-        self.0.send(Errand::Leave(done)).is_ok() && outcome.recv_timeout(FAREWELL).is_ok()
+        self.0.send(Command::Leave(done)).is_ok() && outcome.recv_timeout(FAREWELL).is_ok()
     }
 }
 
-fn run(access: &Access, mut id: String, mut host: impl Host, errands: &Receiver<Errand>) {
+fn run(access: &Access, mut id: String, mut host: impl Host, commands: &Receiver<Command>) {
     let (mut session, mut retry, mut jobs): (Option<Session>, _, Vec<Job>) = (None, FIRST_RETRY, Vec::new());
     loop {
         let started = Instant::now();
@@ -115,14 +115,14 @@ fn run(access: &Access, mut id: String, mut host: impl Host, errands: &Receiver<
             }
         };
         loop {
-            match errands.recv_timeout(next.saturating_duration_since(Instant::now())) {
-                Ok(Errand::Hurry) if session.is_none() => {}
-                Ok(Errand::Hurry) => next = next.min(started + HURRIED),
-                Ok(Errand::Job(job)) => {
+            match commands.recv_timeout(next.saturating_duration_since(Instant::now())) {
+                Ok(Command::Hurry) if session.is_none() => {}
+                Ok(Command::Hurry) => next = next.min(started + HURRIED),
+                Ok(Command::Job(job)) => {
                     jobs.push(job);
                     next = Instant::now();
                 }
-                Ok(Errand::Leave(done)) => {
+                Ok(Command::Leave(done)) => {
                     return session.iter_mut().flat_map(Session::leave).for_each(|()| _ = done.send(()));
                 }
                 Err(RecvTimeoutError::Timeout) => break,
@@ -134,12 +134,12 @@ fn run(access: &Access, mut id: String, mut host: impl Host, errands: &Receiver<
 
 /// Says whether the host has more to send.
 fn beat(session: &mut Session, host: &mut impl Host) -> Result<bool> {
-    let news = session.poll()?;
-    let (now, has_turn) = (news.now(), news.has_turn);
-    let Some(outgoing) = host.trade(news) else { return Ok(false) };
+    let update = session.poll()?;
+    let (now, has_turn) = (update.now(), update.has_turn);
+    let Some(outgoing) = host.trade(update) else { return Ok(false) };
     session.send(&outgoing, now)?;
     if has_turn {
-        session.revise(Board::settle)?;
+        session.revise(FleetState::settle)?;
     }
     Ok(outgoing.more)
 }

@@ -116,7 +116,7 @@ impl TryFrom<u32> for Format {
 
 /// The rules that were last published.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Edition {
+pub struct RulesVersion {
     /// Orders editions, also across a store that has lost them.
     pub time: StoreTime,
     /// Counts them, for people.

@@ -37,12 +37,12 @@ pub struct Pool(Subject, #[serde(with = "parts")] Share);
 
 /// A host's latest report, and the latest answer to any.
 #[derive(Clone, Debug)]
-pub struct Seat {
+pub struct MemberState {
     pub report: Report,
     pub grant: Option<Grant>,
 }
 
-impl Seat {
+impl MemberState {
     pub fn answer(&self) -> Option<&Grant> {
         self.grant.as_ref().filter(|grant| grant.number == self.report.number)
     }
@@ -58,11 +58,11 @@ impl Seat {
 
 /// All that the store holds about shares.
 #[derive(Clone, Debug, Default)]
-pub struct Board {
+pub struct FleetState {
     pub epoch: u64,
     pub plan: Plan,
     /// By the id of the host.
-    pub seats: BTreeMap<String, Seat>,
+    pub members: BTreeMap<String, MemberState>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +84,7 @@ struct Party<'a> {
     answer: Option<&'a mut Lease>,
 }
 
-impl Board {
+impl FleetState {
     /// The hosts that are still awaited after a loss of data.
     pub fn missing(&self) -> usize {
         if self.plan.age < FORGOTTEN { self.plan.expected.saturating_sub(self.plan.returned).into() } else { 0 }
@@ -96,32 +96,32 @@ impl Board {
         // The store may have evicted the plan alone, and with it the count of the hosts that are back.
         let is_new = plan.time == StoreTime::default();
         plan.age = plan.age.saturating_add(now.since(std::mem::replace(&mut plan.time, now)).min(LONGEST_STEP));
-        self.seats.retain(|_, seat| seat.unheard(plan) < FORGOTTEN);
-        let newcomers = self.seats.values().filter(|seat| is_new || seat.grant.is_none());
-        let standings = newcomers.filter_map(|seat| seat.report.standing);
+        self.members.retain(|_, member| member.unheard(plan) < FORGOTTEN);
+        let newcomers = self.members.values().filter(|member| is_new || member.grant.is_none());
+        let standings = newcomers.filter_map(|member| member.report.standing);
         for before in standings.filter(|before| is_new || before.epoch != self.epoch) {
             (plan.expected, plan.returned) = (plan.expected.max(before.hosts), plan.returned.saturating_add(1));
         }
 
         let (missing, age) = (self.missing(), self.plan.age);
-        let hosts = self.seats.len() + missing;
+        let hosts = self.members.len() + missing;
         let vacant = Share::of_fraction(missing as f64 / f64::from(self.plan.expected.max(1)));
-        let silent = self.seats.values().filter(|seat| seat.is_silent(now));
+        let silent = self.members.values().filter(|member| member.is_silent(now));
         let kept =
-            silent.clone().map(|seat| seat.grant.as_ref().map_or(Share::WHOLE / hosts, |last| last.standing.part));
-        let live = self.seats.len() - silent.count();
+            silent.clone().map(|member| member.grant.as_ref().map_or(Share::WHOLE / hosts, |last| last.standing.part));
+        let live = self.members.len() - silent.count();
         let part = room(kept.sum::<Share>() + vacant, live, hosts) / live;
         let standing = Standing { epoch: self.epoch, hosts: hosts.try_into().unwrap_or(u16::MAX), part };
 
         let mut subjects: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for seat in self.seats.values_mut() {
-            let presence = match (seat.is_silent(now), seat.unheard(&self.plan) > SILENT) {
+        for member in self.members.values_mut() {
+            let presence = match (member.is_silent(now), member.unheard(&self.plan) > SILENT) {
                 (false, false) => Presence::Live,
                 (true, false) => Presence::Quiet,
                 (_, true) => Presence::Lapsed,
             };
-            let awaits = seat.answer().is_none_or(|grant| grant.leases.len() != seat.report.claims.len());
-            let Seat { report, grant } = seat;
+            let awaits = member.answer().is_none_or(|grant| grant.leases.len() != member.report.claims.len());
+            let MemberState { report, grant } = member;
             if awaits {
                 let leases = vec![Lease::default(); report.claims.len()];
                 *grant = Some(Grant { number: report.number, age, standing, leases });
@@ -149,13 +149,14 @@ impl Board {
 
     /// Frees what is kept for silent hosts: for those named, or with no names for all. Gives how many there were.
     pub fn forget(&mut self, names: &[String], now: StoreTime) -> usize {
-        let before = self.seats.len() + self.missing();
-        let named = |seat: &Seat| names.is_empty() || names.iter().any(|name| name == seat.report.host.as_str());
-        self.seats.retain(|_, seat| !(seat.is_silent(now) && named(seat)));
+        let before = self.members.len() + self.missing();
+        let named =
+            |member: &MemberState| names.is_empty() || names.iter().any(|name| name == member.report.host.as_str());
+        self.members.retain(|_, member| !(member.is_silent(now) && named(member)));
         if names.is_empty() {
             self.plan.returned = self.plan.returned.max(self.plan.expected);
         }
-        before - self.seats.len() - self.missing()
+        before - self.members.len() - self.missing()
     }
 }
 

@@ -43,7 +43,7 @@ impl Target {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Sanction {
+pub struct DenyEntry {
     pub until: StoreTime,
     /// A block's reason, or the rule that made a ban.
     pub why: Option<Label>,
@@ -69,7 +69,8 @@ pub struct Record {
     pub time: StoreTime,
     pub target: Target,
     /// None for a lift.
-    pub sanction: Option<Sanction>,
+    #[serde(rename = "sanction")]
+    pub entry: Option<DenyEntry>,
     pub host: Label,
     /// When it can be thrown away.
     pub kept_until: StoreTime,
@@ -185,23 +186,23 @@ impl Replica {
         most: usize,
         host: &Label,
         now: StoreTime,
-        current: impl Fn(&Key) -> Option<Sanction>,
+        current: impl Fn(&Key) -> Option<DenyEntry>,
     ) -> Vec<Record> {
         let mut made = Vec::new();
         for _ in 0..most {
             let Some((key, lifted)) = self.pending.pop_first() else { break };
-            let sanction = current(&key).filter(|_| !lifted);
+            let entry = current(&key).filter(|_| !lifted);
             // It has run out while it waited.
-            if sanction.is_none() && !lifted {
+            if entry.is_none() && !lifted {
                 continue;
             }
             let (target, author) = key;
             let replaced = self.get(target).filter(|known| author.is_none() || known.author == author);
             let outlives = replaced.map(|known| known.kept_until.min(now + MEMORY)).max().unwrap_or(now);
-            let kept_until = sanction.as_ref().map_or(now, |sanction| sanction.until).max(outlives).max(now + BRIEFEST);
+            let kept_until = entry.as_ref().map_or(now, |entry| entry.until).max(outlives).max(now + BRIEFEST);
             let time = now.following(self.get(target).map(|known| known.time).max());
             let record =
-                Record { time, target, sanction, host: host.clone(), kept_until, author, format: Format::CURRENT };
+                Record { time, target, entry, host: host.clone(), kept_until, author, format: Format::CURRENT };
             let replaced = self.insert(record.clone());
             self.outdated.extend(replaced.into_iter().map(|(record, _)| record));
             self.unsent.insert(record.key());

@@ -5,7 +5,7 @@
 //! | `epoch` | string | A random number. A new one shows that the data was lost. |
 //! | `records` | sorted set | Each [`Record`], by when it can be thrown away, and [`MARKER`]. |
 //! | `log`, `changes` | stream, string | The latest batches of records, and a count of them from a random start. |
-//! | `rules`, `rules-time` | strings | The [`Edition`], and its time. |
+//! | `rules`, `rules-time` | strings | The [`RulesVersion`], and its time. |
 //! | `reports`, `grants` | hashes | By host, its [`Report`] and its [`Grant`]. |
 //! | `plan`, `turn` | strings | The [`Plan`], and who works out the next. |
 //!
@@ -23,15 +23,15 @@ use redis::{
 };
 
 use super::{
-    Edition, StoreTime,
+    RulesVersion, StoreTime,
     access::Access,
     encoding::{decode, encode, is_later},
     lease::{Grant, Report},
-    plan::{Board, Plan, Seat},
+    plan::{FleetState, MemberState, Plan},
     replica::{MAX_RECORDS, Record},
 };
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// The least time between two rounds of planning.
 const TURN: Duration = Duration::from_millis(200);
 /// A host that falls further behind than this many batches reads all the records again.
@@ -46,7 +46,7 @@ const REMEMBERED_REPORTS: usize = 16;
 
 /// What one look at the store shows.
 #[derive(Debug)]
-pub struct News {
+pub struct Update {
     time: StoreTime,
     read_at: Instant,
     pub grant: Option<Grant>,
@@ -55,7 +55,7 @@ pub struct News {
     pub complete: bool,
     /// The time of the store's rules, and the rules themselves when they are new to this connection.
     pub rules_time: StoreTime,
-    pub edition: Option<Edition>,
+    pub rules_version: Option<RulesVersion>,
     /// How many values made no sense, and were left out.
     pub refused: usize,
     /// This host should plan the next round.
@@ -64,7 +64,7 @@ pub struct News {
     pub has_twin: bool,
 }
 
-impl News {
+impl Update {
     pub fn now(&self) -> StoreTime {
         self.time + self.read_at.elapsed()
     }
@@ -77,7 +77,7 @@ pub struct Outgoing {
     pub records: Vec<Record>,
     pub outdated: Vec<Record>,
     /// Rules that the store has lost.
-    pub edition: Option<Edition>,
+    pub rules_version: Option<RulesVersion>,
     /// More records are waiting.
     pub more: bool,
     /// The host goes by this from now on.
@@ -93,7 +93,7 @@ struct Cursor {
     rules_time: Option<StoreTime>,
     marker: Option<f64>,
     /// A report of this host has been answered in this epoch.
-    seated: bool,
+    is_member: bool,
 }
 
 pub struct Session {
@@ -129,9 +129,9 @@ fn store_time((seconds, micros): (u64, u64)) -> StoreTime {
 impl Session {
     /// Connects as the host `id`.
     pub fn open(access: &Access, id: &str) -> Result<Self> {
-        let connection = access.client()?.get_connection_with_timeout(PATIENCE)?;
-        connection.set_read_timeout(Some(PATIENCE))?;
-        connection.set_write_timeout(Some(PATIENCE))?;
+        let connection = access.client()?.get_connection_with_timeout(TIMEOUT)?;
+        connection.set_read_timeout(Some(TIMEOUT))?;
+        connection.set_write_timeout(Some(TIMEOUT))?;
         Ok(Self {
             connection,
             prefix: format!("limiter:{{{}}}:", access.fleet),
@@ -146,7 +146,7 @@ impl Session {
         format!("{}{name}", self.prefix)
     }
 
-    pub fn poll(&mut self) -> Result<News> {
+    pub fn poll(&mut self) -> Result<Update> {
         let turn = (self.key("turn"), &self.id, "NX", "PX", TURN.as_millis() as u64);
         type Look = ((u64, u64), [Option<Bytes>; 3], Option<f64>, Option<Bytes>, bool, u8, bool, bool);
         let (time, marks, marker, grant, has_report, plan_and_grants, has_rules, has_turn): Look = pipe()
@@ -164,8 +164,8 @@ impl Session {
 
         // `fleet forget`, and a clone that takes a new id, remove a host's report and its grant together.
         let evicted = plan_and_grants < 2 || grant.is_some() && !has_report;
-        let was_seated = std::mem::replace(&mut self.cursor.seated, grant.is_some() && !evicted);
-        if was_seated && evicted && epoch == self.cursor.epoch || epoch.is_none() && plan_and_grants > 0 {
+        let was_member = std::mem::replace(&mut self.cursor.is_member, grant.is_some() && !evicted);
+        if was_member && evicted && epoch == self.cursor.epoch || epoch.is_none() && plan_and_grants > 0 {
             // Without them a round would give out shares that others still hold. A new epoch makes it wait for those.
             cmd("DEL").arg(&["epoch", "plan", "grants"].map(|name| self.key(name))).exec(&mut self.connection)?;
             epoch = None;
@@ -184,21 +184,22 @@ impl Session {
         let mut refused = texts.len() - records.len();
 
         let marked = rules_time.map(StoreTime).filter(|rules| has_rules && rules.is_credible(time));
-        let (mut rules_time, mut edition) = (marked.unwrap_or_default(), None);
+        let (mut rules_time, mut rules_version) = (marked.unwrap_or_default(), None);
         if self.cursor.rules_time.replace(rules_time) != Some(rules_time) && has_rules {
             let text: Option<Bytes> = cmd("GET").arg(self.key("rules")).query(&mut self.connection)?;
-            edition = text.and_then(decode).filter(|edition: &Edition| edition.time.is_credible(time));
-            refused += usize::from(edition.is_none());
-            if let (None, Some(edition)) = (marked, &edition) {
-                cmd("SETNX").arg((self.key("rules-time"), edition.time.0)).exec(&mut self.connection)?;
-                rules_time = edition.time;
+            rules_version =
+                text.and_then(decode).filter(|rules_version: &RulesVersion| rules_version.time.is_credible(time));
+            refused += usize::from(rules_version.is_none());
+            if let (None, Some(rules_version)) = (marked, &rules_version) {
+                cmd("SETNX").arg((self.key("rules-time"), rules_version.time.0)).exec(&mut self.connection)?;
+                rules_time = rules_version.time;
             }
         }
 
         let grant: Option<Grant> = grant.and_then(decode);
         self.strange_answers.extend(grant.iter().map(|grant| grant.number).filter(|it| !self.reported.contains(it)));
         let has_twin = self.strange_answers.len() > MAX_STRANGE_ANSWERS;
-        Ok(News { time, read_at, grant, records, complete, rules_time, edition, refused, has_turn, has_twin })
+        Ok(Update { time, read_at, grant, records, complete, rules_time, rules_version, refused, has_turn, has_twin })
     }
 
     /// The records since the last read, unless some have been trimmed away.
@@ -250,7 +251,7 @@ impl Session {
     pub fn send(&mut self, outgoing: &Outgoing, now: StoreTime) -> Result<()> {
         if let Some(id) = &outgoing.new_id {
             let left = self.leave();
-            (self.id, self.cursor.seated) = (id.clone(), false);
+            (self.id, self.cursor.is_member) = (id.clone(), false);
             self.strange_answers.clear();
             left?;
         }
@@ -276,7 +277,7 @@ impl Session {
         if !batch.is_empty() {
             batch.exec(&mut self.connection)?;
         }
-        if let Some(own) = &outgoing.edition {
+        if let Some(own) = &outgoing.rules_version {
             let restored = self.publish(|stored, _| stored.is_none_or(|it| it.time < own.time).then(|| own.clone()));
             restored.map(drop).or_else(|error| error.downcast::<LaterRules>().map(drop))?;
         }
@@ -287,24 +288,25 @@ impl Session {
     /// none or another host published at the same moment.
     pub fn publish(
         &mut self,
-        next: impl FnOnce(Option<Edition>, StoreTime) -> Option<Edition>,
-    ) -> Result<Option<Edition>> {
+        next: impl FnOnce(Option<RulesVersion>, StoreTime) -> Option<RulesVersion>,
+    ) -> Result<Option<RulesVersion>> {
         let (time, stored): (_, Option<Bytes>) =
             self.watching("rules").get(self.key("rules")).query(&mut self.connection)?;
         let now = store_time(time);
         if stored.as_ref().is_some_and(is_later) {
             return self.commit(pipe()).and(Err(LaterRules.into()));
         }
-        let edition = next(stored.and_then(decode).filter(|stored: &Edition| stored.time.is_credible(now)), now);
+        let rules_version =
+            next(stored.and_then(decode).filter(|stored: &RulesVersion| stored.time.is_credible(now)), now);
         let mut change = pipe();
-        if let Some(edition) = &edition {
-            change.set(self.key("rules"), encode(edition)).set(self.key("rules-time"), edition.time.0);
+        if let Some(rules_version) = &rules_version {
+            change.set(self.key("rules"), encode(rules_version)).set(self.key("rules-time"), rules_version.time.0);
         }
-        Ok(self.commit(change)?.then_some(edition).flatten())
+        Ok(self.commit(change)?.then_some(rules_version).flatten())
     }
 
     /// Lets `change` look at the board and alter it. None if another host got in first, so that nothing was changed.
-    pub fn revise<T>(&mut self, change: impl FnOnce(&mut Board, StoreTime) -> T) -> Result<Option<T>> {
+    pub fn revise<T>(&mut self, change: impl FnOnce(&mut FleetState, StoreTime) -> T) -> Result<Option<T>> {
         type Hash = BTreeMap<Bytes, Bytes>;
         let (time, epoch, stored, reports, grants): (_, Option<u64>, Option<Bytes>, Hash, Hash) = self
             .watching("plan")
@@ -313,29 +315,29 @@ impl Session {
             .hgetall(self.key("reports"))
             .hgetall(self.key("grants"))
             .query(&mut self.connection)?;
-        let seat = |(id, report): (&Bytes, &Bytes)| {
+        let member = |(id, report): (&Bytes, &Bytes)| {
             Some((
                 String::from_utf8(id.clone()).ok()?,
-                Seat { report: decode(report)?, grant: grants.get(id).and_then(decode) },
+                MemberState { report: decode(report)?, grant: grants.get(id).and_then(decode) },
             ))
         };
         // The hosts of a later release then play the rounds.
         let is_ours = !stored.as_ref().is_some_and(is_later);
         let plan: Plan = stored.and_then(decode).unwrap_or_default();
         let epoch = epoch.ok_or_else(|| anyhow!("it has lost its data"))?;
-        let before = Board { epoch, plan, seats: reports.iter().filter_map(seat).collect() };
-        let mut board = before.clone();
-        let outcome = change(&mut board, store_time(time));
+        let before = FleetState { epoch, plan, members: reports.iter().filter_map(member).collect() };
+        let mut state = before.clone();
+        let outcome = change(&mut state, store_time(time));
 
         let mut writes = pipe();
         // A report that cannot be read here is another release's, and stays.
-        let has = |board: &Board, id: &Bytes| str::from_utf8(id).is_ok_and(|id| board.seats.contains_key(id));
-        let is_gone = |id: &&Bytes| has(&before, id) && !has(&board, id) || !reports.contains_key(*id);
+        let has = |state: &FleetState, id: &Bytes| str::from_utf8(id).is_ok_and(|id| state.members.contains_key(id));
+        let is_gone = |id: &&Bytes| has(&before, id) && !has(&state, id) || !reports.contains_key(*id);
         let gone: Vec<_> = reports.keys().chain(grants.keys()).filter(is_gone).collect();
-        let answered = board.seats.iter().filter(|(id, seat)| seat.grant != before.seats[*id].grant);
-        let answered: Vec<_> = answered.filter_map(|(id, seat)| Some((id, encode(seat.grant.as_ref()?)))).collect();
-        if is_ours && (board.plan != before.plan || board.seats.len() != before.seats.len()) {
-            writes.set(self.key("plan"), encode(&board.plan));
+        let answered = state.members.iter().filter(|(id, member)| member.grant != before.members[*id].grant);
+        let answered: Vec<_> = answered.filter_map(|(id, member)| Some((id, encode(member.grant.as_ref()?)))).collect();
+        if is_ours && (state.plan != before.plan || state.members.len() != before.members.len()) {
+            writes.set(self.key("plan"), encode(&state.plan));
             if !gone.is_empty() {
                 writes.hdel(self.key("reports"), &gone).hdel(self.key("grants"), &gone);
             }

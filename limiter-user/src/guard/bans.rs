@@ -24,7 +24,7 @@ pub struct Record {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Sentence {
+pub enum BanOutcome {
     Banned(Record),
     /// The report was on its way when the ban began.
     AlreadyBanned,
@@ -35,7 +35,7 @@ pub enum Sentence {
 pub struct Bans {
     records: BTreeMap<AddressRange, Record>,
     /// Each record is in one of these, under the time at which it leaves it.
-    serving: BTreeSet<(Nanos, AddressRange)>,
+    active: BTreeSet<(Nanos, AddressRange)>,
     on_probation: BTreeSet<(Nanos, AddressRange)>,
     /// How many of those serving have each prefix length, by kind of source.
     lengths: [BTreeMap<u8, usize>; 3],
@@ -44,36 +44,36 @@ pub struct Bans {
 impl Bans {
     /// A repeat doubles the last ban. Each spell of good behaviour, twice as long as that ban or as `within`, halves
     /// it again.
-    pub fn sentence(&mut self, range: AddressRange, rule: &Arc<str>, terms: &BanTerms, now: Nanos) -> Sentence {
+    pub fn ban(&mut self, range: AddressRange, rule: &Arc<str>, terms: &BanTerms, now: Nanos) -> BanOutcome {
         let spell = |length: Duration| 2 * length.max(terms.within);
         let length = match self.records.get(&range) {
-            Some(last) if last.until > now => return Sentence::AlreadyBanned,
+            Some(last) if last.until > now => return BanOutcome::AlreadyBanned,
             Some(last) => {
                 let spells = now.since(last.until).div_duration_f64(spell(last.length)) as i32;
                 (2 * last.length).mul_f64(0.5f64.powi(spells)).clamp(terms.first, terms.max)
             }
             None => terms.first,
         };
-        if self.serving.len() >= MAX_BANS as usize {
-            return Sentence::NoRoom;
+        if self.active.len() >= MAX_BANS as usize {
+            return BanOutcome::NoRoom;
         }
         let until = now.after(length);
         let spells = 1 + length.div_duration_f64(terms.first).log2().ceil() as u32;
         let record = Record { rule: rule.clone(), length, until, forgotten: until.after(spell(length) * spells) };
         self.restore(range, record.clone());
-        Sentence::Banned(record)
+        BanOutcome::Banned(record)
     }
 
     /// Takes a record as it was stored. It counts as serving until the next [`Self::release`].
     pub fn restore(&mut self, range: AddressRange, record: Record) {
-        self.pardon(&range);
-        self.serving.insert((record.until, range));
+        self.unban(&range);
+        self.active.insert((record.until, range));
         self.records.insert(range, record);
         *self.lengths[range.source_kind().index()].entry(range.length().unwrap_or(0)).or_default() += 1;
     }
 
     /// Ends a ban, and wipes its record.
-    pub fn pardon(&mut self, range: &AddressRange) {
+    pub fn unban(&mut self, range: &AddressRange) {
         if let Some(record) = self.records.remove(range) {
             self.on_probation.remove(&(record.forgotten, *range));
             self.stop_serving(record.until, *range);
@@ -81,7 +81,7 @@ impl Bans {
     }
 
     fn stop_serving(&mut self, until: Nanos, range: AddressRange) {
-        if self.serving.remove(&(until, range)) {
+        if self.active.remove(&(until, range)) {
             let lengths = &mut self.lengths[range.source_kind().index()];
             lengths.entry(range.length().unwrap_or(0)).and_modify(|count| *count -= 1);
             lengths.retain(|_, count| *count > 0);
@@ -93,9 +93,9 @@ impl Bans {
         while let Some(&(forgotten, range)) = self.on_probation.first()
             && (forgotten <= now || self.on_probation.len() > MAX_ON_PROBATION)
         {
-            self.pardon(&range);
+            self.unban(&range);
         }
-        let &(until, range) = self.serving.first().filter(|(until, _)| *until <= now)?;
+        let &(until, range) = self.active.first().filter(|(until, _)| *until <= now)?;
         self.stop_serving(until, range);
         self.on_probation.insert((self.records[&range].forgotten, range));
         Some(range)
@@ -105,8 +105,8 @@ impl Bans {
         self.records.get(range)
     }
 
-    pub fn serving(&self) -> usize {
-        self.serving.len()
+    pub fn active(&self) -> usize {
+        self.active.len()
     }
 
     pub fn lengths(&self) -> [BTreeSet<u8>; 3] {

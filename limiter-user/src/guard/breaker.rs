@@ -39,7 +39,7 @@ impl Calls {
 /// Where outcomes come from. Each is judged by itself: a hung server's kernel completes every handshake, and a
 /// thousand of those must not outvote the check that sees it hang.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Witness {
+pub enum Signal {
     Checks,
     Reports,
     Handshakes,
@@ -64,7 +64,7 @@ impl fmt::Display for State {
 pub enum Cause {
     Start,
     /// These calls opened or closed it.
-    Calls(Witness, Calls),
+    Calls(Signal, Calls),
     OpenTimeOver,
     Command,
     CommandOver,
@@ -72,7 +72,7 @@ pub enum Cause {
 
 impl fmt::Display for Cause {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let Self::Calls(witness, calls) = *self else {
+        let Self::Calls(signal, calls) = *self else {
             return formatter.write_str(match self {
                 Self::OpenTimeOver => "its time open is over",
                 Self::Command => "by command",
@@ -81,9 +81,9 @@ impl fmt::Display for Cause {
             });
         };
         let (bad, total) = (grouped(calls.bad()), grouped(calls.total()));
-        let noun = ["checks", "reported calls", "handshakes", ""][witness as usize];
-        match witness {
-            Witness::AcceptQueue => write!(formatter, "the accept queue was full at {bad} of {total} looks"),
+        let noun = ["checks", "reported calls", "handshakes", ""][signal as usize];
+        match signal {
+            Signal::AcceptQueue => write!(formatter, "the accept queue was full at {bad} of {total} looks"),
             _ if calls.slow == 0 => write!(formatter, "{bad} of {total} {noun} failed"),
             _ => write!(formatter, "{bad} of {total} {noun} failed or were slow"),
         }
@@ -98,7 +98,7 @@ pub struct Breaker {
     /// When being open, or a command, ends.
     until: Option<Nanos>,
     /// How long it was last open, and on whose word.
-    opened: Option<(Duration, Witness)>,
+    opened: Option<(Duration, Signal)>,
     /// By witness: the calls in the window, or since it became half open.
     calls: [VecDeque<(Nanos, Calls)>; 4],
 }
@@ -121,8 +121,8 @@ impl Breaker {
     }
 
     /// Whether a witness has seen a failure that still counts, or is asked for its word.
-    pub fn heeds(&self, witness: Witness) -> bool {
-        self.state == State::HalfOpen || self.calls[witness as usize].iter().any(|(_, calls)| calls.bad() > 0)
+    pub fn heeds(&self, signal: Signal) -> bool {
+        self.state == State::HalfOpen || self.calls[signal as usize].iter().any(|(_, calls)| calls.bad() > 0)
     }
 
     fn enter(&mut self, state: State, cause: Cause, until: Option<Nanos>) -> bool {
@@ -151,12 +151,12 @@ impl Breaker {
     }
 
     /// Takes a batch of outcomes, and judges after the whole of it.
-    pub fn record(&mut self, witness: Witness, batch: Calls, now: Nanos) -> bool {
+    pub fn record(&mut self, signal: Signal, batch: Calls, now: Nanos) -> bool {
         if self.state == State::Open || self.cause == Cause::Command || batch.total() == 0 {
             return false;
         }
         let (terms, on_trial) = (self.terms, self.state == State::HalfOpen);
-        let log = &mut self.calls[witness as usize];
+        let log = &mut self.calls[signal as usize];
         log.retain(|&(time, _)| on_trial || now.since(time) < terms.window);
         match log.back_mut() {
             Some((time, calls)) if on_trial || now.since(*time) < terms.window / STEPS => *calls = calls.plus(batch),
@@ -169,21 +169,21 @@ impl Breaker {
         // A hair less, since 0.4 x 5 need not be 2.
         if calls.bad() as f64 >= terms.failures * calls.total() as f64 * (1.0 - 1e-12) {
             let length = self.opened.map_or(terms.open, |(last, _)| (2 * last).min(terms.max_open));
-            let accuser =
-                self.opened.map_or(witness, |(_, first)| if witness.sees_answers() { witness } else { first });
-            self.opened = Some((length, accuser));
-            return self.enter(State::Open, Cause::Calls(witness, calls), Some(now.after(length)));
+            let tripped_by =
+                self.opened.map_or(signal, |(_, first)| if signal.sees_answers() { signal } else { first });
+            self.opened = Some((length, tripped_by));
+            return self.enter(State::Open, Cause::Calls(signal, calls), Some(now.after(length)));
         }
-        let acquits =
-            on_trial && (witness.sees_answers() || self.opened.is_some_and(|(_, accuser)| accuser == witness));
+        let clears =
+            on_trial && (signal.sees_answers() || self.opened.is_some_and(|(_, tripped_by)| tripped_by == signal));
         if on_trial {
-            self.calls[witness as usize].clear();
+            self.calls[signal as usize].clear();
         }
-        acquits && self.enter(State::Closed, Cause::Calls(witness, calls), None)
+        clears && self.enter(State::Closed, Cause::Calls(signal, calls), None)
     }
 }
 
-impl Witness {
+impl Signal {
     /// The others see only that a connection is made, which clears a breaker of nothing but their own charge.
     fn sees_answers(self) -> bool {
         matches!(self, Self::Checks | Self::Reports)

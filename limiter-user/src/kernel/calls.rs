@@ -82,14 +82,14 @@ impl Kernel {
         wanted.iter().try_for_each(|(endpoint, callee)| Ok(callees.insert(endpoint, callee, 0)?))
     }
 
-    /// Takes out the handshakes that have waited as long as `patience` gives their gate.
-    pub fn unanswered(&mut self, patience: impl Fn(u32) -> Duration) -> Vec<Handshake> {
+    /// Takes out the handshakes that have waited as long as `limit` gives their gate.
+    pub fn unanswered(&mut self, limit: impl Fn(u32) -> Duration) -> Vec<Handshake> {
         let now = self.now().fine;
         let Some(Calls { handshakes, .. }) = &mut self.calls else { return Vec::new() };
         // The walk starts again when its last key has gone, so it needs a bound.
         let waiting = handshakes.iter().take(2 * MAX_HANDSHAKES as usize).flatten();
         let waited = |attempt| now.since(cast::<_, Attempt>(attempt).began);
-        let late = waiting.filter(|&(key, attempt)| waited(attempt) >= patience(Handshake(key).gate()));
+        let late = waiting.filter(|&(key, attempt)| waited(attempt) >= limit(Handshake(key).gate()));
         let late: Vec<_> = late.map(|(key, _)| key).collect();
         late.into_iter().filter(|key| handshakes.remove(key).is_ok()).map(Handshake).collect()
     }

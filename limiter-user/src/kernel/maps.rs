@@ -11,9 +11,9 @@ use aya::maps::MapData;
 use aya_obj::generated::{BPF_F_MMAPABLE, bpf_map_type};
 use bytemuck::Pod;
 use limiter_ebpf::{
+    env::Shared,
     gate::Gate,
-    machine::Shared,
-    word::{Line, Word},
+    word::{CacheLine, Word},
 };
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -58,7 +58,7 @@ pub unsafe trait Atomic {}
 // SAFETY: it is one.
 unsafe impl Atomic for Word {}
 // SAFETY: an array of words.
-unsafe impl Atomic for Line {}
+unsafe impl Atomic for CacheLine {}
 // SAFETY: a `repr(C)` struct of words.
 unsafe impl Atomic for Shared {}
 // SAFETY: a `repr(C)` struct of words.

@@ -10,10 +10,10 @@ mod counters;
 mod hooks;
 mod links;
 mod maps;
-mod marks;
 mod places;
 mod probe;
 mod program;
+mod relocations;
 mod samples;
 mod state;
 mod sys;
@@ -38,11 +38,11 @@ use limiter_ebpf::{
     bans::Offence,
     clock::{Moment, Nanos},
     counters::Page,
+    env::Shared,
     gate::{GATES, Gate},
-    machine::Shared,
     policy::Bank,
     settings::Settings,
-    word::Line,
+    word::CacheLine,
 };
 
 use self::{
@@ -56,7 +56,7 @@ use self::{
 };
 pub use self::{bans::BanTable, links::Attachment, places::Arena, probe::Live, program::Clocks};
 use crate::{
-    compile::{Compiled, Lag, Layout, Target, Words},
+    compile::{Compiled, Layout, MigrationDelta, Target, Words},
     host::{Framing, Interface, Mode},
     instance::{has_pins_folder, private_folder},
     totals::Totals,
@@ -212,7 +212,7 @@ impl Kernel {
         let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(Page::RULES));
         let mut state = State { manifest: Manifest { layout: compiled.layout.clone(), pages }, ..self.state.clone() };
         if compiled.moves.new_arena {
-            state.arena = maps::flat::<Line>("limiter_arena", compiled.layout.lines as usize)?.into();
+            state.arena = maps::flat::<CacheLine>("limiter_arena", compiled.layout.lines as usize)?.into();
         }
         let new_counters = state.counters.grow(pages)?;
         let same_maps = list.is_none() && !compiled.moves.new_arena && !new_counters;
@@ -260,8 +260,9 @@ impl Kernel {
         let arenas =
             moves.then(|| anyhow::Ok([Mapped::new(&self.state.arena)?, Mapped::new(&state.arena)?])).transpose()?;
         let [from, to] = arenas.as_ref().map_or([&[][..]; 2], |[from, to]| [from, to]);
-        let mut lag = if moves { compiled.carry(self.layout(), from, to, now()) } else { Lag::default() };
-        lag.make_up(from, to, now);
+        let mut delta =
+            if moves { compiled.migrate(self.layout(), from, to, now()) } else { MigrationDelta::default() };
+        delta.reconcile(from, to, now);
 
         let previous = self.loaded.as_ref().map(Loaded::descriptor).transpose()?;
         let next = loaded.as_ref().map(Loaded::descriptor).transpose()?.or(previous).context("no program is loaded")?;
@@ -271,11 +272,11 @@ impl Kernel {
             (None, Some(current)) => current.banks.flip().map(|()| current)?,
             (new, current) => current.insert(new.context("no program is loaded")?),
         };
-        if !lag.is_empty() {
+        if !delta.is_empty() {
             // At once, since a source can have its tokens twice until then, and again for the last of the old packets.
-            lag.make_up(from, to, now);
+            delta.reconcile(from, to, now);
             sys::await_packets();
-            lag.make_up(from, to, now);
+            delta.reconcile(from, to, now);
         }
         (self.state, self.list) = (state, list);
         loaded.folder.keep();

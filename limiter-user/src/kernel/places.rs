@@ -8,26 +8,26 @@ use limiter_ebpf::{
     bulkhead::{Bulkhead, Connection, Socket, Sockets},
     clock::Nanos,
     warmup,
-    word::Line,
+    word::CacheLine,
 };
 
 use super::{Kernel, maps::Mapped};
 use crate::compile::Place;
 
 /// The state of every rule in force.
-pub type Arena = Mapped<Line>;
+pub type Arena = Mapped<CacheLine>;
 
 /// The arena, with every connection in it taken to be open.
 struct AllOpen(Arena);
 
 impl limiter_ebpf::arena::Arena for AllOpen {
-    fn line(&self, index: u32) -> Option<&Line> {
+    fn line(&self, index: u32) -> Option<&CacheLine> {
         self.0.get(index as usize)
     }
 }
 
 impl Sockets for AllOpen {
-    fn socket(&self, _: &Line) -> Socket {
+    fn socket(&self, _: &CacheLine) -> Socket {
         Socket::Open
     }
 
@@ -67,7 +67,7 @@ impl Kernel {
     }
 
     /// Makes a rule with a warm-up cold.
-    pub fn chill(&self, place: &Place) -> Result<()> {
+    pub fn reset_warmup(&self, place: &Place) -> Result<()> {
         self.arena()?[place.first as usize].0[..warmup::WORDS].iter().for_each(|word| word.set(0));
         Ok(())
     }

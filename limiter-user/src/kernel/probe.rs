@@ -1,21 +1,21 @@
-//! The policy in force as a [`Machine`] on the host. It reads the kernel's maps, and writes only to copies.
+//! The policy in force as a [`Env`] on the host. It reads the kernel's maps, and writes only to copies.
 
 use std::cell::OnceCell;
 
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
 use limiter_ebpf::{
-    Machine,
+    Env,
     arena::Arena,
     bans::{Ban, Offence},
     clock::{Moment, Nanos},
     counters::{Page, RuleId},
+    env::Shared,
     gate::Gate,
-    machine::Shared,
     rule::Rule,
     service::MAX_SERVICES,
     settings::Settings,
-    word::{Line, Word},
+    word::{CacheLine, Word},
 };
 
 use super::{BanTable, Kernel, maps::Mapped};
@@ -28,8 +28,8 @@ pub struct Live<'a> {
     policy: Mapped<Word>,
     list: Mapped<Word>,
     rules: Vec<Rule>,
-    arena: Mapped<Line>,
-    shared: Mapped<Line>,
+    arena: Mapped<CacheLine>,
+    shared: Mapped<CacheLine>,
     bans: Option<&'a BanTable>,
     kernel: &'a Kernel,
 }
@@ -38,7 +38,7 @@ pub struct Live<'a> {
 pub struct Probe<'a> {
     live: &'a Live<'a>,
     now: Moment,
-    copies: Vec<OnceCell<(u32, Line)>>,
+    copies: Vec<OnceCell<(u32, CacheLine)>>,
     shared: Shared,
     gates: [OnceCell<Gate>; MAX_SERVICES as usize],
 }
@@ -63,7 +63,7 @@ impl Kernel {
 impl Live<'_> {
     pub fn probe(&self) -> Probe<'_> {
         // SAFETY: both are eight words and nothing else.
-        let shared = unsafe { std::mem::transmute::<Line, Shared>(copy(&self.shared[0])) };
+        let shared = unsafe { std::mem::transmute::<CacheLine, Shared>(copy(&self.shared[0])) };
         Probe {
             live: self,
             now: self.kernel.now(),
@@ -74,21 +74,21 @@ impl Live<'_> {
     }
 }
 
-fn copy(line: &Line) -> Line {
-    let copy = Line::default();
+fn copy(line: &CacheLine) -> CacheLine {
+    let copy = CacheLine::default();
     copy.0.iter().zip(&line.0).for_each(|(to, from)| to.set(from.get()));
     copy
 }
 
 impl Arena for Probe<'_> {
-    fn line(&self, index: u32) -> Option<&Line> {
+    fn line(&self, index: u32) -> Option<&CacheLine> {
         let live = self.live.arena.get(index as usize)?;
         let mut copies = self.copies.iter().map(|cell| cell.get_or_init(|| (index, copy(live))));
         copies.find(|(number, _)| *number == index).map(|(_, line)| line)
     }
 }
 
-impl Machine for Probe<'_> {
+impl Env for Probe<'_> {
     fn settings(&self) -> &Settings {
         self.live.settings
     }

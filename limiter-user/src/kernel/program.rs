@@ -18,7 +18,7 @@ use limiter_ebpf::{
 };
 use object::{Object, ObjectSection, SectionKind};
 
-use super::marks;
+use super::relocations;
 use crate::{
     host::{advice::Level, requirements},
     instance::private_folder,
@@ -70,7 +70,7 @@ impl Loader {
         object[start as usize..][..size_of::<Settings>()].copy_from_slice(bytemuck::bytes_of(settings));
         let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
         for (start, size) in code.filter_map(|section| section.file_range()) {
-            marks::fill(bytemuck::cast_slice_mut(&mut object[start as usize..][..size as usize]), maps)?;
+            relocations::fill(bytemuck::cast_slice_mut(&mut object[start as usize..][..size as usize]), maps)?;
         }
         self.aya
             .load(object)

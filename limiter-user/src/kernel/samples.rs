@@ -5,7 +5,7 @@ use std::{cell::RefCell, os::fd::AsFd};
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
 use aya_obj::generated::bpf_map_type;
-use limiter_ebpf::{clock::Nanos, machine::Shared, sample::Order};
+use limiter_ebpf::{clock::Nanos, env::Shared, sample::Order};
 
 use super::{
     Kernel,

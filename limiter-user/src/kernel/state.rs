@@ -13,9 +13,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use limiter_ebpf::{
-    machine::Shared,
+    env::Shared,
     policy::Bank,
-    word::{Line, Word},
+    word::{CacheLine, Word},
 };
 use serde::{Deserialize, Serialize};
 
@@ -85,7 +85,7 @@ impl State {
     pub fn new() -> Result<Self> {
         Ok(Self {
             manifest: Manifest::default(),
-            arena: maps::flat::<Line>("limiter_arena", 1)?.into(),
+            arena: maps::flat::<CacheLine>("limiter_arena", 1)?.into(),
             shared: maps::array::<Shared>("limiter_shared", 1)?.into(),
             counters: Counters::default(),
         })
@@ -109,7 +109,7 @@ impl State {
             Ok(Rc::new(map))
         };
         Ok(Self {
-            arena: open(PINNED[0], manifest.layout.lines as usize * size_of::<Line>(), 1)?,
+            arena: open(PINNED[0], manifest.layout.lines as usize * size_of::<CacheLine>(), 1)?,
             shared: open(PINNED[1], size_of::<Shared>(), 1)?,
             counters: Counters::open(folder)?,
             manifest,

@@ -9,7 +9,7 @@ use std::{collections::BTreeSet, io::Read, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use limiter_ebpf::{
-    Machine,
+    Env,
     address::{Prefix, Secret},
     bans::{Ban, BanIndex},
     clock::Nanos,
@@ -27,10 +27,10 @@ use self::{
     rates::Rates,
 };
 use crate::{
-    compile::{self, Layout, Screen, Target, lists::BulkList},
+    compile::{self, Layout, ListInput, Target, lists::BulkList},
     config::{Action, AddressRange, Config, Problem, Rule, units::DAY},
     guard::{
-        bans::{Bans, Sentence},
+        bans::{BanOutcome, Bans},
         entries::Kind,
         sources::Sources,
     },
@@ -129,10 +129,10 @@ pub struct Replay<'a> {
 impl<'a> Replay<'a> {
     pub fn new(config: &'a Config, lists: &Sources, destinations: &'a [AddressRange]) -> Result<Self, Problem> {
         let bulk = BulkList::new(lists.listed(&BTreeSet::new(), Nanos(0).after(UPTIME + DAY)).collect());
-        let screen = Screen { bulk: bulk.trie, ban_secret: Secret::new(compile::secret()), ..Screen::default() };
+        let lists = ListInput { bulk: bulk.trie, ban_secret: Secret::new(compile::secret()), ..ListInput::default() };
         // A capture shows neither a service's health nor its sockets.
         let rules_alone = Config { services: Vec::new(), ..config.clone() };
-        let compiled = compile::compile(&rules_alone, &screen, &Target::default(), &Layout::default(), Bank::FIRST)?;
+        let compiled = compile::compile(&rules_alone, &lists, &Target::default(), &Layout::default(), Bank::FIRST)?;
         let room = (KEYS / config.rules.len().max(1)).min(KEYS_OF_A_RULE);
         let track = |rule: &'a Rule| Tracked {
             rule,
@@ -149,7 +149,7 @@ impl<'a> Replay<'a> {
             simulator: Simulator::new(compiled, bulk.words),
             rules,
             bans: Bans::default(),
-            secret: screen.ban_secret,
+            secret: lists.ban_secret,
             lists: ListStatus { allows, blocks, ..ListStatus::default() },
             sources: Heavy::default(),
             capture: Capture::default(),
@@ -241,14 +241,14 @@ impl<'a> Replay<'a> {
             let Tracked { rule, name, .. } = &self.rules[offence.rule.number() as usize];
             let Some(terms) = rule.ban.filter(|_| rule.action != Action::Observe) else { continue };
             let range = AddressRange::source(offence.family, offence.source, rule.limit.prefixes);
-            match self.bans.sentence(range, name, &terms, now) {
-                Sentence::Banned(record) => {
+            match self.bans.ban(range, name, &terms, now) {
+                BanOutcome::Banned(record) => {
                     let ban = Ban::new(record.until, rule.scope.named(&self.config.management));
                     self.simulator.set_ban(key(range), Some(ban));
                     self.lists.bans += 1;
                 }
-                Sentence::NoRoom => self.lists.bans_refused += 1,
-                Sentence::AlreadyBanned => {}
+                BanOutcome::NoRoom => self.lists.bans_refused += 1,
+                BanOutcome::AlreadyBanned => {}
             }
         }
     }

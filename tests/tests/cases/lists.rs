@@ -25,12 +25,12 @@ fn listed(range: &str, kind: u32) -> Listed {
 #[test]
 fn an_allow_wins_and_a_block_covers_every_protocol_but_spares_the_gateway() {
     let mut rig = Rig::new(&["rate = '1/min'; action = 'reject'"]);
-    rig.screen.recent = vec![
+    rig.lists.recent = vec![
         listed("192.0.2.10", Listing::ALLOW),
         listed("192.0.2.0/24", Listing::BLOCK),
         listed("192.0.2.253", Listing::FORCED_BLOCK),
     ];
-    rig.screen.protected = vec!["192.0.2.253-192.0.2.254".parse().unwrap()];
+    rig.lists.protected = vec!["192.0.2.253-192.0.2.254".parse().unwrap()];
     rig.apply(None);
     let udp = |address| Packet::udp(ip(address), 53);
     assert_eq!(
@@ -82,7 +82,7 @@ fn nested_entries_with_deadlines_agree_with_a_plain_search() {
         let (entries, mut probes) = crowd(&mut random, count);
         let (recent, bulk) = entries.split_at(count.min(300) / 2);
         let bulk = BulkList::new(bulk.to_vec());
-        (rig.screen.recent, rig.screen.bulk) = (recent.to_vec(), bulk.trie);
+        (rig.lists.recent, rig.lists.bulk) = (recent.to_vec(), bulk.trie);
         rig.apply(Some(bulk.words));
         random.shuffle(&mut probes);
         for &(family, bits) in probes.iter().take(1500) {
@@ -101,7 +101,7 @@ fn a_list_large_enough_for_a_filter_holds_just_its_entries() {
     let mut rig = Rig::new(&[]);
     let bulk = BulkList::new((0..40_000).map(|n| Listed::lasting(source(n * 97).into(), Listing::BLOCK)).collect());
     assert_ne!(bulk.trie.filters[0].0, 0);
-    rig.screen.bulk = bulk.trie;
+    rig.lists.bulk = bulk.trie;
     rig.apply(Some(bulk.words));
     for n in (0..3000).chain(40_000 * 97 - 300..40_000 * 97 + 300) {
         assert_eq!(rig.passes(&from(n)), n % 97 != 0 || n >= 40_000 * 97, "source {n}");
@@ -135,9 +135,9 @@ fn forged_sources_are_never_reported_and_do_not_hide_an_offender() {
 #[test]
 fn a_ban_spares_management_and_the_gateway_and_ends_by_itself() {
     let mut rig = Rig::new(&["match = 'udp/9'; rate = '1/s'; per = 'subnet'; ban = { after = 2 }"]);
-    rig.screen.protected = vec![source(254).into()];
+    rig.lists.protected = vec![source(254).into()];
     rig.apply(None);
-    let key = |n| BanIndex::key(&rig.screen.ban_secret, &Prefix::new(Family::V4, 24), source(n).into());
+    let key = |n| BanIndex::key(&rig.lists.ban_secret, &Prefix::new(Family::V4, 24), source(n).into());
     let keys = [key(0), key(256)];
     rig.engine.set_ban(keys[0], Some(Ban::new(deadline(ms(5000)), 0)));
     rig.engine.set_ban(keys[1], Some(Ban::new(deadline(ms(5000)), 1 << 1)));
@@ -170,7 +170,7 @@ fn what_keeps_the_link_alive_passes_a_file_s_block_and_no_deliberate_one() {
     ];
     let mut rig = Rig::new(&[]);
     for kind in [Listing::BLOCK, Listing::FILE_BLOCK] {
-        rig.screen.recent = vec![listed("0.0.0.0/0", kind), listed("::/0", kind)];
+        rig.lists.recent = vec![listed("0.0.0.0/0", kind), listed("::/0", kind)];
         rig.apply(None);
         assert_eq!(from_link.each_ref().map(|packet| rig.passes(packet)), [kind == Listing::FILE_BLOCK; 8]);
         assert_eq!(others.each_ref().map(|packet| rig.passes(packet)), [false; 5]);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use limiter::{
-    compile::{self, Screen, Target, Words},
+    compile::{self, ListInput, Target, Words},
     config::Config,
     status::{Reading, RuleStatus, Status},
 };
@@ -27,7 +27,7 @@ pub enum Fate {
 pub struct Rig {
     pub engine: Engine,
     pub target: Target,
-    pub screen: Screen,
+    pub lists: ListInput,
     config: Config,
 }
 
@@ -63,7 +63,7 @@ impl Rig {
     pub fn with(text: &str, target: Target) -> Self {
         let target = Target { manual_clock: true, ..target };
         let config = Config::parse(text).unwrap();
-        let mut rig = Self { engine: Engine::new(), target, screen: Screen::default(), config };
+        let mut rig = Self { engine: Engine::new(), target, lists: ListInput::default(), config };
         rig.at(Duration::ZERO).apply(None);
         rig
     }
@@ -76,7 +76,7 @@ impl Rig {
     /// Compiles again, with the screen as it is now.
     pub fn apply(&mut self, list: Option<Words>) {
         self.engine
-            .apply(|old, bank| compile::compile(&self.config, &self.screen, &self.target, old, bank).unwrap(), list);
+            .apply(|old, bank| compile::compile(&self.config, &self.lists, &self.target, old, bank).unwrap(), list);
     }
 
     pub fn clock(time: Duration) -> Duration {

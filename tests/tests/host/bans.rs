@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use limiter::{
     config::{AddressRange, BanTerms},
-    guard::bans::{Bans, Sentence},
+    guard::bans::{BanOutcome, Bans},
 };
 use limiter_ebpf::{bans::MAX_BANS, clock::Nanos};
 
@@ -16,11 +16,11 @@ const TERMS: BanTerms = BanTerms {
 };
 
 /// The length in seconds of the ban for an offence at this second.
-fn offend(bans: &mut Bans, range: AddressRange, second: u64) -> Result<u64, Sentence> {
+fn offend(bans: &mut Bans, range: AddressRange, second: u64) -> Result<u64, BanOutcome> {
     let now = Nanos(second * Nanos::SECOND);
     while bans.release(now).is_some() {}
-    match bans.sentence(range, &"dns".into(), &TERMS, now) {
-        Sentence::Banned(record) => Ok(record.length.as_secs()),
+    match bans.ban(range, &"dns".into(), &TERMS, now) {
+        BanOutcome::Banned(record) => Ok(record.length.as_secs()),
         other => Err(other),
     }
 }
@@ -30,7 +30,7 @@ fn repeats_double_a_ban_up_to_its_max_and_good_behaviour_brings_it_down() {
     let mut bans = Bans::default();
     let lengths =
         [0, 59, 60, 180, 420, 720, 1020 + 1200, 100_000].map(|second| offend(&mut bans, source(1).into(), second));
-    assert_eq!(lengths, [Ok(60), Err(Sentence::AlreadyBanned), Ok(120), Ok(240), Ok(300), Ok(300), Ok(150), Ok(60)]);
+    assert_eq!(lengths, [Ok(60), Err(BanOutcome::AlreadyBanned), Ok(120), Ok(240), Ok(300), Ok(300), Ok(150), Ok(60)]);
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn a_clean_record_takes_no_memory() {
     offend(&mut bans, source(1).into(), 0).unwrap();
     for second in [60, 180] {
         while bans.release(Nanos(second * Nanos::SECOND)).is_some() {}
-        assert_eq!((bans.serving(), bans.records().count()), (0, usize::from(second == 60)));
+        assert_eq!((bans.active(), bans.records().count()), (0, usize::from(second == 60)));
     }
     assert_eq!(bans.lengths(), <[_; 3]>::default());
 }
@@ -48,8 +48,8 @@ fn a_clean_record_takes_no_memory() {
 fn a_full_table_refuses_a_new_ban_and_keeps_the_old_ones() {
     let mut bans = Bans::default();
     assert!((0..MAX_BANS).all(|n| offend(&mut bans, source(n).into(), 0).is_ok()));
-    assert_eq!(offend(&mut bans, source(MAX_BANS).into(), 1), Err(Sentence::NoRoom));
-    assert_eq!(offend(&mut bans, source(0).into(), 1), Err(Sentence::AlreadyBanned));
+    assert_eq!(offend(&mut bans, source(MAX_BANS).into(), 1), Err(BanOutcome::NoRoom));
+    assert_eq!(offend(&mut bans, source(0).into(), 1), Err(BanOutcome::AlreadyBanned));
     assert_eq!(offend(&mut bans, source(MAX_BANS).into(), 60), Ok(60));
 }
 

@@ -3,9 +3,8 @@ use std::time::Duration;
 use limiter::{
     config::BreakerTerms,
     guard::breaker::{
-        Breaker, Calls,
+        Breaker, Calls, Signal,
         State::{self, Closed, HalfOpen, Open},
-        Witness,
     },
 };
 use limiter_ebpf::clock::Nanos;
@@ -20,14 +19,14 @@ fn calls(letters: &str) -> Calls {
 }
 
 /// The state after these calls, one at a time: `S` succeeds, `F` fails and `L` is late.
-fn told(breaker: &mut Breaker, witness: Witness, letters: &str, second: u64) -> State {
+fn told(breaker: &mut Breaker, signal: Signal, letters: &str, second: u64) -> State {
     breaker.advance(at(second));
-    letters.chars().for_each(|letter| _ = breaker.record(witness, calls(&letter.to_string()), at(second)));
+    letters.chars().for_each(|letter| _ = breaker.record(signal, calls(&letter.to_string()), at(second)));
     breaker.state()
 }
 
 fn after(breaker: &mut Breaker, letters: &str, second: u64) -> State {
-    told(breaker, Witness::Reports, letters, second)
+    told(breaker, Signal::Reports, letters, second)
 }
 
 #[test]
@@ -42,7 +41,7 @@ fn it_opens_at_its_share_and_judges_its_probes_by_the_same() {
 fn a_batch_is_judged_whole() {
     for (letters, state) in [("SSFSFSFF", Open), ("SSFSSFSF", Closed), ("SSSFF", Open)] {
         let mut breaker = Breaker::new(BreakerTerms { failures: 0.4, min_calls: 1, ..BreakerTerms::default() });
-        breaker.record(Witness::Reports, calls(letters), at(0));
+        breaker.record(Signal::Reports, calls(letters), at(0));
         assert_eq!(breaker.state(), state, "{letters}");
     }
 }
@@ -77,12 +76,12 @@ fn each_failed_trial_doubles_the_time_open_until_it_closes() {
 #[test]
 fn handshakes_neither_hide_a_failing_check_nor_clear_it() {
     let mut breaker = Breaker::new(BreakerTerms::default());
-    told(&mut breaker, Witness::Handshakes, &"S".repeat(1000), 0);
-    assert_eq!(told(&mut breaker, Witness::Checks, "FFFFF", 0), Open);
-    assert_eq!(told(&mut breaker, Witness::Handshakes, "SSSSSS", 5), HalfOpen);
-    assert_eq!(told(&mut breaker, Witness::Checks, "SSS", 5), Closed);
+    told(&mut breaker, Signal::Handshakes, &"S".repeat(1000), 0);
+    assert_eq!(told(&mut breaker, Signal::Checks, "FFFFF", 0), Open);
+    assert_eq!(told(&mut breaker, Signal::Handshakes, "SSSSSS", 5), HalfOpen);
+    assert_eq!(told(&mut breaker, Signal::Checks, "SSS", 5), Closed);
     assert_eq!(
-        [("FFFFF", 6), ("SSS", 11)].map(|(letters, second)| told(&mut breaker, Witness::Handshakes, letters, second)),
+        [("FFFFF", 6), ("SSS", 11)].map(|(letters, second)| told(&mut breaker, Signal::Handshakes, letters, second)),
         [Open, Closed]
     );
 }

@@ -10,24 +10,24 @@ use limiter_ebpf::{
     address::{Family, SourceKind},
     bulkhead::{Connection, Socket, Sockets},
     clock::Nanos,
-    word::Line,
+    word::CacheLine,
 };
 
 use crate::cases::rig::source;
 
 struct Host {
-    arena: Vec<Line>,
+    arena: Vec<CacheLine>,
     open: RefCell<HashSet<[u64; 5]>>,
 }
 
 impl limiter_ebpf::arena::Arena for Host {
-    fn line(&self, index: u32) -> Option<&Line> {
+    fn line(&self, index: u32) -> Option<&CacheLine> {
         self.arena.get(index as usize)
     }
 }
 
 impl Sockets for Host {
-    fn socket(&self, place: &Line) -> Socket {
+    fn socket(&self, place: &CacheLine) -> Socket {
         let tuple = std::array::from_fn(|word| place.0[word].get());
         if self.open.borrow().contains(&tuple) { Socket::Open } else { Socket::Listener }
     }
@@ -45,8 +45,10 @@ fn a_connection_is_admitted_just_when_the_kernel_holds_fewer_than_the_caps() {
         let config = Config::parse(&format!("[service]\nname = 'a'\nmatch = 'tcp/80'\n{caps}")).unwrap();
         let compiled = compile::alone(&config, &Target::default()).unwrap();
         let bulkhead = compiled.rules[0].service.bulkhead;
-        let host =
-            Host { arena: (0..compiled.layout.lines).map(|_| Line::default()).collect(), open: RefCell::default() };
+        let host = Host {
+            arena: (0..compiled.layout.lines).map(|_| CacheLine::default()).collect(),
+            open: RefCell::default(),
+        };
 
         let (mut random, mut open, mut refused) = (fastrand::Rng::with_seed(seed), Vec::<(u32, Connection)>::new(), 0);
         for step in 1..20_000 {

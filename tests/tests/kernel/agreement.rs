@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use limiter::{
     compile::{
-        self, Layout, Screen, Target, Words,
+        self, Layout, ListInput, Target, Words,
         lists::{BulkList, Listed},
     },
     config::Config,
@@ -47,12 +47,12 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
     let deep = (0..43).map(|step| format!("{}", std::net::Ipv6Addr::from_bits(1 << (3 * step))));
     let deep: Vec<_> = deep.map(|address| listed(&address, Listing::BLOCK)).collect();
     let bulk = BulkList::new([&deep[..], &[listed("10.9.0.0/16", Listing::BLOCK)]].concat());
-    let screen = Screen {
+    let lists = ListInput {
         bulk: bulk.trie,
         recent: [&deep[..], &[listed("2001:db8:9::/48", Listing::ALLOW)]].concat(),
         protected: vec!["10.9.0.9".parse().unwrap()],
         ban_lengths: [[32, 24, 16].into(), [64, 48, 32].into(), [128, 120, 112].into()],
-        ..Screen::default()
+        ..ListInput::default()
     };
     let target = Target {
         tick: Duration::from_millis(4),
@@ -62,7 +62,7 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
         ..Target::default()
     };
     let config = Config::parse(&largest_policy()).unwrap();
-    let compiled = compile::compile(&config, &screen, &target, &Layout::default(), Bank::FIRST).unwrap();
+    let compiled = compile::compile(&config, &lists, &target, &Layout::default(), Bank::FIRST).unwrap();
     let mut engine = Engine::new();
     engine.apply(|_, _| compiled.clone(), Some(Words::clone(&bulk.words)));
     let simulator = Simulator::new(compiled, bulk.words);

@@ -20,7 +20,7 @@ use tempfile::TempDir;
 pub const PACKAGE: &str = "/var/tmp/limiter.deb";
 /// What ends each answer of `test-shell.service`, before the exit status.
 const END: &str = "@end ";
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A network device of the guest, by its PCI slot. udev renames it from `ethN` while the guest boots.
 #[derive(Clone, Copy)]
@@ -91,7 +91,7 @@ impl Machine {
             connected.with_context(|| qemu.stderr().unwrap_or_default())
         };
         let (shell, monitor) = (connect("shell")?, connect("monitor")?);
-        shell.set_read_timeout(Some(PATIENCE))?;
+        shell.set_read_timeout(Some(TIMEOUT))?;
         let mut machine = Self { client, shell: BufReader::new(shell), monitor, qemu, _folder: folder };
         machine.answer()?;
         // A disk is whole sectors long.

@@ -16,7 +16,7 @@ use limiter_tests::{
 use crate::lab::{Lab, config, forged, ten_a_day};
 
 /// How long the daemon waits for a client that is in nobody's way.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn race(lab: &Lab, commands: impl Iterator<Item = String>) -> Result<Vec<Outcome>> {
     let racers = commands.map(|words| Process::spawn(&mut lab.limiter.command(&words))).collect::<Result<Vec<_>>>()?;
@@ -94,7 +94,7 @@ fn clients_that_stall_hold_up_nobody_however_many_they_are() -> Result<()> {
         };
         let stalled = (0..300).map(stall).collect::<Result<Vec<_>>>()?;
         lab.limiter.cli(&format!("block {}", forged(request.len() as u32)))?;
-        assert!(started.elapsed() < PATIENCE, "it waited for them to time out");
+        assert!(started.elapsed() < TIMEOUT, "it waited for them to time out");
         assert!(std::fs::read_dir(format!("/proc/{}/fd", daemon.pid()))?.count() < 256 + 64);
         drop(stalled);
     }

@@ -109,8 +109,8 @@ fn a_damaged_store_gives_up_only_its_damaged_lines_and_is_mended() -> Result<()>
     let (lab, mut daemon) = Lab::running(&banning("1h"))?;
     (1..=3).try_for_each(|n| lab.limiter.cli(&format!("block 203.0.113.{n} --for 1h")).map(drop))?;
     let file = lab.limiter.store().join("store.jsonl");
-    let (whole, mut dice) = (fs::read_to_string(&file)?, fastrand::Rng::with_seed(1));
-    let noise = std::iter::repeat_with(|| dice.u8(..)).take(100_000).collect();
+    let (whole, mut random) = (fs::read_to_string(&file)?, fastrand::Rng::with_seed(1));
+    let noise = std::iter::repeat_with(|| random.u8(..)).take(100_000).collect();
     let damages: [(Vec<u8>, _); 4] = [
         (whole.replace("203.0.113.2", "\0\0\0").into(), "DPD"),
         (whole.replacen("version", "\u{1b}[2J", 1).into(), "DDD"),

@@ -8,7 +8,7 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use limiter_ebpf::{
-    Machine,
+    Env,
     dependency::{Attempt, Callee, Endpoint, Handshake},
     frame::{Frame, Header},
     gate::is_check,

@@ -8,7 +8,7 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use limiter_ebpf::{
-    Machine,
+    Env,
     address::Family,
     counters::{Reason, RuleId},
     frame::{Frame, Header},
@@ -128,7 +128,7 @@ impl Frame for XdpFrame {
     }
 
     #[inline(always)]
-    fn answer(&mut self, _: &impl Machine) -> bool {
+    fn answer(&mut self, _: &impl Env) -> bool {
         limiter_answer(self.0) != 0
     }
 }

@@ -1,4 +1,4 @@
-//! The maps, and the [`Machine`] that they make. The daemon creates the arrays and the hash at the size that the policy needs.
+//! The maps, and the [`Env`] that they make. The daemon creates the arrays and the hash at the size that the policy needs.
 
 use aya_ebpf::{
     helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns},
@@ -6,23 +6,23 @@ use aya_ebpf::{
     maps::{Array, HashMap, PerCpuArray, RingBuf},
 };
 use limiter_ebpf::{
-    Machine,
+    Env,
     arena::Arena,
     bans::{self, Ban, Offence},
     chain,
     classify::Step,
     clock::Nanos,
     counters::{Page, RuleId},
+    env::Shared,
     flat, fleet,
     gate::Gate,
-    machine::Shared,
     packet::Packet,
     rule::{self, Rule},
     settings::{Flag, Settings},
     share::Share,
-    table::{Gauge, Spot, Table},
+    table::{EvictionScore, SlotHandle, Table},
     window::Window,
-    word::{Line, Word, opaque},
+    word::{CacheLine, Word, opaque},
 };
 
 /// Mutable only so that the compiler does not fold these values in. The daemon fills it, and the kernel freezes it.
@@ -105,7 +105,7 @@ impl<const LEAN: bool> Maps<LEAN> {
 
 impl<const LEAN: bool> Arena for Maps<LEAN> {
     #[inline(always)]
-    fn line(&self, index: u32) -> Option<&Line> {
+    fn line(&self, index: u32) -> Option<&CacheLine> {
         element!(ARENA, index)
     }
 
@@ -120,12 +120,12 @@ impl<const LEAN: bool> Arena for Maps<LEAN> {
     }
 
     #[inline(always)]
-    fn claim(&self, table: &Table, key: u64, gauge: &Gauge) -> Spot {
-        Spot(limiter_claim(table, key, gauge))
+    fn insert_or_evict(&self, table: &Table, key: u64, score: &EvictionScore) -> SlotHandle {
+        SlotHandle(limiter_claim(table, key, score))
     }
 }
 
-impl<const LEAN: bool> Machine for Maps<LEAN> {
+impl<const LEAN: bool> Env for Maps<LEAN> {
     const IS_LEAN: bool = LEAN;
 
     #[inline(always)]
@@ -239,10 +239,13 @@ pub fn when<'a>(feature: Flag, packet: *const Packet) -> Option<&'a Packet> {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_claim(table: *const Table, key: u64, gauge: *const Gauge) -> u64 {
+extern "C" fn limiter_claim(table: *const Table, key: u64, score: *const EvictionScore) -> u64 {
     // SAFETY: the verifier lets a caller pass only null or a whole value, which outlives the call.
-    let given = unsafe { table.as_ref().zip(gauge.as_ref()) };
-    given.and_then(|(table, gauge)| table.claim(&KERNEL, key, gauge)).map_or(Spot::VOID, |slot| slot.spot()).0
+    let given = unsafe { table.as_ref().zip(score.as_ref()) };
+    given
+        .and_then(|(table, score)| table.insert_or_evict(&KERNEL, key, score))
+        .map_or(SlotHandle::VOID, |slot| slot.handle())
+        .0
 }
 
 #[unsafe(no_mangle)]

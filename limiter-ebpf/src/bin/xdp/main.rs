@@ -17,7 +17,7 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use limiter_ebpf::{
-    Machine,
+    Env,
     bucket::Bucket,
     clock::{Moment, Nanos},
     counters::Reason,
@@ -36,11 +36,11 @@ fn limiter(context: XdpContext) -> u32 {
 }
 
 #[inline(always)]
-fn act(machine: &impl Machine, context: &XdpContext) -> u32 {
-    match verdict::judge(machine, &mut XdpFrame(context.ctx)).reason {
+fn act(env: &impl Env, context: &XdpContext) -> u32 {
+    match verdict::judge(env, &mut XdpFrame(context.ctx)).reason {
         reason if reason.passes() => xdp_action::XDP_PASS,
         Reason::Rejected => xdp_action::XDP_TX,
-        reason @ (Reason::Malformed | Reason::TooDeep) if machine.settings().diagnostics.on() => {
+        reason @ (Reason::Malformed | Reason::TooDeep) if env.settings().diagnostics.on() => {
             limiter_notice(context.ctx, reason as u32);
             xdp_action::XDP_DROP
         }

@@ -8,7 +8,7 @@ use aya_ebpf::{
     programs::XdpContext,
 };
 use limiter_ebpf::{
-    Machine,
+    Env,
     counters::Reason,
     frame::Frame,
     packet::Packet,

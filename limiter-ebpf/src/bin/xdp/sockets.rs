@@ -10,14 +10,14 @@ use aya_ebpf::{
     },
 };
 use limiter_ebpf::{
-    Machine,
+    Env,
     address::Family,
     arena::Arena,
     bulkhead::{Connection, Socket, Sockets},
     clock::Nanos,
     counters::RuleId,
     packet::{ACK, Packet, RST},
-    word::{Line, opaque},
+    word::{CacheLine, opaque},
 };
 
 use crate::{
@@ -72,14 +72,14 @@ impl XdpFrame {
 
 impl Arena for XdpFrame {
     #[inline(always)]
-    fn line(&self, index: u32) -> Option<&Line> {
+    fn line(&self, index: u32) -> Option<&CacheLine> {
         KERNEL.line(index)
     }
 }
 
 impl Sockets for XdpFrame {
     #[inline(always)]
-    fn socket(&self, place: &Line) -> Socket {
+    fn socket(&self, place: &CacheLine) -> Socket {
         self.look_up((&raw const *place).cast(), place.0[4].get())
     }
 

@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 use super::{Daemon, Member};
 use crate::{
     config::fleet::published,
-    fleet::{Edition, StoreTime, lease::Subject, plan::Board, session::Session},
+    fleet::{RulesVersion, StoreTime, lease::Subject, plan::FleetState, session::Session},
     protocol::{Done, FleetHost, Roster},
     text::counted,
 };
@@ -45,9 +45,9 @@ impl Daemon {
         let shares = status.rules.into_iter().filter_map(|rule| Some((rule.name, rule.share?))).collect();
         let (name, version, problem) = (member.copy.identity.host.to_string(), fleet.version, fleet.problem.clone());
         let alone = FleetHost { name, this: true, version, problem, shares, ..FleetHost::default() };
-        let board = member.ask(move |session| until_done(|| session.revise(|board, now| hosts(board, &id, now))));
+        let state = member.ask(move |session| until_done(|| session.revise(|state, now| hosts(state, &id, now))));
         Ok(async move {
-            let outcome = board.await;
+            let outcome = state.await;
             (fleet.connected, fleet.error) = (outcome.is_ok(), outcome.as_ref().err().map(ToString::to_string));
             let (hosts, missing) = outcome.unwrap_or((vec![alone], 0));
             Ok(Roster { fleet, hosts, missing })
@@ -61,21 +61,22 @@ impl Daemon {
         let what = counted(rules.len(), "rule");
         self.fitted(&self.running, rules).context("they do not fit beside this host's own rules")?;
         let (known, fleet) = (member.latest().map(|known| (known.time, known.version)), member.access.fleet.clone());
-        let next = move |stored: Option<Edition>, now: StoreTime| {
+        let next = move |stored: Option<RulesVersion>, now: StoreTime| {
             let latest = stored.map(|stored| (stored.time, stored.version)).max(known);
             let version = latest.map_or(1, |(_, version)| version.saturating_add(1));
-            Some(Edition { time: now.following(latest.map(|(time, _)| time)), version, text: text.clone() })
+            Some(RulesVersion { time: now.following(latest.map(|(time, _)| time)), version, text: text.clone() })
         };
-        let edition = member.ask(move |session| until_done(|| session.publish(&next)));
+        let rules_version = member.ask(move |session| until_done(|| session.publish(&next)));
         Ok(async move {
-            let edition = edition.await.map_err(|why| anyhow!("{why}\n  fix: apply the file again when it is back"))?;
-            Ok(Done::new(format!("published {what} to fleet {fleet}, as version {}", edition.version)))
+            let rules_version =
+                rules_version.await.map_err(|why| anyhow!("{why}\n  fix: apply the file again when it is back"))?;
+            Ok(Done::new(format!("published {what} to fleet {fleet}, as version {}", rules_version.version)))
         })
     }
 
     pub(in crate::daemon) fn forget(&self, names: Vec<String>) -> Result<impl Future<Output = Result<Done>> + use<>> {
         let named = !names.is_empty();
-        let forget = move |board: &mut Board, now| board.forget(&names, now);
+        let forget = move |state: &mut FleetState, now| state.forget(&names, now);
         let count = self.member()?.ask(move |session| until_done(|| session.revise(&forget)));
         Ok(async move {
             let count = count.await?;
@@ -86,9 +87,9 @@ impl Daemon {
 }
 
 /// Every host by name, and how many more are awaited.
-fn hosts(board: &Board, own: &str, now: StoreTime) -> (Vec<FleetHost>, usize) {
-    let hosts = board.seats.iter().map(|(id, seat)| {
-        let (report, silent) = (&seat.report, seat.is_silent(now));
+fn hosts(state: &FleetState, own: &str, now: StoreTime) -> (Vec<FleetHost>, usize) {
+    let hosts = state.members.iter().map(|(id, member)| {
+        let (report, silent) = (&member.report, member.is_silent(now));
         let totals = report.claims.iter().filter_map(|claim| match &claim.subject {
             Subject::Total(name) => {
                 Some((name.to_string(), if silent { claim.fallback } else { claim.held }.fraction()))
@@ -108,5 +109,5 @@ fn hosts(board: &Board, own: &str, now: StoreTime) -> (Vec<FleetHost>, usize) {
     });
     let mut hosts: Vec<_> = hosts.collect();
     hosts.sort_by(|a, b| a.name.cmp(&b.name));
-    (hosts, board.missing())
+    (hosts, state.missing())
 }

@@ -9,19 +9,19 @@ use tokio::sync::mpsc;
 use crate::{
     daemon::Running,
     fleet::{
-        Edition, Label, StoreTime,
+        Label, RulesVersion, StoreTime,
         access::Access,
-        copy::{Copy, Identity},
+        copy::{Identity, LocalCache},
         holder::{Holder, Shared},
         link::{Host, Link},
-        session::{News, Outgoing},
+        session::{Outgoing, Update},
     },
     instance::Instance,
     kernel::Arena,
 };
 
 pub enum Message {
-    Trade(Box<News>, Sender<Outgoing>),
+    Trade(Box<Update>, Sender<Outgoing>),
     Located(Vec<IpAddr>),
     Lost(String),
 }
@@ -30,9 +30,9 @@ pub enum Message {
 struct Mailbox(mpsc::UnboundedSender<Message>);
 
 impl Host for Mailbox {
-    fn trade(&mut self, news: News) -> Option<Outgoing> {
+    fn trade(&mut self, update: Update) -> Option<Outgoing> {
         let (reply, answer) = std::sync::mpsc::channel();
-        self.0.send(Message::Trade(news.into(), reply)).ok()?;
+        self.0.send(Message::Trade(update.into(), reply)).ok()?;
         answer.recv().ok()
     }
 
@@ -47,7 +47,7 @@ impl Host for Mailbox {
 
 pub struct Member {
     pub(super) access: Access,
-    pub(super) copy: Copy,
+    pub(super) copy: LocalCache,
     pub(super) holder: Holder,
     /// None until a policy is in force.
     pub(super) arena: Option<Arena>,
@@ -57,7 +57,7 @@ pub struct Member {
     /// Why the store cannot be used.
     pub(super) outage: Option<String>,
     /// Newer rules that cannot be put in force here, and why.
-    pub(super) refused: Option<(Edition, String)>,
+    pub(super) refused: Option<(RulesVersion, String)>,
     /// Blocks or bans have arrived that the policy in force lacks.
     pub(super) behind: bool,
     pub(super) swept: StoreTime,
@@ -74,7 +74,7 @@ impl Member {
     }
 
     pub(super) fn open((access, host): (Access, Label), folder: &Path, holder: Holder) -> Result<Self> {
-        let copy = Copy::open(folder, &access.fleet, host)?;
+        let copy = LocalCache::open(folder, &access.fleet, host)?;
         let outage = Some("not connected yet".into());
         Ok(Self {
             access,
@@ -125,12 +125,12 @@ impl Member {
     }
 
     pub(super) fn version(&self) -> u32 {
-        self.copy.edition.as_ref().map_or(0, |edition| edition.version)
+        self.copy.rules_version.as_ref().map_or(0, |rules_version| rules_version.version)
     }
 
     /// The latest edition that this host has seen, in force or not.
-    pub(super) fn latest(&self) -> Option<&Edition> {
-        self.refused.as_ref().map(|(edition, _)| edition).or(self.copy.edition.as_ref())
+    pub(super) fn latest(&self) -> Option<&RulesVersion> {
+        self.refused.as_ref().map(|(rules_version, _)| rules_version).or(self.copy.rules_version.as_ref())
     }
 }
 

@@ -1,26 +1,26 @@
 //! The daemon's part in a fleet. This file has each trade with the link's thread.
 
 mod commands;
+mod entries;
 mod member;
 mod rules;
-mod sanctions;
 
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 
 pub use self::{
+    entries::Note,
     member::{Member, Message, message},
-    sanctions::Note,
 };
 use super::{Daemon, Next};
 use crate::{
     fleet::{
-        Edition, Label,
+        Label, RulesVersion,
         copy::Identity,
         holder::Reading,
         lease::Report,
-        session::{News, Outgoing},
+        session::{Outgoing, Update},
     },
     status::{FleetStatus, Status},
     text::{counted, quoted},
@@ -28,7 +28,7 @@ use crate::{
 };
 
 impl Daemon {
-    pub(super) fn hear_fleet(&mut self, message: Message) -> Result<()> {
+    pub(super) fn handle_fleet(&mut self, message: Message) -> Result<()> {
         let member = self.fleet.as_mut().context("there is no fleet")?;
         let name = quoted(&member.access.fleet);
         match message {
@@ -45,51 +45,53 @@ impl Daemon {
                 }
                 Ok(())
             }
-            Message::Trade(mut news, reply) => {
+            Message::Trade(mut update, reply) => {
                 if member.outage.take().is_some() {
                     let message = format!("joined fleet {name} at {}", member.access.url.address());
                     self.events.publish("fleet-joined", &member.access.fleet, message);
                 }
-                if news.refused > 0 {
-                    let records = counted(news.refused, "record");
+                if update.refused > 0 {
+                    let records = counted(update.refused, "record");
                     log::warn!("ignored {records} in fleet {name}, as invalid or from a later limiter");
                 }
-                let is_new = |edition: &mut Edition| member.latest().is_none_or(|known| known.time < edition.time);
-                if let Some(edition) = news.edition.take_if(is_new) {
-                    self.adopt_edition(edition);
+                let is_new = |rules_version: &mut RulesVersion| {
+                    member.latest().is_none_or(|known| known.time < rules_version.time)
+                };
+                if let Some(rules_version) = update.rules_version.take_if(is_new) {
+                    self.adopt_rules(rules_version);
                 }
                 // Each part goes on, whatever has become of the others.
                 let mut outgoing = Outgoing::default();
                 let outcomes =
-                    [self.trade_sanctions(&mut news, &mut outgoing), self.trade_shares(&news, &mut outgoing)];
-                let own = self.fleet.as_ref().and_then(|member| member.copy.edition.as_ref());
-                outgoing.edition = own.filter(|own| own.time > news.rules_time).cloned();
+                    [self.trade_entries(&mut update, &mut outgoing), self.trade_shares(&update, &mut outgoing)];
+                let own = self.fleet.as_ref().and_then(|member| member.copy.rules_version.as_ref());
+                outgoing.rules_version = own.filter(|own| own.time > update.rules_time).cloned();
                 _ = reply.send(outgoing);
                 outcomes.into_iter().collect()
             }
         }
     }
 
-    fn trade_shares(&mut self, news: &News, outgoing: &mut Outgoing) -> Result<()> {
+    fn trade_shares(&mut self, update: &Update, outgoing: &mut Outgoing) -> Result<()> {
         let Some(member) = &mut self.fleet else { return Ok(()) };
         let Some(arena) = &member.arena else { return Ok(()) };
         let reading = Reading { arena, totals: &self.kernel.totals()?, now: self.kernel.now() };
         let mut identity = member.copy.identity.clone();
-        if let Some(grant) = news.grant.as_ref().filter(|grant| member.holder.accept(grant, reading)) {
+        if let Some(grant) = update.grant.as_ref().filter(|grant| member.holder.accept(grant, reading)) {
             (identity.standing, identity.left) = (Some(grant.standing), false);
         }
-        if news.has_twin {
+        if update.has_twin {
             log::warn!("another host has this one's id in the fleet, as after cloning a disk; this one takes a new id");
             identity.id = Identity::draw_id();
             outgoing.new_id = Some(identity.id.clone());
         }
-        if news.complete || news.has_twin {
+        if update.complete || update.has_twin {
             member.holder.give_up();
         }
         let number = fastrand::u64(..);
         outgoing.report = member.holder.claim(number, member.copy.hosts(), reading).map(|claims| Report {
             number,
-            time: news.now(),
+            time: update.now(),
             host: identity.host.clone(),
             standing: identity.standing.filter(|_| !identity.left),
             version: member.version(),
@@ -100,13 +102,13 @@ impl Daemon {
     }
 
     /// Once a second.
-    pub(super) fn tend_fleet(&mut self) -> Result<()> {
+    pub(super) fn tick_fleet(&mut self) -> Result<()> {
         let Some(member) = &mut self.fleet else { return Ok(()) };
         if let Some(arena) = &member.arena {
             let reading = Reading { arena, totals: &self.kernel.totals()?, now: self.kernel.now() };
-            member.holder.tend(member.copy.hosts(), reading);
+            member.holder.tick(member.copy.hosts(), reading);
         }
-        let tended = member.copy.tend().and(member.connect());
+        let tended = member.copy.tick().and(member.connect());
         if member.behind { self.apply(Next::default()) } else { Ok(()) }.and(tended)
     }
 

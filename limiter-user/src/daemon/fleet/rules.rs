@@ -6,14 +6,14 @@ use super::Member;
 use crate::{
     config::{Rule, fleet::published},
     daemon::{Daemon, Next, Running},
-    fleet::{Edition, copy::Line, holder::Holder},
+    fleet::{RulesVersion, copy::CacheRecord, holder::Holder},
     guard::sources::Sources,
     text::counted,
 };
 
-fn rules_of(edition: &Edition) -> Result<Vec<Rule>> {
-    published(&edition.text)
-        .map_err(|problem| problem.in_file(format_args!("version {}", edition.version), &edition.text))
+fn rules_of(rules_version: &RulesVersion) -> Result<Vec<Rule>> {
+    published(&rules_version.text)
+        .map_err(|problem| problem.in_file(format_args!("version {}", rules_version.version), &rules_version.text))
 }
 
 impl Daemon {
@@ -23,8 +23,8 @@ impl Daemon {
         if terms == self.fleet.as_ref().map(|member| (member.access.clone(), member.copy.identity.host.clone())) {
             let warnings = self.apply_lists(running, sources)?;
             // The host's own rules may have made room.
-            if let Some((edition, _)) = self.fleet.as_mut().and_then(|member| member.refused.take()) {
-                self.adopt_edition(edition);
+            if let Some((rules_version, _)) = self.fleet.as_mut().and_then(|member| member.refused.take()) {
+                self.adopt_rules(rules_version);
             }
             return Ok(warnings);
         }
@@ -35,13 +35,13 @@ impl Daemon {
         let mut member = terms.map(open).transpose()?;
         let mut running = running.with_published(Vec::new())?;
         if let Some(member) = &mut member
-            && let Some(edition) = member.copy.edition.take()
+            && let Some(rules_version) = member.copy.rules_version.take()
         {
-            match rules_of(&edition).and_then(|rules| self.fitted(&running, rules)) {
-                Ok(fitted) => (running, member.copy.edition) = (fitted, Some(edition)),
+            match rules_of(&rules_version).and_then(|rules| self.fitted(&running, rules)) {
+                Ok(fitted) => (running, member.copy.rules_version) = (fitted, Some(rules_version)),
                 Err(error) => {
                     log::error!("the fleet's rules are not in force: {error:#}");
-                    member.refused = Some((edition, format!("{error:#}")));
+                    member.refused = Some((rules_version, format!("{error:#}")));
                 }
             }
         }
@@ -69,26 +69,30 @@ impl Daemon {
     }
 
     /// Puts the fleet's rules in force whole, or keeps the ones that are.
-    pub(super) fn adopt_edition(&mut self, edition: Edition) {
-        let outcome = rules_of(&edition).and_then(|rules| {
+    pub(super) fn adopt_rules(&mut self, rules_version: RulesVersion) {
+        let outcome = rules_of(&rules_version).and_then(|rules| {
             let count = rules.len();
             let running = self.running.with_published(rules)?;
             self.apply(Next { running: Some(running), ..Next::default() }).map(|()| count)
         });
-        let (Some(member), version) = (&mut self.fleet, edition.version) else { return };
+        let (Some(member), version) = (&mut self.fleet, rules_version.version) else { return };
         match outcome {
             Ok(count) => {
                 let message = format!("version {version} of the fleet's rules is in force: {}", counted(count, "rule"));
                 self.events.publish("fleet-rules", version, message);
-                _ = member.copy.store.commit(&[Line::Rules(edition.clone())]).inspect_err(|why| log::error!("{why:#}"));
-                (member.copy.edition, member.refused) = (Some(edition), None);
+                _ = member
+                    .copy
+                    .store
+                    .commit(&[CacheRecord::Rules(rules_version.clone())])
+                    .inspect_err(|why| log::error!("{why:#}"));
+                (member.copy.rules_version, member.refused) = (Some(rules_version), None);
             }
             Err(error) => {
                 let message =
                     format!("version {version} of the fleet's rules is refused, and changes nothing: {error:#}");
                 log::error!("{message}");
                 self.events.publish_unlogged("fleet-rules-failed", version, message);
-                member.refused = Some((edition, format!("{error:#}")));
+                member.refused = Some((rules_version, format!("{error:#}")));
             }
         }
     }

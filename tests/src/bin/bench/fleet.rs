@@ -17,7 +17,7 @@ use limiter::{
         access::Access,
         lease::{Claim, LEASE, Report, Subject},
         link::{Host, Link},
-        session::{News, Outgoing},
+        session::{Outgoing, Update},
     },
 };
 use limiter_ebpf::share::Share;
@@ -119,8 +119,8 @@ struct Simulated {
 }
 
 impl Host for Simulated {
-    fn trade(&mut self, news: News) -> Option<Outgoing> {
-        match (&news.grant, self.asked) {
+    fn trade(&mut self, update: Update) -> Option<Outgoing> {
+        match (&update.grant, self.asked) {
             (Some(grant), Some((number, _))) if grant.number == number => {
                 self.answers.fetch_add(1, Relaxed);
                 for (claim, lease) in self.claims.iter_mut().zip(&grant.leases) {
@@ -132,9 +132,9 @@ impl Host for Simulated {
             _ => {}
         }
         let (number, _) = *self.asked.insert((fastrand::u64(..), Instant::now()));
-        let (host, standing) = (Label::new("edge-000.example.net"), news.grant.as_ref().map(|grant| grant.standing));
+        let (host, standing) = (Label::new("edge-000.example.net"), update.grant.as_ref().map(|grant| grant.standing));
         let claims = self.claims.clone();
-        let report = Report { number, time: news.now(), host, standing, version: 1, problem: None, claims };
+        let report = Report { number, time: update.now(), host, standing, version: 1, problem: None, claims };
         Some(Outgoing { report: Some(report), ..Outgoing::default() })
     }
 

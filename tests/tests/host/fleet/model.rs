@@ -9,7 +9,7 @@ use limiter::{
         Label, StoreTime,
         holder::{Holder, Reading, Shared},
         lease::{Report, Standing},
-        plan::{Board, Seat},
+        plan::{FleetState, MemberState},
     },
     simulator::{HostFrame, Simulator},
 };
@@ -32,7 +32,7 @@ pub struct Host {
 
 pub struct Fleet {
     pub hosts: Vec<Host>,
-    pub board: Board,
+    pub state: FleetState,
     /// In milliseconds.
     now: u64,
     next_turn: u64,
@@ -57,7 +57,7 @@ impl Fleet {
             Host { simulator, holder, standing: None, offset, reaches_store, has_daemon, was_cut_off, traffic: vec![] }
         };
         let (hosts, random) = ((0..hosts).map(host).collect(), fastrand::Rng::with_seed(1));
-        let mut fleet = Self { hosts, board: Board::default(), now: 0, next_turn: 0, random };
+        let mut fleet = Self { hosts, state: FleetState::default(), now: 0, next_turn: 0, random };
         fleet.run(3);
         fleet
     }
@@ -74,7 +74,7 @@ impl Fleet {
     }
 
     pub fn lose_data(&mut self) {
-        self.board = Board { epoch: self.board.epoch + 1, ..Board::default() };
+        self.state = FleetState { epoch: self.state.epoch + 1, ..FleetState::default() };
         self.hosts.iter_mut().for_each(|host| host.was_cut_off = true);
     }
 
@@ -124,9 +124,9 @@ impl Fleet {
         let reading = Reading { arena: host.simulator.arena(), totals: &totals, now: host.moment(self.now) };
         if !host.reaches_store {
             host.was_cut_off = true;
-            return host.holder.tend(host.standing.map_or(1, |standing| standing.hosts), reading);
+            return host.holder.tick(host.standing.map_or(1, |standing| standing.hosts), reading);
         }
-        let grant = self.board.seats.get(&id).and_then(|seat| seat.grant.clone());
+        let grant = self.state.members.get(&id).and_then(|member| member.grant.clone());
         if let Some(grant) = grant.as_ref().filter(|grant| host.holder.accept(grant, reading)) {
             host.standing = Some(grant.standing);
         }
@@ -136,11 +136,11 @@ impl Fleet {
         let (number, standing) = (self.random.u64(..), host.standing);
         if let Some(claims) = host.holder.claim(number, standing.map_or(1, |standing| standing.hosts), reading) {
             let report = Report { number, time, host: Label::new(&id), standing, version: 0, problem: None, claims };
-            self.board.seats.insert(id, Seat { report, grant });
+            self.state.members.insert(id, MemberState { report, grant });
         }
         if self.now >= self.next_turn {
             self.next_turn = self.now + 200;
-            self.board.settle(time);
+            self.state.settle(time);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use limiter::fleet::{
     Label, StoreTime,
     lease::Report,
-    replica::{Author, Key, Record, Replica, Sanction, Target},
+    replica::{Author, DenyEntry, Key, Record, Replica, Target},
 };
 
 fn target(text: &str) -> Target {
@@ -37,15 +37,16 @@ impl Host {
 
     /// Gives the records that it made. With `delivers` false, the connection breaks before they reach the store.
     fn beat(&mut self, store: &mut Store, now: StoreTime, delivers: bool) -> Vec<Record> {
-        let news = self.read.map_or_else(|| store.records.iter().cloned().collect(), |read| store.log[read..].to_vec());
-        for record in self.replica.merge(news, self.read.is_none(), now) {
+        let update =
+            self.read.map_or_else(|| store.records.iter().cloned().collect(), |read| store.log[read..].to_vec());
+        for record in self.replica.merge(update, self.read.is_none(), now) {
             let has_spoken =
                 |key: &Key| self.replica.is_pending(key) || self.replica.get(key.0).any(|it| it.key() == *key);
             self.blocked.retain(|key| *key != record.key() && (key.0 != record.target || has_spoken(key)));
-            self.blocked.extend(record.sanction.as_ref().map(|_| record.key()));
+            self.blocked.extend(record.entry.as_ref().map(|_| record.key()));
         }
-        let sanction = Sanction { until: StoreTime::NEVER, why: None, probation: None };
-        let current = |key: &Key| self.blocked.contains(key).then(|| sanction.clone());
+        let entry = DenyEntry { until: StoreTime::NEVER, why: None, probation: None };
+        let current = |key: &Key| self.blocked.contains(key).then(|| entry.clone());
         let made = self.replica.record(3, &Label::new("host"), now, current);
         let [added, removed] = self.replica.outgoing(3, &mut fastrand::Rng::with_seed(now.0));
         self.read = delivers.then_some(store.log.len());
@@ -90,7 +91,7 @@ fn after_any_run_of_faults_every_host_and_a_newcomer_have_each_author_s_latest_c
         let mut expected = BTreeSet::new();
         for record in made {
             expected.retain(|key: &Key| *key != record.key() && (key.0 != record.target || record.author.is_some()));
-            expected.extend(record.sanction.as_ref().map(|_| record.key()));
+            expected.extend(record.entry.as_ref().map(|_| record.key()));
         }
         hosts.iter().for_each(|host| assert_eq!(host.blocked, expected, "seed {seed}"));
     }

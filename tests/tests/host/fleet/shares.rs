@@ -122,7 +122,7 @@ fn a_dead_host_keeps_only_its_even_part_and_that_only_until_it_is_forgotten() {
     assert_near(fleet.rate(3), 1000);
 
     let now = fleet.store_time();
-    assert_eq!((fleet.board.forget(&["1".into()], now), fleet.board.forget(&["0".into()], now)), (0, 1));
+    assert_eq!((fleet.state.forget(&["1".into()], now), fleet.state.forget(&["0".into()], now)), (0, 1));
     fleet.load(&[0, 5000, 0, 0]).run(3);
     assert_near(fleet.rate(3), 1000);
 }
@@ -131,9 +131,9 @@ fn a_dead_host_keeps_only_its_even_part_and_that_only_until_it_is_forgotten() {
 fn a_silent_host_is_forgotten_after_an_hour() {
     let mut fleet = Fleet::new(2, TOTAL);
     fleet.connect(&[true, false]).run(3590);
-    assert_eq!(fleet.board.seats.len(), 2);
+    assert_eq!(fleet.state.members.len(), 2);
     fleet.run(20);
-    assert_eq!(fleet.board.seats.len(), 1);
+    assert_eq!(fleet.state.members.len(), 1);
 }
 
 #[test]
@@ -152,7 +152,7 @@ fn no_run_of_faults_makes_the_shares_add_up_to_more_than_the_whole() {
             }
             for _ in 0..random.u32(1..120) {
                 fleet.run_millis(50);
-                assert!(fleet.shares() <= 1.0001, "seed {seed}: {} in {:#?}", fleet.shares(), fleet.board);
+                assert!(fleet.shares() <= 1.0001, "seed {seed}: {} in {:#?}", fleet.shares(), fleet.state);
             }
         }
         fleet.hosts.iter_mut().for_each(|host| host.has_daemon = true);

@@ -1,11 +1,11 @@
 //! Three hosts and a real redis-server, each in a namespace.
 
 mod access;
+mod entries;
 mod healing;
 mod limits;
 mod released;
 mod rules;
-mod sanctions;
 mod valkey;
 
 use anyhow::Result;

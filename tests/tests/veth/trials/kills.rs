@@ -10,11 +10,11 @@ use anyhow::Result;
 use limiter_tests::{instance::CONFIG, process::Process};
 
 use super::{
-    dice,
     footprint::{Footprint, Objects, files, tables},
     load::Load,
     parameter,
     policy::Policy,
+    random,
 };
 use crate::lab::{Lab, forged};
 
@@ -28,7 +28,7 @@ enum Work {
 
 #[test]
 fn kills_at_random_moments_leave_no_gap_lose_no_change_and_leak_nothing() -> Result<()> {
-    let (kills, mut dice) = (parameter("LIMITER_KILLS", 16)?, dice()?);
+    let (kills, mut random) = (parameter("LIMITER_KILLS", 16)?, random()?);
     let mut lab = Lab::new()?;
     let mut policy = Policy::new(&lab.limiter)?;
     let (daemon, mut load) = Load::start(&mut lab, false)?;
@@ -48,10 +48,10 @@ fn kills_at_random_moments_leave_no_gap_lose_no_change_and_leak_nothing() -> Res
             Work::Block => format!("block {address}"),
         };
         if matches!(work, Work::Start | Work::Reload) {
-            policy.vary(&mut dice);
+            policy.vary(&mut random);
             policy.write(limiter)?;
         }
-        let (before, delay, started) = (tables(limiter)?, spans[work as usize].mul_f64(dice.f64()), Instant::now());
+        let (before, delay, started) = (tables(limiter)?, spans[work as usize].mul_f64(random.f64()), Instant::now());
         let mut acknowledged = false;
         let extra = load.excess_across(|| {
             let running = daemon.take().expect("one is running");

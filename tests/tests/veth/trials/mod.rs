@@ -16,7 +16,7 @@ fn parameter(variable: &str, quick: u64) -> Result<u64> {
     env::var(variable).map_or(Ok(quick), |text| text.parse().with_context(|| format!("{variable} takes a number")))
 }
 
-fn dice() -> Result<Rng> {
+fn random() -> Result<Rng> {
     let seed = parameter("LIMITER_SEED", 1)?;
     println!("LIMITER_SEED={seed}");
     Ok(Rng::with_seed(seed))

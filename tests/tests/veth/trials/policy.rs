@@ -40,17 +40,17 @@ impl Policy {
     }
 
     /// Changes one thing.
-    pub fn vary(&mut self, dice: &mut Rng) {
+    pub fn vary(&mut self, random: &mut Rng) {
         if self.deck.is_empty() {
             self.deck = vec![Change::Rate, Change::Algorithm, Change::List, Change::Rules, Change::Memory];
-            dice.shuffle(&mut self.deck);
+            random.shuffle(&mut self.deck);
         }
         match self.deck.pop().expect("just dealt") {
             Change::Rate => self.saved += 1,
             Change::Algorithm => self.windows ^= true,
             Change::List => self.list ^= true,
-            Change::Rules => self.fillers = if self.fillers == 0 { dice.u32(1..40) } else { 0 },
-            Change::Memory => self.mebibytes = if self.mebibytes == 64 { 16 << dice.u32(0..2) } else { 64 },
+            Change::Rules => self.fillers = if self.fillers == 0 { random.u32(1..40) } else { 0 },
+            Change::Memory => self.mebibytes = if self.mebibytes == 64 { 16 << random.u32(0..2) } else { 64 },
         }
     }
 

@@ -5,17 +5,17 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{
-    dice,
     footprint::{Footprint, Objects, tables},
     load::Load,
     parameter,
     policy::Policy,
+    random,
 };
 use crate::lab::Lab;
 
 #[test]
 fn reloads_let_nothing_extra_through_drop_nothing_extra_and_leak_nothing() -> Result<()> {
-    let (reloads, mut dice) = (parameter("LIMITER_RELOADS", 30)?, dice()?);
+    let (reloads, mut random) = (parameter("LIMITER_RELOADS", 30)?, random()?);
     let mut lab = Lab::new()?;
     let mut policy = Policy::new(&lab.limiter)?;
     let (daemon, mut load) = Load::start(&mut lab, false)?;
@@ -25,7 +25,7 @@ fn reloads_let_nothing_extra_through_drop_nothing_extra_and_leak_nothing() -> Re
     let mut before = tables(&lab.limiter)?;
     for _ in 0..reloads {
         objects.note(&daemon)?;
-        policy.vary(&mut dice);
+        policy.vary(&mut random);
         policy.write(&lab.limiter)?;
         excess += load.excess_across(|| lab.limiter.cli("reload").map(drop))?;
         let after = tables(&lab.limiter)?;

@@ -8,11 +8,11 @@ use std::{
 use anyhow::Result;
 
 use super::{
-    dice,
     footprint::{Footprint, Objects},
     load::Load,
     parameter,
     policy::Policy,
+    random,
 };
 use crate::lab::{Lab, forged};
 
@@ -21,7 +21,7 @@ const SLACK: u64 = 2048;
 
 #[test]
 fn a_soak_leaves_memory_flat_and_the_counters_exact() -> Result<()> {
-    let (length, mut dice) = (Duration::from_secs(parameter("LIMITER_SOAK_SECONDS", 8)?), dice()?);
+    let (length, mut random) = (Duration::from_secs(parameter("LIMITER_SOAK_SECONDS", 8)?), random()?);
     let mut lab = Lab::new()?;
     let mut policy = Policy::new(&lab.limiter)?;
     let (daemon, mut load) = Load::start(&mut lab, true)?;
@@ -30,10 +30,10 @@ fn a_soak_leaves_memory_flat_and_the_counters_exact() -> Result<()> {
     let (started, mut memory, mut excess) = (Instant::now(), Vec::new(), 0);
     while started.elapsed() < length || memory.len() < 20 {
         objects.note(&daemon)?;
-        policy.vary(&mut dice);
+        policy.vary(&mut random);
         policy.write(&lab.limiter)?;
         excess += load.excess_across(|| lab.limiter.cli("reload").map(drop))?;
-        let address = forged(3_500_000 + dice.u32(..100_000));
+        let address = forged(3_500_000 + random.u32(..100_000));
         for words in [&format!("block {address} --for 2s"), &format!("why {address}"), "list", "status"] {
             lab.limiter.cli(words)?;
         }

@@ -36,7 +36,7 @@ pub struct Shared {
 /// Memory and clocks: maps and helpers in the kernel, vectors on the host.
 ///
 /// An index out of range gives `None`. The daemon compiles none, and the verdict passes the packet.
-pub trait Machine: Arena {
+pub trait Env: Arena {
     /// Its settings are [`Settings::LEAN`].
     const IS_LEAN: bool = false;
 

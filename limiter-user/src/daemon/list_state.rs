@@ -23,12 +23,12 @@ use crate::{
 
 /// The wall clock and the kernel's coarse clock at one moment. Deadlines run on the second, which nobody can set.
 #[derive(Clone, Copy, Debug)]
-pub struct Calendar {
+pub struct ClockMap {
     wall: WallTime,
     pub now: Nanos,
 }
 
-impl Calendar {
+impl ClockMap {
     pub fn new(now: Nanos) -> Self {
         let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self { wall: WallTime(wall.as_millis() as u64), now }
@@ -68,33 +68,33 @@ impl Calendar {
     }
 }
 
-pub struct Ledger {
+pub struct ListState {
     pub entries: Entries,
     pub bans: Bans,
     /// The list files that had entries when they were last in force.
     filled_lists: Vec<PathBuf>,
     pub store: Store,
     /// How the clocks stood when the stored times were worked out.
-    calendar: Calendar,
+    clock_map: ClockMap,
 }
 
-impl Ledger {
+impl ListState {
     pub fn open(folder: &Path, now: Nanos) -> Result<Self> {
-        let calendar = Calendar::new(now);
+        let clock_map = ClockMap::new(now);
         let (mut entries, mut bans, mut filled_lists) = (Entries::default(), Bans::default(), Vec::new());
         let store = Store::open_timed(folder, |change: Change, shift| match change.shifted(shift) {
             Change::Add { kind, ranges, until, reason, forced, owner } => {
-                let until = until.map_or(FOR_EVER, |until| calendar.coarse(until));
+                let until = until.map_or(FOR_EVER, |until| clock_map.coarse(until));
                 let edit = Edit::Put(Terms { until, reason, forced, owner }.into());
                 ranges.into_iter().for_each(|range| _ = entries.restore(kind, range, &edit));
             }
             Change::Remove { kind, ranges, pardons, owner } => {
                 let edit = Edit::Remove(owner);
                 ranges.into_iter().for_each(|range| _ = entries.restore(kind, range, &edit));
-                pardons.iter().for_each(|range| bans.pardon(range));
+                pardons.iter().for_each(|range| bans.unban(range));
             }
             Change::Ban { range, rule, length_ms, until, forgotten } => {
-                let (until, forgotten) = (calendar.coarse(until), calendar.coarse(forgotten));
+                let (until, forgotten) = (clock_map.coarse(until), clock_map.coarse(forgotten));
                 bans.restore(
                     range,
                     Record { rule: rule.into(), length: Duration::from_millis(length_ms), until, forgotten },
@@ -105,7 +105,7 @@ impl Ledger {
         entries.sweep(now);
         entries.regroup();
         while bans.release(now).is_some() {}
-        Ok(Self { entries, bans, filled_lists, store, calendar })
+        Ok(Self { entries, bans, filled_lists, store, clock_map })
     }
 
     /// Refuses a list that has lost all its entries.
@@ -134,11 +134,11 @@ impl Ledger {
     }
 
     /// Syncs new bans, and rewrites the store if it is mostly out of date or the wall clock has been set.
-    pub fn tend(&mut self, now: Nanos) -> Result<()> {
-        let calendar = Calendar::new(now);
-        let jumped = self.calendar.wall(now).0.abs_diff(calendar.wall.0) > 2000;
+    pub fn tick(&mut self, now: Nanos) -> Result<()> {
+        let clock_map = ClockMap::new(now);
+        let jumped = self.clock_map.wall(now).0.abs_diff(clock_map.wall.0) > 2000;
         if jumped {
-            self.calendar = calendar;
+            self.clock_map = clock_map;
         }
         if self.store.is_empty() || !jumped && !self.store.wants_rewrite() {
             return self.store.sync();
@@ -150,8 +150,8 @@ impl Ledger {
                 .iter(kind, now)
                 .for_each(|(range, terms)| groups.entry((kind, terms)).or_default().push(range));
         }
-        let entries = groups.into_iter().map(|((kind, terms), ranges)| calendar.addition(kind, ranges, terms));
-        let bans = self.bans.records().map(|(range, record)| calendar.ban(range, record));
+        let entries = groups.into_iter().map(|((kind, terms), ranges)| clock_map.addition(kind, ranges, terms));
+        let bans = self.bans.records().map(|(range, record)| clock_map.ban(range, record));
         self.store.rewrite(entries.chain(bans).chain([Change::Lists(self.filled_lists.clone())]))
     }
 }

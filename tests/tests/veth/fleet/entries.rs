@@ -126,9 +126,9 @@ fn hosts_whose_clocks_differ_by_days_agree_on_the_time_left() -> Result<()> {
 fn nonsense_in_the_store_is_left_out_and_the_rest_goes_on() -> Result<()> {
     let mut fleet = Fleet::new("")?;
     let record = |range: &str, host: &str| {
-        let sanction = serde_json::json!({ "until": 1u64 << 53 });
+        let entry = serde_json::json!({ "until": 1u64 << 53 });
         let target = serde_json::json!({ "block": range });
-        serde_json::json!({ "time": 1, "target": target, "sanction": sanction, "host": host, "kept_until": 1u64 << 53 })
+        serde_json::json!({ "time": 1, "target": target, "sanction": entry, "host": host, "kept_until": 1u64 << 53 })
     };
     let records = [record("198.51.100.7", "x"), record("0.0.0.0/0", "x"), record("198.51.100.8", "\x1b[2J"), 7.into()];
     for record in records {

@@ -8,7 +8,7 @@ use limiter_ebpf::{
     clock::Moment,
     meter::Meter,
     table::{FLAGS, REFUSED, Table},
-    word::{Line, Word},
+    word::{CacheLine, Word},
 };
 
 use super::units::Timed;
@@ -18,7 +18,7 @@ pub(super) type Pair = [u64; 2];
 
 /// The copied tables of one change.
 #[derive(Debug, Default)]
-pub struct Lag(pub(super) Vec<Copied>);
+pub struct MigrationDelta(pub(super) Vec<Copied>);
 
 #[derive(Debug)]
 pub(super) struct Copied {
@@ -28,17 +28,17 @@ pub(super) struct Copied {
     pub new: Timed,
 }
 
-pub(super) fn slots<'a>(table: &Table, arena: &'a [Line]) -> impl Iterator<Item = &'a [Word; 2]> + use<'a> {
+pub(super) fn slots<'a>(table: &Table, arena: &'a [CacheLine]) -> impl Iterator<Item = &'a [Word; 2]> + use<'a> {
     arena[table.first as usize..][..table.sets as usize].iter().flat_map(|line| line.0.as_chunks().0)
 }
 
-impl Lag {
+impl MigrationDelta {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// Charges the tables in `to` with what those in `from` have admitted since the copy, or since the last call.
-    pub fn make_up(&mut self, from: &[Line], to: &[Line], now: impl Fn() -> Moment) {
+    pub fn reconcile(&mut self, from: &[CacheLine], to: &[CacheLine], now: impl Fn() -> Moment) {
         for Copied { old, known, new } in &mut self.0 {
             for (slot, known) in slots(&old.meter.table, from).zip(known) {
                 let present = slot.each_ref().map(Word::get);
@@ -52,12 +52,12 @@ impl Lag {
 
 fn charge(
     [old, new]: [&Timed; 2],
-    arena: &[Line],
+    arena: &[CacheLine],
     [old_key, before]: Pair,
     [key, after]: Pair,
     now: Moment,
 ) -> Option<()> {
-    let owed = |state| old.gauge(now).rank(0, state);
+    let owed = |state| old.score(now).rank(0, state);
     let known = if before != 0 && (old_key ^ key) & !FLAGS == 0 { owed(before) } else { 0 };
     let gained = u128::from(owed(after).checked_sub(known).filter(|&gained| gained != 0)?);
     let Meter { table, bucket, window } = &new.meter;
@@ -70,16 +70,16 @@ fn charge(
     };
     let gained = (gained * u128::from(new.unit())).div_ceil(old.unit().into()).min(most.into()) as u64;
 
-    let gauge = new.gauge(now);
-    let slot = table.find(&arena, key & !FLAGS, || gauge)?;
+    let score = new.score(now);
+    let slot = table.find(&arena, key & !FLAGS, || score)?;
     let present = slot.state.get();
     let start = match (new.is_window(), old.reads_like(new)) {
         (true, true) => after & window.step.wrapping_neg(),
-        (true, false) => gauge.now.wrapping_add(window.lead()),
-        (false, _) => gauge.now,
+        (true, false) => score.now.wrapping_add(window.lead()),
+        (false, _) => score.now,
     };
-    if gauge.rank(0, present) != 0 || !slot.state.replace(present, start.wrapping_add(gained)) {
-        slot.state.add(gained.min(most.saturating_sub(gauge.rank(0, slot.state.get()))));
+    if score.rank(0, present) != 0 || !slot.state.compare_exchange(present, start.wrapping_add(gained)) {
+        slot.state.add(gained.min(most.saturating_sub(score.rank(0, slot.state.get()))));
     }
     if key & REFUSED != 0 {
         slot.note_refusal();

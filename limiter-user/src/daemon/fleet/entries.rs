@@ -16,12 +16,12 @@ use super::{Daemon, Next};
 use crate::{
     compile::lists::FOR_EVER,
     config::{AddressRange, units::LONGEST},
-    daemon::ledger::Calendar,
+    daemon::list_state::ClockMap,
     fleet::{
         Label, StoreTime,
-        copy::Line,
-        replica::{Author, Key, MAX_RECORDS, Record, Sanction, Target},
-        session::{News, Outgoing},
+        copy::CacheRecord,
+        replica::{Author, DenyEntry, Key, MAX_RECORDS, Record, Target},
+        session::{Outgoing, Update},
     },
     guard::{
         bans,
@@ -92,7 +92,7 @@ impl Daemon {
         targets.truncate(if lifted { usize::MAX } else { member.copy.replica.room() });
         targets.iter().for_each(|&target| member.copy.replica.note((target, author.clone()), lifted));
         let lines: Vec<_> =
-            targets.into_iter().map(|target| Line::Pending { target, lifted, author: author.clone() }).collect();
+            targets.into_iter().map(|target| CacheRecord::Pending { target, lifted, author: author.clone() }).collect();
         let saved = member.copy.store.append(&lines);
         member.link.iter().for_each(|(link, _)| link.hurry());
 
@@ -112,35 +112,35 @@ impl Daemon {
             owner_of(record) == *owner || record.author.is_none() && owner.is_default()
         };
         let records = copy.replica.get(target).filter(|record| owner.is_none_or(|owner| is_of(record, owner)));
-        let rank =
-            |record: &Record| Some((owner.is_some() && record.author.is_some(), record.sanction.as_ref()?.until));
+        let rank = |record: &Record| Some((owner.is_some() && record.author.is_some(), record.entry.as_ref()?.until));
         let (_, record) = records.filter_map(|record| Some((rank(record)?, record))).max()?;
         let is_own =
             record.author.as_ref().map_or(record.host == copy.identity.host, |_| owner_of(record).host.is_none());
         (!is_own).then_some(&record.host)
     }
 
-    pub(super) fn trade_sanctions(&mut self, news: &mut News, outgoing: &mut Outgoing) -> Result<()> {
-        let clocks @ Clocks(now, local) = Clocks(news.now(), self.now());
+    pub(super) fn trade_entries(&mut self, update: &mut Update, outgoing: &mut Outgoing) -> Result<()> {
+        let clocks @ Clocks(now, local) = Clocks(update.now(), self.now());
         let Some(member) = &mut self.fleet else { return Ok(()) };
-        let (replica, ledger) = (&mut member.copy.replica, &self.ledger);
+        let (replica, list_state) = (&mut member.copy.replica, &self.list_state);
         if now.since(member.swept) > SWEEP {
             member.swept = now;
             replica.sweep(now);
         }
-        let arrived = replica.merge(std::mem::take(&mut news.records), news.complete, now);
+        let arrived = replica.merge(std::mem::take(&mut update.records), update.complete, now);
         let identity = &member.copy.identity;
         // The first release noted a block with no author.
         let owner = |author: Option<&Author>| author.map(|it| owner_of(Some(it), &identity.id)).unwrap_or_default();
         let made = replica.record(BATCH, &identity.host, now, |(target, author)| match *target {
-            Target::Block(range) => {
-                ledger.entries.of_owner(Kind::Block, &range, &owner(author.as_ref()), local).map(|terms| Sanction {
+            Target::Block(range) => list_state
+                .entries
+                .of_owner(Kind::Block, &range, &owner(author.as_ref()), local)
+                .map(|terms| DenyEntry {
                     until: clocks.shared(terms.until),
                     why: terms.reason.as_deref().map(Label::new),
                     probation: None,
-                })
-            }
-            Target::Ban(range) => ledger.bans.get(&range).filter(|ban| ban.until > local).map(|ban| Sanction {
+                }),
+            Target::Ban(range) => list_state.bans.get(&range).filter(|ban| ban.until > local).map(|ban| DenyEntry {
                 until: clocks.shared(ban.until),
                 why: Some(Label::new(&ban.rule)),
                 probation: Some((ban.length.as_millis() as u64, clocks.shared(ban.forgotten))),
@@ -156,19 +156,19 @@ impl Daemon {
         let enforced = self.take_in(&arrived, clocks, &mut changes);
         // The ledger first: a record that is in the copy is never taken in again.
         if !changes.is_empty() {
-            self.ledger.store.append(&changes)?;
+            self.list_state.store.append(&changes)?;
         }
-        let lines: Vec<_> = arrived.into_iter().chain(made).map(Line::Record).collect();
+        let lines: Vec<_> = arrived.into_iter().chain(made).map(CacheRecord::Record).collect();
         self.fleet.as_mut().map_or(Ok(()), |member| member.copy.store.append(&lines)).and(enforced)
     }
 
     /// Puts other hosts' records in force. None is forced, so this host's own addresses and gateways are spared.
     fn take_in(&mut self, records: &[Record], clocks: Clocks, changes: &mut Vec<Change>) -> Result<()> {
-        let calendar = Calendar::new(clocks.1);
+        let clock_map = ClockMap::new(clocks.1);
         let lengths = self.ban_lengths();
         let mut blocks: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (number, record) in records.iter().enumerate() {
-            let sanction = record.sanction.as_ref().filter(|sanction| sanction.until > clocks.0);
+            let entry = record.entry.as_ref().filter(|entry| entry.until > clocks.0);
             let (kind, range) = match record.target {
                 Target::Block(range) => {
                     let edits = self.block_edits(range, record, clocks);
@@ -176,16 +176,16 @@ impl Daemon {
                         continue;
                     }
                     edits.into_iter().for_each(|edit| blocks.entry(edit).or_default().push(range));
-                    (if sanction.is_some() { "block" } else { "unblock" }, range)
+                    (if entry.is_some() { "block" } else { "unblock" }, range)
                 }
                 Target::Ban(range) => {
-                    let Some(change) = self.take_ban(range, record, clocks, calendar) else { continue };
+                    let Some(change) = self.take_ban(range, record, clocks, clock_map) else { continue };
                     changes.push(change);
-                    (if sanction.is_some() { "ban" } else { "unban" }, range)
+                    (if entry.is_some() { "ban" } else { "unban" }, range)
                 }
             };
-            let left = sanction.filter(|sanction| sanction.until != StoreTime::NEVER);
-            let left = left.map(|sanction| format!(" for {}", seconds(sanction.until.since(clocks.0))));
+            let left = entry.filter(|entry| entry.until != StoreTime::NEVER);
+            let left = left.map(|entry| format!(" for {}", seconds(entry.until.since(clocks.0))));
             let message = format!("{kind} of {range}{}, from host {}", left.unwrap_or_default(), record.host);
             if number < LOGGED {
                 log::info!("{message}");
@@ -200,18 +200,18 @@ impl Daemon {
         let mut stale = !blocks.is_empty();
         for (edit, ranges) in blocks {
             if many {
-                ranges.iter().for_each(|&range| _ = self.ledger.entries.restore(Kind::Block, range, &edit));
+                ranges.iter().for_each(|&range| _ = self.list_state.entries.restore(Kind::Block, range, &edit));
             } else {
                 let edits = ranges.iter().map(|&range| (range, edit.clone()));
-                self.ledger.entries.set(Kind::Block, edits);
+                self.list_state.entries.set(Kind::Block, edits);
             }
             changes.push(match edit {
-                Edit::Put(terms) => calendar.addition(Kind::Block, ranges, &terms),
+                Edit::Put(terms) => clock_map.addition(Kind::Block, ranges, &terms),
                 Edit::Remove(owner) => Change::Remove { kind: Kind::Block, ranges, pardons: Vec::new(), owner },
             });
         }
         if many {
-            self.ledger.entries.regroup();
+            self.list_state.entries.regroup();
         }
         stale |= self.ban_lengths().iter().zip(&lengths).any(|(now, before)| !now.is_subset(before));
         if !stale {
@@ -225,7 +225,7 @@ impl Daemon {
     fn block_edits(&self, range: AddressRange, record: &Record, clocks: Clocks) -> Vec<Edit> {
         let Some(copy) = self.fleet.as_ref().map(|member| &member.copy) else { return Vec::new() };
         let owner = owner_of(record.author.as_ref(), &copy.identity.id);
-        let sanction = record.sanction.as_ref().filter(|sanction| sanction.until > clocks.0);
+        let entry = record.entry.as_ref().filter(|entry| entry.until > clocks.0);
         // A record with no author ends the blocks of every owner who has not spoken since.
         let has_spoken = |Owner { host, name }: &Owner| {
             let author = Author {
@@ -236,10 +236,10 @@ impl Daemon {
             copy.replica.is_pending(&key) || copy.replica.get(record.target).any(|later| later.author == key.1)
         };
         let ends = |other: &Owner| {
-            if *other == owner { sanction.is_none() } else { record.author.is_none() && !has_spoken(other) }
+            if *other == owner { entry.is_none() } else { record.author.is_none() && !has_spoken(other) }
         };
-        let ended = self.ledger.entries.get(Kind::Block, &range, clocks.1).filter(|terms| ends(&terms.owner));
-        let put = sanction.map(|Sanction { until, why, .. }| Terms {
+        let ended = self.list_state.entries.get(Kind::Block, &range, clocks.1).filter(|terms| ends(&terms.owner));
+        let put = entry.map(|DenyEntry { until, why, .. }| Terms {
             until: if *until == StoreTime::NEVER { FOR_EVER } else { clocks.local(*until) },
             reason: why.as_ref().map(ToString::to_string),
             forced: false,
@@ -253,17 +253,24 @@ impl Daemon {
 
     /// Puts the longest of the hosts' bans of a range in force, or ends the ban after a lift, unless that changes
     /// nothing or this host cannot have it.
-    fn take_ban(&mut self, range: AddressRange, record: &Record, clocks: Clocks, calendar: Calendar) -> Option<Change> {
+    fn take_ban(
+        &mut self,
+        range: AddressRange,
+        record: &Record,
+        clocks: Clocks,
+        clock_map: ClockMap,
+    ) -> Option<Change> {
         let copy = &self.fleet.as_ref()?.copy;
-        let sanctions = copy.replica.get(record.target).filter_map(|record| record.sanction.clone());
-        let Some(Sanction { until, why, probation }) = &sanctions.max() else {
+        let entries = copy.replica.get(record.target).filter_map(|record| record.entry.clone());
+        let Some(DenyEntry { until, why, probation }) = &entries.max() else {
             let own = Author { host: Label::new(&copy.identity.id), owner: None };
-            self.ledger.bans.get(&range).filter(|_| !copy.replica.is_pending(&(record.target, Some(own))))?;
-            self.ledger.bans.pardon(&range);
-            _ = self.court.write(&mut self.kernel, range, None);
+            self.list_state.bans.get(&range).filter(|_| !copy.replica.is_pending(&(record.target, Some(own))))?;
+            self.list_state.bans.unban(&range);
+            _ = self.ban_manager.write(&mut self.kernel, range, None);
             return Some(Change::Remove { kind: Kind::Block, ranges: Vec::new(), pardons: vec![range], owner: None });
         };
-        if record.author.is_some() && self.ledger.bans.get(&range).is_some_and(|ban| ban.until >= clocks.local(*until))
+        if record.author.is_some()
+            && self.list_state.bans.get(&range).is_some_and(|ban| ban.until >= clocks.local(*until))
         {
             return None;
         }
@@ -278,19 +285,19 @@ impl Daemon {
             self.protected.iter().flat_map(|protected| protected.within(&range)).any(|(own, _)| range == own.into());
         let mut lengths = self.ban_lengths()[range.source_kind().index()].clone();
         lengths.extend(range.length());
-        let has_room = lengths.len() <= MAX_LENGTHS && self.ledger.bans.serving() < MAX_BANS as usize;
-        if own || !has_room || self.court.write(&mut self.kernel, range, Some(&ban)).is_err() {
-            self.court.refused += u64::from(!own);
+        let has_room = lengths.len() <= MAX_LENGTHS && self.list_state.bans.active() < MAX_BANS as usize;
+        if own || !has_room || self.ban_manager.write(&mut self.kernel, range, Some(&ban)).is_err() {
+            self.ban_manager.refused += u64::from(!own);
             return None;
         }
-        self.ledger.bans.restore(range, ban.clone());
-        Some(calendar.ban(range, &ban))
+        self.list_state.bans.restore(range, ban.clone());
+        Some(clock_map.ban(range, &ban))
     }
 
     /// By kind of source, the prefix lengths of the bans that are in force or that a rule can make.
     fn ban_lengths(&self) -> [BTreeSet<u8>; 3] {
-        let mut lengths = self.ledger.bans.lengths();
-        for prefixes in self.court.prefixes() {
+        let mut lengths = self.list_state.bans.lengths();
+        for prefixes in self.ban_manager.prefixes() {
             lengths
                 .iter_mut()
                 .zip(SourceKind::ALL)

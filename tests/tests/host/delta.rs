@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use limiter::{
-    compile::{self, Compiled, Lag, Layout, Screen, Target, Words},
+    compile::{self, Compiled, Layout, ListInput, MigrationDelta, Target, Words},
     config::Config,
     simulator::{HostFrame, Simulator},
 };
@@ -18,12 +18,12 @@ use crate::cases::rig::{Rig, from, ms, rules};
 struct Switch {
     old: Simulator,
     new: Simulator,
-    lag: Lag,
+    delta: MigrationDelta,
 }
 
 fn compiled(memory: &str, rule: &str, old: &Layout) -> Compiled {
     let config = Config::parse(&format!("memory = '{memory}'\n{}", rules(&[rule]))).unwrap();
-    compile::compile(&config, &Screen::default(), &Target::default(), old, Bank::FIRST).unwrap()
+    compile::compile(&config, &ListInput::default(), &Target::default(), old, Bank::FIRST).unwrap()
 }
 
 fn moment(time: Duration) -> Moment {
@@ -44,12 +44,12 @@ impl Switch {
         let old = Simulator::new(compiled("8MiB", rule, &Layout::default()), Words::default());
         assert_eq!(passed(&old, ms(0), 1, before), before);
         let new = Simulator::new(compiled("4MiB", rule, &old.compiled().layout), Words::default());
-        let lag = new.compiled().carry(&old.compiled().layout, old.arena(), new.arena(), moment(ms(0)));
-        Self { old, new, lag }
+        let delta = new.compiled().migrate(&old.compiled().layout, old.arena(), new.arena(), moment(ms(0)));
+        Self { old, new, delta }
     }
 
-    fn make_up(&mut self, time: Duration) {
-        self.lag.make_up(self.old.arena(), self.new.arena(), || moment(time));
+    fn reconcile(&mut self, time: Duration) {
+        self.delta.reconcile(self.old.arena(), self.new.arena(), || moment(time));
     }
 }
 
@@ -62,7 +62,7 @@ fn what_either_policy_admits_around_the_switch_is_counted_once() {
                 // The new table knows the first source from the copy, the second from its own packets, and not the third.
                 sources.iter().for_each(|&source| assert_eq!(passed(&switch.old, ms(round), source, 3), 3));
                 sources.iter().take(2).for_each(|&source| assert_eq!(passed(&switch.new, ms(round), source, 1), 1));
-                (0..2).for_each(|_| switch.make_up(ms(round)));
+                (0..2).for_each(|_| switch.reconcile(ms(round)));
             }
             let left = sources.iter().map(|&source| passed(&switch.new, ms(3), source, 30));
             assert_eq!(Vec::from_iter(left), [7, 12, 14][..sources.len()], "{algorithm} per {per}");
@@ -74,7 +74,7 @@ fn what_either_policy_admits_around_the_switch_is_counted_once() {
 fn a_bucket_pays_back_what_a_source_had_from_both_policies() {
     let mut switch = Switch::new("rate = '1000/s'; burst = 100", 100);
     assert_eq!([&switch.old, &switch.new].map(|policy| passed(policy, ms(10), 1, 50)), [10, 10]);
-    switch.make_up(ms(10));
+    switch.reconcile(ms(10));
     assert_eq!([20, 30].map(|time| passed(&switch.new, ms(time), 1, 50)), [0, 10]);
 }
 
@@ -82,6 +82,6 @@ fn a_bucket_pays_back_what_a_source_had_from_both_policies() {
 fn a_debt_too_deep_to_hold_is_not_taken_for_none() {
     let mut switch = Switch::new("rate = '20/day'", 0);
     assert_eq!([&switch.old, &switch.new].map(|policy| passed(policy, ms(1), 1, 50)), [20, 20]);
-    switch.make_up(ms(1));
+    switch.reconcile(ms(1));
     assert_eq!(passed(&switch.new, ms(1), 1, 50), 0);
 }

@@ -4,14 +4,14 @@ use limiter_ebpf::{
     clock::Moment,
     meter::Meter,
     rule::Rule,
-    shed::Visitor,
-    table::{Gauge, Table},
-    word::{Line, Word},
+    shed::SourceStats,
+    table::{EvictionScore, Table},
+    word::{CacheLine, Word},
 };
 
 use super::{
     Compiled, Layout, Place,
-    lag::{Copied, Lag, Pair, slots},
+    delta::{Copied, MigrationDelta, Pair, slots},
     units::Timed,
 };
 use crate::totals::Totals;
@@ -25,8 +25,8 @@ impl Compiled {
     }
 
     /// Readies the places of the rules that move. `from` and `to` are the old and new arenas, which may be the same.
-    pub fn carry(&self, old: &Layout, from: &[Line], to: &[Line], now: Moment) -> Lag {
-        let mut lag = Lag::default();
+    pub fn migrate(&self, old: &Layout, from: &[CacheLine], to: &[CacheLine], now: Moment) -> MigrationDelta {
+        let mut delta = MigrationDelta::default();
         for (name, keeps_state) in &self.moves.rules {
             let place = &self.layout.rules[name];
             if !self.moves.new_arena {
@@ -35,38 +35,38 @@ impl Compiled {
             let Some(before) = old.rules.get(name).filter(|_| *keeps_state) else { continue };
             let rule = &self.rules[place.id as usize];
             if before.meaning == place.meaning {
-                lag.0.extend(copy(rule, (before, from), (place, to), now));
+                delta.0.extend(copy(rule, (before, from), (place, to), now));
             } else {
-                lag.0.extend(convert(rule, (before, from), (place, to), now).into_iter().flatten());
+                delta.0.extend(convert(rule, (before, from), (place, to), now).into_iter().flatten());
             }
         }
-        lag
+        delta
     }
 }
 
-type Located<'a> = (&'a Place, &'a [Line]);
+type Located<'a> = (&'a Place, &'a [CacheLine]);
 
-fn snapshot(table: &Table, arena: &[Line]) -> Vec<Pair> {
+fn snapshot(table: &Table, arena: &[CacheLine]) -> Vec<Pair> {
     slots(table, arena).map(|slot| slot.each_ref().map(Word::get)).collect()
 }
 
 /// Copies the state of a rule or a service that has not changed.
 fn copy(rule: &Rule, (before, from): Located, (place, to): Located, now: Moment) -> Vec<Copied> {
-    let [limit, visitors, strikes, _] = before.tables();
-    let known = [limit, visitors, strikes].map(|table| snapshot(&table, from));
+    let [limit, source_stats, strikes, _] = before.tables();
+    let known = [limit, source_stats, strikes].map(|table| snapshot(&table, from));
 
     // The first line is the rule's warmth. Tables of an unchanged shape follow it as they are.
-    let whole = if before.tables == place.tables { usize::MAX } else { Line::WORDS as usize };
+    let whole = if before.tables == place.tables { usize::MAX } else { CacheLine::WORDS as usize };
     let pairs = words(&from[before.lines()]).zip(words(&to[place.lines()]));
     pairs.take(whole).for_each(|(old, new)| new.set(old.get()));
     let [meter, counter] = Timed::of(rule);
-    let gauges = [meter.gauge(now), Visitor::gauge(now.on(rule.clock)), counter.gauge(now)];
-    for (((old, known), new), gauge) in before.tables().iter().zip(&known).zip(&place.tables()).zip(gauges) {
+    let gauges = [meter.score(now), SourceStats::score(now.on(rule.clock)), counter.score(now)];
+    for (((old, known), new), score) in before.tables().iter().zip(&known).zip(&place.tables()).zip(gauges) {
         if before.tables == place.tables {
             // Packets may have changed a slot since it was read, and the lag is counted from that reading.
             slots(new, to).flatten().zip(known.as_flattened()).for_each(|(word, &value)| word.set(value));
         } else {
-            rehash((old, from), known, (new, to), gauge, old.side_words);
+            rehash((old, from), known, (new, to), score, old.side_words);
         }
     }
 
@@ -82,21 +82,21 @@ fn copy(rule: &Rule, (before, from): Located, (place, to): Located, now: Moment)
 
 /// Brings what each key has used, and its strikes, to a changed rule. Only a looser limit starts everyone afresh.
 fn convert(rule: &Rule, (before, from): Located, (place, to): Located, now: Moment) -> Option<Vec<Copied>> {
-    let ([limit, visitors, strikes, _], units) = (before.tables(), before.units.as_ref()?);
+    let ([limit, source_stats, strikes, _], units) = (before.tables(), before.units.as_ref()?);
     let old = units.meters([limit, strikes])?;
     if old[0].clock == rule.clock {
         // The warmth, the share of a fleet's total, and what is known of each source.
         words(&from[before.lines()]).zip(&to[place.first as usize].0).for_each(|(old, new)| new.set(old.get()));
-        if rule.shed.visitors.sets != 0 {
-            let gauge = Visitor::gauge(now.on(rule.clock));
-            rehash((&visitors, from), &snapshot(&visitors, from), (&rule.shed.visitors, to), gauge, 0);
+        if rule.shed.source_stats.sets != 0 {
+            let score = SourceStats::score(now.on(rule.clock));
+            rehash((&source_stats, from), &snapshot(&source_stats, from), (&rule.shed.source_stats, to), score, 0);
         }
     }
     let kept = old.into_iter().zip(Timed::of(rule)).skip(place.units.as_ref()?.is_looser_than(units).into());
     let copied = kept.filter(|(_, new)| new.meter.table.sets != 0).map(|(old, new)| {
         let mut known = snapshot(&old.meter.table, from);
         if old.reads_like(&new) {
-            rehash((&old.meter.table, from), &known, (&new.meter.table, to), new.gauge(now), old.meter.window.ring);
+            rehash((&old.meter.table, from), &known, (&new.meter.table, to), new.score(now), old.meter.window.ring);
         } else {
             known.fill([0; 2]);
         }
@@ -105,28 +105,34 @@ fn convert(rule: &Rule, (before, from): Located, (place, to): Located, now: Mome
     Some(copied.collect())
 }
 
-fn words(lines: &[Line]) -> impl Iterator<Item = &Word> {
+fn words(lines: &[CacheLine]) -> impl Iterator<Item = &Word> {
     lines.iter().flat_map(|line| &line.0)
 }
 
 /// Makes a service's count agree with its places, since connections came and went while they were copied. A tag of 1
 /// is that of a place which was being filled.
-fn recount(table: &Table, arena: &[Line]) {
+fn recount(table: &Table, arena: &[CacheLine]) {
     let tags = || slots(table, arena).map(|[tag, _]| tag);
-    tags().for_each(|tag| _ = tag.replace(1, 0));
+    tags().for_each(|tag| _ = tag.compare_exchange(1, 0));
     arena[table.first as usize - 1].0[0].set(tags().filter(|tag| tag.get() != 0).count() as u64);
 }
 
 /// Moves the live slots into a table of another size, those that owe most first, with this many side words.
-fn rehash((old, from): (&Table, &[Line]), known: &[Pair], (new, to): (&Table, &[Line]), gauge: Gauge, side_words: u32) {
-    fn word(arena: &[Line], index: u32) -> &Word {
-        &arena[(index / Line::WORDS) as usize].0[(index % Line::WORDS) as usize]
+fn rehash(
+    (old, from): (&Table, &[CacheLine]),
+    known: &[Pair],
+    (new, to): (&Table, &[CacheLine]),
+    score: EvictionScore,
+    side_words: u32,
+) {
+    fn word(arena: &[CacheLine], index: u32) -> &Word {
+        &arena[(index / CacheLine::WORDS) as usize].0[(index % CacheLine::WORDS) as usize]
     }
-    let ranks = known.iter().map(|&[key, state]| gauge.rank(key, state));
+    let ranks = known.iter().map(|&[key, state]| score.rank(key, state));
     let mut live: Vec<_> = ranks.zip(0u32..).filter(|&(rank, _)| rank != 0).collect();
     live.sort_unstable_by(|a, b| b.cmp(a));
     for (_, number) in live {
-        let ([key, state], slot) = (known[number as usize], old.first * Line::WORDS + 2 * number);
+        let ([key, state], slot) = (known[number as usize], old.first * CacheLine::WORDS + 2 * number);
         let Some(free) = new.adopt(&to, key) else { continue };
         word(to, free + 1).set(state);
         for index in 0..side_words {
