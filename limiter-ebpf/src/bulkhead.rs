@@ -2,7 +2,7 @@
 //!
 //! A connection takes a place in a table with the segment that completes its handshake, so SYNs that come to nothing
 //! take none. No packet gives a place back. When a cap is reached, the kernel is asked which of the connections in
-//! the table it still holds, and the rest are freed. So the count cannot drift, whatever is forged or lost.
+//! the table it still holds, and the rest are freed. So the count cannot drift, whatever is spoofed or lost.
 
 use bytemuck::{Pod, Zeroable};
 

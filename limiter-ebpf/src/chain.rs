@@ -73,7 +73,7 @@ pub fn charge(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId> {
 
 /// The total at the end of a list, if it is overloaded and sheds a packet that every rule before it has room for.
 ///
-/// That is most of a flood. It spares each of those rules a charge and a refund, and their tables the forged keys.
+/// That is most of a flood. It spares each of those rules a charge and a refund, and their tables the spoofed keys.
 #[inline(always)]
 pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId> {
     let depth = env.settings().depth.min(MAX_DEPTH);

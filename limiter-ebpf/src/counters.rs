@@ -96,7 +96,7 @@ impl Count {
 pub struct Tally {
     pub passed: Count,
     pub limited: Count,
-    /// Sources that were forgotten while they still owed something.
+    /// Active entries that were evicted from the table.
     pub evicted: u64,
     /// Offences that did not fit in the queue to the daemon.
     pub unreported: u64,

@@ -26,7 +26,7 @@ pub struct Callee {
     pub slow: u64,
 }
 
-/// A SYN that awaits its answer. An answer must echo the sequence number, so nobody off the path can forge one.
+/// A SYN that awaits its answer. An answer must echo the sequence number, so nobody off the path can spoof one.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Handshake(pub u64);

@@ -1,4 +1,4 @@
-//! A token bucket's first packet from a source, and so every packet of a flood of forged ones.
+//! A token bucket's first packet from a source, and so every packet of a flood of spoofed ones.
 //!
 //! This is [`crate::table::Table::insert_or_evict`] and [`crate::bucket::Bucket::take`] in one compare-and-swap, for the usual
 //! case of a set that has room.

@@ -57,7 +57,7 @@ pub struct Rule {
     pub fleet: Fleet,
     pub shed: Shed,
     /// What counts as one source for fair shedding, and for bans.
-    pub stats: ByKind<Prefix>,
+    pub stats_prefix: ByKind<Prefix>,
     pub offender: ByKind<Prefix>,
     /// Counts each offender's refusals.
     pub strikes: Meter,
@@ -162,7 +162,8 @@ impl Rule {
             return Some(None);
         }
         let source_stats = &self.shed.source_stats;
-        let key = source_stats.key(self.stats[packet.source_kind.index()].digest(packet.source, &source_stats.secret));
+        let key =
+            source_stats.key(self.stats_prefix[packet.source_kind.index()].digest(packet.source, &source_stats.secret));
         let primary = source_stats.primary(env, key)?;
         let state = match primary.lookup(key).or_else(|| primary.insert(key, &SourceStats::score(now))) {
             Some(slot) => slot.merged(env, source_stats)?.state,
@@ -194,7 +195,7 @@ impl Rule {
                 Some(slot) => slot.merged(env, table)?,
                 None => {
                     let score = EvictionScore { evict_below: self.evict_below, ..self.meter.score(env, now) };
-                    // Only a bucket has a forgivable debt.
+                    // Only a bucket has a debt that is small enough to evict at once.
                     if score.evict_below != 0
                         && let Some(evicted) =
                             quick::admit(primary, key, score.now, demand.cost(&self.meter.bucket), score.evict_below)
@@ -211,7 +212,7 @@ impl Rule {
         };
 
         let level = self.overload(env, &slot, now)?;
-        // A key that has only just come has no overload to share out, and most such keys are forged.
+        // A key that has only just come has no overload to share out, and most such keys are spoofed.
         let visit = if slot.outcome == InsertOutcome::Known { self.visit(env, packet, now, level != 0)? } else { None };
         let mut fits = level == 0 || self.spares(env, id, visit, level, demand);
         if fits {

@@ -6,7 +6,7 @@
 //! rate, and every packet with a smaller reserve than that gets through.
 //!
 //! Under `random`, the reserve is drawn afresh for each packet. Under `fair` it grows with what the source has lately
-//! been admitted, which levels the heavy sources and spares the light ones, and it is smallest for veterans: sources
+//! been admitted, which levels the heavy sources and spares the light ones, and it is smallest for established sources: those
 //! that have gone two seconds without a refusal.
 
 use bytemuck::{Pod, Zeroable};
@@ -19,7 +19,7 @@ use crate::{
     word::{Word, below},
 };
 
-/// A source's load halves, and its standing changes, once in 2^28 ns, about a quarter of a second.
+/// A source's load halves, and its reputation changes, once in 2^28 ns, about a quarter of a second.
 const SLICE_SHIFT: u32 = 28;
 /// A record holds a number of slices, which wraps, above this bit.
 const TIME_SHIFT: u32 = 40;
@@ -87,7 +87,7 @@ impl Shed {
         self.reserve((random >> 32) % FULL_LOAD)
     }
 
-    /// Veterans share the top third of the zone, and everyone else the lower five eighths.
+    /// Established sources share the top third of the zone, and everyone else the lower five eighths.
     #[inline(always)]
     pub fn fair_reserve(&self, stats: SourceStats) -> u64 {
         let reserve = if stats.is_stranger() { self.reserve_at(STRANGER_LEVEL) } else { self.reserve(stats.load()) };
@@ -106,7 +106,7 @@ pub struct Visit<'a> {
     pub stats: SourceStats,
 }
 
-/// What a fair limit remembers of a source. From the top: the slice in which it is forgotten, its standing, its
+/// What a fair limit remembers of a source. From the top: the slice in which it is forgotten, its reputation, its
 /// load, whether it was refused in this slice, and a bit that is always set. A table ranks it by the same order.
 #[derive(Clone, Copy, Debug)]
 pub struct SourceStats(u64);
@@ -119,7 +119,7 @@ impl SourceStats {
     const STANDING_SHIFT: u32 = 36;
     const MAX_STANDING: u64 = 15;
     const VETERAN: u64 = 8;
-    /// What a slice with a refusal costs. A veteran of long standing outlasts two, as at the start of an overload.
+    /// What a slice with a refusal costs. A long-established source outlasts two, as at the start of an overload.
     const SETBACK: u64 = 3;
 
     #[inline(always)]
@@ -170,7 +170,7 @@ impl SourceStats {
         self.0 & Self::SEEN == 0
     }
 
-    /// No standing protects more than half of the rate.
+    /// No reputation protects more than half of the rate.
     #[inline(always)]
     fn is_veteran(self) -> bool {
         self.reputation() >= Self::VETERAN && self.load() <= FULL_LOAD / 2

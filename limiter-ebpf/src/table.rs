@@ -2,7 +2,7 @@
 //!
 //! A cache line is a set of four slots, and a key lives in its first set or, if that was full, in its second. A slot whose time has passed is
 //! free, so nothing is ever collected. When all eight are in use, the newcomer takes the one that owes least, and a
-//! key that has been refused outranks any that has not. So forged sources displace each other, not a flooder.
+//! key that has been refused outranks any that has not. So spoofed sources displace each other, not a flooder.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -73,7 +73,7 @@ pub struct Slot<'a> {
 pub enum InsertOutcome {
     Known,
     New,
-    /// New, in place of a key that still owed something.
+    /// The key is new, and an active entry was evicted for it.
     Displacing,
 }
 
@@ -340,7 +340,7 @@ impl<'a> Set<'a> {
         (first | second | third | fourth != 0).then(|| self.slot(way as u32, InsertOutcome::Known))
     }
 
-    /// Gives `key` a slot of no more than a forgivable rank, with plain stores, unless it may be in its second
+    /// Gives `key` a slot whose rank is at most `evict_below`, with plain stores, unless it may be in its second
     /// set. It is for records that may be lost in a race.
     #[inline(always)]
     pub fn insert(self, key: u64, score: &EvictionScore) -> Option<Slot<'a>> {

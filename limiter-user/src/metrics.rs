@@ -55,8 +55,8 @@ pub fn render(status: &Status) -> String {
     let mut by_rule = |name, help, value: fn(&RuleStatus) -> u64| {
         page.family(name, help, ["rule"], status.rules.iter().map(|rule| ([rule.name.as_str()], value(rule))));
     };
-    by_rule("rule_slots", "Keys that the rule's table has room for.", |rule| rule.table.slots.into());
-    by_rule("rule_evictions_total", "Keys forgotten while they still owed something.", |rule| rule.table.evicted);
+    by_rule("rule_slots", "Capacity of the rule's table, in entries.", |rule| rule.table.slots.into());
+    by_rule("rule_evictions_total", "Active entries evicted from the rule's table.", |rule| rule.table.evicted);
 
     let interfaces = status.interfaces.iter().flat_map(|interface| {
         ["native", "generic", "detached"].map(|mode| ([interface.name.as_str(), mode], (interface.mode == mode).into()))
@@ -65,11 +65,21 @@ pub fn render(status: &Status) -> String {
 
     let lists = status.lists;
     let entries = [("allow", lists.allows), ("block", lists.blocks), ("ban", lists.bans)];
-    page.family("list_entries", "Entries in force.", ["list"], entries.map(|(list, held)| ([list], held as u64)));
-    let help = "List files that failed to load at the start, by what stands in for them.";
+    page.family(
+        "list_entries",
+        "Active allowlist, blocklist and ban entries.",
+        ["list"],
+        entries.map(|(list, held)| ([list], held as u64)),
+    );
+    let help = "List files that failed to load at the start, by fallback.";
     let failed = |copy| status.failed_lists.iter().filter(|list| list.uses_copy == copy).count() as u64;
     page.family("lists_failed", help, ["fallback"], [(["last_good_copy"], failed(true)), (["none"], failed(false))]);
-    page.family("bans_refused_total", "Offenders left unbanned for want of room.", [], [([], lists.bans_refused)]);
+    page.family(
+        "bans_refused_total",
+        "Bans not applied because the ban table was full.",
+        [],
+        [([], lists.bans_refused)],
+    );
 
     let kinds = [("service", &status.services), ("dependency", &status.dependencies)];
     let mut breakers = Vec::new();
@@ -89,8 +99,18 @@ pub fn render(status: &Status) -> String {
     page.family("degrade_level", help, [], [([], status.degrade.level as u64)]);
     if let Some(fleet) = &status.fleet {
         page.family("fleet_connected", "1 while the fleet's store answers.", [], [([], fleet.connected.into())]);
-        page.family("fleet_hosts", "The hosts of the fleet, when this one last heard.", [], [([], fleet.size.into())]);
-        page.family("fleet_rules_version", "Of the published rules in force.", [], [([], fleet.version.into())]);
+        page.family(
+            "fleet_hosts",
+            "Hosts in the fleet, as of the last exchange with the store.",
+            [],
+            [([], fleet.size.into())],
+        );
+        page.family(
+            "fleet_rules_version",
+            "Version of the published rules in force.",
+            [],
+            [([], fleet.version.into())],
+        );
         let refused = [([], fleet.problem.is_some().into())];
         page.family("fleet_rules_refused", "1 while later rules cannot be put in force here.", [], refused);
     }

@@ -86,7 +86,7 @@ pub struct RuleStatus {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct TableStatus {
     pub slots: u32,
-    /// Keys that were forgotten while they still owed something: the pressure on the table.
+    /// Active entries that were evicted from the table.
     pub evicted: u64,
     pub evicted_per_second: u64,
     /// Times that an offender's report had to wait for room in the queue to the daemon.

@@ -55,7 +55,7 @@ pub enum Change {
         #[serde(default, skip_serializing_if = "Owner::is_default")]
         owner: Owner,
     },
-    /// To remove a block also pardons the bans that are named.
+    /// To remove a block also lifts the bans that are named.
     Remove {
         kind: Kind,
         ranges: Vec<AddressRange>,

@@ -25,7 +25,7 @@ const ENDED: &str = "the daemon has stopped or restarted\n  fix: run this again 
 #[derive(Debug)]
 pub struct Unanswered {
     command: String,
-    /// Or else the client's patience ran out.
+    /// Otherwise the client timed out.
     pub hung_up: bool,
 }
 

@@ -79,7 +79,7 @@ enum Verb {
     Unblock(lists::Unblock),
     /// Exempt addresses from every limit, block and ban
     Allow(lists::Allow),
-    /// Remove an allow
+    /// Remove an allowlist entry
     Disallow(lists::Addresses),
     /// Show allows, blocks and bans, with where each came from and the time left
     List(lists::Show),

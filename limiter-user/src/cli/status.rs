@@ -94,7 +94,8 @@ pub fn limit(rule: &RuleStatus) -> String {
 
 fn breakers(status: &Status) -> String {
     let row = |name: String, state: &str, left: Option<f64>, cause: &str, refused: String| {
-        let left = left.map(|left| format!(" for {}", seconds(Duration::from_secs_f64(left)))).unwrap_or_default();
+        let next = if state.ends_with("open") { ", retry in" } else { " for" };
+        let left = left.map(|left| format!("{next} {}", seconds(Duration::from_secs_f64(left)))).unwrap_or_default();
         [name, format!("{state}{left}"), cause.into(), refused]
     };
     let mut rows = Vec::new();

@@ -50,7 +50,7 @@ pub struct Place {
     #[serde(default)]
     pub units: Option<Units>,
     pub first: u32,
-    /// Of the limit's table, the visitors' and the strikes'.
+    /// The shapes of three tables: the limit's, that of source statistics, and that of strikes.
     pub tables: [Shape; 3],
     /// A table of each key's demand follows those, for the fleet.
     #[serde(default)]

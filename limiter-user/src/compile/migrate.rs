@@ -63,7 +63,7 @@ fn copy(rule: &Rule, (before, from): Located, (place, to): Located, now: Moment)
     let gauges = [meter.score(now), SourceStats::score(now.on(rule.clock)), counter.score(now)];
     for (((old, known), new), score) in before.tables().iter().zip(&known).zip(&place.tables()).zip(gauges) {
         if before.tables == place.tables {
-            // Packets may have changed a slot since it was read, and the lag is counted from that reading.
+            // Packets may have changed a slot since it was read, and the delta is counted from that reading.
             slots(new, to).flatten().zip(known.as_flattened()).for_each(|(word, &value)| word.set(value));
         } else {
             rehash((old, from), known, (new, to), score, old.side_words);

@@ -60,7 +60,7 @@ pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
         warmup: warmup(limit),
         fleet: fleet(limit, target),
         shed: shed(limit, &meter.window),
-        visitor: Prefix::of_sources(if per.subnet { HOST_PREFIXES } else { limit.prefixes }),
+        stats_prefix: Prefix::of_sources(if per.subnet { HOST_PREFIXES } else { limit.prefixes }),
         offender: Prefix::of_sources(limit.prefixes),
         strikes: rule.ban.as_ref().map_or_else(Meter::zeroed, strikes),
     }
@@ -130,7 +130,7 @@ fn window(cell: Duration, span: u32, ring: u32, limit: u64, largest: u64) -> Win
     /// As many CPUs as may add to a count at the moment when it becomes full.
     const RACERS: u64 = 1024;
     let cell = cell.as_nanos() as u64;
-    // A gauge has room for 2^19 cells of the largest step.
+    // An eviction score has room for 2^19 cells of the largest step.
     let skew = (MAX_SKEW / cell).clamp(1, 1 << 16);
     let step = 2 * (limit + RACERS * largest + 1).next_power_of_two();
     Window { cell, limit, horizon: (u64::from(span) + 1 + skew) * step, span, ring, step }

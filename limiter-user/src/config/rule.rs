@@ -97,7 +97,7 @@ impl BanTerms {
         let lengths = || units::duration(Duration::from_millis(100)..=366 * DAY);
         let after = section.require("after", "5000", units::count(1..=1_000_000_000))?;
         if after == 1 {
-            return Err(section.problem("after", "one forged packet would ban its victim; use 2 or more"));
+            return Err(section.problem("after", "one spoofed packet would ban its victim; use 2 or more"));
         }
         let within = section.get("within", units::duration(Duration::from_millis(100)..=31 * DAY))?;
         let first = section.get("for", lengths())?.unwrap_or(Duration::from_secs(60));

@@ -19,7 +19,7 @@ use crate::{
     text::{grouped, quoted, seconds},
 };
 
-/// The most reports that are heard, and bans that are ended, in one turn of the daemon's loop.
+/// The most reports that are handled, and bans that are ended, in one turn of the daemon's loop.
 const BATCH: usize = 2048;
 /// The most bans that are logged by name in a second. The rest are counted.
 const LOGGED_A_SECOND: u64 = 20;
@@ -43,7 +43,7 @@ pub struct BanManager {
     /// Those whom rules that only observe would have banned.
     pub dry_run: Bans,
     pub refused: u64,
-    /// Sentences passed in this second, and `refused` when it began.
+    /// The bans that began in this second, and `refused` when it began.
     passed: u64,
     refused_before: u64,
 }
@@ -114,14 +114,14 @@ impl BanManager {
         }
         while self.dry_run.release(now).is_some() {}
         std::iter::from_fn(|| bans.release(now)).take(16 * BATCH).try_for_each(|range| {
-            events.publish_unlogged("unban", range, format_args!("the ban of {range} has run out"));
+            events.publish_unlogged("unban", range, format_args!("the ban of {range} has expired"));
             self.write(kernel, range, None)
         })
     }
 }
 
 impl Daemon {
-    /// Hears a batch of reports, and says whether more may be waiting.
+    /// Handles a batch of reports, and says whether more may be waiting.
     pub(super) fn handle_offences(&mut self) -> Result<bool> {
         let clock_map = ClockMap::new(self.now());
         let offences: Vec<_> = std::iter::from_fn(|| self.kernel.next_offence()).take(BATCH).collect();

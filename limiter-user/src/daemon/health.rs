@@ -27,7 +27,7 @@ use crate::{
     totals::Totals,
 };
 
-/// How often the breakers are tended, and how often the host is looked at.
+/// How often the breakers are updated, and how often the host is polled.
 pub const BEAT: Duration = Duration::from_millis(50);
 const POLL: Duration = Duration::from_millis(200);
 /// A SYN is unanswered once it has had to be sent again, or has become slow if that takes longer.
@@ -172,7 +172,7 @@ impl Daemon {
             let is_full =
                 own().any(|full| full.is_full && own().all(|other| other.is_full || place(other) != place(full)));
             self.circuits.change(&Subject { name: service.name.clone(), address: None }, |breaker| {
-                // A queue with room is news only after a full one, or a quiet hour would hide a hang for seconds.
+                // A queue with room counts only after a full one, or a quiet hour would hide a hang for seconds.
                 (is_full || breaker.heeds(Signal::AcceptQueue))
                     && breaker.record(Signal::AcceptQueue, if is_full { Calls::FAILED } else { Calls::OK }, now)
             });

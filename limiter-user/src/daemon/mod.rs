@@ -224,7 +224,7 @@ impl Daemon {
         let (running, names) = self.running.expired(Instant::now())?;
         self.apply(Next { running: Some(running), ..Next::default() })?;
         for name in names {
-            self.events.publish("rule", &name, format_args!("the change to rule {} has run out", quoted(&name)));
+            self.events.publish("rule", &name, format_args!("the change to rule {} has expired", quoted(&name)));
         }
         Ok(())
     }

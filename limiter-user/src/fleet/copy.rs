@@ -47,7 +47,7 @@ pub enum CacheRecord {
 #[derive(Debug)]
 pub struct LocalCache {
     pub identity: Identity,
-    /// The edition in force.
+    /// The published rules that are in force.
     pub rules_version: Option<RulesVersion>,
     pub replica: Replica,
     pub store: Store<CacheRecord>,

@@ -72,12 +72,12 @@ pub struct Reading<'a> {
     pub now: Moment,
 }
 
-/// What is known of a subject between two surveys.
+/// What is known of a subject between two measurements.
 #[derive(Clone, Copy, Debug, Default)]
 struct Memo {
     number: u32,
     key: u64,
-    /// In the last survey, and the mean of the last two.
+    /// In the last measurement, and the mean of the last two.
     load: f64,
     demand: f64,
     /// The rule's counters, for a total.
@@ -181,7 +181,7 @@ impl Holder {
         }
     }
 
-    /// Measures the demand since the last survey, and chooses the keys to hold.
+    /// Measures the demand since the last measurement, and chooses the keys to hold.
     fn survey(&mut self, hosts: u16, reading: Reading) {
         let elapsed = reading.now.coarse.since(std::mem::replace(&mut self.polled, reading.now.coarse));
         let before = std::mem::take(&mut self.memos);

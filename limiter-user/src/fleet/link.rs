@@ -25,7 +25,7 @@ const FAREWELL: Duration = Duration::from_secs(1);
 
 /// What the thread needs of its host.
 pub trait Host: Send + 'static {
-    /// Trades news for what the host has to say. None if it no longer listens.
+    /// Hands the host an update, and gives what it has to send. It gives `None` if the host no longer listens.
     fn trade(&mut self, update: Update) -> Option<Outgoing>;
     /// The thread is about to connect to one of these.
     fn locate(&mut self, addresses: Vec<IpAddr>);

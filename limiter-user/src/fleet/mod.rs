@@ -1,7 +1,7 @@
 //! Hosts that share blocks, bans, rules and limits through Redis or Valkey.
 //!
 //! No packet waits for any of this. A thread ([`link`]) talks to the store ([`session`]) four times a second, and
-//! trades what it has read for what the daemon has to say.
+//! hands the daemon what it has read, and takes what the daemon has to send.
 //!
 //! - Limits: each host [`holder`] reports its demand, and is leased a share in answer ([`lease`]). The answers are
 //!   worked out by whichever host gets the turn ([`plan`]), and written in one transaction.
@@ -117,7 +117,7 @@ impl TryFrom<u32> for Format {
 /// The rules that were last published.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RulesVersion {
-    /// Orders editions, also across a store that has lost them.
+    /// It orders the versions, also across a store that has lost them.
     pub time: StoreTime,
     /// Counts them, for people.
     pub version: u32,

@@ -74,7 +74,7 @@ impl fmt::Display for Cause {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let Self::Calls(signal, calls) = *self else {
             return formatter.write_str(match self {
-                Self::OpenTimeOver => "its time open is over",
+                Self::OpenTimeOver => "open timeout elapsed",
                 Self::Command => "by command",
                 Self::CommandOver => "the command is over",
                 _ => "since the start",
@@ -83,7 +83,7 @@ impl fmt::Display for Cause {
         let (bad, total) = (grouped(calls.bad()), grouped(calls.total()));
         let noun = ["checks", "reported calls", "handshakes", ""][signal as usize];
         match signal {
-            Signal::AcceptQueue => write!(formatter, "the accept queue was full at {bad} of {total} looks"),
+            Signal::AcceptQueue => write!(formatter, "the accept queue was full in {bad} of {total} polls"),
             _ if calls.slow == 0 => write!(formatter, "{bad} of {total} {noun} failed"),
             _ => write!(formatter, "{bad} of {total} {noun} failed or were slow"),
         }
@@ -99,7 +99,7 @@ pub struct Breaker {
     until: Option<Nanos>,
     /// How long it was last open, and on whose word.
     opened: Option<(Duration, Signal)>,
-    /// By witness: the calls in the window, or since it became half open.
+    /// For each signal, the calls in the window, or since it became half open.
     calls: [VecDeque<(Nanos, Calls)>; 4],
 }
 
@@ -120,7 +120,7 @@ impl Breaker {
         self.until
     }
 
-    /// Whether a witness has seen a failure that still counts, or is asked for its word.
+    /// Whether a signal has a failure that still counts, or its successes could close the breaker.
     pub fn heeds(&self, signal: Signal) -> bool {
         self.state == State::HalfOpen || self.calls[signal as usize].iter().any(|(_, calls)| calls.bad() > 0)
     }

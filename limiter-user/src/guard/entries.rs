@@ -162,7 +162,7 @@ impl Entries {
         (self.recent, self.bulk_version) = (change.recent, change.bulk_version);
     }
 
-    /// Frees what has expired. The kernel has long stopped heeding it.
+    /// Frees what has expired. The kernel has long stopped enforcing it.
     pub fn sweep(&mut self, now: Nanos) {
         for all in &mut self.all {
             all.retain(|_, owners| {

@@ -129,10 +129,10 @@ pub struct Replay<'a> {
 impl<'a> Replay<'a> {
     pub fn new(config: &'a Config, lists: &Sources, destinations: &'a [AddressRange]) -> Result<Self, Problem> {
         let bulk = BulkList::new(lists.listed(&BTreeSet::new(), Nanos(0).after(UPTIME + DAY)).collect());
-        let lists = ListInput { bulk: bulk.trie, ban_secret: Secret::new(compile::secret()), ..ListInput::default() };
+        let input = ListInput { bulk: bulk.trie, ban_secret: Secret::new(compile::secret()), ..ListInput::default() };
         // A capture shows neither a service's health nor its sockets.
         let rules_alone = Config { services: Vec::new(), ..config.clone() };
-        let compiled = compile::compile(&rules_alone, &lists, &Target::default(), &Layout::default(), Bank::FIRST)?;
+        let compiled = compile::compile(&rules_alone, &input, &Target::default(), &Layout::default(), Bank::FIRST)?;
         let room = (KEYS / config.rules.len().max(1)).min(KEYS_OF_A_RULE);
         let track = |rule: &'a Rule| Tracked {
             rule,
@@ -149,7 +149,7 @@ impl<'a> Replay<'a> {
             simulator: Simulator::new(compiled, bulk.words),
             rules,
             bans: Bans::default(),
-            secret: lists.ban_secret,
+            secret: input.ban_secret,
             lists: ListStatus { allows, blocks, ..ListStatus::default() },
             sources: Heavy::default(),
             capture: Capture::default(),

@@ -78,7 +78,7 @@ fn crowd(random: &mut fastrand::Rng, count: usize) -> (Vec<Listed>, Vec<(Family,
 #[test]
 fn nested_entries_with_deadlines_agree_with_a_plain_search() {
     let (mut random, mut rig) = (fastrand::Rng::with_seed(11), Rig::new(&[]));
-    for count in [1, 3, 40, 600, 70_000.min(crate::FORGED as usize / 10)] {
+    for count in [1, 3, 40, 600, 70_000.min(crate::SPOOFED as usize / 10)] {
         let (entries, mut probes) = crowd(&mut random, count);
         let (recent, bulk) = entries.split_at(count.min(300) / 2);
         let bulk = BulkList::new(bulk.to_vec());
@@ -121,7 +121,7 @@ fn an_offender_is_reported_at_its_threshold_and_not_before() {
 }
 
 #[test]
-fn forged_sources_are_never_reported_and_do_not_hide_an_offender() {
+fn spoofed_sources_are_never_reported_and_do_not_hide_an_offender() {
     let mut rig = Rig::with(
         "memory = '1MB'\n[rule]\nname = 'a'\nrate = '1/day'\nper = 'total'\nban = { after = 50 }",
         Default::default(),

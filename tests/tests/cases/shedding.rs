@@ -3,9 +3,9 @@ use std::{ops::Range, time::Duration};
 use limiter::compile::Target;
 
 use super::rig::{Rig, from, ms, rules};
-use crate::FORGED;
+use crate::SPOOFED;
 
-/// Who sends, how many packets a second, and during which milliseconds. A sender with no source forges each.
+/// Who sends, how many packets a second, and during which milliseconds. A sender with no source spoofs each.
 struct Sender(Option<u32>, u64, Range<u64>);
 
 /// What passes of each sender's packets from `counted` milliseconds on. The clock ticks as a kernel's does.
@@ -27,8 +27,8 @@ fn run_on(rig: &mut Rig, senders: &[Sender], counted: u64) -> Vec<u64> {
     }
     arrivals.sort_unstable();
     let mut passed = vec![0; senders.len()];
-    for (forged, (time, index)) in (1000..).zip(arrivals) {
-        let passes = rig.at(Duration::from_nanos(time)).passes(&from(senders[index].0.unwrap_or(forged)));
+    for (spoofed, (time, index)) in (1000..).zip(arrivals) {
+        let passes = rig.at(Duration::from_nanos(time)).passes(&from(senders[index].0.unwrap_or(spoofed)));
         passed[index] += u64::from(passes && time >= counted * 1_000_000);
     }
     passed
@@ -62,11 +62,11 @@ fn heavy_sources_get_about_equal_shares_however_hard_they_push() {
 }
 
 #[test]
-fn a_regular_client_keeps_its_packets_through_a_flood_of_forged_sources() {
+fn a_regular_client_keeps_its_packets_through_a_flood_of_spoofed_sources() {
     for (keys, total) in
         [("", 5000), ("burst = 100", 4100), ("algorithm = 'fixed-window'", 0), ("algorithm = 'sliding-window'", 0)]
     {
-        let flood = Sender(None, u64::from(FORGED) / 4, 5000..9000);
+        let flood = Sender(None, u64::from(SPOOFED) / 4, 5000..9000);
         let senders = [Sender(Some(1), 20, 0..9000), Sender(Some(2), 300, 0..9000), flood];
         // A window that a flood has used up is shut until it moves on. From then on it is shared like a bucket.
         let (counted, seconds) = if total == 0 { (7000, 2) } else { (5000, 4) };
@@ -112,7 +112,7 @@ fn behind_other_rules_a_total_sheds_alike_and_each_refusal_counts_under_the_narr
     let passed = run_on(&mut rig, &senders, 5000);
     assert!(passed[0] >= 38 && passed[1] <= 101 && near(passed.iter().sum(), 2000, 3), "{passed:?}");
 
-    // A flooder meets the total only while its own bucket has room, and no forged source is over its own limit.
+    // A flooder meets the total only while its own bucket has room, and no spoofed source is over its own limit.
     let [own, subnet, total] = ["a", "b", "c"].map(|name| rig.rule(name));
     assert!((5600..=14_000).contains(&own.limited.packets) && subnet.limited.packets == 0, "{own:?}");
     assert_eq!(own.limited.packets + total.limited.packets + total.passed.packets, 140 + 14_000 + 40_000);

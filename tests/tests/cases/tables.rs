@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::rig::{Rig, from, source};
-use crate::FORGED;
+use crate::SPOOFED;
 use limiter_tests::packet::Packet;
 
 /// The smallest tables, so that a flood fills them many times over.
@@ -10,7 +10,7 @@ fn cramped(keys: &[&str]) -> Rig {
 }
 
 #[test]
-fn forged_sources_neither_free_a_flooder_nor_shut_out_a_client_nor_touch_another_rule() {
+fn spoofed_sources_neither_free_a_flooder_nor_shut_out_a_client_nor_touch_another_rule() {
     for keys in [
         "rate = '5/min'",
         "rate = '1/min'",
@@ -21,7 +21,7 @@ fn forged_sources_neither_free_a_flooder_nor_shut_out_a_client_nor_touch_another
         let elsewhere = Packet::udp(source(0), 54);
         assert!(rig.passes(&elsewhere));
         let mut flooder = 0;
-        for n in 0..FORGED {
+        for n in 0..SPOOFED {
             if n % 100 == 0 {
                 flooder += rig.at(Duration::from_micros(n.into())).burst(&from(0), 1);
             }
@@ -30,7 +30,7 @@ fn forged_sources_neither_free_a_flooder_nor_shut_out_a_client_nor_touch_another
         assert_eq!(flooder, if keys.contains("1/min") { 1 } else { 5 }, "{keys}");
         assert!(!rig.passes(&elsewhere));
         let table = rig.rule("a").table;
-        assert!(table.evicted >= u64::from(FORGED - table.slots), "{keys}: {table:?}");
+        assert!(table.evicted >= u64::from(SPOOFED - table.slots), "{keys}: {table:?}");
         assert_eq!(rig.rule("b").table.evicted, 0);
     }
 }

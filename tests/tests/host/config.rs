@@ -85,7 +85,7 @@ fn a_refusal_says_what_is_wrong_and_what_to_write() {
         ("rate = '1/s'; warmup = 10", &["10s", "10min"]),
         ("rate = '1/s'; algorithm = 'fixed-window'; burst = 3", &["fixed-window has none"]),
         ("rate = '1/s'; match = 'udp'; count = 'connections'", &["no TCP"]),
-        ("rate = '1/s'; ban = { after = 1 }", &["forged"]),
+        ("rate = '1/s'; ban = { after = 1 }", &["spoofed"]),
         ("match = 'udp'", &["line 1", "needs `rate`"]),
         ("rate = '1/s", &["line 3"]),
     ];

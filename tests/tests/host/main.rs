@@ -21,6 +21,6 @@ mod sweep;
 
 use engine::Engine;
 
-/// How many sources a flood forges, and how many policies meet the model.
-const FORGED: u32 = 1_000_000;
+/// How many sources a flood spoofs, and how many policies meet the model.
+const SPOOFED: u32 = 1_000_000;
 const SEEDS: u64 = 400;

@@ -137,7 +137,7 @@ fn bans_and_lists_take_part() {
 }
 
 #[test]
-fn the_ten_heaviest_are_found_among_a_million_forged_sources() {
+fn the_ten_heaviest_are_found_among_a_million_spoofed_sources() {
     let mut file = Pcap::new(ETHERNET, 128);
     let mut frame = from(0).bytes();
     for n in 0..1_000_000u32 {

@@ -11,5 +11,5 @@ mod engine;
 use engine::Engine;
 
 /// Fewer than on the host, since these tests also run under emulation.
-const FORGED: u32 = 20_000;
+const SPOOFED: u32 = 20_000;
 const SEEDS: u64 = 12;

@@ -10,7 +10,7 @@ use limiter_tests::{
     traffic::Sink,
 };
 
-use crate::lab::{Lab, PORT, config, forged, ip, rule, ten_a_day};
+use crate::lab::{Lab, PORT, config, ip, rule, spoofed, ten_a_day};
 
 /// A port that no rule names.
 const OTHER_PORT: u16 = 9001;
@@ -166,11 +166,11 @@ fn a_flood_bans_its_real_offenders_alone_and_then_the_daemon_idles() -> Result<(
     const OFFENDERS: u32 = 1000;
     let (lab, daemon) = Lab::running(&banning("1h"))?;
     for n in 0..OFFENDERS {
-        lab.wire.send(&Packet::udp(forged(n), PORT).bytes(), 30)?;
-        (0..30).try_for_each(|i| lab.wire.send(&Packet::udp(forged(OFFENDERS + 30 * n + i), PORT).bytes(), 1))?;
+        lab.wire.send(&Packet::udp(spoofed(n), PORT).bytes(), 30)?;
+        (0..30).try_for_each(|i| lab.wire.send(&Packet::udp(spoofed(OFFENDERS + 30 * n + i), PORT).bytes(), 1))?;
     }
     wait_for("every ban", || Ok((lab.limiter.status()?.lists.bans >= OFFENDERS.into()).then_some(())))?;
-    assert_eq!(lab.listed()?, (0..OFFENDERS).map(|n| format!("ban {}", forged(n))).collect::<Vec<_>>());
+    assert_eq!(lab.listed()?, (0..OFFENDERS).map(|n| format!("ban {}", spoofed(n))).collect::<Vec<_>>());
     assert!(daemon.log()?.lines().count() < OFFENDERS as usize, "the log names every ban");
 
     // One that polls wakes often, and one that spins never sleeps.

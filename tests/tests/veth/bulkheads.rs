@@ -18,7 +18,7 @@ use limiter_tests::{
 
 use crate::{
     calls::service,
-    lab::{Lab, PORT, config, forged, ip},
+    lab::{Lab, PORT, config, ip, spoofed},
 };
 
 fn api(keys: &str) -> String {
@@ -80,7 +80,7 @@ fn the_total_counts_what_the_server_holds_however_connections_end() -> Result<()
 }
 
 #[test]
-fn forged_fins_and_resets_free_no_place() -> Result<()> {
+fn spoofed_fins_and_resets_free_no_place() -> Result<()> {
     let (lab, _daemon, _peer) = Lab::refusing(&api("max_connections = 1"))?;
     let (mut client, mut server) = hold(&lab, &lab.listen(PORT)?, CLIENT_V4)?;
     let _listener = lab.listen(PORT)?;
@@ -102,8 +102,8 @@ fn handshakes_that_never_finish_and_stray_segments_take_no_place() -> Result<()>
     lab.network.server.ip(&format!("neighbour replace 192.0.2.77 lladdr 02:00:00:00:00:77 dev {DEVICE}"))?;
     lab.network.server.ip("route add 100.64.0.0/10 via 192.0.2.77")?;
     for n in 0..100 {
-        lab.wire.send(&Packet::syn(forged(n), PORT).bytes(), 1)?;
-        lab.wire.send(&Packet::tcp(forged(n), PORT).bytes(), 1)?;
+        lab.wire.send(&Packet::syn(spoofed(n), PORT).bytes(), 1)?;
+        lab.wire.send(&Packet::tcp(spoofed(n), PORT).bytes(), 1)?;
         lab.wire.send(&Packet::tcp(CLIENT_V4, PORT).source_port(2000 + n as u16).bytes(), 1)?;
     }
     let _held = [(lab.await_place()?, listener.accept()?), (lab.await_place()?, listener.accept()?)];

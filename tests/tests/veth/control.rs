@@ -13,7 +13,7 @@ use limiter_tests::{
     process::{Outcome, Process, Signal, wait_for},
 };
 
-use crate::lab::{Lab, config, forged, ten_a_day};
+use crate::lab::{Lab, config, spoofed, ten_a_day};
 
 /// How long the daemon waits for a client that is in nobody's way.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,7 +28,7 @@ fn commands_that_race_all_take_effect_and_are_all_saved() -> Result<()> {
     let (lab, daemon) = Lab::running(&ten_a_day())?;
     let round = |n| {
         let (own, shared) = (format!("set r{n} --match udp/{n} --rate 1k/s"), format!("set main --rate {n}/day"));
-        [own, shared, format!("block {}", forged(n)), "reload".into()]
+        [own, shared, format!("block {}", spoofed(n)), "reload".into()]
     };
     race(&lab, (1..=8).flat_map(round))?.into_iter().try_for_each(|outcome| outcome.success().map(drop))?;
     let running = lab.limiter.cli("config")?;
@@ -93,7 +93,7 @@ fn clients_that_stall_hold_up_nobody_however_many_they_are() -> Result<()> {
             anyhow::Ok(stream)
         };
         let stalled = (0..300).map(stall).collect::<Result<Vec<_>>>()?;
-        lab.limiter.cli(&format!("block {}", forged(request.len() as u32)))?;
+        lab.limiter.cli(&format!("block {}", spoofed(request.len() as u32)))?;
         assert!(started.elapsed() < TIMEOUT, "it waited for them to time out");
         assert!(std::fs::read_dir(format!("/proc/{}/fd", daemon.pid()))?.count() < 256 + 64);
         drop(stalled);

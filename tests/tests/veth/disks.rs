@@ -12,7 +12,7 @@ use limiter_tests::{
 
 use crate::{
     bans::{banning, offend},
-    lab::{Lab, config, forged},
+    lab::{Lab, config, spoofed},
     trials::footprint::Footprint,
 };
 
@@ -48,7 +48,7 @@ fn a_full_disk_fails_commands_but_not_bans_and_those_are_stored_once_there_is_ro
 
     // This one fills the file's last page before it fails.
     fill(&disk.join("ballast"));
-    let (before, many) = (stored(), (0..1000).map(|n| format!(" {}", forged(n))).collect::<String>());
+    let (before, many) = (stored(), (0..1000).map(|n| format!(" {}", spoofed(n))).collect::<String>());
     lab.limiter.attempt(&format!("block{many}"))?.assert_fails(1, &["store.jsonl", "no space"]);
     assert_eq!((stored(), lab.listed()?), (before, vec!["ban 198.51.100.1".to_owned()]));
     Ok(())

@@ -9,7 +9,7 @@ use limiter_tests::{
 };
 use serde_json::Value;
 
-use crate::lab::{Lab, PORT, forged, rule};
+use crate::lab::{Lab, PORT, rule, spoofed};
 
 /// A reader that is known to be connected. Its first event is a reload.
 fn follow(lab: &Lab, flags: &str) -> Result<Process> {
@@ -28,7 +28,7 @@ fn events_follow_bans_changes_and_reloads() -> Result<()> {
     let (lab, daemon) = Lab::running(&(rule("main", "udp/9000", "10/day") + "ban = { after = 5, for = '200ms' }"))?;
     let (mut json, text) = (follow(&lab, "--json")?, follow(&lab, "")?);
     lab.send(CLIENT_V4, 15)?;
-    await_text(&json, "has run out")?;
+    await_text(&json, "has expired")?;
     lab.limiter.cli("block 203.0.113.9")?;
     lab.limiter.cli("set main --rate 20/day")?;
     lab.limiter.write(CONFIG, "nonsense")?;
@@ -59,7 +59,7 @@ fn a_reader_that_stalls_holds_up_nothing_and_is_told_what_it_lost() -> Result<()
     let mut reader = follow(&lab, "--json")?;
     reader.signal(Signal::STOP)?;
     wait_for("the bans", || {
-        (0..BANS).try_for_each(|n| lab.wire.send(&Packet::udp(forged(n), PORT).bytes(), 3))?;
+        (0..BANS).try_for_each(|n| lab.wire.send(&Packet::udp(spoofed(n), PORT).bytes(), 3))?;
         Ok((lab.limiter.list()?.len() == BANS as usize).then_some(()))
     })?;
     lab.limiter.cli("block 203.0.113.9")?;

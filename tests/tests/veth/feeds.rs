@@ -11,7 +11,7 @@ use limiter_tests::{
 };
 use serde_json::Value;
 
-use crate::lab::{Lab, config, forged, ten_a_day};
+use crate::lab::{Lab, config, spoofed, ten_a_day};
 
 fn with_feed(text: &str, more: &str) -> Result<Lab> {
     let lab = Lab::new()?;
@@ -43,7 +43,7 @@ fn an_absurdly_wide_entry_is_refused_unless_it_is_meant() -> Result<()> {
 fn an_entry_loads_without_the_connected_subnets_that_it_covers_as_they_come_and_go() -> Result<()> {
     // Enough entries for the bulk list, too.
     for padding in [0, 10_000] {
-        let padding: String = (0..padding).map(|n| format!("{}\n", forged(2 * n))).collect();
+        let padding: String = (0..padding).map(|n| format!("{}\n", spoofed(2 * n))).collect();
         let lab = with_feed(&format!("10.0.0.0/8\n10.1.0.66\n8000::/1\n{padding}"), "")?;
         let change = |words: &str| lab.network.server.ip(&format!("address {words} dev {DEVICE}"));
         change("add 10.1.0.1/16")?;

@@ -42,7 +42,7 @@ pub fn ip(text: &str) -> IpAddr {
 }
 
 /// Source number `n` of a flood, for up to four million.
-pub fn forged(n: u32) -> Ipv4Addr {
+pub fn spoofed(n: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(0x6440_0000 + n)
 }
 

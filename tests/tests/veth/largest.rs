@@ -13,7 +13,7 @@ use limiter_tests::{
 
 use crate::{
     calls::{dependency, service},
-    lab::{Lab, PORT, forged, ip, rule},
+    lab::{Lab, PORT, ip, rule, spoofed},
 };
 
 /// The verifier's limit is a million.
@@ -48,7 +48,7 @@ fn policy() -> String {
 fn the_largest_policy_limits_blocks_and_bans_within_half_of_the_verifier_s_limit() -> Result<()> {
     let lab = Lab::new()?;
     let tun = Wire::tun(&lab.network.server, "tun0")?;
-    lab.limiter.write("list", &(0..20_000).map(|n| format!("{}\n", forged(2 * n))).collect::<String>())?;
+    lab.limiter.write("list", &(0..20_000).map(|n| format!("{}\n", spoofed(2 * n))).collect::<String>())?;
     lab.limiter.write(CONFIG, &policy())?;
     // Tracing and `top` each add to the program.
     let daemon = lab.limiter.restart_after("export LIMITER_LOG=limiter=trace")?;

@@ -121,8 +121,8 @@ fn two_senders_at_once_share_the_allowance_of_their_address() -> Result<()> {
 }
 
 #[test]
-fn a_million_forged_sources_free_no_flooder_and_shut_out_no_client() -> Result<()> {
-    // The forged packets go to a port where nothing listens, under the same rule.
+fn a_million_spoofed_sources_free_no_flooder_and_shut_out_no_client() -> Result<()> {
+    // The spoofed packets go to a port where nothing listens, under the same rule.
     let (lab, _daemon) = Lab::running(&rule("main", "udp/9000-9001", "100/day"))?;
     let flooder = Packet::udp(CLIENT_V4, PORT).bytes();
     lab.wire.send(&flooder, 100)?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use limiter_tests::{daemon::Daemon, instance::CONFIG, packet::Packet, process::run};
 
-use crate::lab::{Lab, PORT, config, forged, ip, ten_a_day};
+use crate::lab::{Lab, PORT, config, ip, spoofed, ten_a_day};
 
 const LIST: &str = "drop.txt";
 
@@ -16,7 +16,7 @@ fn running(list: &str, rest: &str) -> Result<(Lab, Daemon)> {
 
 /// Every other source of a flood, from number `first` on: too many to be compiled with each change.
 fn large(first: u32) -> String {
-    (0..50_000).map(|n| format!("{}\n", forged(first + 2 * n))).collect()
+    (0..50_000).map(|n| format!("{}\n", spoofed(first + 2 * n))).collect()
 }
 
 #[test]

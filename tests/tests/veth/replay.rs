@@ -10,7 +10,7 @@ use limiter_tests::{
 };
 use serde_json::Value;
 
-use crate::lab::{Lab, PORT, config, forged, ip, rule, ten_a_day};
+use crate::lab::{Lab, PORT, config, ip, rule, spoofed, ten_a_day};
 
 #[test]
 fn a_replay_of_a_capture_counts_what_the_kernel_counts() -> Result<()> {
@@ -21,7 +21,7 @@ fn a_replay_of_a_capture_counts_what_the_kernel_counts() -> Result<()> {
         + "algorithm = 'sliding-window'\ncount = 'connections'";
     let mut frames = Vec::new();
     for n in 0..400 {
-        let source = if n % 5 == 0 { ip(&format!("2001:db8:{}::1", n % 3 + 1)) } else { forged(n % 13).into() };
+        let source = if n % 5 == 0 { ip(&format!("2001:db8:{}::1", n % 3 + 1)) } else { spoofed(n % 13).into() };
         let packet = if n % 4 == 0 { Packet::syn(source, 443) } else { Packet::udp(source, PORT).payload(n as usize) };
         frames.push(packet.vlans(n as usize % 7 / 6).bytes());
     }

@@ -14,7 +14,7 @@ use limiter_tests::{
 
 use crate::{
     bans::{banning, offend},
-    lab::{Lab, PORT, config, forged},
+    lab::{Lab, PORT, config, spoofed},
 };
 
 #[test]
@@ -85,12 +85,12 @@ fn a_full_ban_table_refuses_newcomers_whose_limits_still_hold_until_there_is_roo
     let until = (SystemTime::UNIX_EPOCH.elapsed()? + Duration::from_secs(3600)).as_millis();
     let terms = format!(r#""rule":"main","length_ms":3600000,"until":{until},"forgotten":{until}"#);
     let bans: String =
-        (1..MAX_BANS).map(|n| format!("{{\"ban\":{{\"range\":\"{}\",{terms}}}}}\n", forged(n))).collect();
+        (1..MAX_BANS).map(|n| format!("{{\"ban\":{{\"range\":\"{}\",{terms}}}}}\n", spoofed(n))).collect();
     fs::create_dir_all(lab.limiter.store())?;
     fs::write(lab.limiter.store().join("store.jsonl"), "{\"version\":1}\n".to_owned() + &bans)?;
     let daemon = lab.limiter.start_with(&config(&banning("1h")))?;
     let other = Sink::new(&lab.network.server, PORT + 1)?;
-    let sources = format!("{} {} 198.51.100.1 198.51.100.2", forged(1), forged(MAX_BANS - 1));
+    let sources = format!("{} {} 198.51.100.1 198.51.100.2", spoofed(1), spoofed(MAX_BANS - 1));
     let await_fates =
         |fates| wait_for(fates, || Ok((lab.probe_at(&other, PORT + 1, &sources)? == fates).then_some(())));
 
@@ -101,7 +101,7 @@ fn a_full_ban_table_refuses_newcomers_whose_limits_still_hold_until_there_is_roo
     assert_eq!(lab.limiter.status()?.lists.bans, u64::from(MAX_BANS));
     assert_eq!((lab.probe_at(&other, PORT + 1, &sources)?, offend(&lab, "198.51.100.2", 1)?), ("DDDP".into(), 0));
 
-    lab.limiter.cli(&format!("unblock {}", forged(1)))?;
+    lab.limiter.cli(&format!("unblock {}", spoofed(1)))?;
     assert_eq!(offend(&lab, "198.51.100.2", 30)?, 0);
     await_fates("PDDD")
 }

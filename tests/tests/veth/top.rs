@@ -8,7 +8,7 @@ use limiter_tests::{
 };
 use serde_json::Value;
 
-use crate::lab::{Lab, PORT, forged, ip, ten_a_day};
+use crate::lab::{Lab, PORT, ip, spoofed, ten_a_day};
 
 /// A terminal of 80 by 24, on a server of its own that ends with it.
 struct Terminal<'a>(&'a Lab);
@@ -61,7 +61,7 @@ fn keys_block_and_unblock_the_selected_source() -> Result<()> {
 }
 
 #[test]
-fn a_snapshot_finds_the_ten_heaviest_in_a_flood_of_forged_sources() -> Result<()> {
+fn a_snapshot_finds_the_ten_heaviest_in_a_flood_of_spoofed_sources() -> Result<()> {
     let (lab, _daemon) = Lab::running(&ten_a_day().replace("9000", "9001"))?;
     let mut top = Process::spawn(&mut lab.limiter.command("top --json --for 3s"))?;
     let mut frame = Packet::udp(CLIENT_V4, PORT + 1).bytes();
@@ -69,7 +69,7 @@ fn a_snapshot_finds_the_ten_heaviest_in_a_flood_of_forged_sources() -> Result<()
     // Each of the ten sends one packet in a hundred, and every other packet has a source of its own.
     while sent < 4_000_000 && top.is_running()? {
         for n in sent..sent + 1000 {
-            let source = if n % 10 == 0 { [203, 0, 113, (n / 10 % 10) as u8] } else { forged(n).octets() };
+            let source = if n % 10 == 0 { [203, 0, 113, (n / 10 % 10) as u8] } else { spoofed(n).octets() };
             frame[26..30].copy_from_slice(&source);
             lab.wire.send(&frame, 1)?;
         }

@@ -8,14 +8,14 @@ use std::{
 use anyhow::Result;
 use limiter_tests::{instance::CONFIG, network::CLIENT_V4, packet::Packet};
 
-use crate::lab::{Lab, PORT, config, forged, ip, rule, ten_a_day};
+use crate::lab::{Lab, PORT, config, ip, rule, spoofed, ten_a_day};
 
 fn total(rate: &str) -> String {
     rule("total", "udp/9000", rate) + "per = 'total'\n"
 }
 
 fn flood(lab: &Lab, mut sources: std::ops::Range<u32>) -> Result<()> {
-    sources.try_for_each(|n| lab.wire.send(&Packet::udp(forged(n), PORT).bytes(), 1))
+    sources.try_for_each(|n| lab.wire.send(&Packet::udp(spoofed(n), PORT).bytes(), 1))
 }
 
 #[test]
@@ -29,10 +29,10 @@ fn a_total_holds_with_the_daemon_dead_and_a_flooder_uses_only_its_own_part() -> 
 }
 
 #[test]
-fn a_regular_client_keeps_its_packets_through_a_flood_of_forged_sources() -> Result<()> {
+fn a_regular_client_keeps_its_packets_through_a_flood_of_spoofed_sources() -> Result<()> {
     let (lab, daemon) = Lab::running(&total("1000/s"))?;
     daemon.kill()?;
-    // The client sends at most 20 packets a second, and `each` forged ones come between two of them.
+    // The client sends at most 20 packets a second, and `each` spoofed ones come between two of them.
     let run = |each: u32| {
         (0..100).try_for_each(|turn| {
             let next = Instant::now() + Duration::from_millis(50);

@@ -67,7 +67,7 @@ extern "C" fn limiter_notice(context: *mut xdp_md, reason: u32) -> u32 {
         let (length, context) = (XdpFrame(context).length(), XdpContext::new(context));
         let interface = context.ingress_ifindex();
         if reason == Reason::TooDeep as u32 {
-            debug!(&context, target: "limiter", "interface {}: {} bytes hide their ports", interface, length);
+            debug!(&context, target: "limiter", "interface {}: a frame of {} bytes has too many VLAN tags or extension headers", interface, length);
         } else {
             debug!(&context, target: "limiter", "interface {}: {} bytes are malformed", interface, length);
         }

@@ -57,7 +57,7 @@ struct Snapshot {
     #[serde(flatten)]
     status: Status,
     sources: Vec<SourceRow>,
-    /// Packets from sources too light to be listed, such as forged ones.
+    /// Packets from sources too light to be listed, such as spoofed ones.
     unlisted_per_second: u64,
     /// And the blocks that commands made.
     bans: Vec<Row>,

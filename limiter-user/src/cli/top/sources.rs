@@ -22,7 +22,7 @@ use crate::{
 /// Rates are taken over this many turns, which are a second each on the screen.
 const TURNS: usize = 5;
 const LISTED: usize = 100;
-/// With fewer samples than this, an estimate could be one of a million forged sources that was drawn by luck.
+/// With fewer samples than this, an estimate could be one of a million spoofed sources that was drawn by luck.
 const CREDIBLE: u64 = 8;
 
 #[derive(Clone, Debug, Serialize)]

@@ -1,4 +1,4 @@
-//! Blocks and bans, between the ledger and the fleet's records.
+//! Keeps this host's blocks and bans in step with the fleet's records.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -60,7 +60,7 @@ pub enum Note {
     LiftedAll,
 }
 
-/// The owner that a record's block has in the ledger of the host `own_id`.
+/// The owner that a record's block has in the lists of the host `own_id`.
 fn owner_of(author: Option<&Author>, own_id: &str) -> Owner {
     let host = author.map_or("", |author| author.host.as_str());
     let name = author.and_then(|author| author.owner.as_ref()).map(ToString::to_string);
@@ -154,7 +154,7 @@ impl Daemon {
 
         let mut changes = Vec::new();
         let enforced = self.take_in(&arrived, clocks, &mut changes);
-        // The ledger first: a record that is in the copy is never taken in again.
+        // The host's own store is written first, since a record that is in the copy is never taken in again.
         if !changes.is_empty() {
             self.list_state.store.append(&changes)?;
         }

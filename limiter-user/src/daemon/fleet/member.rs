@@ -117,7 +117,7 @@ impl Member {
 
     /// Gives its shares back to the others.
     pub fn leave(mut self) {
-        // The mailbox goes first, or the thread could wait on it for a trade.
+        // The mailbox goes first, or the thread could wait on it for an answer.
         let link = self.link.take().map(|(link, _)| link);
         if link.is_some_and(Link::leave) {
             _ = self.copy.identify(Identity { left: true, ..self.copy.identity.clone() });
@@ -128,7 +128,7 @@ impl Member {
         self.copy.rules_version.as_ref().map_or(0, |rules_version| rules_version.version)
     }
 
-    /// The latest edition that this host has seen, in force or not.
+    /// The latest version of the rules that this host has seen, in force or not.
     pub(super) fn latest(&self) -> Option<&RulesVersion> {
         self.refused.as_ref().map(|(rules_version, _)| rules_version).or(self.copy.rules_version.as_ref())
     }

@@ -1,4 +1,4 @@
-//! The daemon's part in a fleet. This file has each trade with the link's thread.
+//! The daemon's part in a fleet. This file handles each exchange with the thread that talks to the store.
 
 mod commands;
 mod entries;

@@ -37,7 +37,7 @@ pub fn report(options: &Options) -> Result<()> {
     );
     println!("|---|--:|--:|--:|--:|--:|--:|--:|");
     let floods =
-        [("None", 0), ("Forged sources, at full speed", RANDOM), ("100,000 offenders, at full speed", 100_000)];
+        [("None", 0), ("Spoofed sources, at full speed", RANDOM), ("100,000 offenders, at full speed", 100_000)];
     floods.into_iter().try_for_each(|(name, sources)| measure(options, name, sources))
 }
 

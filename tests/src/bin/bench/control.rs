@@ -26,7 +26,7 @@ const MEASURES: [(&str, usize); 8] = [
     ("`set` (ms)", 1),
     ("`status` (ms)", 1),
     ("CPU when idle (% of a core)", 2),
-    ("CPU in a flood from forged sources (% of a core)", 2),
+    ("CPU in a flood from spoofed sources (% of a core)", 2),
     ("The daemon's resident memory (MB)", 1),
     ("The same, after the flood (MB)", 1),
     ("The maps' memory (MB)", 1),

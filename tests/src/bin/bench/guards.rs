@@ -45,7 +45,7 @@ pub struct Limits {
 
 impl Limits {
     /// The milliseconds for which the rivals keep an idle source, and between their sweeps. Sources that fit stay, so
-    /// that none is allocated twice. Forged ones go soon, so that the table stays small.
+    /// that none is allocated twice. Spoofed ones go soon, so that the table stays small.
     fn timeouts(self) -> (u32, u32) {
         if self.sources <= BUCKETS { (60_000, 10_000) } else { (250, 250) }
     }

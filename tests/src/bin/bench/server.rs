@@ -57,7 +57,7 @@ pub fn report(options: &Options) -> Result<()> {
     );
     println!("| Flood | Limiter | Flood sent (thousands/s) | Answered (%) | Median (µs) | 99th percentile (µs) |");
     println!("|---|---|--:|--:|--:|--:|");
-    for (name, sources) in [("None", 0), ("1 source", 1), ("50 sources", 50), ("Forged sources", RANDOM)] {
+    for (name, sources) in [("None", 0), ("1 source", 1), ("50 sources", 50), ("Spoofed sources", RANDOM)] {
         let limits = Limits { sources, total: Some(TOTAL) };
         let (open, [a, b, c]) = (Network::new()?, Guard::ALL.map(|guard| Guarded::new(guard, limits)));
         let guarded = [a?, b?, c?];

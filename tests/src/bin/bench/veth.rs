@@ -21,8 +21,8 @@ use crate::{
 };
 
 const SOURCES: [u32; 4] = [1, 1024, 65_536, RANDOM];
-/// Enough forged packets for the rivals to have swept their tables, which then stop growing.
-const FORGED_FIRST: u32 = 250_000;
+/// Enough spoofed packets for the rivals to have swept their tables, which then stop growing.
+const SPOOFED_FIRST: u32 = 250_000;
 
 /// One round's nanoseconds per packet.
 struct Cost {
@@ -41,7 +41,7 @@ pub fn report(options: &Options) -> Result<()> {
     let bare = [Bare::new(options, false)?, Bare::new(options, true)?];
     for sources in SOURCES {
         let results: [_; 3] = options.alternate(|turn| measure(options, Guard::ALL[turn], sources, &bare))?;
-        let name = if sources == RANDOM { "Forged".into() } else { grouped(sources.into()) };
+        let name = if sources == RANDOM { "Spoofed".into() } else { grouped(sources.into()) };
         let ours = Summary::of(results[0].iter().map(|cost| cost.added));
         for (guard, rounds) in Guard::ALL.into_iter().zip(&results) {
             let of = |figure: fn(&Cost) -> f64| Summary::of(rounds.iter().map(figure));
@@ -60,7 +60,7 @@ fn measure(options: &Options, guard: Guard, sources: u32, [drops, passes]: &[Bar
     let (network, packets) = (&guarded.network, options.packets.div_ceil(40));
     guard.discard(&network.server, true)?;
     let (mut frames, wire) = (Frames::new(sources, false), Wire::out_of(&network.client, DEVICE)?);
-    (0..sources.min(FORGED_FIRST)).try_for_each(|number| wire.send(frames.of(number), 1))?;
+    (0..sources.min(SPOOFED_FIRST)).try_for_each(|number| wire.send(frames.of(number), 1))?;
 
     // The subjects are the guard, a bare drop twice, and for limiter a bare pass. What XDP passes travels further than
     // what it drops, so limiter is held against both, in its own proportions.

@@ -12,8 +12,8 @@ use crate::prefixes;
 
 /// The rules, and the textbook limiter, match this port.
 pub const PORT: u16 = 9000;
-/// As many as a flood of forged addresses has: far more than any table holds.
-const FORGED: u32 = 2_000_000;
+/// As many as a flood of spoofed addresses has: far more than any table holds.
+const SPOOFED: u32 = 2_000_000;
 
 /// As many as the traffic can have, so that hardly one comes twice.
 pub const RANDOM: u32 = 1 << 30;
@@ -54,19 +54,19 @@ pub fn all() -> Vec<Workload> {
         standard.sources(1),
         standard.sources(1024),
         standard.sources(65_536),
-        standard.sources(FORGED),
+        standard.sources(SPOOFED),
         standard.sources(1).cpus(2),
-        standard.sources(FORGED).cpus(2),
+        standard.sources(SPOOFED).cpus(2),
         standard.sources(1).ipv6(),
         standard.sources(1024).ipv6(),
         standard.sources(65_536).ipv6(),
-        standard.sources(FORGED).ipv6(),
-        standard.sources(FORGED).skewed(),
+        standard.sources(SPOOFED).ipv6(),
+        standard.sources(SPOOFED).skewed(),
         row("no rule matches", standard_with("")).port(53),
         row("999 other rules", rules(1000)),
         sliding.sources(1),
         sliding.sources(1024),
-        sliding.sources(FORGED),
+        sliding.sources(SPOOFED),
         row("fixed window", udp("rate = '1000/s'\nalgorithm = 'fixed-window'")),
         row("leaky bucket", udp("rate = '1000/s'\nalgorithm = 'leaky-bucket'")),
         row("fine clock", standard_with("clock = 'fine'")),
@@ -77,8 +77,8 @@ pub fn all() -> Vec<Workload> {
         row("per port", ports("'port'")).ports(1000),
         row("per source and port", ports("['source', 'port']")).sources(16).ports(1000),
         fair_total.sources(1024),
-        fair_total.sources(FORGED),
-        fair_total.sources(FORGED).cpus(2),
+        fair_total.sources(SPOOFED),
+        fair_total.sources(SPOOFED).cpus(2),
         row("random total", total("main", "rate = '200k/s'\nshed = 'random'")),
         open_total.sources(1024),
         open_total.sources(1024).cpus(2),
@@ -87,8 +87,8 @@ pub fn all() -> Vec<Workload> {
         row("warm-up", standard_with("warmup = '10s'")),
         row("observe", standard_with("action = 'observe'")),
         row("reject", tcp("count = 'connections'\naction = 'reject'")).syns(),
-        stacked.sources(FORGED).skewed(),
-        realistic.sources(FORGED).skewed(),
+        stacked.sources(SPOOFED).skewed(),
+        realistic.sources(SPOOFED).skewed(),
     ]
 }
 

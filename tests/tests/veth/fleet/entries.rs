@@ -93,7 +93,7 @@ fn hosts_agree_after_a_partition_and_a_store_that_comes_back_empty() -> Result<(
 fn twenty_thousand_blocks_cross_at_once() -> Result<()> {
     let fleet = Fleet::new("")?;
     let origin = &fleet.hosts[0].limiter;
-    origin.write("many", &(0..20_000).map(|n| format!("{}\n", crate::lab::forged(2 * n))).collect::<String>())?;
+    origin.write("many", &(0..20_000).map(|n| format!("{}\n", crate::lab::spoofed(2 * n))).collect::<String>())?;
     run(&mut origin.script("\"$@\" < many", "block - --for 1h"))?.success()?;
     let other = &fleet.hosts[2];
     limiter_tests::process::wait_for("all blocks", || {

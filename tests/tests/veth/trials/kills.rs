@@ -16,7 +16,7 @@ use super::{
     policy::Policy,
     random,
 };
-use crate::lab::{Lab, forged};
+use crate::lab::{Lab, spoofed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Work {
@@ -40,7 +40,7 @@ fn kills_at_random_moments_leave_no_gap_lose_no_change_and_leak_nothing() -> Res
     let (mut blocked, mut finished, mut excess, mut forgiven) = (BTreeSet::new(), [0; 4], 0, Duration::ZERO);
     for round in 0..kills as u32 {
         let work = [Work::Start, Work::Reload, Work::Set, Work::Block][round as usize % 4];
-        let (address, rate) = (forged(3_500_000 + round), policy.saved + 1);
+        let (address, rate) = (spoofed(3_500_000 + round), policy.saved + 1);
         let words = match work {
             Work::Start => format!("run --config {CONFIG}"),
             Work::Reload => "reload".into(),

@@ -17,7 +17,7 @@ use limiter_tests::{
     traffic::{Sink, Wire},
 };
 
-use crate::lab::{Lab, PORT, forged};
+use crate::lab::{Lab, PORT, spoofed};
 
 /// What each spender may ever send.
 pub const ALLOWANCE: u64 = 300;
@@ -87,8 +87,8 @@ impl Link {
         }
         self.send(Ipv4Addr::from_bits(HASTY.to_bits() + number / (2 * HASTY_BURST as u32)), 1)?;
         if self.flood {
-            (0..4).try_for_each(|n| self.send(forged(65_536 + (4 * number + n) % 2_000_000), 1))?;
-            self.send(forged(number / 5 % 65_536), 4)?;
+            (0..4).try_for_each(|n| self.send(spoofed(65_536 + (4 * number + n) % 2_000_000), 1))?;
+            self.send(spoofed(number / 5 % 65_536), 4)?;
         }
         self.collect()
     }

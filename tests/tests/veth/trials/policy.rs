@@ -5,7 +5,7 @@ use fastrand::Rng;
 use limiter_tests::instance::{CONFIG, Instance};
 
 use super::load::{ALLOWANCE, BAN_AFTER, HASTY_BURST, STEADY_RATE};
-use crate::lab::{config, forged, rule};
+use crate::lab::{config, rule, spoofed};
 
 #[derive(Clone, Copy, Debug)]
 enum Change {
@@ -34,7 +34,7 @@ impl Policy {
     pub fn new(limiter: &Instance) -> Result<Self> {
         // Too long to join the entries in the policy's own banks.
         limiter
-            .write("feed.txt", &(0..9000).map(|n| format!("{}\n", forged(3_000_000 + 2 * n))).collect::<String>())?;
+            .write("feed.txt", &(0..9000).map(|n| format!("{}\n", spoofed(3_000_000 + 2 * n))).collect::<String>())?;
         let policy = Self { saved: 1, windows: false, list: false, fillers: 0, mebibytes: 64, deck: Vec::new() };
         policy.write(limiter).map(|()| policy)
     }

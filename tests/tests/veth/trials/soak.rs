@@ -14,7 +14,7 @@ use super::{
     policy::Policy,
     random,
 };
-use crate::lab::{Lab, forged};
+use crate::lab::{Lab, spoofed};
 
 /// How far the daemon's least memory may rise, in KiB. Its thousand past events and its bans take a part of that.
 const SLACK: u64 = 2048;
@@ -33,7 +33,7 @@ fn a_soak_leaves_memory_flat_and_the_counters_exact() -> Result<()> {
         policy.vary(&mut random);
         policy.write(&lab.limiter)?;
         excess += load.excess_across(|| lab.limiter.cli("reload").map(drop))?;
-        let address = forged(3_500_000 + random.u32(..100_000));
+        let address = spoofed(3_500_000 + random.u32(..100_000));
         for words in [&format!("block {address} --for 2s"), &format!("why {address}"), "list", "status"] {
             lab.limiter.cli(words)?;
         }
