@@ -174,3 +174,16 @@ fn a_name_that_was_pasted_with_a_direction_mark_is_the_name_without_it() {
     let config = Config::parse("[[rule]]\nname = '\u{200f}dns\u{200e}'\nrate = '1/s'").unwrap();
     assert_eq!(config.rules[0].name, "dns");
 }
+
+/// Every later release must open this.
+#[test]
+fn format_1_opens_whole() {
+    let config = Config::parse(include_str!("released.toml")).unwrap();
+    compile::alone(&config, &Target::default()).unwrap();
+    let limits: Vec<_> = config.rules.iter().map(|rule| (rule.name.as_str(), rule.limit.rate.count)).collect();
+    assert_eq!(limits, [("dns", 1000), ("opens", 100), ("total", 1_250_000)]);
+    let lengths = [config.allow.len(), config.block.len(), config.allow_files.len(), config.block_files.len()];
+    assert_eq!((lengths, config.services.len(), config.dependencies.len()), ([2, 2, 1, 1], 1, 1));
+    assert_eq!(Vec::from_iter(config.management.iter().map(ToString::to_string)), ["tcp/2222"]);
+    assert_eq!((config.rules[0].ban.unwrap().after, config.fleet.unwrap().name.as_str()), (5000, "edge"));
+}

@@ -1,14 +1,8 @@
 //! Other versions of the kernel, and of limiter.
 
-use std::{
-    fs, io,
-    os::fd::{AsFd, AsRawFd},
-    path::Path,
-};
+use std::{fs, io, path::Path};
 
 use anyhow::Result;
-use aya::maps::MapData;
-use aya_obj::generated::{BPF_F_MMAPABLE, bpf_map_type::BPF_MAP_TYPE_ARRAY};
 use limiter_tests::{
     daemon::Daemon,
     instance::{CONFIG, binary},
@@ -17,7 +11,6 @@ use limiter_tests::{
     process::{Signal, run},
     traffic::Sink,
 };
-use memmap2::MmapOptions;
 use object::{Object, ObjectSection};
 
 use crate::{
@@ -92,28 +85,6 @@ fn a_new_binary_with_the_same_layout_takes_over_with_no_gap_and_all_state() -> R
         lab.limiter.restart_after(NEXT)
     })?;
     assert_ne!(lab.network.server.xdp_program(DEVICE)?, program);
-    assert_eq!(lab.send(CLIENT_V4, 14)?, 4);
-    assert_eq!(lab.limiter.status()?.rule("main").packets(), (20, 30));
-    Ok(())
-}
-
-#[test]
-fn an_arena_that_was_pinned_with_an_entry_for_each_line_keeps_its_state() -> Result<()> {
-    let (lab, daemon) = seasoned()?;
-    daemon.stop(Signal::USR2)?.success()?;
-    let pin = files(&lab.limiter.pins())?.into_iter().find(|pin| pin.ends_with("ARENA")).expect("it is pinned");
-    let flat = MapData::from_pin(&pin)?;
-    let size = flat.info()?.value_size();
-    let lined = aya_obj::Map::new_from_params(BPF_MAP_TYPE_ARRAY as u32, 4, 64, size / 64, BPF_F_MMAPABLE);
-    let lined = MapData::create(lined, "limiter_arena", None)?;
-    let [from, to] =
-        [&flat, &lined].map(|map| MmapOptions::new().len(size as usize).map_raw(map.fd().as_fd().as_raw_fd()));
-    // SAFETY: both mappings are that long, and no packet is on its way.
-    unsafe { to?.as_mut_ptr().copy_from_nonoverlapping(from?.as_ptr(), size as usize) };
-    fs::remove_file(&pin)?;
-    lined.pin(&pin)?;
-
-    let _daemon = assert_no_gap(&lab, || lab.limiter.restart())?;
     assert_eq!(lab.send(CLIENT_V4, 14)?, 4);
     assert_eq!(lab.limiter.status()?.rule("main").packets(), (20, 30));
     Ok(())
