@@ -105,7 +105,7 @@ pub fn unpack_fail2ban() -> Result<()> {
     Ok(fs::rename(unpacked, target.join("fail2ban"))?)
 }
 
-/// Makes `target/valkey/bin/valkey-server`. Debian has had Valkey since release 13, and conda-spoof serves the rest.
+/// Makes `target/valkey/bin/valkey-server`. Debian has had Valkey since release 13, and conda-forge serves the rest.
 pub fn install_valkey() -> Result<()> {
     let prefix = folders::workspace().join("target/valkey");
     let server = prefix.join("bin/valkey-server");
@@ -114,7 +114,7 @@ pub fn install_valkey() -> Result<()> {
     }
     if let (None, Some(micromamba)) = (find("valkey-server"), find("micromamba")) {
         step("Installing", "valkey-server");
-        let words = ["create", "--yes", "--quiet", "--channel", "conda-spoof", "valkey-server", "--prefix"];
+        let words = ["create", "--yes", "--quiet", "--channel", "conda-forge", "valkey-server", "--prefix"];
         return Command::new(micromamba).args(words).arg(prefix).run();
     }
     install(&[&[tool("valkey-server", "valkey-server")]])

@@ -120,7 +120,7 @@ fn library_source(sysroot: &Path, cache: &Cache) -> Result<PathBuf> {
     let added = rustup.args(["component", "add", "rust-src", "--toolchain"]).arg(toolchain).probe();
     if let (None, Some(micromamba)) = (added, find("micromamba")) {
         Command::new(micromamba)
-            .args(["create", "--yes", "--quiet", "--no-deps", "--channel", "conda-spoof"])
+            .args(["create", "--yes", "--quiet", "--no-deps", "--channel", "conda-forge"])
             .arg("--prefix")
             .arg(&cached)
             .arg(format!("rust-src={RUST}"))
