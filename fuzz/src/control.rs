@@ -14,7 +14,7 @@ use limiter::{
     protocol::Request,
     text::seconds,
 };
-use limiter_ebpf::clock::Nanos;
+use limiter_ebpf::base::time::Nanos;
 
 use crate::{
     Target, assert_one_safe_line,

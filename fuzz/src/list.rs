@@ -10,7 +10,11 @@ use limiter::{
     config::{AddressRange, Config, list::List},
     simulator::{HostFrame, Simulator},
 };
-use limiter_ebpf::{address::Address, counters::Reason, lists::Listing, policy::Bank};
+use limiter_ebpf::{
+    abi::{counters::Reason, policy::Bank},
+    net::address::Address,
+    stages::lists::Listing,
+};
 use limiter_tests::packet::Packet;
 
 use crate::{Target, assert_one_safe_line, text};

@@ -10,9 +10,11 @@ use limiter::{
     simulator::{HostFrame, Simulator},
 };
 use limiter_ebpf::{
-    counters::Reason,
-    packet::{Packet, Selector},
-    parse,
+    abi::counters::Reason,
+    net::{
+        packet::{Packet, Selector},
+        parse,
+    },
 };
 use limiter_tests::packet::{Extension, Packet as Built, arp};
 

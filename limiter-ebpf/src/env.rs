@@ -1,20 +1,23 @@
 //! What the verdict needs from the place where it runs.
 
 use crate::{
-    arena::Arena,
-    bans::{self, Ban, Offence},
-    chain,
-    classify::Step,
-    clock::Nanos,
-    counters::{Page, RuleId},
-    fleet,
-    gate::Gate,
-    packet::Packet,
-    rule::{self, Rule},
-    settings::Settings,
-    share::Share,
-    window::Window,
-    word::Word,
+    abi::{
+        counters::{Page, RuleId},
+        gate::Gate,
+        settings::Settings,
+    },
+    algorithms::{share::Share, window::Window},
+    base::{time::Nanos, word::Word},
+    collections::arena::Arena,
+    net::packet::Packet,
+    stages::{
+        bans::{self, Ban, Offence},
+        classify::Step,
+        limits::{
+            self, fleet,
+            limit::{self, Rule},
+        },
+    },
 };
 
 /// State that belongs to no rule.
@@ -27,7 +30,7 @@ pub struct Shared {
     pub notices: Word,
     /// The time, when the clock is set by hand.
     pub time: Word,
-    /// A [`crate::sample::Order`], and the time on the coarse clock at which it lapses.
+    /// A [`crate::abi::sample::Order`], and the time on the coarse clock at which it lapses.
     pub order: Word,
     pub watched_until: Word,
     pub spare: [Word; 2],
@@ -44,7 +47,7 @@ pub trait Env: Arena {
     fn coarse_now(&self) -> Nanos;
     fn fine_now(&self) -> Nanos;
 
-    /// A word of [`crate::policy`].
+    /// A word of [`crate::abi::policy`].
     fn policy(&self, index: u32) -> Option<u64>;
     /// A word of the bulk list.
     fn list(&self, index: u32) -> Option<u64>;
@@ -76,7 +79,7 @@ pub trait Env: Arena {
 
     #[inline(always)]
     fn shed_early(&self, packet: &Packet, first: Step) -> Option<RuleId> {
-        chain::shed_early(self, packet, first)
+        limits::shed_early(self, packet, first)
     }
 
     #[inline(always)]
@@ -86,12 +89,12 @@ pub trait Env: Arena {
 
     #[inline(always)]
     fn charge(&self, packet: &Packet, id: RuleId, share: Share) -> bool {
-        rule::charge(self, packet, id, share)
+        limit::charge(self, packet, id, share)
     }
 
     #[inline(always)]
     fn refund(&self, packet: &Packet, id: RuleId, share: Share) {
-        rule::refund(self, packet, id, share);
+        limit::refund(self, packet, id, share);
     }
 
     #[inline(always)]

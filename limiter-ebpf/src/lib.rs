@@ -11,40 +11,13 @@
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch, core_intrinsics))]
 #![cfg_attr(target_arch = "bpf", expect(internal_features, reason = "BPF has no stable compare-and-swap"))]
 
-pub mod address;
-pub mod arena;
-pub mod bans;
-pub mod bucket;
-pub mod bulkhead;
-pub mod chain;
-pub mod classify;
-pub mod clock;
-pub mod counters;
-pub mod dependency;
+pub mod abi;
+pub mod algorithms;
+pub mod base;
+pub mod collections;
 pub mod env;
-pub mod flat;
-pub mod fleet;
-pub mod frame;
-pub mod gate;
-pub mod link_control;
-pub mod lists;
-pub mod meter;
-pub mod packet;
-pub mod parse;
-pub mod policy;
-pub mod quick;
-pub mod reset;
-pub mod rule;
-pub mod sample;
-pub mod service;
-pub mod settings;
-pub mod share;
-pub mod shed;
-pub mod table;
-pub mod trie;
-pub mod verdict;
-pub mod warmup;
-pub mod window;
-pub mod word;
+pub mod net;
+pub mod pipeline;
+pub mod stages;
 
 pub use env::Env;

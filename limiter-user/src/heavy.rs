@@ -6,7 +6,7 @@
 
 use std::{cmp::Reverse, collections::HashMap};
 
-use limiter_ebpf::address::{Address, Family, SourceKind};
+use limiter_ebpf::net::address::{Address, Family, SourceKind};
 use rustc_hash::FxSeededState;
 
 use crate::{

@@ -4,7 +4,7 @@
 
 use std::fmt::Write;
 
-use limiter_ebpf::counters::Reason;
+use limiter_ebpf::abi::counters::Reason;
 
 use crate::{
     status::{RuleStatus, Status},

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use limiter_ebpf::sample::Sample;
+use limiter_ebpf::abi::sample::Sample;
 use serde::{Deserialize, Serialize};
 
 use crate::{

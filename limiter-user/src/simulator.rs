@@ -8,16 +8,22 @@ use std::{
 use bytemuck::Zeroable;
 use limiter_ebpf::{
     Env,
-    arena::Arena,
-    bans::{Ban, Offence},
-    clock::{Moment, Nanos},
-    counters::{Page, RuleId},
+    abi::{
+        counters::{Page, RuleId},
+        settings::Settings,
+    },
+    base::{
+        time::{Moment, Nanos},
+        word::CacheLine,
+    },
+    collections::arena::Arena,
     env::Shared,
-    frame::{self, Frame, Header},
-    rule::Rule,
-    settings::Settings,
-    verdict::{self, Verdict},
-    word::CacheLine,
+    net::frame::{self, Frame, Header},
+    pipeline::{self, Verdict},
+    stages::{
+        bans::{Ban, Offence},
+        limits::limit::Rule,
+    },
 };
 use rustc_hash::FxHashMap;
 
@@ -120,7 +126,7 @@ impl Simulator {
     /// Decides on a frame that arrives at `time`.
     pub fn judge(&self, time: Duration, frame: &mut impl Frame) -> Verdict {
         self.now.set(Nanos(time.as_nanos() as u64));
-        verdict::judge(self, frame)
+        pipeline::judge(self, frame)
     }
 
     pub fn arena(&self) -> &[CacheLine] {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 
-use limiter_ebpf::{counters::Reason, table::WAYS};
+use limiter_ebpf::{abi::counters::Reason, collections::table::WAYS};
 use serde::{Deserialize, Serialize};
 
 use crate::{

@@ -1,6 +1,6 @@
 //! The counters, summed over CPUs.
 
-use limiter_ebpf::counters::{self, Page, Reason};
+use limiter_ebpf::abi::counters::{self, Page, Reason};
 use serde::{Deserialize, Serialize};
 
 /// Bytes are of IP length, or of the whole frame where it has no sound one.

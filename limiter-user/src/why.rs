@@ -4,12 +4,16 @@ use std::net::IpAddr;
 
 use limiter_ebpf::{
     Env,
-    counters::{Reason, RuleId},
-    frame::{Frame, Header},
-    meter::Demand,
-    packet::Packet,
-    policy::Policy,
-    verdict::{self, Verdict},
+    abi::{
+        counters::{Reason, RuleId},
+        policy::Policy,
+    },
+    algorithms::meter::Demand,
+    net::{
+        frame::{Frame, Header},
+        packet::Packet,
+    },
+    pipeline::{self, Verdict},
 };
 use serde::{Deserialize, Serialize};
 
@@ -103,7 +107,7 @@ impl Frame for Imagined {
 }
 
 pub fn judge(env: &impl Env, packet: Packet) -> Verdict {
-    verdict::judge(env, &mut Imagined(packet))
+    pipeline::judge(env, &mut Imagined(packet))
 }
 
 /// The rules that a packet matches, in the order in which it meets them.

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use limiter_ebpf::sample::{MAX_CAPTURED, Sample};
+use limiter_ebpf::abi::sample::{MAX_CAPTURED, Sample};
 use pcap_file::{
     DataLink,
     pcapng::{

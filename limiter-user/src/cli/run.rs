@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
-use limiter_ebpf::settings::MAX_INTERFACES;
+use limiter_ebpf::abi::settings::MAX_INTERFACES;
 
 use super::flags::Misuse;
 use crate::{

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
-use limiter_ebpf::counters::Reason;
+use limiter_ebpf::abi::counters::Reason;
 
 use super::{
     client::Client,

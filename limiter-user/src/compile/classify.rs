@@ -1,4 +1,4 @@
-//! Builds the tables that [`limiter_ebpf::classify`] follows.
+//! Builds the tables that [`limiter_ebpf::stages::classify`] follows.
 //!
 //! Each of the three things that rules match on is cut into classes: runs of ports or addresses that the same rules
 //! match. A packet's rules are the intersection of its three classes, and every intersection that can occur is worked
@@ -7,14 +7,17 @@
 use std::ops::{Range, RangeInclusive};
 
 use limiter_ebpf::{
-    address::{Address, Family},
-    chain::MAX_DEPTH,
-    classify::{Kind, Step},
-    counters::RuleId,
-    packet::{self, Selector},
-    policy::Policy,
-    service::MAX_SERVICES,
-    trie::Trie,
+    abi::{counters::RuleId, policy::Policy},
+    collections::trie::Trie,
+    net::{
+        address::{Address, Family},
+        packet::{self, Selector},
+    },
+    stages::{
+        classify::{Kind, Step},
+        limits::MAX_DEPTH,
+        services::MAX_SERVICES,
+    },
 };
 use rustc_hash::FxHashMap;
 
@@ -39,7 +42,7 @@ pub struct Member<'a> {
     concerns: Vec<RangeInclusive<Selector>>,
 }
 
-/// What [`limiter_ebpf::chain::shed_early`] can do with a member.
+/// What [`limiter_ebpf::stages::limits::shed_early`] can do with a member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Foresight {
     None,

@@ -5,10 +5,12 @@
 //! nothing can be copied, and so all of each debt arrives this way, in the new limit's units.
 
 use limiter_ebpf::{
-    clock::Moment,
-    meter::Meter,
-    table::{FLAGS, REFUSED, Table},
-    word::{CacheLine, Word},
+    algorithms::meter::Meter,
+    base::{
+        time::Moment,
+        word::{CacheLine, Word},
+    },
+    collections::table::{FLAGS, REFUSED, Table},
 };
 
 use super::units::Timed;

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 
 use limiter_ebpf::{
-    address::Secret,
-    counters::RuleId,
-    flat, fleet, rule as kernel,
-    table::{Table, WAYS},
-    word::CacheLine,
+    abi::{counters::RuleId, direct_maps},
+    base::word::CacheLine,
+    collections::table::{Table, WAYS},
+    net::address::Secret,
+    stages::limits::{fleet, limit as kernel},
 };
 use serde::{Deserialize, Serialize};
 
@@ -176,7 +176,7 @@ fn shrink(all: &mut [TableRequest], memory: u64) -> Result<(), Problem> {
         let most = shapes.iter().map(|shape| shape.sets).max().unwrap_or(0) / 2;
         if most < MIN_SETS {
             let needed = (bytes * 4 / 3).div_ceil(1 << 20);
-            let fix = match bytes <= flat::MAX_BYTES / 4 * 3 {
+            let fix = match bytes <= direct_maps::MAX_BYTES / 4 * 3 {
                 true => format!("set memory = \"{needed}MiB\" or more"),
                 false => {
                     format!("{needed} MiB is more than the kernel can address, so lower their caps on connections")
@@ -199,7 +199,7 @@ pub struct Moves {
 
 /// Places `requests`. In an arena that stays, nothing new overlaps anything in `old`, which is still in use.
 pub fn plan(mut requests: Vec<TableRequest>, memory: u64, old: &Layout) -> Result<(Layout, Moves), Problem> {
-    let memory = memory.min(flat::MAX_BYTES);
+    let memory = memory.min(direct_maps::MAX_BYTES);
     shrink(&mut requests, memory)?;
 
     // A number that has just been freed is the last to be given out again, as its old rule may still be counting.

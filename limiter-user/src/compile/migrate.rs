@@ -1,12 +1,13 @@
 //! Carries state from one layout to the next.
 
 use limiter_ebpf::{
-    clock::Moment,
-    meter::Meter,
-    rule::Rule,
-    shed::SourceStats,
-    table::{EvictionScore, Table},
-    word::{CacheLine, Word},
+    algorithms::{fair_share::SourceStats, meter::Meter},
+    base::{
+        time::Moment,
+        word::{CacheLine, Word},
+    },
+    collections::table::{EvictionScore, Table},
+    stages::limits::limit::Rule,
 };
 
 use super::{

@@ -16,18 +16,21 @@ use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 
 use bytemuck::Zeroable;
 use limiter_ebpf::{
-    address::{Prefix, Secret, SourceKind},
-    bans::{BanIndex, MAX_LENGTHS},
-    bulkhead::Bulkhead,
-    classify::Kind,
-    clock::Clock,
-    counters::RuleId,
-    lists::Listing,
-    policy::{Bank, TrieId},
-    rule::{self as kernel, Action},
-    settings::{Flag, Settings},
-    share::Share,
-    trie::Trie,
+    abi::{
+        counters::RuleId,
+        policy::{Bank, TrieId},
+        settings::{Flag, Settings},
+    },
+    algorithms::{bulkhead::Bulkhead, share::Share},
+    base::time::Clock,
+    collections::trie::Trie,
+    net::address::{Prefix, Secret, SourceKind},
+    stages::{
+        bans::{BanIndex, MAX_LENGTHS},
+        classify::Kind,
+        limits::limit::{self as kernel, Action},
+        lists::Listing,
+    },
 };
 
 use self::{classify::Member, layout::TableRequest, lists::Listed};

@@ -4,16 +4,20 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use limiter_ebpf::{
-    address::{Family, Prefix},
-    bucket::{Bucket, MAX_SKEW},
-    clock::Clock,
-    fleet::{Fleet, Holding},
-    meter::Meter,
-    rule as kernel,
-    share::Share,
-    shed::{self, Shed},
-    warmup::{COLD_BITS, Warmup},
-    window::Window,
+    algorithms::{
+        fair_share::{self, Shed},
+        gcra::{Bucket, MAX_SKEW},
+        meter::Meter,
+        share::Share,
+        warmup::{COLD_BITS, Warmup},
+        window::Window,
+    },
+    base::time::Clock,
+    net::address::{Family, Prefix},
+    stages::limits::{
+        fleet::{Fleet, Holding},
+        limit as kernel,
+    },
 };
 
 use super::{Target, classify::Foresight};
@@ -207,14 +211,14 @@ fn shed(limit: &Limit, window: &Window) -> Shed {
     let paced = Rate { period: if stretch == 1.0 { rate.period } else { rate.period.mul_f64(stretch) }, ..rate };
     // Below the zone is as much again, which keeps the pacer in debt while the heaviest source is served.
     let pacer = bucket(paced, (2.0 * zone + packet as f64 * cold_factor(limit)).ceil() as u64, cold_factor(limit));
-    let floor = shed::level((interval(rate) as u64).min(shed::FULL_LOAD / 256));
-    let levels = shed::level(shed::FULL_LOAD) - floor;
+    let floor = fair_share::level((interval(rate) as u64).min(fair_share::FULL_LOAD / 256));
+    let levels = fair_share::level(fair_share::FULL_LOAD) - floor;
     Shed {
         pacer,
         step: (zone * pacer.cost as f64 / levels as f64) as u64,
         floor: floor as u32,
         levels: levels as u32,
-        weight: (rate.nanos_for(256).ceil() as u64).min(shed::FULL_LOAD << 8),
+        weight: (rate.nanos_for(256).ceil() as u64).min(fair_share::FULL_LOAD << 8),
         source_stats: Default::default(),
     }
 }

@@ -1,7 +1,10 @@
 //! A service as the packet path sees it: a kind of rule that comes before the others.
 
 use bytemuck::Zeroable;
-use limiter_ebpf::{address::Prefix, bulkhead::Bulkhead, rule as kernel, table::WAYS, word::CacheLine};
+use limiter_ebpf::{
+    algorithms::bulkhead::Bulkhead, base::word::CacheLine, collections::table::WAYS, net::address::Prefix,
+    stages::limits::limit as kernel,
+};
 
 use super::layout::{KEY_VERSION, Shape, TableRequest};
 use crate::config::{HOST_PREFIXES, Service, Traffic};

@@ -2,7 +2,11 @@
 //!
 //! The quickest of the clocks in a state word, that of a bucket with a very fast and odd rate, wraps in three days.
 
-use limiter_ebpf::{clock::Moment, shed::SourceStats, table::EvictionScore, word::CacheLine};
+use limiter_ebpf::{
+    algorithms::fair_share::SourceStats,
+    base::{time::Moment, word::CacheLine},
+    collections::table::EvictionScore,
+};
 
 use super::{Layout, delta::slots};
 

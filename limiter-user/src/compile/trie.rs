@@ -1,8 +1,8 @@
-//! Builds the trie that [`limiter_ebpf::trie`] reads.
+//! Builds the trie that [`limiter_ebpf::collections::trie`] reads.
 
 use limiter_ebpf::{
-    address::{Address, Family},
-    trie::{Entry, Trie},
+    collections::trie::{Entry, Trie},
+    net::address::{Address, Family},
 };
 
 use super::words::Words;

@@ -1,10 +1,10 @@
 //! What a rule's state words count in, so that what a source has used can be carried over to another limit.
 
 use limiter_ebpf::{
-    clock::{Clock, Moment, Nanos},
-    meter::Meter,
-    rule as kernel,
-    table::{EvictionScore, Table},
+    algorithms::meter::Meter,
+    base::time::{Clock, Moment, Nanos},
+    collections::table::{EvictionScore, Table},
+    stages::limits::limit as kernel,
 };
 use serde::{Deserialize, Serialize};
 

@@ -3,7 +3,7 @@
 use std::{fmt, net::IpAddr, str::FromStr};
 
 use ipnet::IpNet;
-use limiter_ebpf::address::{Address, Family, SourceKind};
+use limiter_ebpf::net::address::{Address, Family, SourceKind};
 use serde::{Deserialize, Serialize};
 
 use crate::text::quoted;

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use limiter_ebpf::window::{MAX_CELLS, MAX_LIMIT};
+use limiter_ebpf::algorithms::window::{MAX_CELLS, MAX_LIMIT};
 use serde::Serialize;
 
 use super::{

@@ -16,7 +16,10 @@ pub mod units;
 
 use std::{collections::HashSet, net::SocketAddr, path::PathBuf};
 
-use limiter_ebpf::{classify::Step, counters::RuleId, settings::MAX_INTERFACES};
+use limiter_ebpf::{
+    abi::{counters::RuleId, settings::MAX_INTERFACES},
+    stages::classify::Step,
+};
 use toml_edit::Document;
 
 use self::section::{Section, label, path};

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use limiter_ebpf::{counters::RuleId, gate::MAX_ENDPOINTS};
+use limiter_ebpf::abi::{counters::RuleId, gate::MAX_ENDPOINTS};
 
 use super::{
     Problem, Rule, Scope,

@@ -4,9 +4,9 @@ use std::{collections::HashMap, sync::Arc};
 
 use anyhow::Result;
 use limiter_ebpf::{
-    address::{Prefix, Secret},
-    bans::{Ban, BanIndex, MAX_BANS},
-    clock::Nanos,
+    base::time::Nanos,
+    net::address::{Prefix, Secret},
+    stages::bans::{Ban, BanIndex, MAX_BANS},
 };
 
 use super::{Daemon, events::Events, fleet::Note, list_state::ClockMap};

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::Result;
-use limiter_ebpf::trie::Trie;
+use limiter_ebpf::collections::trie::Trie;
 
 use super::Daemon;
 use crate::{

@@ -8,7 +8,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use limiter_ebpf::{bulkhead::Bulkhead, share::Share};
+use limiter_ebpf::algorithms::{bulkhead::Bulkhead, share::Share};
 use tokio::net::TcpListener;
 
 use super::{

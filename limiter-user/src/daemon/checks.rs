@@ -8,8 +8,8 @@ use std::{
 };
 
 use limiter_ebpf::{
-    gate::{Gate, check_bit},
-    word::Word,
+    abi::gate::{Gate, check_bit},
+    base::word::Word,
 };
 use rustix::process::{Resource, getrlimit};
 use tokio::{

@@ -8,9 +8,11 @@ use std::{
 };
 
 use limiter_ebpf::{
-    clock::Nanos,
-    counters::RuleId,
-    gate::{GATES, Gate},
+    abi::{
+        counters::RuleId,
+        gate::{GATES, Gate},
+    },
+    base::time::Nanos,
 };
 
 use super::checks::{self, Outcome};

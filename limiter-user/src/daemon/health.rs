@@ -7,7 +7,10 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use limiter_ebpf::{bulkhead::Bulkhead, counters::Reason, dependency::Handshake};
+use limiter_ebpf::{
+    abi::{counters::Reason, dependency::Handshake},
+    algorithms::bulkhead::Bulkhead,
+};
 
 use super::{Daemon, circuits::Subject};
 use crate::{

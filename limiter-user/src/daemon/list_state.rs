@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use limiter_ebpf::clock::Nanos;
+use limiter_ebpf::base::time::Nanos;
 
 use crate::{
     compile::lists::FOR_EVER,

@@ -34,7 +34,7 @@ use std::{
 };
 
 use anyhow::Result;
-use limiter_ebpf::clock::Nanos;
+use limiter_ebpf::base::time::Nanos;
 
 pub use self::rules::Origin;
 use self::{

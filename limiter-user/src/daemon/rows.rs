@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use limiter_ebpf::clock::Nanos;
+use limiter_ebpf::base::time::Nanos;
 
 use super::{Daemon, list_state::ClockMap};
 use crate::{

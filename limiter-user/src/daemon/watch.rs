@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use limiter_ebpf::{clock::Nanos, sample::Order};
+use limiter_ebpf::{abi::sample::Order, base::time::Nanos};
 use tokio::sync::broadcast;
 
 use super::{

@@ -4,9 +4,11 @@ use std::net::IpAddr;
 
 use anyhow::{Result, anyhow, ensure};
 use limiter_ebpf::{
-    address::{Address, Family, SourceKind},
-    counters::{Reason, RuleId},
-    packet::{ICMP, ICMPV6, Packet, Selector},
+    abi::counters::{Reason, RuleId},
+    net::{
+        address::{Address, Family, SourceKind},
+        packet::{ICMP, ICMPV6, Packet, Selector},
+    },
 };
 
 use super::Daemon;

@@ -1,12 +1,16 @@
 //! One total or key of a rule, as the packet path has it: its share, and what it has used of that.
 
 use limiter_ebpf::{
-    clock::Moment,
-    fleet::{DEADLINE, Holding},
-    rule::Rule,
-    share::Share,
-    table::Slot,
-    word::{CacheLine, Word},
+    algorithms::share::Share,
+    base::{
+        time::Moment,
+        word::{CacheLine, Word},
+    },
+    collections::table::Slot,
+    stages::limits::{
+        fleet::{DEADLINE, Holding},
+        limit::Rule,
+    },
 };
 
 use super::lease::Lease;

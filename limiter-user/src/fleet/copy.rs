@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use limiter_ebpf::share::Share;
+use limiter_ebpf::algorithms::share::Share;
 use serde::{Deserialize, Serialize};
 
 use super::{

@@ -3,13 +3,17 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use limiter_ebpf::{
-    address::Secret,
-    clock::{Moment, Nanos},
-    fleet::{DEADLINE, HELD, HOLDING, NAME, TOTAL},
-    rule::Rule,
-    share::Share,
-    table::{FLAGS, Slot},
-    word::CacheLine,
+    algorithms::share::Share,
+    base::{
+        time::{Moment, Nanos},
+        word::CacheLine,
+    },
+    collections::table::{FLAGS, Slot},
+    net::address::Secret,
+    stages::limits::{
+        fleet::{DEADLINE, HELD, HOLDING, NAME, TOTAL},
+        limit::Rule,
+    },
 };
 
 use super::{

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use limiter_ebpf::share::Share;
+use limiter_ebpf::algorithms::share::Share;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
 use super::{Label, StoreTime};

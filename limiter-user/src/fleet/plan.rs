@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use limiter_ebpf::share::Share;
+use limiter_ebpf::algorithms::share::Share;
 use serde::{Deserialize, Serialize};
 
 use super::{

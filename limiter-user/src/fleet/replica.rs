@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use limiter_ebpf::address::Family;
+use limiter_ebpf::net::address::Family;
 use serde::{Deserialize, Serialize};
 
 use super::{Format, Label, StoreTime};

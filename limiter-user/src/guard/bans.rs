@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use limiter_ebpf::{bans::MAX_BANS, clock::Nanos};
+use limiter_ebpf::{base::time::Nanos, stages::bans::MAX_BANS};
 
 use crate::config::{AddressRange, BanTerms};
 

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, fmt, time::Duration};
 
-use limiter_ebpf::clock::Nanos;
+use limiter_ebpf::base::time::Nanos;
 use serde::{Deserialize, Serialize};
 
 use crate::{config::BreakerTerms, text::grouped};

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use limiter_ebpf::address::Family;
+use limiter_ebpf::net::address::Family;
 use netlink_packet_route::{
     RouteNetlinkMessage,
     address::AddressAttribute,

@@ -7,7 +7,11 @@ use std::{
 
 use anyhow::Result;
 use aya::maps::MapData;
-use limiter_ebpf::{counters::RuleId, policy::Bank, rule::Rule, word::Word};
+use limiter_ebpf::{
+    abi::{counters::RuleId, policy::Bank},
+    base::word::Word,
+    stages::limits::limit::Rule,
+};
 
 use super::{
     maps::{self, Mapped},

@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData};
 use aya_obj::generated::{BPF_F_NO_PREALLOC, bpf_map_type};
 use limiter_ebpf::{
-    bans::{Ban, BanIndex, FILTER_BITS, MAX_BANS},
-    word::Word,
+    base::word::Word,
+    stages::bans::{Ban, BanIndex, FILTER_BITS, MAX_BANS},
 };
 use rustc_hash::FxHashMap;
 use std::os::fd::AsFd;

@@ -7,10 +7,12 @@ use aya::maps::{HashMap, MapData};
 use aya_obj::generated::{BPF_F_NO_PREALLOC, bpf_map_type::BPF_MAP_TYPE_HASH};
 use bytemuck::{Zeroable, cast};
 use limiter_ebpf::{
-    address::Family,
-    dependency::{Attempt, Callee, Endpoint, Handshake, MAX_HANDSHAKES},
-    gate::MAX_ENDPOINTS,
-    settings::{MAX_INTERFACES, Settings},
+    abi::{
+        dependency::{Attempt, Callee, Endpoint, Handshake, MAX_HANDSHAKES},
+        gate::MAX_ENDPOINTS,
+        settings::{MAX_INTERFACES, Settings},
+    },
+    net::address::Family,
 };
 
 use super::{Kernel, hooks::Hooks, maps};

@@ -8,7 +8,7 @@ use std::{os::fd::AsFd, path::Path, rc::Rc};
 use anyhow::{Result, ensure};
 use aya::maps::{Map, MapData, PerCpuArray};
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY;
-use limiter_ebpf::counters::Page;
+use limiter_ebpf::abi::counters::Page;
 
 use super::maps;
 use crate::totals::Totals;

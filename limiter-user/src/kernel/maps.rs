@@ -11,9 +11,9 @@ use aya::maps::MapData;
 use aya_obj::generated::{BPF_F_MMAPABLE, bpf_map_type};
 use bytemuck::Pod;
 use limiter_ebpf::{
+    abi::gate::Gate,
+    base::word::{CacheLine, Word},
     env::Shared,
-    gate::Gate,
-    word::{CacheLine, Word},
 };
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -32,7 +32,7 @@ pub fn array<V>(name: &str, entries: usize) -> Result<MapData> {
     create::<u32, V>(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, entries, BPF_F_MMAPABLE)
 }
 
-/// The same as one long value, for [`limiter_ebpf::flat`].
+/// The same as one long value, for [`limiter_ebpf::abi::direct_maps`].
 pub fn flat<V>(name: &str, entries: usize) -> Result<MapData> {
     sized(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, [size_of::<u32>(), entries * size_of::<V>(), 1], BPF_F_MMAPABLE)
 }

@@ -35,14 +35,18 @@ use aya::{
 use aya_log::EbpfLogger;
 use bytemuck::Zeroable;
 use limiter_ebpf::{
-    bans::Offence,
-    clock::{Moment, Nanos},
-    counters::Page,
+    abi::{
+        counters::Page,
+        gate::{GATES, Gate},
+        policy::Bank,
+        settings::Settings,
+    },
+    base::{
+        time::{Moment, Nanos},
+        word::CacheLine,
+    },
     env::Shared,
-    gate::{GATES, Gate},
-    policy::Bank,
-    settings::Settings,
-    word::CacheLine,
+    stages::bans::Offence,
 };
 
 use self::{

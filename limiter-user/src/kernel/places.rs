@@ -4,11 +4,12 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use limiter_ebpf::{
-    address::{Family, SourceKind},
-    bulkhead::{Bulkhead, Connection, Socket, Sockets},
-    clock::Nanos,
-    warmup,
-    word::CacheLine,
+    algorithms::{
+        bulkhead::{Bulkhead, Connection, Socket, Sockets},
+        warmup,
+    },
+    base::{time::Nanos, word::CacheLine},
+    net::address::{Family, SourceKind},
 };
 
 use super::{Kernel, maps::Mapped};
@@ -20,7 +21,7 @@ pub type Arena = Mapped<CacheLine>;
 /// The arena, with every connection in it taken to be open.
 struct AllOpen(Arena);
 
-impl limiter_ebpf::arena::Arena for AllOpen {
+impl limiter_ebpf::collections::arena::Arena for AllOpen {
     fn line(&self, index: u32) -> Option<&CacheLine> {
         self.0.get(index as usize)
     }

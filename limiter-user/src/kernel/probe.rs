@@ -6,16 +6,22 @@ use anyhow::{Context, Result};
 use bytemuck::Zeroable;
 use limiter_ebpf::{
     Env,
-    arena::Arena,
-    bans::{Ban, Offence},
-    clock::{Moment, Nanos},
-    counters::{Page, RuleId},
+    abi::{
+        counters::{Page, RuleId},
+        gate::Gate,
+        settings::Settings,
+    },
+    base::{
+        time::{Moment, Nanos},
+        word::{CacheLine, Word},
+    },
+    collections::arena::Arena,
     env::Shared,
-    gate::Gate,
-    rule::Rule,
-    service::MAX_SERVICES,
-    settings::Settings,
-    word::{CacheLine, Word},
+    stages::{
+        bans::{Ban, Offence},
+        limits::limit::Rule,
+        services::MAX_SERVICES,
+    },
 };
 
 use super::{BanTable, Kernel, maps::Mapped};

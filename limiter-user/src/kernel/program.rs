@@ -13,8 +13,8 @@ use aya::{
     programs::{ProgramError, Xdp},
 };
 use limiter_ebpf::{
-    clock::{Moment, Nanos},
-    settings::Settings,
+    abi::settings::Settings,
+    base::time::{Moment, Nanos},
 };
 use object::{Object, ObjectSection, SectionKind};
 

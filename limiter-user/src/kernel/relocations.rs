@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use anyhow::Result;
 use aya::maps::MapData;
 use aya_obj::generated::BPF_PSEUDO_MAP_VALUE;
-use limiter_ebpf::flat;
+use limiter_ebpf::abi::direct_maps;
 
 /// The opcode of the instruction, two words long, that loads 64 bits. Each word has half of them in its upper half.
 const LOAD_WIDE: u64 = 0x18;
@@ -15,7 +15,7 @@ const LOWER: u64 = u32::MAX as u64;
 /// Has `code` refer to those of `maps` that are flat. They must stay open until it is verified.
 pub fn fill(code: &mut [u64], maps: &[(&str, &MapData)]) -> Result<()> {
     let mut values = Vec::new();
-    for array in flat::ALL {
+    for array in direct_maps::ALL {
         let Some((_, map)) = maps.iter().find(|(name, _)| *name == array.name) else { continue };
         let descriptor = u64::try_from(map.fd().as_fd().as_raw_fd())?;
         values.push((array.address_mark, descriptor << 32 | u64::from(BPF_PSEUDO_MAP_VALUE) << SOURCE_SHIFT));

@@ -5,7 +5,7 @@ use std::{cell::RefCell, os::fd::AsFd};
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
 use aya_obj::generated::bpf_map_type;
-use limiter_ebpf::{clock::Nanos, env::Shared, sample::Order};
+use limiter_ebpf::{abi::sample::Order, base::time::Nanos, env::Shared};
 
 use super::{
     Kernel,
@@ -42,7 +42,7 @@ impl Kernel {
         Ok(())
     }
 
-    /// The records that are waiting, end to end: each a [`limiter_ebpf::sample::Sample`] and its bytes.
+    /// The records that are waiting, end to end: each a [`limiter_ebpf::abi::sample::Sample`] and its bytes.
     pub fn take_samples(&self) -> Vec<u8> {
         let mut records = Vec::new();
         if let Some(queue) = self.loaded.as_ref().and_then(|loaded| loaded.samples.as_ref()) {

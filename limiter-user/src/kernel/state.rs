@@ -13,9 +13,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use limiter_ebpf::{
+    abi::policy::Bank,
+    base::word::{CacheLine, Word},
     env::Shared,
-    policy::Bank,
-    word::{CacheLine, Word},
 };
 use serde::{Deserialize, Serialize};
 

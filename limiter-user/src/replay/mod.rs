@@ -10,13 +10,17 @@ use std::{collections::BTreeSet, io::Read, sync::Arc, time::Duration};
 use anyhow::Result;
 use limiter_ebpf::{
     Env,
-    address::{Prefix, Secret},
-    bans::{Ban, BanIndex},
-    clock::Nanos,
-    counters::{Reason, RuleId},
-    packet::{Packet, Selector},
-    parse,
-    policy::Bank,
+    abi::{
+        counters::{Reason, RuleId},
+        policy::Bank,
+    },
+    base::time::Nanos,
+    net::{
+        address::{Prefix, Secret},
+        packet::{Packet, Selector},
+        parse,
+    },
+    stages::bans::{Ban, BanIndex},
 };
 use serde::Serialize;
 

@@ -5,10 +5,12 @@ use limiter::{
     config::AddressRange,
 };
 use limiter_ebpf::{
-    address::{Address, Family, Prefix},
-    bans::{Ban, BanIndex},
-    clock::Nanos,
-    lists::Listing,
+    base::time::Nanos,
+    net::address::{Address, Family, Prefix},
+    stages::{
+        bans::{Ban, BanIndex},
+        lists::Listing,
+    },
 };
 use limiter_tests::packet::Packet;
 

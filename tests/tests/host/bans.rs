@@ -4,7 +4,7 @@ use limiter::{
     config::{AddressRange, BanTerms},
     guard::bans::{BanOutcome, Bans},
 };
-use limiter_ebpf::{bans::MAX_BANS, clock::Nanos};
+use limiter_ebpf::{base::time::Nanos, stages::bans::MAX_BANS};
 
 use crate::cases::rig::source;
 

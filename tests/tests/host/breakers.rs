@@ -7,7 +7,7 @@ use limiter::{
         State::{self, Closed, HalfOpen, Open},
     },
 };
-use limiter_ebpf::clock::Nanos;
+use limiter_ebpf::base::time::Nanos;
 
 fn at(second: u64) -> Nanos {
     Nanos(second * Nanos::SECOND)

@@ -7,10 +7,9 @@ use limiter::{
     config::Config,
 };
 use limiter_ebpf::{
-    address::{Family, SourceKind},
-    bulkhead::{Connection, Socket, Sockets},
-    clock::Nanos,
-    word::CacheLine,
+    algorithms::bulkhead::{Connection, Socket, Sockets},
+    base::{time::Nanos, word::CacheLine},
+    net::address::{Family, SourceKind},
 };
 
 use crate::cases::rig::source;
@@ -20,7 +19,7 @@ struct Host {
     open: RefCell<HashSet<[u64; 5]>>,
 }
 
-impl limiter_ebpf::arena::Arena for Host {
+impl limiter_ebpf::collections::arena::Arena for Host {
     fn line(&self, index: u32) -> Option<&CacheLine> {
         self.arena.get(index as usize)
     }

@@ -6,7 +6,7 @@ use limiter::{
         Load,
     },
 };
-use limiter_ebpf::clock::Nanos;
+use limiter_ebpf::base::time::Nanos;
 
 /// Each change of level and its millisecond, when CPU use follows `cpu` and the trigger is 90%.
 fn changes(degrader: &mut Degrader, seconds: u64, cpu: impl Fn(u64, Level) -> f64) -> Vec<(u64, Level)> {

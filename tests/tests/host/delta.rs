@@ -8,8 +8,8 @@ use limiter::{
     simulator::{HostFrame, Simulator},
 };
 use limiter_ebpf::{
-    clock::{Moment, Nanos},
-    policy::Bank,
+    abi::policy::Bank,
+    base::time::{Moment, Nanos},
 };
 
 use crate::cases::rig::{Rig, from, ms, rules};

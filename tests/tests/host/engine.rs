@@ -9,9 +9,8 @@ use limiter::{
     totals::Totals,
 };
 use limiter_ebpf::{
-    bans::{Ban, Offence},
-    counters::Reason,
-    policy::Bank,
+    abi::{counters::Reason, policy::Bank},
+    stages::bans::{Ban, Offence},
 };
 
 use crate::cases::rig::Fate;

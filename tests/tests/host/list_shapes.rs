@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use limiter::config::{AddressRange, list::List};
-use limiter_ebpf::address::{Address, Family};
+use limiter_ebpf::net::address::{Address, Family};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 /// Lines above the entries, and the form of an entry's line.

@@ -1,6 +1,6 @@
 use bytemuck::bytes_of;
 use limiter::simulator::HostFrame;
-use limiter_ebpf::{packet::Packet, parse};
+use limiter_ebpf::net::{packet::Packet, parse};
 
 use crate::cases::random::mutant;
 

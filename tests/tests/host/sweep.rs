@@ -7,7 +7,7 @@ use limiter::{
     config::Config,
     simulator::{HostFrame, Simulator},
 };
-use limiter_ebpf::clock::{Moment, Nanos};
+use limiter_ebpf::base::time::{Moment, Nanos};
 
 use crate::cases::rig::{from, rules};
 

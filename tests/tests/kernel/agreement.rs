@@ -10,7 +10,10 @@ use limiter::{
     config::Config,
     simulator::{HostFrame, Simulator},
 };
-use limiter_ebpf::{counters::Reason, lists::Listing, policy::Bank};
+use limiter_ebpf::{
+    abi::{counters::Reason, policy::Bank},
+    stages::lists::Listing,
+};
 
 use crate::{
     Engine,

@@ -15,9 +15,9 @@ use limiter::{
     totals::Totals,
 };
 use limiter_ebpf::{
-    bans::{Ban, Offence},
-    clock::Nanos,
-    policy::Bank,
+    abi::policy::Bank,
+    base::time::Nanos,
+    stages::bans::{Ban, Offence},
 };
 
 use crate::cases::rig::Fate;

@@ -3,7 +3,10 @@
 use core::ffi::c_void;
 
 use aya_ebpf::{macros::map, maps::PerCpuArray};
-use limiter_ebpf::{frame::Header, parse::MAX_OFFSET, word::opaque};
+use limiter_ebpf::{
+    base::word::opaque,
+    net::{frame::Header, parse::MAX_OFFSET},
+};
 
 /// The longest header that is read, which is IPv6's.
 const LONGEST: usize = 40;

@@ -9,11 +9,15 @@ use aya_ebpf::{
 };
 use limiter_ebpf::{
     Env,
-    dependency::{Attempt, Callee, Endpoint, Handshake},
-    frame::{Frame, Header},
-    gate::is_check,
-    packet::{ACK, Packet, RST, SYN},
-    parse, reset,
+    abi::{
+        dependency::{Attempt, Callee, Endpoint, Handshake},
+        gate::is_check,
+    },
+    net::{
+        frame::{Frame, Header},
+        packet::{ACK, Packet, RST, SYN},
+        parse, reset,
+    },
 };
 
 use crate::{

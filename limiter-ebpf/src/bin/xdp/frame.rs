@@ -9,13 +9,17 @@ use aya_ebpf::{
 };
 use limiter_ebpf::{
     Env,
-    address::Family,
-    counters::{Reason, RuleId},
-    frame::{Frame, Header},
-    packet::Packet,
-    parse, reset,
-    sample::Sample,
-    verdict::Verdict,
+    abi::{
+        counters::{Reason, RuleId},
+        sample::Sample,
+    },
+    net::{
+        address::Family,
+        frame::{Frame, Header},
+        packet::Packet,
+        parse, reset,
+    },
+    pipeline::Verdict,
 };
 
 use crate::{

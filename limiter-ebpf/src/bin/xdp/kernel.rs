@@ -7,22 +7,31 @@ use aya_ebpf::{
 };
 use limiter_ebpf::{
     Env,
-    arena::Arena,
-    bans::{self, Ban, Offence},
-    chain,
-    classify::Step,
-    clock::Nanos,
-    counters::{Page, RuleId},
+    abi::{
+        counters::{Page, RuleId},
+        direct_maps,
+        gate::Gate,
+        settings::{Flag, Settings},
+    },
+    algorithms::{share::Share, window::Window},
+    base::{
+        time::Nanos,
+        word::{CacheLine, Word, opaque},
+    },
+    collections::{
+        arena::Arena,
+        table::{EvictionScore, SlotHandle, Table},
+    },
     env::Shared,
-    flat, fleet,
-    gate::Gate,
-    packet::Packet,
-    rule::{self, Rule},
-    settings::{Flag, Settings},
-    share::Share,
-    table::{EvictionScore, SlotHandle, Table},
-    window::Window,
-    word::{CacheLine, Word, opaque},
+    net::packet::Packet,
+    stages::{
+        bans::{self, Ban, Offence},
+        classify::Step,
+        limits::{
+            self, fleet,
+            limit::{self, Rule},
+        },
+    },
 };
 
 /// Mutable only so that the compiler does not fold these values in. The daemon fills it, and the kernel freezes it.
@@ -79,7 +88,7 @@ unsafe fn at<T>(address: u64) -> &'static T {
 /// An element of one of the [`flat`] arrays.
 macro_rules! element {
     ($array:ident, $index:expr) => {
-        element::<_, { flat::$array.address_mark }, { flat::$array.length_mark }>($index)
+        element::<_, { direct_maps::$array.address_mark }, { direct_maps::$array.length_mark }>($index)
     };
 }
 
@@ -147,7 +156,7 @@ impl<const LEAN: bool> Env for Maps<LEAN> {
 
     #[inline(always)]
     fn bank(&self) -> Option<u64> {
-        Some(first::<Word, { flat::POLICY.address_mark }>().get())
+        Some(first::<Word, { direct_maps::POLICY.address_mark }>().get())
     }
 
     #[inline(always)]
@@ -167,7 +176,7 @@ impl<const LEAN: bool> Env for Maps<LEAN> {
 
     #[inline(always)]
     fn shared(&self) -> Option<&Shared> {
-        Some(first::<_, { flat::SHARED.address_mark }>())
+        Some(first::<_, { direct_maps::SHARED.address_mark }>())
     }
 
     #[inline(always)]
@@ -251,7 +260,7 @@ extern "C" fn limiter_claim(table: *const Table, key: u64, score: *const Evictio
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn limiter_shed(packet: *const Packet, first: u64) -> u64 {
-    let refuser = when(settings().shedding, packet).and_then(|packet| chain::shed_early(&KERNEL, packet, Step(first)));
+    let refuser = when(settings().shedding, packet).and_then(|packet| limits::shed_early(&KERNEL, packet, Step(first)));
     refuser.map_or(u64::MAX, |id| id.0.into())
 }
 
@@ -266,14 +275,17 @@ extern "C" fn limiter_share(packet: *const Packet, id: u32, counts: u32) -> u64 
 #[inline(never)]
 extern "C" fn limiter_charge(packet: *const Packet, id: u32, share: u64) -> u32 {
     let share = Share::of_parts(share);
-    when(settings().chains, packet).is_none_or(|packet| rule::charge(&KERNEL, packet, RuleId(id), share)).into()
+    when(settings().chains, packet).is_none_or(|packet| limit::charge(&KERNEL, packet, RuleId(id), share)).into()
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn limiter_refund(packet: *const Packet, id: u32, share: u64) -> u32 {
     let share = Share::of_parts(share);
-    when(settings().chains, packet).and_then(|packet| rule::refund(&KERNEL, packet, RuleId(id), share)).is_some().into()
+    when(settings().chains, packet)
+        .and_then(|packet| limit::refund(&KERNEL, packet, RuleId(id), share))
+        .is_some()
+        .into()
 }
 
 #[unsafe(no_mangle)]

@@ -18,11 +18,11 @@ use aya_ebpf::{
 use aya_log_ebpf::debug;
 use limiter_ebpf::{
     Env,
-    bucket::Bucket,
-    clock::{Moment, Nanos},
-    counters::Reason,
-    frame::Frame,
-    verdict,
+    abi::counters::Reason,
+    algorithms::gcra::Bucket,
+    base::time::{Moment, Nanos},
+    net::frame::Frame,
+    pipeline,
 };
 
 use crate::{
@@ -37,7 +37,7 @@ fn limiter(context: XdpContext) -> u32 {
 
 #[inline(always)]
 fn act(env: &impl Env, context: &XdpContext) -> u32 {
-    match verdict::judge(env, &mut XdpFrame(context.ctx)).reason {
+    match pipeline::judge(env, &mut XdpFrame(context.ctx)).reason {
         reason if reason.passes() => xdp_action::XDP_PASS,
         Reason::Rejected => xdp_action::XDP_TX,
         reason @ (Reason::Malformed | Reason::TooDeep) if env.settings().diagnostics.on() => {

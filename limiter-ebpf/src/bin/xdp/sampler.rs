@@ -1,4 +1,4 @@
-//! Sends the packets that [`limiter_ebpf::sample`] draws to the daemon.
+//! Sends the packets that [`limiter_ebpf::abi::sample`] draws to the daemon.
 
 use aya_ebpf::{
     bindings::{BPF_RB_NO_WAKEUP, xdp_md},
@@ -9,11 +9,12 @@ use aya_ebpf::{
 };
 use limiter_ebpf::{
     Env,
-    counters::Reason,
-    frame::Frame,
-    packet::Packet,
-    sample::{MAX_CAPTURED, Order, Pace, Sample},
-    word::opaque,
+    abi::{
+        counters::Reason,
+        sample::{MAX_CAPTURED, Order, Pace, Sample},
+    },
+    base::word::opaque,
+    net::{frame::Frame, packet::Packet},
 };
 
 use crate::{

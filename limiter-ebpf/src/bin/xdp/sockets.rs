@@ -11,13 +11,17 @@ use aya_ebpf::{
 };
 use limiter_ebpf::{
     Env,
-    address::Family,
-    arena::Arena,
-    bulkhead::{Connection, Socket, Sockets},
-    clock::Nanos,
-    counters::RuleId,
-    packet::{ACK, Packet, RST},
-    word::{CacheLine, opaque},
+    abi::counters::RuleId,
+    algorithms::bulkhead::{Connection, Socket, Sockets},
+    base::{
+        time::Nanos,
+        word::{CacheLine, opaque},
+    },
+    collections::arena::Arena,
+    net::{
+        address::Family,
+        packet::{ACK, Packet, RST},
+    },
 };
 
 use crate::{

@@ -7,9 +7,11 @@ use std::{
 };
 
 use limiter_ebpf::{
-    address::Address,
-    counters::Reason,
-    packet::{ICMP, ICMPV6, Selector, TCP, UDP},
+    abi::counters::Reason,
+    net::{
+        address::Address,
+        packet::{ICMP, ICMPV6, Selector, TCP, UDP},
+    },
 };
 use serde::Serialize;
 

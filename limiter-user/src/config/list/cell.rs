@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use limiter_ebpf::address::Family;
+use limiter_ebpf::net::address::Family;
 
 use super::Fault;
 use crate::{

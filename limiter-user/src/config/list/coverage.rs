@@ -1,7 +1,7 @@
 //! How much of the Internet an entry covers. Address space that nobody uses counts for nothing, so that lists of
 //! bogons, which cover half of it with one entry, pass.
 
-use limiter_ebpf::address::Family;
+use limiter_ebpf::net::address::Family;
 
 use super::{List, located};
 use crate::config::AddressRange;

@@ -7,9 +7,9 @@ use std::{
 
 use anyhow::{Result, ensure};
 use limiter_ebpf::{
-    address::SourceKind,
-    bans::{MAX_BANS, MAX_LENGTHS},
-    clock::Nanos,
+    base::time::Nanos,
+    net::address::SourceKind,
+    stages::bans::{MAX_BANS, MAX_LENGTHS},
 };
 
 use super::{Daemon, Next};

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, path::Path, sync::mpsc::Sender};
 
 use anyhow::Result;
-use limiter_ebpf::share::Share;
+use limiter_ebpf::algorithms::share::Share;
 use tokio::sync::mpsc;
 
 use crate::{

@@ -20,7 +20,7 @@ use limiter::{
         session::{Outgoing, Update},
     },
 };
-use limiter_ebpf::share::Share;
+use limiter_ebpf::algorithms::share::Share;
 use limiter_tests::{
     figures::{Summary, grouped},
     instance::Instance,

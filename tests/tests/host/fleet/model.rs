@@ -13,7 +13,7 @@ use limiter::{
     },
     simulator::{HostFrame, Simulator},
 };
-use limiter_ebpf::clock::{Moment, Nanos};
+use limiter_ebpf::base::time::{Moment, Nanos};
 
 use crate::cases::rig::{Rig, from, ms, rules};
 

@@ -1,0 +1,4 @@
+//! Words and time.
+
+pub mod time;
+pub mod word;

@@ -1,0 +1,250 @@
+//! From a frame to a [`Packet`].
+
+use bytemuck::Zeroable;
+use network_types::{
+    eth::{EthHdr, EtherType},
+    ip::{IpProto, Ipv4Hdr, Ipv6Hdr},
+    vlan::VlanHdr,
+};
+
+use super::{
+    address::{Address, Family, SourceKind},
+    frame::{self, Frame},
+    packet::{ICMP, ICMPV6, Packet, Selector, TCP, UDP, VRRP},
+};
+use crate::{
+    abi::counters::Reason,
+    base::word::{below, blur, opaque},
+};
+
+/// Linux strips any number of priority tags, so a frame with more than this is dropped, not passed as unknown.
+pub const MAX_TAGS: usize = 4;
+/// RFC 8200 allows each extension header once and destination options twice, which makes six before the transport.
+pub const MAX_EXTENSIONS: usize = 8;
+/// No header that is read starts further into a frame. An extension header is at most 2,048 bytes long.
+pub const MAX_OFFSET: usize = EthHdr::LEN + MAX_TAGS * VlanHdr::LEN + Ipv6Hdr::LEN + MAX_EXTENSIONS * 2048;
+
+const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
+const ROUTING: u8 = IpProto::Ipv6Route as u8;
+const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
+const AUTHENTICATION: u8 = IpProto::Ah as u8;
+const DESTINATION_OPTIONS: u8 = IpProto::Ipv6Opts as u8;
+
+pub const IPV4: u16 = EtherType::Ipv4 as u16;
+pub const IPV6: u16 = EtherType::Ipv6 as u16;
+const MORE_FRAGMENTS: u16 = 0x2000;
+const FRAGMENT_OFFSET: u16 = 0x1fff;
+
+/// Where the headers are, for the code that answers a packet.
+#[derive(Clone, Copy, Debug)]
+pub struct Offsets {
+    pub ip: usize,
+    pub transport: usize,
+}
+
+/// A short cut for nearly all traffic: whole TCP or UDP packets with no tag, option or extension, whose every offset
+/// is a constant. What it accepts, [`any`] reads alike.
+#[inline(always)]
+pub fn plain(frame: &impl Frame) -> Option<Packet> {
+    const IP: usize = EthHdr::LEN;
+    let packet = &mut Packet::zeroed();
+    let finish = |packet: &mut Packet, protocol, header_length, udp: Option<&[u8; 8]>, length: usize| {
+        packet.selector = match protocol {
+            UDP if length >= header_length + 8 => Selector::of_udp(udp?),
+            TCP if length >= header_length + 20 => Selector::of_tcp(frame.linear(IP + header_length)?),
+            _ => return None,
+        };
+        (packet.length, packet.transport) = (length as u32, (IP + header_length) as u16);
+        frame.shows(IP + length).then_some(*packet)
+    };
+    // One check covers the headers of the shortest packet that comes this way.
+    let start = frame.linear::<[u8; IP + Ipv4Hdr::LEN + 8]>(0).filter(|_| !frame.is_bare())?;
+    let ether_type = u16::from_ne_bytes([start[IP - 2], start[IP - 1]]);
+    if ether_type == IPV4 {
+        let header = frame::within::<Ipv4Hdr>(start, IP)?;
+        if header.vihl != 0x45 || u16::from_ne_bytes(header.frags) & (MORE_FRAGMENTS | FRAGMENT_OFFSET).to_be() != 0 {
+            return None;
+        }
+        addresses_v4(header, packet);
+        finish(packet, header.proto, Ipv4Hdr::LEN, start.last_chunk(), u16::from_be_bytes(header.tot_len).into())
+    } else {
+        let header = frame.linear::<Ipv6Hdr>(IP).filter(|header| ether_type == IPV6 && header.vcf[0] >> 4 == 6)?;
+        addresses_v6(header, packet);
+        packet.source_kind = packet.source.is_ordinary_v6().then_some(SourceKind::V6)?;
+        finish(
+            packet,
+            header.next_hdr,
+            Ipv6Hdr::LEN,
+            frame.linear(IP + Ipv6Hdr::LEN),
+            Ipv6Hdr::LEN + usize::from(u16::from_be_bytes(header.payload_len)),
+        )
+    }
+}
+
+#[inline(always)]
+fn addresses_v4(header: &Ipv4Hdr, packet: &mut Packet) {
+    (packet.source, packet.destination) = (Address::v4(&header.src_addr), Address::v4(&header.dst_addr));
+    (packet.family, packet.source_kind) = (Family::V4, SourceKind::V4);
+}
+
+#[inline(always)]
+fn addresses_v6(header: &Ipv6Hdr, packet: &mut Packet) {
+    (packet.source, packet.destination) = (Address::v6(&header.src_addr), Address::v6(&header.dst_addr));
+    packet.family = Family::V6;
+}
+
+/// Reads any frame. An error gives the fate of one that meets no rule, and then only the packet's length is set.
+#[inline(always)]
+pub fn any(frame: &impl Frame, packet: &mut Packet) -> Result<Offsets, Reason> {
+    let frame_length = frame.length();
+    packet.length = frame_length as u32;
+    let (ether_type, ip) = if frame.is_bare() {
+        let version = frame.at::<[u8; 1]>(0).ok_or(Reason::NotIp)?[0] >> 4;
+        (
+            if version == 4 {
+                IPV4
+            } else if version == 6 {
+                IPV6
+            } else {
+                0
+            },
+            0,
+        )
+    } else {
+        skip_tags(frame)?
+    };
+    let (ether_type, ip) = (blur(ether_type.into()) as u16, blur(ip as u64) as usize % 32);
+    let room = frame_length.wrapping_sub(ip);
+    match ether_type {
+        IPV4 => ipv4(frame, packet, ip, room),
+        IPV6 => ipv6(frame, packet, ip, room),
+        _ => Err(Reason::NotIp),
+    }
+}
+
+/// The EtherType, in network order, that ends an Ethernet header or a tag.
+#[inline(always)]
+fn type_before(frame: &impl Frame, end: usize) -> Result<u16, Reason> {
+    frame.at(end - 2).copied().map(u16::from_ne_bytes).ok_or(Reason::NotIp)
+}
+
+#[inline(always)]
+fn skip_tags(frame: &impl Frame) -> Result<(u16, usize), Reason> {
+    for tags in 0..=MAX_TAGS {
+        let end = EthHdr::LEN + tags * VlanHdr::LEN;
+        let ether_type = type_before(frame, end)?;
+        if !matches!(u16::from_be(ether_type), 0x8100 | 0x88a8 | 0x9100) {
+            return Ok((ether_type, end));
+        }
+    }
+    Err(Reason::TooDeep)
+}
+
+/// Sets the length that an IP header gives: `field` and `extra` more. A field of zero stands for a merged packet of
+/// more than 64 KiB, which generic mode can see.
+#[inline(always)]
+fn measure(packet: &mut Packet, field: [u8; 2], extra: usize, least: usize, room: usize) -> Result<(), Reason> {
+    let field = usize::from(u16::from_be_bytes(field));
+    let length = if field == 0 && room > usize::from(u16::MAX) { room } else { field + extra };
+    if length < least || length > room {
+        return Err(Reason::Malformed);
+    }
+    packet.length = blur(length as u64) as u32;
+    Ok(())
+}
+
+#[inline(always)]
+fn ipv4(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Result<Offsets, Reason> {
+    let header = frame.at::<Ipv4Hdr>(ip).filter(|header| (0x45..=0x4f).contains(&header.vihl));
+    let header = header.ok_or(Reason::Malformed)?;
+    let header_length = usize::from(header.vihl & 15) * 4;
+    measure(packet, header.tot_len, 0, header_length, room)?;
+    addresses_v4(header, packet);
+    let fragment = u16::from_be_bytes(header.frags) & (MORE_FRAGMENTS | FRAGMENT_OFFSET);
+    packet.fragment = (fragment != 0).into();
+    let (mut protocol, mut offsets) = (header.proto, Offsets { ip, transport: ip + header_length });
+    if fragment & FRAGMENT_OFFSET != 0 {
+        packet.selector = Selector::portless(protocol);
+        return Ok(offsets);
+    }
+    if protocol == AUTHENTICATION {
+        let &[next, words] = within(frame, packet, offsets)?;
+        (protocol, offsets.transport) = (next, offsets.transport + (usize::from(words) + 2) * 4);
+    }
+    transport(frame, packet, offsets, protocol, header.ttl)
+}
+
+#[inline(always)]
+fn ipv6(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Result<Offsets, Reason> {
+    let header = frame.at::<Ipv6Hdr>(ip).filter(|header| header.vcf[0] >> 4 == 6).ok_or(Reason::Malformed)?;
+    measure(packet, header.payload_len, Ipv6Hdr::LEN, 0, room)?;
+    addresses_v6(header, packet);
+    // It has no place on the wire (RFC 4942, 2.2), and a dual-stack socket would take it for the IPv4 address.
+    if packet.source.is_v4_mapped() {
+        return Err(Reason::Malformed);
+    }
+    packet.source_kind = SourceKind(blur(SourceKind::of(Family::V6, packet.source).0.into()) as u8);
+    packet.fragment = 0;
+    let (mut protocol, mut offsets) = (header.next_hdr, Offsets { ip, transport: ip + Ipv6Hdr::LEN });
+    for _ in 0..=MAX_EXTENSIONS {
+        // Masks in place of branches leave the verifier one path through each turn.
+        let is = |kind: u8| below((protocol ^ kind).into(), 1) as usize;
+        let (fragment, authentication) = (is(FRAGMENT), is(AUTHENTICATION));
+        if is(HOP_BY_HOP) | is(ROUTING) | is(DESTINATION_OPTIONS) | fragment | authentication == 0 {
+            return transport(frame, packet, offsets, protocol, header.hop_limit);
+        }
+        let &[next, size, high, low, ..] = within::<8>(frame, packet, offsets)?;
+        // A fragment header has no size. That of an authentication header is in 4 bytes, and the others' in 8.
+        let half = (usize::from(size) & !fragment) * 4;
+        offsets.transport += 8 + half + (half & !authentication);
+        packet.fragment |= fragment as u8;
+        if usize::from(u16::from_be_bytes([high, low]) >> 3) & fragment != 0 {
+            packet.selector = Selector::portless(next);
+            return Ok(offsets);
+        }
+        protocol = next;
+    }
+    Err(Reason::TooDeep)
+}
+
+/// The next `N` bytes after the headers read so far. Padding after the IP packet does not count.
+#[inline(always)]
+fn within<'a, const N: usize>(frame: &'a impl Frame, packet: &Packet, offsets: Offsets) -> Result<&'a [u8; N], Reason> {
+    if offsets.transport + N > offsets.ip + packet.length as usize {
+        return Err(Reason::Malformed);
+    }
+    // No offset is that large. The verifier must see a bound.
+    frame.at(opaque(offsets.transport as u64) as usize % (1 << 15)).ok_or(Reason::TooDeep)
+}
+
+/// A first fragment must hold the whole fixed part of its transport header, or the rest could hide the SYN flag.
+#[inline(always)]
+fn transport(
+    frame: &impl Frame,
+    packet: &mut Packet,
+    offsets: Offsets,
+    protocol: u8,
+    hop_limit: u8,
+) -> Result<Offsets, Reason> {
+    let offsets = Offsets { transport: blur(offsets.transport as u64) as u16 as usize, ..offsets };
+    packet.transport = offsets.transport as u16;
+    packet.selector = match (packet.family, protocol) {
+        (_, UDP) => Selector::of_udp(within(frame, packet, offsets)?),
+        (_, TCP) => Selector::of_tcp(within(frame, packet, offsets)?),
+        (Family::V4, ICMP) => match within::<8>(frame, packet, offsets)? {
+            [3, 4, ..] => Selector::TOO_BIG_V4,
+            _ => Selector::portless(ICMP),
+        },
+        (Family::V6, ICMPV6) => match within::<8>(frame, packet, offsets)?[0] {
+            2 => Selector::TOO_BIG_V6,
+            // A host ignores these unless they come whole and from its own link (RFC 4861, RFC 6980).
+            133..=137 if hop_limit == 255 && packet.fragment == 0 => return Err(Reason::NeighbourDiscovery),
+            // A switch that snoops on multicast stops forwarding solicitations to a host that misses its queries.
+            130 if hop_limit == 1 && packet.source.is_link_local_v6() => return Err(Reason::NeighbourDiscovery),
+            _ => Selector::portless(ICMPV6),
+        },
+        (_, VRRP) if hop_limit == 255 => Selector::VRRP_ON_LINK,
+        _ => Selector::portless(protocol),
+    };
+    Ok(offsets)
+}
