@@ -11,9 +11,11 @@ use limiter::{
     simulator::{HostFrame, Simulator},
 };
 use limiter_ebpf::{
-    abi::{counters::Reason, policy::Bank},
+    abi::{
+        policy::{Bank, Listing},
+        verdict::Reason,
+    },
     net::address::Address,
-    stages::lists::Listing,
 };
 use limiter_tests::packet::Packet;
 

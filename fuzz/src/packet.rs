@@ -10,7 +10,7 @@ use limiter::{
     simulator::{HostFrame, Simulator},
 };
 use limiter_ebpf::{
-    abi::counters::Reason,
+    abi::verdict::Reason,
     net::{
         packet::{Packet, Selector},
         parse,
@@ -60,7 +60,7 @@ fn check(input: &[u8]) -> bool {
     let bare = flags & 1 != 0;
     let frame = HostFrame { bytes: &mut bytes.to_vec(), length: bytes.len(), bare };
     let mut packet = Packet::blank();
-    let parsed = parse::any(&frame, &mut packet).map(|_| packet);
+    let parsed = parse::any(&frame, &mut packet).map(|()| packet).map_err(Reason::from);
     if let Some(short) = parse::plain(&frame) {
         assert!(parsed.is_ok() && bytes_of(&short) == bytes_of(&packet), "the short cut reads {short:?}");
     }

@@ -1,109 +1,121 @@
-//! What the verdict needs from the place where it runs.
+//! What the stages need from the place where they run: maps and helpers in the kernel, vectors on the host.
 
 use crate::{
     abi::{
-        counters::{Page, RuleId},
-        gate::Gate,
+        bans::{Ban, Offence},
+        counters::{Page, RuleCounters},
+        features::Features,
+        gate::{Gate, check_bit},
+        policy::{PolicyWords, Step},
+        rule::CompiledRule,
         settings::Settings,
+        state::Shared,
+        verdict::{RuleId, Verdict},
     },
-    algorithms::{share::Share, window::Window},
-    base::{time::Nanos, word::Word},
-    collections::arena::Arena,
-    net::packet::Packet,
-    stages::{
-        bans::{self, Ban, Offence},
-        classify::Step,
-        limits::{
-            self, fleet,
-            limit::{self, Rule},
-        },
+    algorithms::{share::Share, window::Rings},
+    base::time::Nanos,
+    net::{
+        frame::Frame,
+        packet::Packet,
+        parse::{self, Unparsed},
+        reset,
     },
 };
 
-/// State that belongs to no rule.
-#[repr(C)]
-#[derive(Debug, Default)]
-pub struct Shared {
-    /// The buckets of the fixed allowances.
-    pub too_big: Word,
-    pub resets: Word,
-    pub notices: Word,
-    /// The time, when the clock is set by hand.
-    pub time: Word,
-    /// A [`crate::abi::sample::Order`], and the time on the coarse clock at which it lapses.
-    pub order: Word,
-    pub watched_until: Word,
-    pub spare: [Word; 2],
-}
-
-/// Memory and clocks: maps and helpers in the kernel, vectors on the host.
-///
-/// An index out of range gives `None`. The daemon compiles none, and the verdict passes the packet.
-pub trait Env: Arena {
-    /// Its settings are [`Settings::LEAN`].
-    const IS_LEAN: bool = false;
+/// Memory, clocks and events. An index out of range gives `None`, and the daemon compiles none.
+pub trait Env: Rings + PolicyWords {
+    /// The features that this program is compiled with.
+    const COMPILED: Features = Features::all();
 
     fn settings(&self) -> &Settings;
+
+    /// Says whether the policy in force needs a feature.
+    #[inline(always)]
+    fn has(&self, feature: Features) -> bool {
+        self.settings().features.contains(feature)
+    }
+
     fn coarse_now(&self) -> Nanos;
     fn fine_now(&self) -> Nanos;
 
-    /// A word of [`crate::abi::policy`].
-    fn policy(&self, index: u32) -> Option<u64>;
-    /// A word of the bulk list.
-    fn list(&self, index: u32) -> Option<u64>;
-    fn rule(&self, id: RuleId) -> Option<&Rule>;
+    /// Gives a word of the bulk list.
+    fn bulk_list(&self, index: u32) -> Option<u64>;
+    fn rule(&self, id: RuleId) -> Option<&CompiledRule>;
+    fn shared(&self) -> &Shared;
 
-    fn shared(&self) -> Option<&Shared>;
     /// Lends a page of this CPU's counters.
     fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R>;
 
-    /// The gate of a breaker. Without one, a service refuses nothing.
+    #[inline(always)]
+    fn rule_counters<R>(&self, id: RuleId, change: impl FnOnce(&mut RuleCounters) -> R) -> Option<R> {
+        self.counters(Page::of(id), |page| change(page.rule(id)))
+    }
+
+    /// Gives the gate of a breaker. Without one, a service refuses nothing.
     #[inline(always)]
     fn gate(&self, _: u32) -> Option<&Gate> {
         None
     }
 
-    fn ban_filter(&self, index: u32) -> Option<u64>;
+    /// Says whether one of the daemon's health checks has this local port.
+    #[inline(always)]
+    fn is_health_check(&self, port: u16) -> bool {
+        let (gate, bit) = check_bit(port);
+        self.gate(gate).is_some_and(|gate| gate.check_ports.get() & bit != 0)
+    }
+
+    /// Gives a word of the filter in front of the bans. Without a filter, every key is looked up.
+    #[inline(always)]
+    fn ban_filter(&self, _: u32) -> Option<u64> {
+        Some(u64::MAX)
+    }
+
     fn ban(&self, key: u64) -> Option<Ban>;
-    /// Tells the daemon, unless the queue is full.
+    /// Tells the daemon, and says whether the queue had room.
     fn report(&self, offence: &Offence) -> bool;
+}
 
-    /// Where the bank in force starts.
+/// The parts of stages that XDP runs as global functions, and the host as plain calls.
+///
+/// The verifier checks a global function once, however many paths lead to it. `None` is an internal error.
+pub trait Subprograms: Env {
+    /// Gives the total at the end of a list, if it sheds the packet before any rule is charged.
+    fn shed_early(&self, packet: &Packet, first: Step) -> Option<RuleId>;
+    /// Gives this host's share of a rule. If `counts`, the packet adds to its key's demand.
+    fn fleet_share(&self, packet: &Packet, id: RuleId, counts: bool) -> Option<Share>;
+    /// Charges a packet to a rule, and says whether it fits.
+    fn charge(&self, packet: &Packet, id: RuleId, share: Share) -> Option<bool>;
+    fn refund(&self, packet: &Packet, id: RuleId, share: Share);
+    /// Counts a refusal towards a ban.
+    fn strike(&self, packet: &Packet, id: RuleId);
+}
+
+/// A frame at a hook, and what that hook can do with it. XDP runs each of these as a global function too.
+pub trait Context: Frame {
     #[inline(always)]
-    fn bank(&self) -> Option<u64> {
-        self.policy(0)
+    fn parse(&self, packet: &mut Packet) -> Result<(), Unparsed> {
+        parse::any(self, packet)
     }
 
-    // The XDP program overrides the rest with global functions that call the same code. The verifier checks a global
-    // function once, however many paths lead to it. Along a chain of calls, all share 512 bytes of stack.
-
+    /// Rewrites the frame into its reset, and says whether it could.
     #[inline(always)]
-    fn shed_early(&self, packet: &Packet, first: Step) -> Option<RuleId> {
-        limits::shed_early(self, packet, first)
+    fn reset(&mut self, env: &impl Env, packet: &Packet) -> bool {
+        reset::rewrite(self, packet, || env.shared().resets.admit(env.coarse_now())).is_some()
     }
 
+    /// Says whether it comes from this host, over the loopback device.
     #[inline(always)]
-    fn share(&self, packet: &Packet, id: RuleId, counts: bool) -> Share {
-        fleet::share(self, packet, id, counts.into()).unwrap_or(Share::WHOLE)
+    fn is_local(&self) -> bool {
+        false
     }
 
+    /// Says whether a segment leaves a service within its caps on connections. Only the kernel has sockets to count.
     #[inline(always)]
-    fn charge(&self, packet: &Packet, id: RuleId, share: Share) -> bool {
-        limit::charge(self, packet, id, share)
+    fn fits_caps(&self, _: &Packet, _: RuleId) -> Option<bool> {
+        Some(true)
     }
 
+    /// Offers the frame to the sampler. Only the kernel has a daemon to send samples to.
     #[inline(always)]
-    fn refund(&self, packet: &Packet, id: RuleId, share: Share) {
-        limit::refund(self, packet, id, share);
-    }
-
-    #[inline(always)]
-    fn sum_ring(&self, window: &Window, ring: u32, time: u64, owned: u64) -> u64 {
-        window.sum_ring(self, ring, time, owned).unwrap_or(0)
-    }
-
-    #[inline(always)]
-    fn strike(&self, packet: &Packet, rule: RuleId) {
-        bans::strike(self, packet, rule);
-    }
+    fn sample(&self, _: &Packet, _: Verdict) {}
 }

@@ -1,12 +1,21 @@
-//! The packet path of `limiter`.
+//! The packet path of `limiter`. The XDP program and the host both run this source.
 //!
-//! [`verdict::judge`] is one function of a frame and a [`Env`], which supplies the compiled policy, the state and
-//! the time. The XDP program and the host both run this source, and the daemon writes the `repr(C)` types declared
-//! here.
+//! Start at [`pipeline`]. Each module imports only from those below it:
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | [`pipeline`] | The order of the stages. |
+//! | [`stages`] | One step of a packet's path each. None imports another. |
+//! | [`mod@env`] | Memory, clocks, events and sockets, as traits. |
+//! | [`abi`] | The values of the maps, which the daemon writes and reads. |
+//! | [`algorithms`] | The limits themselves, given the time and their state. |
+//! | [`collections`] | The hash table and the trie. |
+//! | [`net`] | Frames, packets and addresses. |
+//! | [`base`] | Atomic words, time, and the workarounds for the verifier. |
 //!
 //! Three rules of the BPF target shape the code. Nothing may panic, so there is no unchecked index or division. Every
 //! loop has a bound that the verifier can see. A call costs as much as a whole token bucket, so everything is inlined
-//! but the few functions that [`Env`] and [`frame::Frame`] name.
+//! except the [`env::Subprograms`].
 #![no_std]
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch, core_intrinsics))]
 #![cfg_attr(target_arch = "bpf", expect(internal_features, reason = "BPF has no stable compare-and-swap"))]
@@ -19,5 +28,3 @@ pub mod env;
 pub mod net;
 pub mod pipeline;
 pub mod stages;
-
-pub use env::Env;

@@ -4,7 +4,7 @@
 
 use std::fmt::Write;
 
-use limiter_ebpf::abi::counters::Reason;
+use limiter_ebpf::abi::verdict::Reason;
 
 use crate::{
     status::{RuleStatus, Status},
@@ -118,7 +118,8 @@ pub fn render(status: &Status) -> String {
 }
 
 fn traffic(page: &mut Page, status: &Status, [unit, what]: [&str; 2], amount: fn(Count) -> u64) {
-    let reasons = Reason::ALL.iter().map(|&(reason, name)| {
+    let reasons = Reason::ALL.iter().map(|reason| {
+        let name = reason.name();
         let verdict = if reason.passes() { "passed" } else { "dropped" };
         ([verdict, name], amount(status.reasons.get(name).copied().unwrap_or_default()))
     });

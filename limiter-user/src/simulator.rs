@@ -7,23 +7,24 @@ use std::{
 
 use bytemuck::Zeroable;
 use limiter_ebpf::{
-    Env,
     abi::{
-        counters::{Page, RuleId},
+        bans::{Ban, Offence},
+        counters::Page,
+        policy::PolicyWords,
+        rule::CompiledRule,
         settings::Settings,
+        state::Shared,
+        verdict::{RuleId, Verdict},
     },
+    algorithms::window::Rings,
     base::{
         time::{Moment, Nanos},
         word::CacheLine,
     },
-    collections::arena::Arena,
-    env::Shared,
+    collections::table::Memory,
+    env::{Context, Env},
     net::frame::{self, Frame, Header},
-    pipeline::{self, Verdict},
-    stages::{
-        bans::{Ban, Offence},
-        limits::limit::Rule,
-    },
+    pipeline::{self, HostEnv},
 };
 use rustc_hash::FxHashMap;
 
@@ -54,7 +55,7 @@ impl Frame for HostFrame<'_> {
         frame::within(self.bytes, offset)
     }
 
-    fn shows(&self, length: usize) -> bool {
+    fn has_linear(&self, length: usize) -> bool {
         length <= self.length
     }
 
@@ -76,6 +77,8 @@ impl Frame for HostFrame<'_> {
         Some(())
     }
 }
+
+impl Context for HostFrame<'_> {}
 
 pub struct Simulator {
     compiled: Compiled,
@@ -124,9 +127,9 @@ impl Simulator {
     }
 
     /// Decides on a frame that arrives at `time`.
-    pub fn judge(&self, time: Duration, frame: &mut impl Frame) -> Verdict {
+    pub fn judge(&self, time: Duration, frame: &mut impl Context) -> Verdict {
         self.now.set(Nanos(time.as_nanos() as u64));
-        pipeline::judge(self, frame)
+        pipeline::run(self, frame)
     }
 
     pub fn arena(&self) -> &[CacheLine] {
@@ -154,9 +157,19 @@ fn arena(compiled: &Compiled) -> Vec<CacheLine> {
     (0..compiled.layout.lines).map(|_| CacheLine::default()).collect()
 }
 
-impl Arena for Simulator {
+impl Rings for Simulator {}
+
+impl HostEnv for Simulator {}
+
+impl Memory for Simulator {
     fn line(&self, index: u32) -> Option<&CacheLine> {
         self.arena.get(index as usize)
+    }
+}
+
+impl PolicyWords for Simulator {
+    fn policy(&self, index: u32) -> Option<u64> {
+        if index == 0 { Some(self.compiled.bank.start.into()) } else { self.compiled.policy.get(index) }
     }
 }
 
@@ -174,28 +187,20 @@ impl Env for Simulator {
         self.now.get()
     }
 
-    fn policy(&self, index: u32) -> Option<u64> {
-        if index == 0 { Some(self.compiled.bank.start.into()) } else { self.compiled.policy.get(index) }
-    }
-
-    fn list(&self, index: u32) -> Option<u64> {
+    fn bulk_list(&self, index: u32) -> Option<u64> {
         self.list.get(index)
     }
 
-    fn rule(&self, id: RuleId) -> Option<&Rule> {
+    fn rule(&self, id: RuleId) -> Option<&CompiledRule> {
         self.compiled.rules.get(id.number() as usize)
     }
 
-    fn shared(&self) -> Option<&Shared> {
-        Some(&self.shared)
+    fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R> {
         self.pages.borrow_mut().get_mut(page as usize).map(change)
-    }
-
-    fn ban_filter(&self, _: u32) -> Option<u64> {
-        Some(u64::MAX)
     }
 
     fn ban(&self, key: u64) -> Option<Ban> {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 
-use limiter_ebpf::{abi::counters::Reason, collections::table::WAYS};
+use limiter_ebpf::{abi::verdict::Reason, collections::set::WAYS};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -201,13 +201,9 @@ impl Status {
             dropped: now.dropped(),
             passed_per_second: reading.rate(now.passed().since(before.passed())),
             dropped_per_second: reading.rate(now.dropped().since(before.dropped())),
-            reasons: Reason::ALL.iter().map(|&(reason, name)| (name.into(), now.reason(reason))).collect(),
+            reasons: Reason::ALL.iter().map(|&reason| (reason.name().into(), now.reason(reason))).collect(),
             rules: rules.collect(),
             ..Self::default()
         }
     }
-}
-
-pub fn reason_name(reason: Reason) -> &'static str {
-    Reason::ALL.iter().find(|(known, _)| *known == reason).map_or("", |(_, name)| name)
 }

@@ -1,6 +1,9 @@
 //! The counters, summed over CPUs.
 
-use limiter_ebpf::abi::counters::{self, Page, Reason};
+use limiter_ebpf::abi::{
+    counters::{self, Page},
+    verdict::Reason,
+};
 use serde::{Deserialize, Serialize};
 
 /// Bytes are of IP length, or of the whole frame where it has no sound one.
@@ -43,7 +46,7 @@ impl RuleTotals {
 /// Counters only grow. A rule that takes over a number counts from where its last owner stopped.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
-    reasons: [Count; 32],
+    reasons: [Count; Reason::COUNT],
     rules: Vec<RuleTotals>,
 }
 
@@ -65,8 +68,7 @@ impl Totals {
     }
 
     fn sum(&self, passed: bool) -> Count {
-        let counts =
-            Reason::ALL.iter().filter(|(reason, _)| reason.passes() == passed).map(|&(reason, _)| self.reason(reason));
+        let counts = Reason::ALL.iter().filter(|reason| reason.passes() == passed).map(|&reason| self.reason(reason));
         counts.fold(Count::default(), |sum, count| Count {
             packets: sum.packets + count.packets,
             bytes: sum.bytes + count.bytes,
@@ -82,11 +84,11 @@ impl<P: AsRef<[Page]>> FromIterator<P> for Totals {
             let mut rules = [RuleTotals::default(); Page::RULES as usize];
             for page in copies.as_ref() {
                 totals.reasons.iter_mut().zip(page.reasons).for_each(|(sum, count)| sum.add(count));
-                for (sum, tally) in rules.iter_mut().zip(&page.rules) {
-                    sum.passed.add(tally.passed);
-                    sum.limited.add(tally.limited);
-                    sum.evicted += tally.evicted;
-                    sum.unreported += tally.unreported;
+                for (sum, counters) in rules.iter_mut().zip(&page.rules) {
+                    sum.passed.add(counters.passed);
+                    sum.limited.add(counters.limited);
+                    sum.evicted += counters.evicted;
+                    sum.unreported += counters.unreported;
                 }
             }
             totals.rules.extend(rules);

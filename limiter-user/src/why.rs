@@ -3,17 +3,15 @@
 use std::net::IpAddr;
 
 use limiter_ebpf::{
-    Env,
-    abi::{
-        counters::{Reason, RuleId},
-        policy::Policy,
-    },
-    algorithms::meter::Demand,
+    abi::verdict::{RuleId, Verdict},
+    env::{Context, Env, Subprograms},
     net::{
         frame::{Frame, Header},
         packet::Packet,
+        parse::Unparsed,
     },
-    pipeline::{self, Verdict},
+    pipeline::{self, HostEnv},
+    stages::{classify, limits},
 };
 use serde::{Deserialize, Serialize};
 
@@ -76,7 +74,7 @@ impl Frame for Imagined {
         None
     }
 
-    fn shows(&self, _: usize) -> bool {
+    fn has_linear(&self, _: usize) -> bool {
         false
     }
 
@@ -95,42 +93,33 @@ impl Frame for Imagined {
     fn truncate(&mut self, _: usize) -> Option<()> {
         None
     }
+}
 
-    fn parse(&self, packet: &mut Packet) -> Result<(), Reason> {
+impl Context for Imagined {
+    fn parse(&self, packet: &mut Packet) -> Result<(), Unparsed> {
         *packet = self.0;
         Ok(())
     }
 
-    fn answer(&mut self, _: &impl Env) -> bool {
+    fn reset(&mut self, _: &impl Env, _: &Packet) -> bool {
         true
     }
 }
 
-pub fn judge(env: &impl Env, packet: Packet) -> Verdict {
-    pipeline::judge(env, &mut Imagined(packet))
+pub fn judge(env: &impl HostEnv, packet: Packet) -> Verdict {
+    pipeline::run(env, &mut Imagined(packet))
 }
 
-/// The rules that a packet matches, in the order in which it meets them.
+/// Gives the rules that a packet matches, in the order in which it meets them.
 pub fn matches<'a>(env: &'a impl Env, packet: &Packet) -> impl Iterator<Item = RuleId> + 'a {
-    let first = Policy::current(env).and_then(|policy| policy.first_step(env, packet)?.narrow(env, policy, packet));
-    std::iter::successors(first, |step| step.next(env)).map_while(|step| step.rule())
+    let (policy, first) =
+        (env.current(), |policy| classify::by_address(env, policy, packet, classify::by_port(env, policy, packet)?));
+    std::iter::successors(first(policy).continue_value(), |step| step.next(env)).map_while(|step| step.rule())
 }
 
-/// What the packet's key has left of a rule, and what it has when it owes nothing.
-pub fn allowance(env: &impl Env, id: RuleId, packet: &Packet) -> Option<(u64, u64)> {
-    let rule = env.rule(id)?;
-    let (meter, now) = (&rule.meter, rule.clock.read(env));
-    let (score, share) = (meter.score(env, now), rule.warmed(env, env.share(packet, id, false), now, 0));
-    let slot = meter.table.find(env, rule.key(env, packet), || score)?;
-    if meter.window.cell == 0 {
-        let (bucket, cost) = (&meter.bucket, Demand { amount: 1, share }.cost(&meter.bucket).max(1));
-        let left = |debt| (bucket.capacity.saturating_sub(debt) / cost).max((debt == 0).into());
-        return Some((left(bucket.debt(slot.state.get(), score.now)), left(0)));
-    }
-    // To take nothing moves the window on to the present.
-    meter.take(env, &slot, score.now, Demand { amount: 0, share });
-    let limit = share.fewer(meter.window.limit).max(1);
-    Some((limit.saturating_sub(score.rank(0, slot.state.get())), limit))
+/// Gives what the packet's key has left of a rule, and what it has when it owes nothing.
+pub fn allowance(env: &impl HostEnv, id: RuleId, packet: &Packet) -> Option<(u64, u64)> {
+    limits::Limit::new(env, id)?.allowance(packet, env.fleet_share(packet, id, false)?)
 }
 
 /// What a limit counts.

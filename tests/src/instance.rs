@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use aya::programs::{ProgramInfo, loaded_programs};
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
@@ -56,6 +57,13 @@ impl Instance {
 
     pub fn pins(&self) -> PathBuf {
         Path::new("/sys/fs/bpf/limiter").join(&self.name)
+    }
+
+    /// Gives the program that the entry program jumps to, for which the folder of the pinned state is named.
+    pub fn pipeline(&self) -> Result<Option<ProgramInfo>> {
+        let ids = fs::read_dir(self.pins())?.flatten();
+        let newest = ids.filter_map(|pin| pin.file_name().to_str()?.strip_prefix("v1-")?.parse::<u32>().ok()).max();
+        Ok(loaded_programs().flatten().find(|program| Some(program.id()) == newest))
     }
 
     pub fn socket(&self) -> PathBuf {

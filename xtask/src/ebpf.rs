@@ -12,6 +12,7 @@ use serde_json::Value;
 use crate::{
     folders::workspace,
     process::{Run, step},
+    stack,
     toolchain::{LIBRARY, Toolchain},
 };
 
@@ -51,19 +52,19 @@ impl Builder {
             fs::write(&committed, &object)?;
         }
         step("Built", &format!("{COMMITTED} ({} bytes)", object.len()));
-        Ok(())
+        check_stack(&object)
     }
 
     /// Fails unless the committed object is what the source builds to.
     pub fn check(&self) -> Result<()> {
         let object = fs::read(self.build("limiter-xdp")?)?;
         ensure!(
-            fs::read(workspace().join(COMMITTED)).ok() == Some(object),
+            fs::read(workspace().join(COMMITTED)).ok().as_ref() == Some(&object),
             "{COMMITTED} is not what the source builds to\n  \
              fix: cargo xtask build-ebpf, and commit the result"
         );
         step("Checked", &format!("{COMMITTED} matches the source"));
-        Ok(())
+        check_stack(&object)
     }
 
     /// Builds one program, and returns its object: BTF and symbols, but no DWARF.
@@ -110,4 +111,9 @@ impl Builder {
             .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
         cargo
     }
+}
+
+fn check_stack(object: &[u8]) -> Result<()> {
+    let chain = stack::deepest(object)?;
+    chain.check().inspect(|()| step("Checked", &chain.to_string()))
 }

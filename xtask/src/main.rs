@@ -9,6 +9,7 @@ mod launch;
 mod package;
 mod packages;
 mod process;
+mod stack;
 mod test;
 mod toolchain;
 mod vm;

@@ -27,6 +27,11 @@ pub struct Callee {
 }
 
 /// A SYN that awaits its answer. An answer must echo the sequence number, so nobody off the path can spoof one.
+///
+/// ```text
+///  63  48 47        32 31              0
+/// | gate | local port | sequence number |
+/// ```
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Handshake(pub u64);
@@ -51,10 +56,10 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// Longer than a packet waits in a queue, and shorter than the second after which a SYN is sent again.
+    /// This is longer than a packet waits in a queue, and shorter than the second after which a SYN is sent again.
     const LEAVING: u64 = 500 * Nanos::MILLISECOND;
 
-    /// Whether a SYN seen at `now` is the one that was last admitted. It meets the egress hook of each device that it
+    /// Says whether a SYN seen at `now` is the one that was last admitted. It meets the egress hook of each device that it
     /// crosses, such as a VLAN, the bond beneath that and a port of the bond, and is judged only by the first.
     #[inline(always)]
     pub fn is_still_leaving(self, now: Nanos) -> bool {

@@ -1,9 +1,9 @@
 //! The kernel's side of a circuit breaker: one line of words that the daemon writes.
 
-use super::counters::RuleId;
-use crate::{
-    Env,
-    base::{time::Nanos, word::Word},
+use super::verdict::RuleId;
+use crate::base::{
+    time::Nanos,
+    word::{Word, Words},
 };
 
 /// The most addresses of all dependencies together. Their gates follow those of the services, which go by number.
@@ -12,16 +12,16 @@ pub const GATES: u32 = RuleId::COUNT + MAX_ENDPOINTS;
 
 /// Every state but closed has a deadline on the coarse clock, which a living daemon keeps pushing back.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Gate {
     /// Until then, only `probes` more calls get through: none while open, a few while half open.
     pub guarded_until: Word,
-    /// Signed, since CPUs may take the last at once.
+    /// This is signed, since CPUs may take the last at once.
     pub probes: Word,
     pub shed_until: Word,
     /// A part of one bitmap over all gates: the local ports of the daemon's health checks. See [`check_bit`].
     pub check_ports: Word,
-    /// How the handshakes with a dependency have ended.
+    /// These three count how the handshakes with a dependency have ended.
     pub ok: Word,
     pub slow: Word,
     pub failed: Word,
@@ -29,22 +29,19 @@ pub struct Gate {
     pub refused: Word,
 }
 
+// SAFETY: it is a `repr(C)` struct of words.
+unsafe impl Words for Gate {}
+
 impl Gate {
-    /// Whether a new call may go through.
+    /// Says whether a new call may go through.
     #[inline(always)]
     pub fn admits(&self, now: Nanos) -> bool {
         now.0 >= self.guarded_until.get() || self.probes.get() as i64 > 0 && self.probes.add(u64::MAX) as i64 > 0
     }
 }
 
-/// The gate and the bit that stand for a local port. A check may cross gates other than its own, and passes them all.
+/// Gives the gate and the bit that stand for a local port. A check may cross gates other than its own, and passes them all.
 #[inline(always)]
 pub fn check_bit(port: u16) -> (u32, u64) {
     ((port / 64).into(), 1 << (port % 64))
-}
-
-#[inline(always)]
-pub fn is_check(env: &impl Env, source_port: u16) -> bool {
-    let (gate, bit) = check_bit(source_port);
-    env.gate(gate).is_some_and(|gate| gate.check_ports.get() & bit != 0)
 }

@@ -5,89 +5,42 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::policy::TrieId;
-use crate::{collections::trie::Trie, stages::bans::BanIndex};
+use super::{bans::BanIndex, features::Features, policy::TrieId};
+use crate::collections::trie::Trie;
 
 /// The most interfaces that one instance attaches to.
 pub const MAX_INTERFACES: usize = 64;
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Flag(u32);
-
-impl Flag {
-    #[inline(always)]
-    pub fn on(self) -> bool {
-        self.0 != 0
-    }
-}
-
-impl From<bool> for Flag {
-    fn from(on: bool) -> Self {
-        Self(on.into())
-    }
-}
-
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Settings {
-    /// Nanoseconds in a tick of the coarse clock.
+    /// The length of a tick of the coarse clock, in nanoseconds.
     pub tick: u64,
 
     /// The large list of allows and blocks, which has an array of its own.
     pub bulk_list: Trie,
-    /// For each of the [`TrieId`] tries, at least its depth. Zero leaves it out.
+    /// Each of the [`TrieId`] tries is no deeper than this. Zero leaves it out.
     pub depths: [u32; TrieId::COUNT],
     pub bans: BanIndex,
 
+    pub features: Features,
     /// The most rules that one packet matches.
-    pub depth: u32,
+    pub most_rules: u32,
     /// The most services that one packet matches.
-    pub services: u32,
+    pub most_services: u32,
     /// The most cells in a sliding window.
-    pub cells: u32,
+    pub longest_ring: u32,
 
-    /// Some packet meets more than one plain token bucket.
-    pub chains: Flag,
-    pub fine_clock: Flag,
-    pub wide_keys: Flag,
-    pub windows: Flag,
-    pub shedding: Flag,
-    pub fairness: Flag,
-    pub leases: Flag,
-    pub warmup: Flag,
-    pub fleet: Flag,
-    pub resets: Flag,
-    pub strikes: Flag,
-    pub bulkheads: Flag,
-    /// Someone runs `top` or `capture`.
-    pub sampling: Flag,
-    /// Some dropped frames are described in the log.
-    pub diagnostics: Flag,
-    /// Both clocks read [`crate::env::Shared::time`], for tests of the loaded program.
-    pub manual_clock: Flag,
+    /// If this is nonzero, both clocks read [`super::state::Shared::time`]. It is for tests of the loaded program.
+    pub manual_clock: u32,
 
-    /// A packet meets one plain rule at most and nothing else, so a copy of its path that was compiled for that can run.
-    pub lean: Flag,
-
-    /// How many of `bare_interfaces` are filled.
+    /// The number of `bare_interfaces` that are filled.
     pub bare_count: u32,
     /// The indexes of the interfaces whose frames start at the IP header.
     pub bare_interfaces: [u32; MAX_INTERFACES],
 }
 
 impl Settings {
-    /// What the lean copy of the path takes the settings to be.
-    pub const LEAN: Self = {
-        // SAFETY: `Settings` is plain data.
-        unsafe { core::mem::zeroed() }
-    };
-
-    /// Whether that copy does all that these ask for. `plain_extras` says that a plain rule has a wide key or the
-    /// fine clock.
-    pub fn is_lean(&self, plain_extras: bool) -> bool {
-        let screens = self.bulk_list.depth != 0 || self.depths != [0; TrieId::COUNT] || !self.bans.is_empty();
-        let flags = [self.chains, self.resets, self.strikes, self.sampling, self.diagnostics];
-        !screens && !plain_extras && self.services == 0 && !flags.into_iter().any(Flag::on)
-    }
+    // SAFETY: `Settings` is plain data.
+    pub const EMPTY: Self = unsafe { core::mem::zeroed() };
 }

@@ -1,7 +1,7 @@
 //! Caps on a service's open connections.
 //!
-//! A connection takes a place in a table with the segment that completes its handshake, so SYNs that come to nothing
-//! take none. No packet gives a place back. When a cap is reached, the kernel is asked which of the connections in
+//! A connection takes a slot in a table with the segment that completes its handshake, so SYNs that come to nothing
+//! take none. No packet gives a slot back. When a cap is reached, the kernel is asked which of the connections in
 //! the table it still holds, and the rest are freed. So the count cannot drift, whatever is spoofed or lost.
 
 use bytemuck::{Pod, Zeroable};
@@ -9,52 +9,54 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     base::{
         time::Nanos,
-        word::{CacheLine, Word, after, blur},
+        verifier::{reloaded, untracked},
+        word::{CacheLine, Word, Words, after},
     },
     collections::{
-        arena::Arena,
-        table::{Table, WAYS},
+        hash::Prefix,
+        set::WAYS,
+        table::{Memory, Table},
     },
-    net::address::{Address, ByKind, Family, Prefix, SourceKind},
+    net::address::{Address, ByKind, Family, SourceKind},
 };
 
-/// The most places that one packet looks at for a connection that has closed.
+/// The most slots that one packet looks at for a connection that has closed.
 const SWEEP: u32 = 16_384;
-/// The pause after looking in vain, for each place looked at. It holds that work to a few percent of one CPU.
+/// The pause after looking in vain, for each slot looked at. It holds that work to a few percent of one CPU.
 const REST: u64 = 500;
-/// How long the kernel may take to act on the segment that took a place.
+/// The kernel may take this long to act on the segment that took a slot.
 const GRACE: u64 = 2 * Nanos::MILLISECOND;
 
-/// A place's tag is zero while it is free, and this while it is being filled.
+/// A slot's tag is zero while it is free, and this while it is being filled.
 const FILLING: u64 = 1;
-/// The word, after a connection's own, that holds when it took its place, and in its lowest bit whether by a cookie.
-const BORN: usize = 5;
+/// The word, after a connection's own, that holds when it took its slot, and in its lowest bit whether by a cookie.
+const CREATED: usize = 5;
 
 /// What the kernel has for a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Socket {
-    /// Nothing, or a socket that the server has closed.
+    /// There is nothing, or a socket that the server has closed.
     Gone,
-    /// Only the listener.
+    /// There is only the listener.
     Listener,
     /// It waits for the last segment of the handshake.
     Opening,
-    /// Established, or closed by the client alone.
+    /// It is established, or closed by the client alone.
     Open,
 }
 
-/// The arena, and the kernel's sockets.
-pub trait Sockets: Arena {
-    /// `place` starts with a [`Connection`].
-    fn socket(&self, place: &CacheLine) -> Socket;
-    /// Calls `turn` with 0, 1 and so on, up to `count` times or until it gives `None`.
-    fn repeat(&self, count: u32, turn: impl FnMut(u32) -> Option<()>);
+/// The memory, and the kernel's sockets.
+pub trait Sockets: Memory + Sized {
+    /// `slot` starts with a [`Connection`].
+    fn socket(&self, slot: &CacheLine) -> Socket;
+    /// Calls `iteration` with 0, 1 and so on, up to `count` times or until it gives `None`.
+    fn repeat(&self, count: u32, iteration: impl FnMut(u32) -> Option<()>);
 }
 
 /// The kernel's `bpf_sock_tuple`, and in the last four bytes its size.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Connection(pub [u64; BORN]);
+pub struct Connection(pub [u64; CREATED]);
 
 impl Connection {
     pub const V4_SIZE: u32 = 12;
@@ -70,214 +72,271 @@ impl Connection {
         Self(words.map(u64::to_be))
     }
 
-    /// The size, from the last word.
+    /// Gives the size, from the last word.
     #[inline(always)]
     pub fn size(last: u64) -> u32 {
         u64::from_be(last) as u32
     }
 }
 
-/// A place is a slot's key, which holds a tag, and a line of side words. The line before the table holds the number
-/// of places taken, where the next sweep starts, and when it may.
+/// The line before the table.
+#[repr(C)]
+struct Header {
+    /// The number of slots that are taken.
+    taken: Word,
+    /// The next sweep starts at this slot, and not before this time.
+    cursor: Word,
+    rest_until: Word,
+}
+
+// SAFETY: it is a `repr(C)` struct of words.
+unsafe impl Words for Header {}
+
+/// The caps of one service. Each slot of its table has a tag for its key, and a line of side words for the connection.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Bulkhead {
-    /// Its number of sets is a power of two. None means no caps.
+    /// Its number of sets is a power of two.
     pub table: Table,
     /// The caps, or zero.
     pub total: u32,
     pub per_source: u32,
-    /// A connection lies within this many places of its home, which under `per_source` is its source's.
-    pub reach: u64,
+    /// A connection lies within this many slots of its home, which under `per_source` is its source's.
+    pub probe_limit: u64,
     pub source: ByKind<Prefix>,
 }
 
-/// A connection's names in one table.
+/// What a connection hashes to in one table.
 #[derive(Clone, Copy, Debug)]
-pub struct Ticket {
-    /// Its source's hash in the upper half, and its own in the lower.
+pub struct Fingerprint {
+    /// ```text
+    ///  63                32 31                     0
+    /// | hash of the source | hash of the connection |   bit 1 is always set
+    /// ```
     tag: u64,
     home: u32,
 }
 
-impl Bulkhead {
+impl Fingerprint {
+    /// Gives the first slot of the line that its home is in.
     #[inline(always)]
-    pub fn ticket(&self, kind: SourceKind, client: Address, connection: &Connection) -> Ticket {
-        let secret = &self.table.secret;
-        let source = secret.hash(self.source[kind.index()].digest(client, secret)) >> 32;
-        let own = secret.hash(connection.0.iter().fold(0, |digest, &word| secret.chain(digest, word))) >> 32;
-        Ticket { tag: source << 32 | own | 2, home: if self.per_source == 0 { own } else { source } as u32 }
+    fn first(&self) -> u32 {
+        self.home & !(WAYS - 1)
     }
 
     #[inline(always)]
-    fn places(&self) -> u32 {
+    fn has_source_of(&self, tag: &Word) -> bool {
+        (tag.get() ^ self.tag) >> 32 == 0
+    }
+}
+
+impl Bulkhead {
+    #[inline(always)]
+    pub fn fingerprint(&self, kind: SourceKind, client: Address, connection: &Connection) -> Fingerprint {
+        let secret = &self.table.secret;
+        let source = secret.hash(self.source[kind.index()].digest(client, secret)) >> 32;
+        let own = secret.hash(connection.0.iter().fold(0, |digest, &word| secret.chain(digest, word))) >> 32;
+        Fingerprint { tag: source << 32 | own | 2, home: if self.per_source == 0 { own } else { source } as u32 }
+    }
+
+    #[inline(always)]
+    fn slots(&self) -> u32 {
         self.table.sets.wrapping_mul(WAYS)
     }
 
     #[inline(always)]
-    fn tags<'a>(&self, sockets: &'a impl Sockets, place: u32) -> Option<&'a CacheLine> {
-        sockets.line(self.table.first.wrapping_add((place & self.places().wrapping_sub(1)) / WAYS))
+    fn tags<'a>(&self, sockets: &'a impl Sockets, slot: u32) -> Option<&'a CacheLine> {
+        sockets.line(self.table.first.wrapping_add((slot & self.slots().wrapping_sub(1)) / WAYS))
     }
 
     #[inline(always)]
-    fn tag<'a>(&self, sockets: &'a impl Sockets, place: u32) -> Option<&'a Word> {
-        Some(&self.tags(sockets, place)?.0[(place % WAYS * 2) as usize])
+    fn tag<'a>(&self, sockets: &'a impl Sockets, slot: u32) -> Option<&'a Word> {
+        Some(&self.tags(sockets, slot)?.0[(slot % WAYS * 2) as usize])
     }
 
     #[inline(always)]
-    fn contents<'a>(&self, sockets: &'a impl Sockets, place: u32) -> Option<&'a CacheLine> {
-        sockets.line((self.table.side / CacheLine::WORDS).wrapping_add(place & self.places().wrapping_sub(1)))
+    fn contents<'a>(&self, sockets: &'a impl Sockets, slot: u32) -> Option<&'a CacheLine> {
+        sockets.line((self.table.side / CacheLine::WORDS).wrapping_add(slot & self.slots().wrapping_sub(1)))
     }
 
     #[inline(always)]
-    fn books<'a>(&self, sockets: &'a impl Sockets) -> Option<&'a [Word; 3]> {
-        sockets.line(self.table.first.wrapping_sub(1))?.0.first_chunk()
+    fn header<'a>(&self, memory: &'a (impl Memory + ?Sized)) -> Option<&'a Header> {
+        Some(memory.line(self.table.first.wrapping_sub(1))?.view())
+    }
+
+    /// Makes the count agree with a table that has been copied, since connections came and went meanwhile.
+    pub fn recount(&self, lines: &[CacheLine]) {
+        let tags = || self.table.slots(lines).map(|slot| slot.key);
+        tags().for_each(|tag| _ = tag.compare_exchange(FILLING, 0));
+        if let Some(header) = self.header(lines) {
+            header.taken.set(tags().filter(|tag| tag.get() != 0).count() as u64);
+        }
     }
 
     #[inline(always)]
-    fn release(&self, sockets: &impl Sockets, place: u32, tag: u64) -> Option<()> {
-        if self.tag(sockets, place)?.compare_exchange(tag, 0) {
-            self.books(sockets)?[0].add(u64::MAX);
+    fn release(&self, sockets: &impl Sockets, slot: u32, tag: u64) -> Option<()> {
+        if self.tag(sockets, slot)?.compare_exchange(tag, 0) {
+            self.header(sockets)?.taken.add(u64::MAX);
         }
         Some(())
     }
 
-    /// Frees a place whose connection is gone, and says whether it is free.
+    /// Starts to check a connection at `now`. The lowest bit of that time says whether it came with a SYN cookie.
     #[inline(always)]
-    fn vacate(&self, sockets: &impl Sockets, place: u32, now: Nanos) -> Option<bool> {
-        let tag = self.tag(sockets, place)?.get();
+    pub fn check<S: Sockets>(&self, sockets: S, fingerprint: Fingerprint, now: Nanos) -> Check<'_, S> {
+        Check { bulkhead: self, sockets, fingerprint, now }
+    }
+}
+
+/// One connection before the caps. Each loop's body captures just this, which keeps its closure small on the stack.
+pub struct Check<'a, S> {
+    bulkhead: &'a Bulkhead,
+    sockets: S,
+    fingerprint: Fingerprint,
+    now: Nanos,
+}
+
+impl<S: Sockets> Check<'_, S> {
+    #[inline(always)]
+    fn tag(&self, slot: u32) -> Option<&Word> {
+        self.bulkhead.tag(&self.sockets, slot)
+    }
+
+    #[inline(always)]
+    fn header(&self) -> Option<&Header> {
+        self.bulkhead.header(&self.sockets)
+    }
+
+    /// Frees a slot whose connection is gone, and says whether it is free.
+    #[inline(always)]
+    fn free_if_closed(&self, slot: u32) -> Option<bool> {
+        let tag = self.tag(slot)?.get();
         if tag <= FILLING {
             return Some(tag == 0);
         }
-        let contents = after(tag, self.contents(sockets, place)?);
-        let born = contents.0[BORN].get();
-        let young = now.0 < born.wrapping_add(GRACE);
-        let held = match sockets.socket(contents) {
+        let contents = after(tag, self.bulkhead.contents(&self.sockets, slot)?);
+        let created = contents.0[CREATED].get();
+        let young = self.now.0 < created.wrapping_add(GRACE);
+        let held = match self.sockets.socket(contents) {
             Socket::Open => true,
             Socket::Opening => young,
-            Socket::Listener => young && born & 1 != 0,
+            Socket::Listener => young && created & 1 != 0,
             Socket::Gone => false,
         };
         if !held {
-            self.release(sockets, place, tag)?;
+            self.bulkhead.release(&self.sockets, slot, tag)?;
         }
         Some(!held)
     }
 
-    /// Whether the caps would hold with `more` connections from the ticket's source.
+    /// Says whether the cap on its source would hold with `more` connections.
     #[inline(always)]
-    fn has_room(&self, sockets: &impl Sockets, ticket: Ticket, more: u64, now: Nanos) -> Option<bool> {
-        if self.per_source != 0 {
-            // Linux 6.1 follows a loop's body once, and would take a known start for the value of every turn.
-            let (mut own, mut end) = (blur(more), blur(0) as u32);
-            let start = ticket.home & !(WAYS - 1);
-            let is_own = |tag: &Word| (tag.get() ^ ticket.tag) >> 32 == 0;
-            // A turn of a loop is dear, so first find, a line at a time, how far the source's places go.
-            sockets.repeat(self.reach as u32 / WAYS + 1, |number| {
-                let line = self.tags(sockets, start.wrapping_add(number * WAYS))?;
-                if line.0.iter().step_by(2).any(is_own) {
-                    end = (number + 1) * WAYS;
-                }
-                Some(())
-            });
-            sockets.repeat(end, |step| {
-                let place = start.wrapping_add(step);
-                if is_own(self.tag(sockets, place)?) && !self.vacate(sockets, place, now)? {
-                    own = own.wrapping_add(1);
-                }
-                Some(())
-            });
-            if own > self.per_source.into() {
-                return Some(false);
+    fn fits_source(&self, more: u64) -> bool {
+        // Linux 6.1 follows a loop's body once, and would take a known start for the value of every iteration.
+        let (mut own, mut end) = (untracked(more), untracked(0) as u32);
+        // An iteration is slow, so first find, a line at a time, how far the source's slots go.
+        self.sockets.repeat(self.bulkhead.probe_limit as u32 / WAYS + 1, |number| {
+            let line = self.bulkhead.tags(&self.sockets, self.fingerprint.first().wrapping_add(number * WAYS))?;
+            if line.0.iter().step_by(2).any(|tag| self.fingerprint.has_source_of(tag)) {
+                end = (number + 1) * WAYS;
             }
-        }
-        let [taken, hand, rest_until] = self.books(sockets)?;
-        let fits = || self.total == 0 || taken.get().wrapping_add(more) <= self.total.into();
-        if !fits() && now.0 >= rest_until.get() {
-            let (start, length) = (hand.get() as u32, self.places().min(SWEEP));
-            sockets.repeat(length, |step| {
-                hand.set(start.wrapping_add(step).wrapping_add(1).into());
-                self.vacate(sockets, start.wrapping_add(step), now).filter(|_| !fits()).map(drop)
-            });
-            if !fits() {
-                rest_until.set(now.0.wrapping_add(REST * u64::from(length)));
+            Some(())
+        });
+        self.sockets.repeat(end, |step| {
+            let slot = self.fingerprint.first().wrapping_add(step);
+            if self.fingerprint.has_source_of(self.tag(slot)?) && !self.free_if_closed(slot)? {
+                own = own.wrapping_add(1);
             }
-        }
-        Some(fits())
+            Some(())
+        });
+        own <= self.bulkhead.per_source.into()
     }
 
-    /// Gives a connection a place, whatever the caps say. `born` is the time, with the bit for a cookie.
+    /// Says whether the cap on all connections would hold with `more`. If it is full, it sweeps for closed ones.
     #[inline(always)]
-    pub fn enter(&self, sockets: &impl Sockets, ticket: Ticket, connection: &Connection, born: Nanos) -> Entry {
-        let reach = self.reach as u32;
-        let mut found = blur(u64::MAX);
+    fn fits_total(&self, more: u64) -> Option<bool> {
+        let fits = |check: &Self, more| Some(check.header()?.taken.get() + more <= check.bulkhead.total.into());
+        if !fits(self, more)? && self.now.0 >= self.header()?.rest_until.get() {
+            let (start, length) = (self.header()?.cursor.get() as u32, self.bulkhead.slots().min(SWEEP));
+            self.sockets.repeat(length, move |step| {
+                self.header()?.cursor.set(start.wrapping_add(step).wrapping_add(1).into());
+                self.free_if_closed(start.wrapping_add(step))?;
+                (!fits(self, more)?).then_some(())
+            });
+            if !fits(self, more)? {
+                self.header()?.rest_until.set(self.now.0.wrapping_add(REST * u64::from(length)));
+            }
+        }
+        fits(self, more)
+    }
+
+    /// Gives a connection a slot, whatever the caps say.
+    #[inline(always)]
+    pub fn insert(&self, connection: &Connection) -> Insertion {
+        let mut found = untracked(u64::MAX);
         // The last segment of a handshake can come twice, and a new connection can reuse the ports of an old one.
-        sockets.repeat(reach, |step| {
-            if self.tag(sockets, ticket.home.wrapping_add(step))?.get() != ticket.tag {
+        self.sockets.repeat(self.bulkhead.probe_limit as u32, |step| {
+            let slot = self.fingerprint.home.wrapping_add(step);
+            if self.tag(slot)?.get() != self.fingerprint.tag {
                 return Some(());
             }
-            found = ticket.home.wrapping_add(step).into();
+            found = slot.into();
             None
         });
         let present = found != u64::MAX;
         if !present {
-            // Once round for a free place, and once more to free one.
-            sockets.repeat(2 * reach, |step| {
-                let place = ticket.home.wrapping_add(if step < reach { step } else { step - reach });
-                let free =
-                    self.tag(sockets, place)?.get() == 0 || step >= reach && self.vacate(sockets, place, born)?;
-                if !free || !self.tag(sockets, place)?.compare_exchange(0, FILLING) {
+            // It goes round once for a free slot, and once more to free one.
+            self.sockets.repeat(2 * self.bulkhead.probe_limit as u32, |step| {
+                let limit = self.bulkhead.probe_limit as u32;
+                let slot = self.fingerprint.home.wrapping_add(if step < limit { step } else { step - limit });
+                let free = self.tag(slot)?.get() == 0 || step >= limit && self.free_if_closed(slot)?;
+                if !free || !self.tag(slot)?.compare_exchange(0, FILLING) {
                     return Some(());
                 }
-                found = place.into();
+                found = slot.into();
                 None
             });
         }
-        let fill = |place| {
-            let contents = self.contents(sockets, place)?;
-            contents.0[BORN].set(born.0);
+        let fill = |slot| {
+            let contents = self.bulkhead.contents(&self.sockets, slot)?;
+            contents.0[CREATED].set(self.now.0);
             if present {
-                return Some(Entry::Present);
+                return Some(Insertion::Present);
             }
-            contents.0.iter().zip(&connection.0).for_each(|(word, &value)| word.set(value));
-            self.books(sockets)?[0].add(1);
-            // A barrier on both sides: whoever sees the tag sees the contents, and the caps are read after it.
-            self.tag(sockets, place)?.compare_exchange(FILLING, ticket.tag);
-            Some(Entry::Placed(place))
+            contents.0.iter().zip(&reloaded(connection).0).for_each(|(word, &value)| word.set(value));
+            self.header()?.taken.add(1);
+            // This is a barrier on both sides: whoever sees the tag sees the contents, and the caps are read after it.
+            self.tag(slot)?.compare_exchange(FILLING, self.fingerprint.tag);
+            Some(Insertion::Inserted(slot))
         };
-        u32::try_from(found).ok().and_then(fill).unwrap_or(Entry::NoPlace)
+        u32::try_from(found).ok().and_then(fill).unwrap_or(Insertion::Full)
     }
 
-    /// Whether there is room for one more connection. One that is about to open is given, and is then counted.
+    /// Says whether there is room for one more connection. One that is about to open is given, and is then counted.
     ///
-    /// It takes its place before it looks at the caps, so CPUs that race for the last place cannot both have it.
+    /// It takes its slot before it looks at the caps, so CPUs that race for the last slot cannot both have it.
     #[inline(always)]
-    pub fn admit(
-        &self,
-        sockets: &impl Sockets,
-        ticket: Ticket,
-        opening: Option<&Connection>,
-        now: Nanos,
-    ) -> Option<bool> {
-        let place = match opening.map(|connection| self.enter(sockets, ticket, connection, now)) {
-            Some(Entry::Present) => return Some(true),
-            Some(Entry::NoPlace) => return Some(self.total == 0),
-            Some(Entry::Placed(place)) => place.into(),
+    pub fn admit(&self, opening: Option<&Connection>) -> Option<bool> {
+        let slot = untracked(match opening.map(|connection| self.insert(connection)) {
+            Some(Insertion::Present) => return Some(true),
+            Some(Insertion::Full) => return Some(self.bulkhead.total == 0),
+            Some(Insertion::Inserted(slot)) => slot.into(),
             None => u64::MAX,
-        };
-        let place = blur(place);
-        let fits = self.has_room(sockets, ticket, place >> 63, now)?;
-        if let (false, Ok(place)) = (fits, u32::try_from(place)) {
-            self.release(sockets, place, ticket.tag)?;
+        });
+        let more = slot >> 63;
+        let fits = (self.bulkhead.per_source == 0 || self.fits_source(more))
+            && (self.bulkhead.total == 0 || self.fits_total(more)?);
+        if let (false, Ok(slot)) = (fits, u32::try_from(slot)) {
+            self.bulkhead.release(&self.sockets, slot, self.fingerprint.tag)?;
         }
         Some(fits)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Entry {
-    Placed(u32),
+pub enum Insertion {
+    Inserted(u32),
     Present,
-    /// Every place within reach holds an open connection.
-    NoPlace,
+    /// Every slot within the probe limit holds an open connection.
+    Full,
 }

@@ -6,37 +6,33 @@
 //! rate, and every packet with a smaller reserve than that gets through.
 //!
 //! Under `random`, the reserve is drawn afresh for each packet. Under `fair` it grows with what the source has lately
-//! been admitted, which levels the heavy sources and spares the light ones, and it is smallest for established sources: those
-//! that have gone two seconds without a refusal.
+//! been admitted, which levels the heavy sources and spares the light ones, and it is smallest for established
+//! sources: those that have gone two seconds without a refusal.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::gcra::{Bucket, MAX_SKEW};
 use crate::{
-    Env,
-    base::{
-        time::Nanos,
-        word::{Word, below},
-    },
-    collections::table::{EvictionScore, Table},
+    base::{time::Nanos, verifier::less_mask, word::Word},
+    collections::{set::EvictionScore, table::Table},
 };
 
 /// A source's load halves, and its reputation changes, once in 2^28 ns, about a quarter of a second.
 const SLICE_SHIFT: u32 = 28;
 /// A record holds a number of slices, which wraps, above this bit.
 const TIME_SHIFT: u32 = 40;
-/// For how many slices a silent source is remembered.
+/// A silent source is remembered for this many slices.
 const MEMORY: u64 = 120;
 
 /// The load of a source that gets the whole rate, at the end of a slice. Loads are in nanoseconds of that rate.
 pub const FULL_LOAD: u64 = 2 << SLICE_SHIFT;
 /// A source's first packet ranks as if it had a 32nd of that: above a flooder, below a light source that is known.
-const STRANGER_LEVEL: u64 = 16 * ((FULL_LOAD / 32).ilog2() as u64 - 3);
+const NEW_LEVEL: u64 = 16 * ((FULL_LOAD / 32).ilog2() as u64 - 3);
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Shed {
-    /// No capacity means no shedding.
+    /// The bucket whose debt is the level of the overload.
     pub pacer: Bucket,
     /// The reserve that each step of [`level`] adds, when a load's whole range is to span the shedding zone.
     pub step: u64,
@@ -45,16 +41,16 @@ pub struct Shed {
     pub levels: u32,
     /// The load of a packet or byte, in 1/256 nanoseconds.
     pub weight: u64,
-    /// What is known of each source. No sets means `random`.
+    /// The table of [`SourceStats`], under `fair`.
     pub source_stats: Table,
 }
 
-/// About sixteen times the base-two logarithm, for loads below 2^36.
+/// Gives about sixteen times the base-two logarithm, for loads below 2^36.
 #[inline(always)]
 pub fn level(load: u64) -> u64 {
     let (mut rest, mut halvings) = (load, 0);
     for shift in [16, 8, 4, 2, 1] {
-        let by = below(0, rest >> (shift + 4)) & shift;
+        let by = less_mask(0, rest >> (shift + 4)) & shift;
         rest >>= by;
         halvings += by;
     }
@@ -62,17 +58,7 @@ pub fn level(load: u64) -> u64 {
 }
 
 impl Shed {
-    #[inline(always)]
-    pub fn is_on(&self, env: &impl Env) -> bool {
-        env.settings().shedding.on() && self.pacer.capacity != 0
-    }
-
-    #[inline(always)]
-    pub fn is_fair(&self, env: &impl Env) -> bool {
-        env.settings().fairness.on() && self.source_stats.sets != 0
-    }
-
-    /// The part of the zone that `load` stands for. It is logarithmic, so that it tells light sources apart as well
+    /// Gives the part of the zone that `load` stands for. It is logarithmic, so that it tells light sources apart as well
     /// as heavy ones, and so that a random load still spreads the drops at a thousandfold overload.
     #[inline(always)]
     fn reserve(&self, load: u64) -> u64 {
@@ -92,8 +78,8 @@ impl Shed {
     /// Established sources share the top third of the zone, and everyone else the lower five eighths.
     #[inline(always)]
     pub fn fair_reserve(&self, stats: SourceStats) -> u64 {
-        let reserve = if stats.is_stranger() { self.reserve_at(STRANGER_LEVEL) } else { self.reserve(stats.load()) };
-        if stats.is_veteran() {
+        let reserve = if stats.is_new() { self.reserve_at(NEW_LEVEL) } else { self.reserve(stats.load()) };
+        if stats.is_established() {
             reserve * 5 / 16
         } else {
             (u64::from(self.levels).wrapping_mul(self.step) * 3 + reserve * 5) / 8
@@ -101,15 +87,12 @@ impl Shed {
     }
 }
 
-/// A source's record, and where it is kept.
-#[derive(Clone, Copy, Debug)]
-pub struct Visit<'a> {
-    pub state: &'a Word,
-    pub stats: SourceStats,
-}
-
-/// What a fair limit remembers of a source. From the top: the slice in which it is forgotten, its reputation, its
-/// load, whether it was refused in this slice, and a bit that is always set. A table ranks it by the same order.
+/// What a fair limit remembers of a source. A table ranks it by the same order.
+///
+/// ```text
+///  63                         40 39        36 35  2       1             0
+/// | slice in which it expires   | reputation | load | refused lately | seen |
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct SourceStats(u64);
 
@@ -118,24 +101,21 @@ impl SourceStats {
     const REFUSED: u64 = 2;
     const LOAD_SHIFT: u32 = 2;
     const MAX_LOAD: u64 = (1 << 33) - 1;
-    const STANDING_SHIFT: u32 = 36;
-    const MAX_STANDING: u64 = 15;
-    const VETERAN: u64 = 8;
-    /// What a slice with a refusal costs. A long-established source outlasts two, as at the start of an overload.
-    const SETBACK: u64 = 3;
+    const REPUTATION_SHIFT: u32 = 36;
+    const MAX_REPUTATION: u64 = 15;
+    const ESTABLISHED: u64 = 8;
+    /// A slice with a refusal costs this much reputation. A long-established source outlasts two, as at the start of an overload.
+    const PENALTY: u64 = 3;
+    /// A record with no load and no reputation is evicted at once.
+    pub const EVICT_BELOW: u64 = Self::SEEN | Self::REFUSED;
 
     #[inline(always)]
     pub fn score(now: Nanos) -> EvictionScore {
         let horizon = (MEMORY + (MAX_SKEW >> SLICE_SHIFT)) << TIME_SHIFT;
-        EvictionScore {
-            now: now.0 >> SLICE_SHIFT << TIME_SHIFT,
-            horizon,
-            debt: !(!0 << TIME_SHIFT),
-            evict_below: Self::SEEN | Self::REFUSED,
-        }
+        EvictionScore { now: now.0 >> SLICE_SHIFT << TIME_SHIFT, horizon, debt: !(!0 << TIME_SHIFT) }
     }
 
-    /// The record `state`, brought up to the present slice.
+    /// Brings the record `state` up to the present slice.
     #[inline(always)]
     pub fn recall(state: u64, score: EvictionScore, overloaded: bool) -> Self {
         let fresh = score.now.wrapping_add(MEMORY << TIME_SHIFT);
@@ -148,18 +128,18 @@ impl SourceStats {
             return old;
         }
         let reputation = if state & Self::REFUSED != 0 {
-            old.reputation().saturating_sub(Self::SETBACK)
+            old.reputation().saturating_sub(Self::PENALTY)
         } else {
             // In an overload, a source that was lucky twice must not pass for one that is always there.
-            (old.reputation() + age.min(if overloaded { 1 } else { 4 })).min(Self::MAX_STANDING)
+            (old.reputation() + age.min(if overloaded { 1 } else { 4 })).min(Self::MAX_REPUTATION)
         };
         let load = old.load() >> age.min(63);
-        Self(fresh | reputation << Self::STANDING_SHIFT | load << Self::LOAD_SHIFT | Self::SEEN)
+        Self(fresh | reputation << Self::REPUTATION_SHIFT | load << Self::LOAD_SHIFT | Self::SEEN)
     }
 
     #[inline(always)]
     fn reputation(self) -> u64 {
-        self.0 >> Self::STANDING_SHIFT & Self::MAX_STANDING
+        self.0 >> Self::REPUTATION_SHIFT & Self::MAX_REPUTATION
     }
 
     #[inline(always)]
@@ -168,14 +148,14 @@ impl SourceStats {
     }
 
     #[inline(always)]
-    fn is_stranger(self) -> bool {
+    fn is_new(self) -> bool {
         self.0 & Self::SEEN == 0
     }
 
     /// No reputation protects more than half of the rate.
     #[inline(always)]
-    fn is_veteran(self) -> bool {
-        self.reputation() >= Self::VETERAN && self.load() <= FULL_LOAD / 2
+    fn is_established(self) -> bool {
+        self.reputation() >= Self::ESTABLISHED && self.load() <= FULL_LOAD / 2
     }
 
     #[inline(always)]
@@ -201,7 +181,7 @@ impl SourceStats {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_stranger_has_the_level_of_its_load() {
-        assert_eq!(super::level(super::FULL_LOAD / 32), super::STRANGER_LEVEL);
+    fn a_new_source_has_the_level_of_its_load() {
+        assert_eq!(super::level(super::FULL_LOAD / 32), super::NEW_LEVEL);
     }
 }

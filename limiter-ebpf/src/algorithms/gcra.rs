@@ -5,41 +5,36 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     base::{time::Nanos, word::Word},
-    collections::table::EvictionScore,
+    collections::set::EvictionScore,
 };
 
-/// How long a CPU may be held up between reading the clock and reading a state that another CPU has since written.
+/// The longest that a CPU may be held up between reading the clock and reading a state that another CPU has since written.
 pub const MAX_SKEW: u64 = 4 * Nanos::SECOND;
 
-/// Time is counted in `2^shift / scale` nanoseconds, chosen so that a token costs a whole number of them and the
+/// A bucket counts time in `2^shift / scale` nanoseconds, chosen so that a token costs a whole number of them and the
 /// largest debt fits.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Bucket {
     pub scale: u32,
     pub shift: u32,
-    /// Of one packet or byte.
+    /// The cost of one packet or byte.
     pub cost: u64,
     pub capacity: u64,
-    /// More than any real debt. Scaled time wraps, and a state further ahead than this is an old one.
+    /// This is more than any real debt. Scaled time wraps, and a state further ahead than this is an old one.
     pub horizon: u64,
 }
 
 impl Bucket {
-    /// One packet every `interval` nanoseconds.
+    /// Makes a bucket that admits one packet every `interval` nanoseconds.
     pub const fn every(interval: u64, burst: u64) -> Self {
         Self { scale: 1, shift: 0, cost: interval, capacity: interval * burst, horizon: interval * burst + MAX_SKEW }
     }
 
     #[inline(always)]
     pub fn score(&self, now: Nanos) -> EvictionScore {
-        self.score_at(now.0.wrapping_shr(self.shift).wrapping_mul(self.scale.into()))
-    }
-
-    /// `now` is a scaled time.
-    #[inline(always)]
-    pub fn score_at(&self, now: u64) -> EvictionScore {
-        EvictionScore { now, horizon: self.horizon, debt: u64::MAX, evict_below: 0 }
+        let now = now.0.wrapping_shr(self.shift).wrapping_mul(self.scale.into());
+        EvictionScore { now, horizon: self.horizon, debt: u64::MAX }
     }
 
     #[inline(always)]
@@ -67,6 +62,13 @@ impl Bucket {
             refund(state, cost);
         }
         fits
+    }
+
+    /// Says whether [`Self::take`] would succeed. It only reads.
+    #[inline(always)]
+    pub fn has_room(&self, state: &Word, now: u64, cost: u64) -> bool {
+        let debt = self.debt(state.get(), now);
+        debt == 0 || debt + cost <= self.capacity
     }
 
     /// Takes one packet.

@@ -1,9 +1,9 @@
-//! The algorithms.
+//! The limits themselves. Each is given the time and its state, and knows nothing of rules or maps.
 
 pub mod bulkhead;
 pub mod fair_share;
 pub mod gcra;
-pub mod meter;
+pub mod sampling;
 pub mod share;
 pub mod warmup;
 pub mod window;

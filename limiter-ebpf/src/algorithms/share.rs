@@ -2,7 +2,7 @@
 
 use core::ops::{Add, Div, Sub};
 
-/// In 2^20 parts, which leaves each of 2,000 hosts 500. Sums may pass the whole, and differences stop at nothing.
+/// A share counts in 2^20 parts, which leaves each of 2,000 hosts 500. Sums may pass the whole, and differences stop at nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Share(u64);
 
@@ -21,7 +21,7 @@ impl Share {
         self.0
     }
 
-    /// Up to the whole.
+    /// Makes a share of at most the whole.
     pub fn of_fraction(fraction: f64) -> Self {
         Self((fraction * Self::WHOLE.0 as f64) as u64).min(Self::WHOLE)
     }
@@ -35,23 +35,24 @@ impl Share {
         Self(self.0.max(1))
     }
 
-    /// This share of another.
+    /// Gives this share of another.
     #[inline(always)]
     pub fn of(self, other: Self) -> Self {
         Self(other.fewer(self.0))
     }
 
-    /// What a bucket charges, so that it admits only this share.
+    /// Raises what a bucket charges, so that it admits only this share.
     #[inline(always)]
     pub fn dearer(self, cost: u64) -> u64 {
         if self == Self::WHOLE {
             return cost;
         }
-        // In two steps, since a slow rule's cost has no bits to spare.
+        // It takes two steps, since a slow rule's cost has no bits to spare.
         let share = self.at_least_some().0;
         ((cost / share) << Self::BITS).wrapping_add(((cost % share) << Self::BITS) / share)
     }
 
+    /// Lowers the limit of a window, so that it admits only this share.
     #[inline(always)]
     pub fn fewer(self, limit: u64) -> u64 {
         limit.wrapping_mul(self.0) >> Self::BITS
@@ -74,7 +75,7 @@ impl Sub for Share {
     }
 }
 
-/// One of this many equal parts. To divide among nobody changes nothing.
+/// Gives one of this many equal parts. To divide among nobody changes nothing.
 impl Div<usize> for Share {
     type Output = Self;
 

@@ -7,34 +7,52 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Env,
     base::{
         time::Nanos,
-        word::{Word, below, blur, turns, zero_after},
+        verifier::{counter, less_mask, reloaded, untracked},
+        word::{Word, zero_after},
     },
-    collections::table::{EvictionScore, Slot, Table},
+    collections::{
+        set::{EvictionScore, Slot},
+        table::{Memory, Table},
+    },
 };
 
 pub const MAX_CELLS: u32 = 100;
-/// Half of what a head can count, which leaves room for CPUs that add at once.
+/// This is half of what a head can count, which leaves room for CPUs that add at once.
 pub const MAX_LIMIT: u64 = 1 << 38;
 
 /// A CPU loses a race for a head only to one that began the same cell, or to a packet of the cell before.
 const TRIES: usize = 3;
 
+/// The memory that holds the rings of sliding windows.
+pub trait Rings: Memory + Sized {
+    /// Gives the length of the longest ring, which the verifier takes as the bound of the loop.
+    #[inline(always)]
+    fn longest_ring(&self) -> u32 {
+        MAX_CELLS
+    }
+
+    /// Runs [`Window::roll`]. In XDP that is a subprogram, so that the verifier follows its loop once.
+    #[inline(always)]
+    fn roll(&self, window: &Window, head: u32, ring: u32, now: u64) {
+        window.roll(self, head, ring, now);
+    }
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Window {
-    /// Nanoseconds in a cell.
+    /// The length of a cell, in nanoseconds.
     pub cell: u64,
     pub limit: u64,
-    /// `span`, and the cells that another CPU's clock may be ahead, shifted like a cell number.
+    /// This is `span` and the cells that another CPU's clock may be ahead, shifted like a cell number.
     pub horizon: u64,
-    /// For how many cells after its own a packet still counts.
+    /// A packet still counts for this many cells after its own.
     pub span: u32,
     /// The length of the ring: `span` for a sliding window, zero for a fixed one.
     pub ring: u32,
-    /// One cell, as a head or a closed cell holds it: a power of two.
+    /// The power of two that stands for one cell in a head or a closed cell.
     ///
     /// ```text
     /// | cell number, which wraps | the ring is this key's own | used |
@@ -46,7 +64,7 @@ pub struct Window {
 }
 
 impl Window {
-    /// Set in a head whose ring is its own. Otherwise the ring holds what the slot's last key left.
+    /// This bit is set in a head whose ring is its own. Otherwise the ring holds what the slot's last key left.
     #[inline(always)]
     fn has_ring(&self) -> u64 {
         self.step >> 1
@@ -57,7 +75,7 @@ impl Window {
         self.has_ring().wrapping_sub(1)
     }
 
-    /// How far ahead of the present a head that begins now is.
+    /// Says how far ahead of the present a head that begins now is.
     #[inline(always)]
     pub fn lead(&self) -> u64 {
         u64::from(self.span).wrapping_mul(self.step)
@@ -69,25 +87,29 @@ impl Window {
             now: now.0.checked_div(self.cell).unwrap_or(0).wrapping_mul(self.step),
             horizon: self.horizon,
             debt: self.used(),
-            evict_below: 0,
         }
     }
 
     /// Counts `amount` if that keeps the window within `limit`, or if the window is empty.
     #[inline(always)]
-    pub fn take(&self, env: &impl Env, table: &Table, slot: &Slot, now: u64, amount: u64, limit: u64) -> bool {
-        let (span, used) = (self.lead(), self.used());
-        if env.settings().cells != 0 && self.ring != 0 {
-            self.roll(env, slot.state, table.side_of(slot.index), now);
+    pub fn take(&self, rings: &impl Rings, table: &Table, slot: &Slot, now: u64, amount: u64, limit: u64) -> bool {
+        if rings.longest_ring() != 0 && self.ring != 0 && self.has_old_cell(slot.state.get(), now) {
+            rings.roll(self, slot.index.wrapping_add(1), table.side_of(slot), now);
         }
+        reloaded(self).count(slot.state, now, amount, limit)
+    }
+
+    #[inline(always)]
+    fn count(&self, state: &Word, now: u64, amount: u64, limit: u64) -> bool {
+        let (span, used) = (self.lead(), self.used());
         for _ in 0..TRIES {
-            let head = slot.state.get();
+            let head = state.get();
             let lead = head.wrapping_sub(now);
             if lead > self.horizon || head & used == 0 {
                 if amount > self.limit {
                     return false;
                 }
-                if slot.state.compare_exchange(head, now.wrapping_add(span) | amount) {
+                if state.compare_exchange(head, now.wrapping_add(span) | amount) {
                     return true;
                 }
             } else if lead < span && self.ring != 0 {
@@ -95,7 +117,7 @@ impl Window {
             } else {
                 // When CPUs race for the last place, the loser's amount stays counted. To take it back could take it
                 // from a later cell, and let the window overflow.
-                return (head & used) + amount <= limit && (slot.state.add(amount) & used) + amount <= limit;
+                return (head & used) + amount <= limit && (state.add(amount) & used) + amount <= limit;
             }
         }
         false
@@ -113,56 +135,61 @@ impl Window {
         }
     }
 
-    /// Closes a head's cell if a later one has begun, and takes off the closed cells that have expired by `now`.
+    /// Says whether a head still counts something, and a later cell than its own has begun.
+    #[inline(always)]
+    fn has_old_cell(&self, head: u64, now: u64) -> bool {
+        head.wrapping_sub(now) < self.lead() && head & self.used() != 0
+    }
+
+    /// Closes the old cell of the head at word `head`, and takes off the closed cells that have expired by `now`.
     ///
     /// Only the CPU that moves the head writes the closed cell. Whatever the ring lacks is taken to belong to the
     /// newest cell, so a late or lost write makes the window stricter, never looser.
     #[inline(always)]
-    fn roll(&self, env: &impl Env, state: &Word, ring: u32, now: u64) -> Option<()> {
-        let old = state.get();
-        if old.wrapping_sub(now) >= self.lead() || old & self.used() == 0 {
-            return None;
-        }
+    pub fn roll(&self, rings: &impl Rings, head: u32, ring: u32, now: u64) -> Option<()> {
+        let old = rings.word(head).map(Word::get).filter(|&old| self.has_old_cell(old, now))?;
         // The CPU that gave the head its ring had emptied that first, so the ring is read after the head.
         let ring = ring.wrapping_add(zero_after(old) as u32);
-        let cell = old & self.step.wrapping_neg();
-        let closed = env.sum_ring(self, ring, cell.wrapping_sub(self.lead()), old & self.has_ring());
-        let expired = closed.saturating_sub(env.sum_ring(self, ring, now, 1));
+        let (closed, live) = self.sum_ring(rings, ring, old, now)?;
+        let state = rings.word(head)?;
         for _ in 0..TRIES {
-            let head = state.get();
-            if head ^ old >= self.step {
+            let (window, head) = (reloaded(self), state.get());
+            if head ^ old >= window.step {
                 break;
             }
-            let used = head & self.used();
-            if state
-                .compare_exchange(head, now.wrapping_add(self.lead()) | self.has_ring() | used.saturating_sub(expired))
-            {
-                let place = old.checked_div(self.step)?.checked_rem(self.ring.into())?;
-                env.word(ring.wrapping_add(place as u32))?
-                    .set(old & self.step.wrapping_neg() | used.saturating_sub(closed));
-                break;
+            let used = head & window.used();
+            let left = used.saturating_sub(closed.saturating_sub(live));
+            if state.compare_exchange(head, now.wrapping_add(window.lead()) | window.has_ring() | left) {
+                let index = old.checked_div(window.step)?.checked_rem(window.ring.into())?;
+                let cell = old & window.step.wrapping_neg() | used.saturating_sub(closed);
+                return rings.word(ring.wrapping_add(index as u32)).map(|word| word.set(cell));
             }
         }
-        Some(())
+        None
     }
 
-    /// What the closed cells from word `ring` on count at `time`. A ring that is not `owned` is emptied.
+    /// Sums the closed cells that counted when the head's cell began, and those that count at `now`. A ring that is
+    /// not the head's own is emptied.
     #[inline(always)]
-    pub fn sum_ring(&self, env: &impl Env, ring: u32, time: u64, owned: u64) -> Option<u64> {
-        let mut sum = 0u64;
-        for index in turns(0, env.settings().cells.min(MAX_CELLS)) {
-            // Blurred, or the verifier would learn the length from each way out of the loop, and keep them all apart.
-            if index >= blur(self.ring.into()) {
+    fn sum_ring(&self, rings: &impl Rings, ring: u32, head: u64, now: u64) -> Option<(u64, u64)> {
+        let (mut closed, mut live) = (0u64, 0u64);
+        for index in counter(0, rings.longest_ring().min(MAX_CELLS)) {
+            let window = reloaded(self);
+            // If it tracked the length, the verifier would learn it at each way out of the loop, and keep them apart.
+            if index >= untracked(window.ring.into()) {
                 break;
             }
-            let word = env.word(ring.wrapping_add(index as u32))?;
-            if blur(owned) == 0 {
+            let word = rings.word(ring.wrapping_add(index as u32))?;
+            if untracked(head & window.has_ring()) == 0 {
                 word.set(0);
             }
             let cell = word.get();
-            // Halved, so that `below` holds for any cell.
-            sum = sum.wrapping_add(cell & self.used() & below(cell.wrapping_sub(time) >> 1, self.lead() >> 1));
+            // Both are halved, so that `less_mask` holds for any cell.
+            let counted =
+                |time: u64| cell & window.used() & less_mask(cell.wrapping_sub(time) >> 1, window.lead() >> 1);
+            closed = closed.wrapping_add(counted((head & window.step.wrapping_neg()).wrapping_sub(window.lead())));
+            live = live.wrapping_add(counted(now));
         }
-        Some(sum)
+        Some((closed, live))
     }
 }

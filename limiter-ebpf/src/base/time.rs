@@ -4,8 +4,6 @@ use core::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Env;
-
 /// A reading of one of the clocks. They do not share a zero.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
@@ -24,20 +22,12 @@ impl Nanos {
     }
 }
 
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Clock(u32);
-
-impl Clock {
-    /// The kernel's tick count: one load, in steps of 1 to 10 ms.
-    pub const COARSE: Self = Self(0);
-    /// The monotonic clock: exact, and dearer than all the rest of a packet's path.
-    pub const FINE: Self = Self(1);
-
-    #[inline(always)]
-    pub fn read(self, env: &impl Env) -> Nanos {
-        if env.settings().fine_clock.on() && self == Self::FINE { env.fine_now() } else { env.coarse_now() }
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clock {
+    /// The kernel's tick count. It takes one load to read, and moves in steps of 1 to 10 ms.
+    Coarse,
+    /// The monotonic clock. It is exact, and costs more than all the rest of a packet's path.
+    Fine,
 }
 
 /// Both clocks at one moment.
@@ -55,6 +45,6 @@ impl Moment {
     }
 
     pub fn on(self, clock: Clock) -> Nanos {
-        if clock == Clock::FINE { self.fine } else { self.coarse }
+        if clock == Clock::Fine { self.fine } else { self.coarse }
     }
 }

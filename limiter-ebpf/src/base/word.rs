@@ -1,4 +1,4 @@
-//! The unit of state that CPUs share.
+//! The atomic words that CPUs share with each other and with the daemon.
 
 use core::sync::atomic::AtomicU64;
 #[cfg(not(target_arch = "bpf"))]
@@ -6,8 +6,8 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
 /// A 64-bit atomic.
 ///
-/// `get` and `set` are relaxed: on arm64 another CPU may see two of them in either order. `add`, and a `replace` that
-/// succeeds, are full barriers. So where order matters, the writer publishes with one of those, and the reader reaches
+/// `get` and `set` are relaxed: on arm64 another CPU may see two of them in either order. `add`, and a
+/// `compare_exchange` that succeeds, are full barriers. So where order matters, the writer publishes with one of those, and the reader reaches
 /// the other words through [`after`].
 #[repr(transparent)]
 #[derive(Debug, Default)]
@@ -59,16 +59,42 @@ impl Word {
     }
 }
 
-/// One cache line of the arena, the memory that holds every rule's state.
+/// A type that can be laid over shared memory.
+///
+/// # Safety
+///
+/// The type is `repr(C)` and made of [`Word`]s alone.
+pub unsafe trait Words {}
+// SAFETY: it is one word.
+unsafe impl Words for Word {}
+// SAFETY: it is an array of words.
+unsafe impl Words for CacheLine {}
+
+/// One cache line of the state, the memory that holds what every rule has counted.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct CacheLine(pub [Word; CacheLine::WORDS as usize]);
 
 impl CacheLine {
     pub const WORDS: u32 = 8;
+
+    /// Views the first words of the line as a `T`.
+    #[inline(always)]
+    pub fn view<T: Words>(&self) -> &T {
+        const { assert!(size_of::<T>() <= size_of::<Self>()) };
+        // SAFETY: both types are words alone, and the line has enough of them.
+        unsafe { &*core::ptr::from_ref(self).cast() }
+    }
 }
 
-/// Zero. A load whose address has this added to it comes after the load that gave `loaded`.
+/// A clone is a snapshot, which is not atomic as a whole.
+impl Clone for Word {
+    fn clone(&self) -> Self {
+        Self(AtomicU64::new(self.get()))
+    }
+}
+
+/// Gives zero. A load whose address has this added to it comes after the load that gave `loaded`.
 ///
 /// BPF has no load-acquire before Linux 6.15. But arm64 keeps two loads in order if the address of the second is
 /// computed from the first, whatever the result.
@@ -89,57 +115,9 @@ pub fn zero_after(loaded: u64) -> usize {
     }
 }
 
-/// `place`, to be read after the load that gave `loaded`.
+/// Gives `place`, to be read after the load that gave `loaded`.
 #[inline(always)]
 pub fn after<T>(loaded: u64, place: &T) -> &T {
     // SAFETY: the address is unchanged.
     unsafe { &*core::ptr::from_ref(place).byte_add(zero_after(loaded)) }
-}
-
-/// All ones if `a < b`, else zero, for values below 2^63.
-///
-/// BPF has no conditional move. Where the outcome is a coin toss, arithmetic is cheaper than a branch, and it leaves
-/// the verifier one path to follow.
-#[inline(always)]
-pub fn below(a: u64, b: u64) -> u64 {
-    opaque((opaque(a.wrapping_sub(b)) as i64 >> 63) as u64)
-}
-
-/// The lesser of two values below 2^63, without a branch.
-#[inline(always)]
-pub fn least(a: u64, b: u64) -> u64 {
-    b.wrapping_add(a.wrapping_sub(b) & below(a, b))
-}
-
-/// Hides a value from the optimiser, which would turn masks back into branches.
-#[inline(always)]
-pub fn opaque(value: u64) -> u64 {
-    #[cfg(target_arch = "bpf")]
-    let value = {
-        let mut value = value;
-        // An empty template would give two lines of BTF one address, which the kernel refuses. The JIT drops the move.
-        // SAFETY: it changes nothing.
-        unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
-        value
-    };
-    value
-}
-
-/// Hides a value from the verifier. It tracks the range of each value along every path, and can merge two paths only
-/// where those ranges agree.
-#[inline(always)]
-pub fn blur(value: u64) -> u64 {
-    #[cfg(target_arch = "bpf")]
-    let value = {
-        // SAFETY: the helper takes nothing. The verifier turns it into a load, and knows nothing of the result.
-        let unknown = unsafe { aya_ebpf::helpers::generated::bpf_jiffies64() };
-        opaque(value ^ unknown) ^ unknown
-    };
-    value
-}
-
-/// Counts a loop in 64 bits. Linux 6.1 forgets a narrower counter that is spilled, and takes the loop to be endless.
-#[inline(always)]
-pub fn turns(first: u32, end: u32) -> core::ops::Range<u64> {
-    first.into()..opaque(end.into())
 }

@@ -7,11 +7,18 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    base::word::{opaque, turns},
+    base::verifier::{counter, opaque},
     net::address::{Address, Family},
 };
 
 /// A child of a node: nothing, another node, a leaf, or a value that holds for every address that gets there.
+///
+/// ```text
+///        63          32 31      14 13   9 8     2  1   0
+/// node  | first child  |          | bits | shift | 0 | 1 |
+/// leaf  | its bounds   | value                   | 1 | 0 |
+/// value |              | value                   | 0 | 0 |
+/// ```
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Entry(pub u64);
@@ -40,7 +47,7 @@ impl Entry {
         (self.0 >> 32) as u32
     }
 
-    /// Which of a node's children `address` belongs to.
+    /// Says which of a node's children `address` belongs to.
     #[inline(always)]
     fn choice(self, address: &Address) -> u32 {
         let upper = opaque(((self.0 as i64) << 55 >> 63) as u64);
@@ -52,17 +59,17 @@ impl Entry {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Trie {
-    /// By family.
+    /// The root for each family.
     pub roots: [Entry; 2],
-    /// By family: a node whose children are single bits, set where a range lies, or nothing. It spares most
+    /// For each family, nothing or a node whose children are single bits, set where a range lies. It spares most
     /// addresses a trip into a trie that is too large for the cache.
     pub filters: [Entry; 2],
-    /// One more than the most nodes on a path, and zero for an empty trie.
+    /// This is one more than the most nodes on a path, and zero for an empty trie.
     pub depth: u64,
 }
 
 /// A node uses at least three bits, but for the last in each half of the address.
-const MAX_DEPTH: u32 = 46;
+pub const MAX_DEPTH: u32 = 46;
 
 impl Trie {
     #[inline(always)]
@@ -78,7 +85,7 @@ impl Trie {
     }
 }
 
-/// The value of the range that holds `address`, or zero.
+/// Gives the value of the range that holds `address`, or zero.
 #[inline(always)]
 pub fn find(
     root: Entry,
@@ -88,7 +95,7 @@ pub fn find(
     word: impl Fn(u32) -> Option<u64>,
 ) -> Option<u32> {
     let mut entry = root;
-    for _ in turns(1, depth.min(MAX_DEPTH)) {
+    for _ in counter(1, depth.min(MAX_DEPTH)) {
         if entry.0 & Entry::NODE == 0 {
             break;
         }

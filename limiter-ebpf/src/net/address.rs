@@ -1,4 +1,4 @@
-//! Addresses of both families in one form, and the keyed hash that turns them into table keys.
+//! Addresses of both families in one form.
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -28,7 +28,7 @@ impl Family {
     }
 }
 
-/// Which prefix length makes one source of an address.
+/// The kind of a source address, which decides the prefix length that counts as one source.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct SourceKind(pub(crate) u8);
@@ -65,7 +65,7 @@ impl SourceKind {
         if self == Self::V4 { Family::V4 } else { Family::V6 }
     }
 
-    /// Its prefix length, from a rule's for IPv4 and IPv6.
+    /// Gives its prefix length, from a rule's for IPv4 and IPv6.
     pub fn length(self, [v4, v6]: [u8; 2]) -> u8 {
         match self {
             Self::V4 => v4,
@@ -135,77 +135,5 @@ impl From<IpAddr> for Address {
             IpAddr::V4(v4) => Self::v4(&v4.octets()),
             IpAddr::V6(v6) => Self::v6(&v6.octets()),
         }
-    }
-}
-
-/// The bits of an address that count. All zeroes counts none, and so joins both families.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Prefix {
-    mask: Address,
-    /// Keeps equal bits apart when their family or length differs. It is scaled by a secret, or anyone could work out
-    /// the IPv6 network that has the digest of an IPv4 address.
-    salt: u64,
-}
-
-impl Prefix {
-    pub fn new(family: Family, length: u8) -> Self {
-        let mask = Address::from_bits(!u128::MAX.checked_shr(length.into()).unwrap_or(0));
-        Self { mask, salt: (u64::from(family.0) << 8 | u64::from(length)).wrapping_mul(GOLDEN) }
-    }
-
-    /// One for each kind of source, from a rule's lengths for IPv4 and IPv6.
-    pub fn of_sources(lengths: [u8; 2]) -> ByKind<Self> {
-        let [v4, v6, shared] = SourceKind::ALL.map(|kind| Self::new(kind.family(), kind.length(lengths)));
-        [v4, v6, shared, Self::default()]
-    }
-
-    #[inline(always)]
-    pub fn digest(&self, address: Address, secret: &Secret) -> u64 {
-        let upper = address.high & self.mask.high ^ self.salt.wrapping_mul(secret.whitener | 1);
-        match self.mask.low {
-            0 => upper,
-            mask => secret.chain(upper, address.low & mask),
-        }
-    }
-}
-
-/// 2^64 divided by the golden ratio.
-const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-
-/// The key of a hash, so that a sender cannot aim at a set or at another source's slot.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Secret {
-    whitener: u64,
-    multiplier: u64,
-}
-
-impl Default for Secret {
-    fn default() -> Self {
-        Self::PUBLIC
-    }
-}
-
-impl Secret {
-    /// For digests that all hosts must agree on, and that place nothing in a table.
-    pub const PUBLIC: Self = Self::new([0, GOLDEN]);
-
-    pub const fn new([whitener, multiplier]: [u64; 2]) -> Self {
-        Self { whitener, multiplier: multiplier | 1 }
-    }
-
-    /// A bijection, so two sources that fit in 64 bits never share a hash.
-    #[inline(always)]
-    pub fn hash(&self, digest: u64) -> u64 {
-        let mixed = (digest ^ self.whitener).wrapping_mul(self.multiplier);
-        (mixed ^ mixed >> 32).wrapping_mul(GOLDEN)
-    }
-
-    /// Folds one more word into a digest.
-    #[inline(always)]
-    pub fn chain(&self, digest: u64, word: u64) -> u64 {
-        let hash = self.hash(digest);
-        hash ^ hash >> 32 ^ word
     }
 }

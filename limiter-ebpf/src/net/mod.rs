@@ -1,4 +1,4 @@
-//! Frames and packets.
+//! Frames, the packets in them, and the answers that are written over them.
 
 pub mod address;
 pub mod frame;

@@ -7,7 +7,7 @@ use super::{
     address::{Address, Family, SourceKind},
     frame::Frame,
 };
-use crate::base::word::opaque;
+use crate::base::verifier::{self, bounded_offset, opaque};
 
 pub const ICMP: u8 = IpProto::Icmp as u8;
 pub const TCP: u8 = IpProto::Tcp as u8;
@@ -20,7 +20,15 @@ pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
 
-/// Protocol and destination port as one index into the classifier.
+/// A packet's protocol and destination port, as one index into the classifier.
+///
+/// ```text
+///  17   16 15                          0
+/// |   0   | UDP port                    |
+/// |   1   | TCP port, but not of a SYN  |
+/// |   2   | TCP port of a SYN           |
+/// |   3   | protocol, or one of the three special values
+/// ```
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 pub struct Selector(pub u32);
@@ -38,7 +46,7 @@ impl Selector {
         Self(port as u32)
     }
 
-    /// A TCP segment that does not open a connection.
+    /// Selects a TCP segment that does not open a connection.
     #[inline(always)]
     pub const fn tcp(port: u16) -> Self {
         Self(1 << 16 | port as u32)
@@ -49,13 +57,13 @@ impl Selector {
         Self(2 << 16 | port as u32)
     }
 
-    /// Any other protocol, and the later fragments of TCP and UDP.
+    /// Selects any other protocol, and the later fragments of TCP and UDP.
     #[inline(always)]
     pub const fn portless(protocol: u8) -> Self {
         Self(3 << 16 | protocol as u32)
     }
 
-    /// Zero for a packet that has none.
+    /// Gives the destination port, or zero for a packet that has none.
     #[inline(always)]
     pub fn port(self) -> u16 {
         if self < Self::portless(0) { self.0 as u16 } else { 0 }
@@ -72,7 +80,7 @@ impl Selector {
         if header[13] & (SYN | ACK) == SYN { Self::syn(port) } else { Self::tcp(port) }
     }
 
-    /// Any segment but a SYN.
+    /// Says whether it is any TCP segment but a SYN.
     #[inline(always)]
     pub fn is_tcp_segment(self) -> bool {
         self.0 >> 16 == 1
@@ -96,29 +104,28 @@ pub struct Packet {
     pub destination: Address,
     pub family: Family,
     pub selector: Selector,
-    /// Of the IP packet with its header, or of the frame where that is not known.
+    /// The length of the IP packet with its header, or of the frame where that is not known.
     pub length: u32,
-    /// Nonzero for any piece of a fragmented packet.
+    /// This is nonzero for any piece of a fragmented packet.
     pub fragment: u8,
     pub source_kind: SourceKind,
-    /// Where in the frame the transport header starts, for a packet that has ports.
+    /// The offset of the transport header in the frame, or of the data of a later fragment.
     pub transport: u16,
 }
 
 impl Packet {
     #[inline(always)]
     pub fn tcp_header<'a>(&self, frame: &'a impl Frame) -> Option<&'a [u8; 20]> {
-        // No offset is that large. The verifier must see a bound.
-        frame.at(opaque(self.transport.into()) as usize % (1 << 15)).filter(|_| self.selector.is_tcp())
+        frame.at(bounded_offset(self.transport.into())).filter(|_| self.selector.is_tcp())
     }
 
-    /// Of a TCP segment.
+    /// Gives the source port of a TCP segment.
     #[inline(always)]
     pub fn source_port(&self, frame: &impl Frame) -> Option<u16> {
         self.tcp_header(frame).map(|header| u16::from_be_bytes([header[0], header[1]]))
     }
 
-    /// A copy. The compiler would make a plain one in words, and then pack the small fields of every packet to match.
+    /// Copies it field by field. The compiler would copy words, and then pack the small fields of every packet to match.
     #[inline(always)]
     pub fn by_fields(&self) -> Self {
         let hidden = |field: u32| opaque(field.into()) as u32;
@@ -131,9 +138,8 @@ impl Packet {
         Self { source, destination, family, selector, length: hidden(self.length), fragment, source_kind, transport }
     }
 
-    /// All zeroes. Given plain ones, the compiler would call `memset`, which on BPF writes a byte at a time.
     #[inline(always)]
     pub fn blank() -> Self {
-        bytemuck::cast([opaque(0); size_of::<Self>() / 8])
+        bytemuck::cast(verifier::zeroes::<{ size_of::<Self>() / 8 }>())
     }
 }

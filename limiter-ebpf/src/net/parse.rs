@@ -1,4 +1,4 @@
-//! From a frame to a [`Packet`].
+//! Reads a [`Packet`] from a frame.
 
 use bytemuck::Zeroable;
 use network_types::{
@@ -12,10 +12,7 @@ use super::{
     frame::{self, Frame},
     packet::{ICMP, ICMPV6, Packet, Selector, TCP, UDP, VRRP},
 };
-use crate::{
-    abi::counters::Reason,
-    base::word::{below, blur, opaque},
-};
+use crate::base::verifier::{bounded_offset, less_mask, untracked};
 
 /// Linux strips any number of priority tags, so a frame with more than this is dropped, not passed as unknown.
 pub const MAX_TAGS: usize = 4;
@@ -35,14 +32,25 @@ pub const IPV6: u16 = EtherType::Ipv6 as u16;
 const MORE_FRAGMENTS: u16 = 0x2000;
 const FRAGMENT_OFFSET: u16 = 0x1fff;
 
-/// Where the headers are, for the code that answers a packet.
-#[derive(Clone, Copy, Debug)]
-pub struct Offsets {
-    pub ip: usize,
-    pub transport: usize,
+/// Why a frame meets no rule.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+pub enum Unparsed {
+    NotIp = 1,
+    NeighbourDiscovery,
+    Malformed,
+    /// It has too many VLAN tags or extension headers.
+    TooDeep,
 }
 
-/// A short cut for nearly all traffic: whole TCP or UDP packets with no tag, option or extension, whose every offset
+/// The offsets of the headers in the frame.
+#[derive(Clone, Copy, Debug)]
+struct Offsets {
+    ip: usize,
+    transport: usize,
+}
+
+/// Reads nearly all traffic quickly: whole TCP or UDP packets with no tag, option or extension, in which every offset
 /// is a constant. What it accepts, [`any`] reads alike.
 #[inline(always)]
 pub fn plain(frame: &impl Frame) -> Option<Packet> {
@@ -55,7 +63,7 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
             _ => return None,
         };
         (packet.length, packet.transport) = (length as u32, (IP + header_length) as u16);
-        frame.shows(IP + length).then_some(*packet)
+        frame.has_linear(IP + length).then_some(*packet)
     };
     // One check covers the headers of the shortest packet that comes this way.
     let start = frame.linear::<[u8; IP + Ipv4Hdr::LEN + 8]>(0).filter(|_| !frame.is_bare())?;
@@ -93,43 +101,42 @@ fn addresses_v6(header: &Ipv6Hdr, packet: &mut Packet) {
     packet.family = Family::V6;
 }
 
-/// Reads any frame. An error gives the fate of one that meets no rule, and then only the packet's length is set.
+/// Reads any frame. After an error, only the packet's length is set.
 #[inline(always)]
-pub fn any(frame: &impl Frame, packet: &mut Packet) -> Result<Offsets, Reason> {
+pub fn any(frame: &impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     let frame_length = frame.length();
     packet.length = frame_length as u32;
-    let (ether_type, ip) = if frame.is_bare() {
-        let version = frame.at::<[u8; 1]>(0).ok_or(Reason::NotIp)?[0] >> 4;
-        (
-            if version == 4 {
-                IPV4
-            } else if version == 6 {
-                IPV6
-            } else {
-                0
-            },
-            0,
-        )
-    } else {
-        skip_tags(frame)?
-    };
-    let (ether_type, ip) = (blur(ether_type.into()) as u16, blur(ip as u64) as usize % 32);
+    let (ether_type, ip) = network_header(frame)?;
     let room = frame_length.wrapping_sub(ip);
     match ether_type {
         IPV4 => ipv4(frame, packet, ip, room),
         IPV6 => ipv6(frame, packet, ip, room),
-        _ => Err(Reason::NotIp),
+        _ => Err(Unparsed::NotIp),
     }
 }
 
-/// The EtherType, in network order, that ends an Ethernet header or a tag.
+/// Gives the protocol that follows the link layer, as an EtherType in network order, and its offset.
 #[inline(always)]
-fn type_before(frame: &impl Frame, end: usize) -> Result<u16, Reason> {
-    frame.at(end - 2).copied().map(u16::from_ne_bytes).ok_or(Reason::NotIp)
+pub fn network_header(frame: &impl Frame) -> Result<(u16, usize), Unparsed> {
+    let (ether_type, offset) = match frame.is_bare() {
+        true => match frame.at::<[u8; 1]>(0).ok_or(Unparsed::NotIp)?[0] >> 4 {
+            4 => (IPV4, 0),
+            6 => (IPV6, 0),
+            _ => (0, 0),
+        },
+        false => skip_tags(frame)?,
+    };
+    Ok((untracked(ether_type.into()) as u16, untracked(offset as u64) as usize % 32))
+}
+
+/// Gives the EtherType, in network order, that ends an Ethernet header or a tag.
+#[inline(always)]
+fn type_before(frame: &impl Frame, end: usize) -> Result<u16, Unparsed> {
+    frame.at(end - 2).copied().map(u16::from_ne_bytes).ok_or(Unparsed::NotIp)
 }
 
 #[inline(always)]
-fn skip_tags(frame: &impl Frame) -> Result<(u16, usize), Reason> {
+fn skip_tags(frame: &impl Frame) -> Result<(u16, usize), Unparsed> {
     for tags in 0..=MAX_TAGS {
         let end = EthHdr::LEN + tags * VlanHdr::LEN;
         let ether_type = type_before(frame, end)?;
@@ -137,26 +144,26 @@ fn skip_tags(frame: &impl Frame) -> Result<(u16, usize), Reason> {
             return Ok((ether_type, end));
         }
     }
-    Err(Reason::TooDeep)
+    Err(Unparsed::TooDeep)
 }
 
 /// Sets the length that an IP header gives: `field` and `extra` more. A field of zero stands for a merged packet of
 /// more than 64 KiB, which generic mode can see.
 #[inline(always)]
-fn measure(packet: &mut Packet, field: [u8; 2], extra: usize, least: usize, room: usize) -> Result<(), Reason> {
+fn measure(packet: &mut Packet, field: [u8; 2], extra: usize, least: usize, room: usize) -> Result<(), Unparsed> {
     let field = usize::from(u16::from_be_bytes(field));
     let length = if field == 0 && room > usize::from(u16::MAX) { room } else { field + extra };
     if length < least || length > room {
-        return Err(Reason::Malformed);
+        return Err(Unparsed::Malformed);
     }
-    packet.length = blur(length as u64) as u32;
+    packet.length = untracked(length as u64) as u32;
     Ok(())
 }
 
 #[inline(always)]
-fn ipv4(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Result<Offsets, Reason> {
+fn ipv4(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Result<(), Unparsed> {
     let header = frame.at::<Ipv4Hdr>(ip).filter(|header| (0x45..=0x4f).contains(&header.vihl));
-    let header = header.ok_or(Reason::Malformed)?;
+    let header = header.ok_or(Unparsed::Malformed)?;
     let header_length = usize::from(header.vihl & 15) * 4;
     measure(packet, header.tot_len, 0, header_length, room)?;
     addresses_v4(header, packet);
@@ -164,8 +171,8 @@ fn ipv4(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
     packet.fragment = (fragment != 0).into();
     let (mut protocol, mut offsets) = (header.proto, Offsets { ip, transport: ip + header_length });
     if fragment & FRAGMENT_OFFSET != 0 {
-        packet.selector = Selector::portless(protocol);
-        return Ok(offsets);
+        (packet.selector, packet.transport) = (Selector::portless(protocol), offsets.transport as u16);
+        return Ok(());
     }
     if protocol == AUTHENTICATION {
         let &[next, words] = within(frame, packet, offsets)?;
@@ -175,20 +182,20 @@ fn ipv4(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
 }
 
 #[inline(always)]
-fn ipv6(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Result<Offsets, Reason> {
-    let header = frame.at::<Ipv6Hdr>(ip).filter(|header| header.vcf[0] >> 4 == 6).ok_or(Reason::Malformed)?;
+fn ipv6(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Result<(), Unparsed> {
+    let header = frame.at::<Ipv6Hdr>(ip).filter(|header| header.vcf[0] >> 4 == 6).ok_or(Unparsed::Malformed)?;
     measure(packet, header.payload_len, Ipv6Hdr::LEN, 0, room)?;
     addresses_v6(header, packet);
     // It has no place on the wire (RFC 4942, 2.2), and a dual-stack socket would take it for the IPv4 address.
     if packet.source.is_v4_mapped() {
-        return Err(Reason::Malformed);
+        return Err(Unparsed::Malformed);
     }
-    packet.source_kind = SourceKind(blur(SourceKind::of(Family::V6, packet.source).0.into()) as u8);
+    packet.source_kind = SourceKind(untracked(SourceKind::of(Family::V6, packet.source).0.into()) as u8);
     packet.fragment = 0;
     let (mut protocol, mut offsets) = (header.next_hdr, Offsets { ip, transport: ip + Ipv6Hdr::LEN });
     for _ in 0..=MAX_EXTENSIONS {
         // Masks in place of branches leave the verifier one path through each turn.
-        let is = |kind: u8| below((protocol ^ kind).into(), 1) as usize;
+        let is = |kind: u8| less_mask((protocol ^ kind).into(), 1) as usize;
         let (fragment, authentication) = (is(FRAGMENT), is(AUTHENTICATION));
         if is(HOP_BY_HOP) | is(ROUTING) | is(DESTINATION_OPTIONS) | fragment | authentication == 0 {
             return transport(frame, packet, offsets, protocol, header.hop_limit);
@@ -199,22 +206,25 @@ fn ipv6(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
         offsets.transport += 8 + half + (half & !authentication);
         packet.fragment |= fragment as u8;
         if usize::from(u16::from_be_bytes([high, low]) >> 3) & fragment != 0 {
-            packet.selector = Selector::portless(next);
-            return Ok(offsets);
+            (packet.selector, packet.transport) = (Selector::portless(next), offsets.transport as u16);
+            return Ok(());
         }
         protocol = next;
     }
-    Err(Reason::TooDeep)
+    Err(Unparsed::TooDeep)
 }
 
-/// The next `N` bytes after the headers read so far. Padding after the IP packet does not count.
+/// Gives the next `N` bytes after the headers read so far. Padding after the IP packet does not count.
 #[inline(always)]
-fn within<'a, const N: usize>(frame: &'a impl Frame, packet: &Packet, offsets: Offsets) -> Result<&'a [u8; N], Reason> {
+fn within<'a, const N: usize>(
+    frame: &'a impl Frame,
+    packet: &Packet,
+    offsets: Offsets,
+) -> Result<&'a [u8; N], Unparsed> {
     if offsets.transport + N > offsets.ip + packet.length as usize {
-        return Err(Reason::Malformed);
+        return Err(Unparsed::Malformed);
     }
-    // No offset is that large. The verifier must see a bound.
-    frame.at(opaque(offsets.transport as u64) as usize % (1 << 15)).ok_or(Reason::TooDeep)
+    frame.at(bounded_offset(offsets.transport)).ok_or(Unparsed::TooDeep)
 }
 
 /// A first fragment must hold the whole fixed part of its transport header, or the rest could hide the SYN flag.
@@ -225,8 +235,8 @@ fn transport(
     offsets: Offsets,
     protocol: u8,
     hop_limit: u8,
-) -> Result<Offsets, Reason> {
-    let offsets = Offsets { transport: blur(offsets.transport as u64) as u16 as usize, ..offsets };
+) -> Result<(), Unparsed> {
+    let offsets = Offsets { transport: untracked(offsets.transport as u64) as u16 as usize, ..offsets };
     packet.transport = offsets.transport as u16;
     packet.selector = match (packet.family, protocol) {
         (_, UDP) => Selector::of_udp(within(frame, packet, offsets)?),
@@ -238,13 +248,13 @@ fn transport(
         (Family::V6, ICMPV6) => match within::<8>(frame, packet, offsets)?[0] {
             2 => Selector::TOO_BIG_V6,
             // A host ignores these unless they come whole and from its own link (RFC 4861, RFC 6980).
-            133..=137 if hop_limit == 255 && packet.fragment == 0 => return Err(Reason::NeighbourDiscovery),
+            133..=137 if hop_limit == 255 && packet.fragment == 0 => return Err(Unparsed::NeighbourDiscovery),
             // A switch that snoops on multicast stops forwarding solicitations to a host that misses its queries.
-            130 if hop_limit == 1 && packet.source.is_link_local_v6() => return Err(Reason::NeighbourDiscovery),
+            130 if hop_limit == 1 && packet.source.is_link_local_v6() => return Err(Unparsed::NeighbourDiscovery),
             _ => Selector::portless(ICMPV6),
         },
         (_, VRRP) if hop_limit == 255 => Selector::VRRP_ON_LINK,
         _ => Selector::portless(protocol),
     };
-    Ok(offsets)
+    Ok(())
 }

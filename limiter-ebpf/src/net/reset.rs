@@ -8,53 +8,30 @@ use super::{
     packet::{ACK, Packet, RST, SYN, TCP},
     parse,
 };
-use crate::{
-    Env,
-    algorithms::gcra::Bucket,
-    base::{time::Nanos, word::opaque},
-};
-
-/// Resets a second, from all rules together. A reset is never larger than its SYN, and past this budget there is
-/// none, so the host is of no use as a reflector.
-pub const RESETS_PER_SECOND: u64 = 1000;
-const BUDGET: Bucket = Bucket::every(Nanos::SECOND / RESETS_PER_SECOND, RESETS_PER_SECOND);
+use crate::base::verifier::{opaque, reloaded};
 
 const FIN: u8 = 0x01;
 const TCP_LENGTH: usize = 20;
 const HOP_LIMIT: u8 = 64;
 
-/// Whether there may be room for a reset. It only reads, so a flood past the budget is dropped at full speed.
-#[inline(always)]
-pub fn has_budget(env: &impl Env) -> bool {
-    let debt = |state| BUDGET.debt(state, env.coarse_now().0);
-    env.shared().is_some_and(|shared| debt(shared.resets.get()) + BUDGET.cost <= BUDGET.capacity)
-}
-
-/// [`rewrite`], within the budget.
-#[inline(always)]
-pub fn answer(env: &impl Env, frame: &mut impl Frame) -> Option<()> {
-    rewrite(frame, || env.shared().is_some_and(|shared| BUDGET.admit(&shared.resets, env.coarse_now())))
-}
-
 /// Rewrites a bare SYN between two hosts, or the segment that completes their handshake, into its reset, keeping any
-/// VLAN tags. Other frames are left alone. `allowed` has the last word.
+/// VLAN tags. Other frames are left alone. `allowed` is asked last, so that no budget is spent on those.
 #[inline(always)]
-pub fn rewrite(frame: &mut impl Frame, allowed: impl FnOnce() -> bool) -> Option<()> {
-    let mut packet = Packet::blank();
-    let offsets = parse::any(frame, &mut packet).ok()?;
+pub fn rewrite(frame: &mut impl Frame, packet: &Packet, allowed: impl FnOnce() -> bool) -> Option<()> {
+    let (_, ip) = parse::network_header(frame).ok()?;
     let unicast = is_unicast(packet.family, packet.source) && is_unicast(packet.family, packet.destination);
     if packet.fragment != 0 || !unicast {
         return None;
     }
     let syn = packet.tcp_header(frame)?;
     let header_length = usize::from(syn[12] >> 4) * 4;
-    let data = (offsets.ip + packet.length as usize).checked_sub(offsets.transport + header_length)?;
+    let data = (ip + packet.length as usize).checked_sub(usize::from(packet.transport) + header_length)?;
     if syn[13] & (SYN | ACK | RST | FIN) != SYN && syn[13] & (SYN | ACK | RST) != ACK || header_length < TCP_LENGTH {
         return None;
     }
-    let segment = segment(&packet, syn, data as u32);
-    if offsets.ip != 0 {
-        // In halves, since the stack takes no unaligned word.
+    let segment = segment(reloaded(packet), syn, data as u32);
+    if ip != 0 {
+        // They are swapped two bytes at a time, since the stack takes no unaligned word.
         let macs = bytemuck::cast_ref::<_, [[u8; 2]; 6]>(frame.at::<[u8; 12]>(0)?);
         if (macs[0][0] | macs[3][0]) & 1 != 0 {
             return None;
@@ -65,16 +42,16 @@ pub fn rewrite(frame: &mut impl Frame, allowed: impl FnOnce() -> bool) -> Option
     if !allowed() {
         return None;
     }
-    let transport = offsets.ip + write_ip(frame, offsets.ip, &packet)?;
+    let transport = ip + write_ip(frame, ip, reloaded(packet))?;
     frame.write(transport, bytemuck::cast_ref::<_, [u8; TCP_LENGTH]>(&segment))?;
     frame.truncate(transport + TCP_LENGTH)?;
-    if offsets.ip == 0 {
+    if ip == 0 {
         frame.set_protocol(packet.family);
     }
     Some(())
 }
 
-/// Not multicast, broadcast or unspecified.
+/// Says whether an address is neither multicast, broadcast nor unspecified.
 #[inline(always)]
 fn is_unicast(family: Family, address: Address) -> bool {
     let group = if family == Family::V4 { 0xe0 } else { 0xff };
@@ -101,7 +78,8 @@ fn write_ip(frame: &mut impl Frame, offset: usize, packet: &Packet) -> Option<us
     }
 }
 
-/// For a SYN, sequence number zero, acknowledging it and its data. Else the number that was acknowledged (RFC 9293, 3.10.7.1).
+/// Makes the TCP header. The answer to a SYN has sequence number zero, and acknowledges the SYN and its data. Any other
+/// has the number that was acknowledged (RFC 9293, 3.10.7.1).
 #[inline(always)]
 fn segment(packet: &Packet, syn: &[u8; TCP_LENGTH], data: u32) -> [u32; 5] {
     let [ports, sequence, acknowledged] =
@@ -118,7 +96,7 @@ fn segment(packet: &Packet, syn: &[u8; TCP_LENGTH], data: u32) -> [u32; 5] {
     words.map(u32::to_be)
 }
 
-/// The Internet checksum of words that add up to `sum`, which is not zero.
+/// Gives the Internet checksum of words that add up to `sum`, which is not zero.
 #[inline(always)]
 fn checksum(sum: u64) -> u32 {
     0xfffe - (sum.wrapping_sub(1) % 0xffff) as u32

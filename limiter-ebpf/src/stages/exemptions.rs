@@ -1,14 +1,47 @@
-//! The protocols that keep a host on its link. Lists of bogons cover their sources, and anyone can get a source
-//! banned, so neither a list file nor a ban stops them.
+//! Drops a blocked or banned source, unless the host needs the packet to stay reachable.
+//!
+//! | Passes | Forced block | Block | Block from a file, ban | Rules |
+//! |---|---|---|---|---|
+//! | A protected address | no | yes | yes | no |
+//! | DHCP, VRRP and IGMP from the link | no | no | yes | no |
+//! | "Packet too big", within its budget | no | no | yes | yes |
+//!
+//! Lists of bogons cover the sources of the last two, and anyone can get a source banned.
 
-use crate::net::{
-    address::{Address, Family},
-    packet::{IGMP, Packet, Selector},
+use super::{Denial, Flow, in_range};
+use crate::{
+    abi::{
+        policy::{Policy, Step, TrieId},
+        verdict::{Reason, Verdict},
+    },
+    env::Env,
+    net::{
+        address::{Address, Family},
+        packet::{IGMP, Packet, Selector},
+    },
 };
 
-/// Whether a packet is DHCP, DHCPv6, VRRP or IGMP that cannot have come from across the Internet.
 #[inline(always)]
-pub fn is_from_link(packet: &Packet) -> bool {
+pub fn run(env: &impl Env, policy: Policy, packet: &Packet, port: Step, mut denial: Option<Denial>) -> Flow {
+    if denial.is_some_and(|denial| denial != Denial::ForcedBlock)
+        && in_range(policy.find(env, TrieId::Protected, packet.family, &packet.source))? != 0
+    {
+        denial = None;
+    }
+    Flow::Break(Verdict::of(match denial {
+        Some(Denial::ForcedBlock | Denial::Block) => Reason::Blocked,
+        _ if port.is_too_big() && env.shared().too_big.admit(env.coarse_now()) => Reason::PacketTooBig,
+        Some(denial) if !is_from_link(packet) => match denial {
+            Denial::Ban => Reason::Banned,
+            _ => Reason::Blocked,
+        },
+        _ => return Flow::Continue(()),
+    }))
+}
+
+/// Says whether a packet is DHCP, DHCPv6, VRRP or IGMP that cannot have come from across the Internet.
+#[inline(always)]
+fn is_from_link(packet: &Packet) -> bool {
     const DHCP: [Selector; 2] = [Selector::udp(67), Selector::udp(68)];
     const DHCPV6: [Selector; 2] = [Selector::udp(546), Selector::udp(547)];
     let is = |[server, client]: [Selector; 2]| packet.selector == server || packet.selector == client;
@@ -23,7 +56,7 @@ pub fn is_from_link(packet: &Packet) -> bool {
     }
 }
 
-/// A client that has no address yet, and the private ranges where a server or a relay would be.
+/// Says whether it is that of a client which has none yet, or in a private range where a server or a relay would be.
 #[inline(always)]
 fn is_unroutable(address: Address) -> bool {
     within(address, [0; 4], 32)

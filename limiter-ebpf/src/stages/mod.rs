@@ -1,8 +1,33 @@
-//! The stages of the pipeline.
+//! The stages of the [pipeline](crate::pipeline). None imports another.
 
+pub mod answer;
 pub mod bans;
 pub mod classify;
+pub mod count;
 pub mod exemptions;
 pub mod limits;
 pub mod lists;
+pub mod parse;
 pub mod services;
+
+use core::ops::ControlFlow;
+
+use crate::abi::verdict::Verdict;
+
+/// A stage either ends the packet's path with a verdict, or lets it go on with what it has found.
+pub type Flow<T = ()> = ControlFlow<Verdict, T>;
+
+/// Ends the path with an internal error if an index was out of range.
+#[inline(always)]
+fn in_range<T>(found: Option<T>) -> Flow<T> {
+    found.map_or(Flow::Break(Verdict::INTERNAL_ERROR), Flow::Continue)
+}
+
+/// What stands against a source. The later ones have more exemptions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Denial {
+    ForcedBlock,
+    Block,
+    FileBlock,
+    Ban,
+}

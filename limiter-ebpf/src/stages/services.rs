@@ -1,47 +1,53 @@
-//! What a service refuses: new work while it is shed or its breaker is open, and connections past its caps.
+//! Refuses new work for a service that is shed or whose breaker is open, and connections past its caps.
 
-use bytemuck::{Pod, Zeroable};
-
+use super::{Flow, in_range};
 use crate::{
-    Env,
     abi::{
-        counters::{Reason, RuleId},
-        gate::is_check,
+        features::Features,
+        policy::{LinkKind, MAX_SERVICES_MATCHED, Step},
+        verdict::{Reason, RuleId, Verdict},
     },
-    algorithms::bulkhead::Bulkhead,
-    net::{frame::Frame, packet::Packet},
+    base::verifier::counter,
+    env::{Context, Env},
+    net::packet::Packet,
 };
 
-/// The most services that may match one packet.
-pub const MAX_SERVICES: u32 = 4;
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Service {
-    /// A bit for each management range that the service names, and bit 0 for the ordinary ports.
-    pub covers: u64,
-    pub bulkhead: Bulkhead,
+/// Asks each service at the start of the list `matched`, and gives the rules that follow them.
+#[inline(always)]
+pub fn run(env: &impl Env, frame: &impl Context, packet: &Packet, port: Step, matched: Step) -> Flow<Step> {
+    let mut step = matched;
+    if env.has(Features::SERVICE) {
+        for _ in counter(0, env.settings().most_services.min(MAX_SERVICES_MATCHED)) {
+            let Some(id) = step.rule().filter(|_| step.is(LinkKind::Service)) else { break };
+            if let Some(reason) = in_range(refusal(env, frame, packet, id, port.management()))? {
+                return Flow::Break(Verdict::by(id, reason).answered(packet.selector.is_tcp()));
+            }
+            step = step.next(env).unwrap_or(Step::END);
+        }
+    }
+    Flow::Continue(step)
 }
 
-/// Why the service refuses a packet, if it does. `management` is the number of the packet's management range.
+/// Gives the reason for which a service refuses the packet, if it does.
 #[inline(always)]
-pub fn refusal(env: &impl Env, frame: &impl Frame, packet: &Packet, id: RuleId, management: u32) -> Option<Reason> {
-    let (service, gate) = (&env.rule(id)?.service, env.gate(id.number())?);
-    if service.covers >> management & 1 == 0
-        || frame.is_local() && packet.source_port(frame).is_some_and(|port| is_check(env, port))
+fn refusal(env: &impl Env, frame: &impl Context, packet: &Packet, id: RuleId, range: u32) -> Option<Option<Reason>> {
+    let rule = env.rule(id)?;
+    let Some(gate) = env.gate(id.number()) else { return Some(None) };
+    if rule.service.covers >> range & 1 == 0
+        || frame.is_local() && packet.source_port(frame).is_some_and(|port| env.is_health_check(port))
     {
-        return None;
+        return Some(None);
     }
     // Only the caps look at the segments of a connection that is under way, so those drain.
     if !packet.selector.is_tcp_segment() {
         let now = env.coarse_now();
-        if now.0 < gate.shed_until.get() && management == 0 {
-            return Some(Reason::Shed);
+        if now.0 < gate.shed_until.get() && range == 0 {
+            return Some(Some(Reason::Shed));
         }
         if !gate.admits(now) {
-            return Some(Reason::BreakerOpen);
+            return Some(Some(Reason::BreakerOpen));
         }
     }
-    let capped = env.settings().bulkheads.on() && service.bulkhead.table.sets != 0;
-    (capped && packet.selector.is_tcp() && !frame.has_room(packet, id)).then_some(Reason::Full)
+    let capped = env.has(Features::BULKHEAD) && rule.features.contains(Features::BULKHEAD);
+    Some((capped && packet.selector.is_tcp() && !frame.fits_caps(packet, id)?).then_some(Reason::TooManyConnections))
 }

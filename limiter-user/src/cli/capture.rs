@@ -10,7 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use limiter_ebpf::abi::sample::{MAX_CAPTURED, Sample};
+use limiter_ebpf::abi::{
+    sample::{MAX_CAPTURED, Sample},
+    verdict::Reason,
+};
 use pcap_file::{
     DataLink,
     pcapng::{
@@ -142,7 +145,7 @@ impl Pcapng {
         data.extend(bytes);
         data.truncate(self.snaplen as usize);
 
-        let mut comment = sample.reason().map_or("dropped", |(_, name)| name).to_owned();
+        let mut comment = sample.reason().map_or("dropped", Reason::name).to_owned();
         comment.extend(batch.refuser(sample).map(|refuser| format!(" by {refuser}")));
         comment.extend((sample.weight > 1).then(|| format!(" (1 in {})", sample.weight)));
         self.writer.write_pcapng_block(EnhancedPacketBlock {

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
-use limiter_ebpf::abi::counters::Reason;
+use limiter_ebpf::abi::verdict::Reason;
 
 use super::{
     client::Client,
@@ -73,8 +73,8 @@ fn totals(status: &Status) -> String {
             short(rate.bytes * 8),
         ]);
     }
-    for (_, name) in Reason::ALL.iter().filter(|(reason, _)| !reason.passes()) {
-        if let Some(count) = status.reasons.get(*name).filter(|count| count.packets > 0) {
+    for name in Reason::ALL.iter().filter(|reason| !reason.passes()).map(|reason| reason.name()) {
+        if let Some(count) = status.reasons.get(name).filter(|count| count.packets > 0) {
             rows.push([
                 format!("  {}", name.replace('_', " ")),
                 grouped(count.packets),

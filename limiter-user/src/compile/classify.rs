@@ -7,16 +7,15 @@
 use std::ops::{Range, RangeInclusive};
 
 use limiter_ebpf::{
-    abi::{counters::RuleId, policy::Policy},
+    abi::{
+        features::Features,
+        policy::{Bank, LinkKind, MAX_RULES_MATCHED, MAX_SERVICES_MATCHED, Side, Step},
+        verdict::RuleId,
+    },
     collections::trie::Trie,
     net::{
         address::{Address, Family},
         packet::{self, Selector},
-    },
-    stages::{
-        classify::{Kind, Step},
-        limits::MAX_DEPTH,
-        services::MAX_SERVICES,
     },
 };
 use rustc_hash::FxHashMap;
@@ -33,8 +32,8 @@ const MAX_WORDS: usize = 8 << 20;
 /// A service or a rule, in the order in which a packet meets them.
 pub struct Member<'a> {
     pub id: RuleId,
-    pub kind: Kind,
-    pub foresight: Foresight,
+    pub kind: LinkKind,
+    features: Features,
     name: &'a str,
     span: &'a Option<Range<usize>>,
     scope: &'a Scope,
@@ -42,31 +41,23 @@ pub struct Member<'a> {
     concerns: Vec<RangeInclusive<Selector>>,
 }
 
-/// What [`limiter_ebpf::stages::limits::shed_early`] can do with a member.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Foresight {
-    None,
-    /// Tell whether it has room, without a charge.
-    Room,
-    /// Have it shed, as well.
-    Shedding,
-}
-
 const EVERYTHING: RangeInclusive<Selector> = Selector(0)..=Selector(Selector::COUNT - 1);
 const SYNS: RangeInclusive<Selector> = Selector::syn(0)..=Selector::syn(u16::MAX);
 
 impl<'a> Member<'a> {
-    pub fn rule(Rule { name, span, scope, limit, .. }: &'a Rule, plain: bool, foresight: Foresight) -> Self {
+    pub fn rule(Rule { name, span, scope, limit, .. }: &'a Rule, features: Features) -> Self {
         let concerns = vec![if limit.connections { SYNS } else { EVERYTHING }];
-        Self {
-            id: RuleId(0),
-            kind: if plain { Kind::Plain } else { Kind::Other },
-            foresight,
-            name,
-            span,
-            scope,
-            concerns,
-        }
+        let kind = if Features::INLINE.contains(features) { LinkKind::Inline } else { LinkKind::Other };
+        Self { id: RuleId(0), kind, features, name, span, scope, concerns }
+    }
+
+    /// Says whether it is a bucket whose room can be told without a charge.
+    fn shows_room(&self) -> bool {
+        !self.features.intersects(Features::SERVICE | Features::WINDOW | Features::WARMUP | Features::FLEET)
+    }
+
+    fn is_shedding_total(&self) -> bool {
+        self.features.contains(Features::TOTAL | Features::SHEDDING) && !self.features.contains(Features::OBSERVE)
     }
 
     /// Of TCP, a service without caps sees only the SYNs, so its open connections cost nothing.
@@ -75,7 +66,7 @@ impl<'a> Member<'a> {
         let others = [0..=packet::TCP - 1, packet::TCP + 1..=u8::MAX]
             .map(|all| Selector::portless(*all.start())..=Selector::portless(*all.end()));
         let concerns = [Selector::udp(0)..=Selector::udp(u16::MAX), tcp].into_iter().chain(others).collect();
-        Self { id: RuleId(0), kind: Kind::Service, foresight: Foresight::None, name, span, scope, concerns }
+        Self { id: RuleId(0), kind: LinkKind::Service, features: Features::SERVICE, name, span, scope, concerns }
     }
 }
 
@@ -90,7 +81,7 @@ pub struct Classifier {
 }
 
 pub fn build(members: &[Member], management: &[Traffic], start: u32) -> Result<Classifier, Problem> {
-    let mut words = Words { start, words: vec![Step::END.0; Policy::HEADER as usize] };
+    let mut words = Words { start, words: vec![Step::END.0; Bank::HEADER as usize] };
     let destinations = Classes::new(&mut words, members, |scope| (&scope.to, &[]));
     let sources = Classes::new(&mut words, members, |scope| (&scope.from, &scope.except));
     let (source_trie, destination_trie) = (sources.trie, destinations.trie);
@@ -270,7 +261,7 @@ impl Builder<'_> {
             Some(classes) if classes.trie.depth == 0 || set.and(&classes.choosy).all(|word| word == 0) => {
                 self.step(Set(set.and(&classes.matching[0]).collect()), side + 1)?
             }
-            Some(classes) => [Step::by_destination, Step::by_source][side](self.table(&set, classes, side)?),
+            Some(classes) => Step::by([Side::Destination, Side::Source][side], self.table(&set, classes, side)?),
         };
         self.known[side].insert(set, step);
         Ok(step)
@@ -302,8 +293,8 @@ impl Builder<'_> {
 
     fn list(&mut self, set: &Set) -> Result<Step, Problem> {
         let members: Vec<_> = set.members().map(|index| &self.members[index]).collect();
-        let (services, rules) = members.split_at(members.partition_point(|member| member.kind == Kind::Service));
-        for (noun, some, most) in [("services", services, MAX_SERVICES), ("rules", rules, MAX_DEPTH)] {
+        let (services, rules) = members.split_at(members.partition_point(|member| member.kind == LinkKind::Service));
+        for (noun, some, most) in [("services", services, MAX_SERVICES_MATCHED), ("rules", rules, MAX_RULES_MATCHED)] {
             if let Some(extra) = some.get(most as usize) {
                 let names = some.iter().take(20).map(|member| member.name).collect::<Vec<_>>().join(", ");
                 let why = format!("{} {noun} can match one packet, and the limit is {most}", some.len());
@@ -312,12 +303,12 @@ impl Builder<'_> {
         }
         self.services = self.services.max(services.len() as u32);
         self.depth = self.depth.max(rules.len() as u32);
-        let mut foreseen = members.last().is_some_and(|last| last.foresight == Foresight::Shedding);
+        let mut leads_to_total = members.last().is_some_and(|last| last.is_shedding_total());
         Ok(members.iter().rev().fold(Step::END, |rest, member| {
             let step =
                 Step::link(member.id, member.kind, if rest == Step::END { 0 } else { self.words.push([rest.0]) });
-            foreseen &= member.foresight != Foresight::None;
-            if foreseen && rest != Step::END { step.before_total() } else { step }
+            leads_to_total &= member.shows_room();
+            if leads_to_total && rest != Step::END { step.before_total() } else { step }
         }))
     }
 }

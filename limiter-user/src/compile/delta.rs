@@ -5,12 +5,9 @@
 //! nothing can be copied, and so all of each debt arrives this way, in the new limit's units.
 
 use limiter_ebpf::{
-    algorithms::meter::Meter,
-    base::{
-        time::Moment,
-        word::{CacheLine, Word},
-    },
-    collections::table::{FLAGS, REFUSED, Table},
+    abi::rule::Meter,
+    base::{time::Moment, word::CacheLine},
+    collections::set::{FLAGS, REFUSED},
 };
 
 use super::units::Timed;
@@ -30,10 +27,6 @@ pub(super) struct Copied {
     pub new: Timed,
 }
 
-pub(super) fn slots<'a>(table: &Table, arena: &'a [CacheLine]) -> impl Iterator<Item = &'a [Word; 2]> + use<'a> {
-    arena[table.first as usize..][..table.sets as usize].iter().flat_map(|line| line.0.as_chunks().0)
-}
-
 impl MigrationDelta {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -42,8 +35,8 @@ impl MigrationDelta {
     /// Charges the tables in `to` with what those in `from` have admitted since the copy, or since the last call.
     pub fn reconcile(&mut self, from: &[CacheLine], to: &[CacheLine], now: impl Fn() -> Moment) {
         for Copied { old, known, new } in &mut self.0 {
-            for (slot, known) in slots(&old.meter.table, from).zip(known) {
-                let present = slot.each_ref().map(Word::get);
+            for (slot, known) in old.meter.table.slots(from).zip(known) {
+                let present = [slot.key.get(), slot.state.get()];
                 if present != *known {
                     charge([old, new], to, std::mem::replace(known, present), present, now());
                 }
@@ -63,7 +56,7 @@ fn charge(
     let known = if before != 0 && (old_key ^ key) & !FLAGS == 0 { owed(before) } else { 0 };
     let gained = u128::from(owed(after).checked_sub(known).filter(|&gained| gained != 0)?);
     let Meter { table, bucket, window } = &new.meter;
-    let most = match (new.is_window(), old.reads_like(new)) {
+    let most = match (new.meter.is_window(), old.reads_like(new)) {
         (true, _) => window.limit,
         // A bucket may owe more than it holds, and so pays back what a source had twice. Past its horizon, though, a
         // debt would read as none.
@@ -73,9 +66,9 @@ fn charge(
     let gained = (gained * u128::from(new.unit())).div_ceil(old.unit().into()).min(most.into()) as u64;
 
     let score = new.score(now);
-    let slot = table.find(&arena, key & !FLAGS, || score)?;
+    let slot = table.lookup_or_insert(arena, key & !FLAGS, score.now)?;
     let present = slot.state.get();
-    let start = match (new.is_window(), old.reads_like(new)) {
+    let start = match (new.meter.is_window(), old.reads_like(new)) {
         (true, true) => after & window.step.wrapping_neg(),
         (true, false) => score.now.wrapping_add(window.lead()),
         (false, _) => score.now,

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 
 use limiter_ebpf::{
-    abi::{counters::RuleId, direct_maps},
-    base::word::CacheLine,
-    collections::table::{Table, WAYS},
-    net::address::Secret,
-    stages::limits::{fleet, limit as kernel},
+    abi::{direct_maps, features::Features, rule::CompiledRule, state::DemandRecord, verdict::RuleId},
+    algorithms::fair_share::SourceStats,
+    base::{time::Nanos, word::CacheLine},
+    collections::{hash::Secret, set::WAYS, table::Table},
 };
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +15,7 @@ use super::{
     units::Units,
 };
 use crate::{
-    config::{Problem, Rule, Shed},
+    config::{Problem, Rule},
     totals::RuleTotals,
 };
 
@@ -28,7 +27,7 @@ const FIRST_ARENA: u64 = 9 << 20;
 /// A bucket's table has a slot for every source that can be in debt at this many packets a second.
 const FLOOD: f64 = 16e6;
 const SETS_OF_A_FAST_RULE: u32 = 4096;
-const VISITOR_SETS: u32 = 16384;
+const SOURCE_STATS_SETS: u32 = 16384;
 const STRIKE_SETS: u32 = 8192;
 const DEMAND_SETS: u32 = 4096;
 const MIN_SETS: u32 = 16;
@@ -74,7 +73,7 @@ impl Shape {
 
 fn with_demand([limit, source_stats, strikes]: [Shape; 3], counts_demand: bool) -> [Shape; 4] {
     let sets = if counts_demand { limit.sets.min(DEMAND_SETS) } else { 0 };
-    [limit, source_stats, strikes, Shape { sets, side_words: fleet::SIDE_WORDS }]
+    [limit, source_stats, strikes, Shape { sets, side_words: DemandRecord::SIDE_WORDS }]
 }
 
 /// A rule's first line holds its warmth and its share, and a service's its count of connections.
@@ -92,21 +91,28 @@ impl Place {
         with_demand(self.tables, self.counts_demand).map(|shape @ Shape { sets, side_words }| {
             let first = next;
             next += shape.lines();
-            Table { secret: Secret::new(self.secret), first, sets, side: (first + sets) * CacheLine::WORDS, side_words }
+            let side = (first + sets) * CacheLine::WORDS;
+            Table { secret: Secret::new(self.secret), first, sets, side, side_words, ..Table::default() }
         })
     }
 
-    pub fn install(&self, rule: &mut kernel::Rule) {
-        [rule.meter.table, rule.shed.source_stats, rule.strikes.table, rule.fleet.demand] = self.tables();
-        rule.service.bulkhead.table = rule.meter.table;
-        rule.first_line = self.first.into();
+    pub fn install(&self, rule: &mut CompiledRule) {
+        let [limit, source_stats, strikes, demand] = self.tables();
         // A table with room for any flood is full only of debts that would be paid within a tick or so. Two packets
         // of a large burst are then not worth a second cache line.
         let bucket = &rule.meter.bucket;
-        let packet = bucket.cost * if rule.bytes.on() { SMALL_PACKET } else { 1 };
+        let packet = bucket.cost * if rule.counts_bytes != 0 { SMALL_PACKET } else { 1 };
         let interval = packet as f64 * 2f64.powi(bucket.shift as i32) / f64::from(bucket.scale.max(1));
         let roomy = f64::from(self.tables[0].sets * WAYS) >= FLOOD * interval / 1e9;
-        rule.evict_below = if roomy && bucket.capacity / 32 >= packet { 2 * packet } else { 0 };
+        let evict_below = if roomy && bucket.capacity / 32 >= packet { 2 * packet } else { 0 };
+
+        let any_time = Nanos::default();
+        rule.header = self.first;
+        rule.meter.table = limit.evicting(rule.meter.score(any_time), evict_below);
+        rule.shed.source_stats = source_stats.evicting(SourceStats::score(any_time), SourceStats::EVICT_BELOW);
+        rule.strikes.table = strikes.evicting(rule.strikes.score(any_time), 0);
+        rule.fleet.demand = demand.evicting(DemandRecord::SCORE, 1);
+        rule.service.bulkhead.table = limit;
     }
 }
 
@@ -122,7 +128,7 @@ pub struct TableRequest {
 }
 
 impl TableRequest {
-    pub fn of(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> Self {
+    pub fn of(rule: &Rule, compiled: &CompiledRule, memory: u64) -> Self {
         let ban = (compiled.strikes.window.cell, compiled.strikes.window.step);
         let meaning = serde_json::to_string(&(&rule.limit, ban, KEY_VERSION)).expect("plain data");
         let counts_demand = rule.limit.fleet && !rule.limit.per.is_total();
@@ -139,14 +145,14 @@ impl TableRequest {
 
 /// The tables that a rule would like. No table's slots take more than a sixteenth of the memory, and with their side
 /// words no more than a fifth.
-fn wanted_tables(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> [Shape; 3] {
+fn wanted_tables(rule: &Rule, compiled: &CompiledRule, memory: u64) -> [Shape; 3] {
     let shape = |sets: u64, side_words: u32| {
         let most = (memory / 16).min(memory / 5 * 2 / u64::from(2 + side_words)) / LINE_BYTES;
         Shape { sets: if sets == 0 { 0 } else { 1 << (sets.saturating_mul(2) - 1).min(most).ilog2() }, side_words }
     };
     // With more than the usual memory, every table is larger.
     let scaled = |sets: u32| u64::from(sets) * (memory >> 26).max(1);
-    let (limit, sheds) = (&rule.limit, compiled.shed.pacer.capacity != 0);
+    let (limit, [limit_words, strike_words]) = (&rule.limit, compiled.side_words());
     // A source has a key for each port or destination that it uses.
     let keys = if limit.per.source && (limit.per.port || limit.per.destination) { 4 } else { 1 };
     let sets = match limit.algorithm.burst() {
@@ -157,9 +163,9 @@ fn wanted_tables(rule: &Rule, compiled: &kernel::Rule, memory: u64) -> [Shape; 3
         None => u64::MAX,
     };
     [
-        shape(sets, compiled.meter.window.ring + u32::from(sheds)),
-        shape(if sheds && limit.shed == Some(Shed::Fair) { scaled(VISITOR_SETS) } else { 0 }, 0),
-        shape(if rule.ban.is_some() { scaled(STRIKE_SETS) } else { 0 }, compiled.strikes.window.ring + 1),
+        shape(sets, limit_words),
+        shape(if compiled.features.contains(Features::FAIRNESS) { scaled(SOURCE_STATS_SETS) } else { 0 }, 0),
+        shape(if rule.ban.is_some() { scaled(STRIKE_SETS) } else { 0 }, strike_words),
     ]
 }
 

@@ -3,10 +3,10 @@
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use limiter_ebpf::{
+    abi::policy::Listing,
     base::time::Nanos,
     collections::trie::Trie,
     net::address::{Address, Family},
-    stages::lists::Listing,
 };
 use rustc_hash::FxHashMap;
 

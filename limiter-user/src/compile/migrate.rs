@@ -1,18 +1,26 @@
 //! Carries state from one layout to the next.
 
+use std::cmp::Reverse;
+
 use limiter_ebpf::{
-    algorithms::{fair_share::SourceStats, meter::Meter},
+    abi::{
+        features::Features,
+        rule::{CompiledRule, Meter},
+    },
+    algorithms::fair_share::SourceStats,
     base::{
         time::Moment,
         word::{CacheLine, Word},
     },
-    collections::table::{EvictionScore, Table},
-    stages::limits::limit::Rule,
+    collections::{
+        set::EvictionScore,
+        table::{Memory, Table},
+    },
 };
 
 use super::{
     Compiled, Layout, Place,
-    delta::{Copied, MigrationDelta, Pair, slots},
+    delta::{Copied, MigrationDelta, Pair},
     units::Timed,
 };
 use crate::totals::Totals;
@@ -48,11 +56,11 @@ impl Compiled {
 type Located<'a> = (&'a Place, &'a [CacheLine]);
 
 fn snapshot(table: &Table, arena: &[CacheLine]) -> Vec<Pair> {
-    slots(table, arena).map(|slot| slot.each_ref().map(Word::get)).collect()
+    table.slots(arena).map(|slot| [slot.key.get(), slot.state.get()]).collect()
 }
 
 /// Copies the state of a rule or a service that has not changed.
-fn copy(rule: &Rule, (before, from): Located, (place, to): Located, now: Moment) -> Vec<Copied> {
+fn copy(rule: &CompiledRule, (before, from): Located, (place, to): Located, now: Moment) -> Vec<Copied> {
     let [limit, source_stats, strikes, _] = before.tables();
     let known = [limit, source_stats, strikes].map(|table| snapshot(&table, from));
 
@@ -61,18 +69,21 @@ fn copy(rule: &Rule, (before, from): Located, (place, to): Located, now: Moment)
     let pairs = words(&from[before.lines()]).zip(words(&to[place.lines()]));
     pairs.take(whole).for_each(|(old, new)| new.set(old.get()));
     let [meter, counter] = Timed::of(rule);
-    let gauges = [meter.score(now), SourceStats::score(now.on(rule.clock)), counter.score(now)];
-    for (((old, known), new), score) in before.tables().iter().zip(&known).zip(&place.tables()).zip(gauges) {
+    let scores = [meter.score(now), SourceStats::score(now.on(rule.clock())), counter.score(now)];
+    for (((old, known), new), score) in before.tables().iter().zip(&known).zip(&place.tables()).zip(scores) {
         if before.tables == place.tables {
             // Packets may have changed a slot since it was read, and the delta is counted from that reading.
-            slots(new, to).flatten().zip(known.as_flattened()).for_each(|(word, &value)| word.set(value));
+            new.slots(to)
+                .flat_map(|slot| [slot.key, slot.state])
+                .zip(known.as_flattened())
+                .for_each(|(word, &value)| word.set(value));
         } else {
             rehash((old, from), known, (new, to), score, old.side_words);
         }
     }
 
-    if rule.service.covers != 0 {
-        recount(&rule.service.bulkhead.table, to);
+    if rule.features.contains(Features::SERVICE) {
+        rule.service.bulkhead.recount(to);
         return Vec::new();
     }
     let [of_limit, _, of_strikes] = known;
@@ -82,14 +93,14 @@ fn copy(rule: &Rule, (before, from): Located, (place, to): Located, now: Moment)
 }
 
 /// Brings what each key has used, and its strikes, to a changed rule. Only a looser limit starts everyone afresh.
-fn convert(rule: &Rule, (before, from): Located, (place, to): Located, now: Moment) -> Option<Vec<Copied>> {
+fn convert(rule: &CompiledRule, (before, from): Located, (place, to): Located, now: Moment) -> Option<Vec<Copied>> {
     let ([limit, source_stats, strikes, _], units) = (before.tables(), before.units.as_ref()?);
     let old = units.meters([limit, strikes])?;
-    if old[0].clock == rule.clock {
+    if old[0].clock == rule.clock() {
         // The warmth, the share of a fleet's total, and what is known of each source.
         words(&from[before.lines()]).zip(&to[place.first as usize].0).for_each(|(old, new)| new.set(old.get()));
         if rule.shed.source_stats.sets != 0 {
-            let score = SourceStats::score(now.on(rule.clock));
+            let score = SourceStats::score(now.on(rule.clock()));
             rehash((&source_stats, from), &snapshot(&source_stats, from), (&rule.shed.source_stats, to), score, 0);
         }
     }
@@ -110,14 +121,6 @@ fn words(lines: &[CacheLine]) -> impl Iterator<Item = &Word> {
     lines.iter().flat_map(|line| &line.0)
 }
 
-/// Makes a service's count agree with its places, since connections came and went while they were copied. A tag of 1
-/// is that of a place which was being filled.
-fn recount(table: &Table, arena: &[CacheLine]) {
-    let tags = || slots(table, arena).map(|[tag, _]| tag);
-    tags().for_each(|tag| _ = tag.compare_exchange(1, 0));
-    arena[table.first as usize - 1].0[0].set(tags().filter(|tag| tag.get() != 0).count() as u64);
-}
-
 /// Moves the live slots into a table of another size, those that owe most first, with this many side words.
 fn rehash(
     (old, from): (&Table, &[CacheLine]),
@@ -126,18 +129,14 @@ fn rehash(
     score: EvictionScore,
     side_words: u32,
 ) {
-    fn word(arena: &[CacheLine], index: u32) -> &Word {
-        &arena[(index / CacheLine::WORDS) as usize].0[(index % CacheLine::WORDS) as usize]
-    }
-    let ranks = known.iter().map(|&[key, state]| score.rank(key, state));
-    let mut live: Vec<_> = ranks.zip(0u32..).filter(|&(rank, _)| rank != 0).collect();
-    live.sort_unstable_by(|a, b| b.cmp(a));
-    for (_, number) in live {
-        let ([key, state], slot) = (known[number as usize], old.first * CacheLine::WORDS + 2 * number);
-        let Some(free) = new.adopt(&to, key) else { continue };
-        word(to, free + 1).set(state);
-        for index in 0..side_words {
-            word(to, new.side_of(free) + index).set(word(from, old.side_of(slot) + index).get());
-        }
+    let ranked = old.slots(from).zip(known).map(|(slot, &[key, state])| (score.rank(key, state), slot, key, state));
+    let mut live: Vec<_> = ranked.filter(|&(rank, ..)| rank != 0).collect();
+    live.sort_unstable_by_key(|&(rank, ..)| Reverse(rank));
+    for (_, slot, key, state) in live {
+        let Some(free) = new.rehash(to, key) else { continue };
+        free.state.set(state);
+        let sides =
+            (0..side_words).filter_map(|at| to.word(new.side_of(&free) + at).zip(from.word(old.side_of(&slot) + at)));
+        sides.for_each(|(new, old)| new.set(old.get()));
     }
 }

@@ -17,29 +17,29 @@ use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 use bytemuck::Zeroable;
 use limiter_ebpf::{
     abi::{
-        counters::RuleId,
-        policy::{Bank, TrieId},
-        settings::{Flag, Settings},
+        bans::{BanIndex, MAX_LENGTHS},
+        features::Features,
+        policy::{Bank, LinkKind, Listing, TrieId},
+        rule::CompiledRule,
+        settings::Settings,
+        verdict::RuleId,
     },
     algorithms::{bulkhead::Bulkhead, share::Share},
-    base::time::Clock,
-    collections::trie::Trie,
-    net::address::{Prefix, Secret, SourceKind},
-    stages::{
-        bans::{BanIndex, MAX_LENGTHS},
-        classify::Kind,
-        limits::limit::{self as kernel, Action},
-        lists::Listing,
+    collections::{
+        hash::{Prefix, Secret},
+        trie::Trie,
     },
+    net::address::SourceKind,
 };
 
 use self::{classify::Member, layout::TableRequest, lists::Listed};
+use crate::config::{AddressRange, Config, Problem, Rule};
+
 pub use self::{
     delta::MigrationDelta,
     layout::{Layout, Moves, Place},
     words::Words,
 };
-use crate::config::{AddressRange, Config, Problem, Rule, Service};
 
 const DEPTH_STEP: u32 = 6;
 
@@ -94,7 +94,7 @@ pub struct Compiled {
     pub bank: Bank,
     pub policy: Words,
     /// By number.
-    pub rules: Vec<kernel::Rule>,
+    pub rules: Vec<CompiledRule>,
     pub layout: Layout,
     pub moves: Moves,
 }
@@ -137,7 +137,7 @@ pub fn compile(
     });
     let limits = ordered.into_iter().map(|own| {
         let compiled = rule::compile(own, target);
-        let member = Member::rule(own, rule::is_plain(&own.limit, &compiled), rule::foresight(&own.limit, &compiled));
+        let member = Member::rule(own, compiled.features);
         (TableRequest::of(own, &compiled, config.memory), compiled, member)
     });
     let (requests, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
@@ -145,17 +145,16 @@ pub fn compile(
     let (layout, moves) = layout::plan(requests, config.memory, old)?;
 
     let highest = layout.rules.values().map(|place| place.id).max().unwrap_or(0);
-    let mut rules = vec![kernel::Rule::zeroed(); highest as usize + 1];
+    let mut rules = vec![CompiledRule::zeroed(); highest as usize + 1];
     for ((name, compiled), member) in names.iter().zip(unplaced).zip(&mut members) {
         let place = &layout.rules[name];
         rules[place.id as usize] = compiled;
         place.install(&mut rules[place.id as usize]);
-        member.id = RuleId::new(place.id, bank);
+        member.id = RuleId::new(place.id, bank.number);
     }
     let classifier = classify::build(&members, &config.management, bank.start)?;
     let mut policy = classifier.words;
 
-    let any = |test: fn(&kernel::Rule) -> bool| Flag::from(rules.iter().any(test));
     let protected = lists.protected.iter().map(|&range| Listed::lasting(range, Listing::ALLOW));
     let tries = [
         (TrieId::Recent, lists::build(&mut policy, lists.recent.clone())),
@@ -169,36 +168,30 @@ pub fn compile(
         let wanted = trie.depth != 0 || lists.bulk.depth != 0 && matches!(kind, TrieId::Recent | TrieId::Protected);
         if wanted { (trie.depth as u32).max(1).next_multiple_of(DEPTH_STEP) } else { 0 }
     });
+    let bans = ban_index(config, lists)?;
+    let has_trie = |trie: TrieId| depths[trie as usize] != 0;
+    let features = Features::when([
+        (Features::CHAINS, classifier.depth > 1 || members.iter().any(|member| member.kind == LinkKind::Other)),
+        (Features::LISTS, has_trie(TrieId::Recent)),
+        (Features::BANS, !bans.is_empty()),
+        (Features::ADDRESSES, has_trie(TrieId::Sources) || has_trie(TrieId::Destinations)),
+        (Features::SAMPLING, target.sampling),
+        (Features::DIAGNOSTICS, target.diagnostics),
+    ]);
+    let rings = rules.iter().map(|rule| rule.meter.window.ring.max(rule.strikes.window.ring));
     let mut settings = Settings {
         tick: target.tick.as_nanos() as u64,
         bulk_list: lists.bulk,
         depths,
-        bans: ban_index(config, lists)?,
-        depth: classifier.depth,
-        services: classifier.services,
-        bulkheads: config.services.iter().any(Service::is_capped).into(),
-        cells: rules.iter().map(|rule| rule.meter.window.ring.max(rule.strikes.window.ring)).max().unwrap_or(0),
-        chains: (classifier.depth > 1 || members.iter().any(|member| member.kind == Kind::Other)).into(),
-        fine_clock: any(|rule| rule.clock == Clock::FINE),
-        wide_keys: any(|rule| rule.wide.on()),
-        windows: any(|rule| rule.meter.window.cell != 0),
-        shedding: any(|rule| rule.shed.pacer.capacity != 0),
-        fairness: any(|rule| rule.shed.source_stats.sets != 0),
-        leases: any(|rule| rule.lease != 0),
-        warmup: any(|rule| rule.warmup.length != 0),
-        fleet: any(|rule| rule.fleet.unleased.0 != 0),
-        resets: any(|rule| rule.action == Action::REJECT || rule.service.covers != 0),
-        strikes: any(|rule| rule.bans.on()),
-        sampling: target.sampling.into(),
-        diagnostics: target.diagnostics.into(),
-        lean: false.into(),
+        bans,
+        features: features | rules.iter().map(|rule| rule.features).collect(),
+        most_rules: classifier.depth,
+        most_services: classifier.services,
+        longest_ring: rings.max().unwrap_or(0),
         manual_clock: target.manual_clock.into(),
         bare_count: target.bare_interfaces.len() as u32,
         bare_interfaces: Zeroable::zeroed(),
     };
-    let plain = members.iter().filter(|member| member.kind == Kind::Plain);
-    let mut plain = plain.map(|member| &rules[member.id.number() as usize]);
-    settings.lean = settings.is_lean(plain.any(|rule| rule.wide.on() || rule.clock == Clock::FINE)).into();
     settings.bare_interfaces[..target.bare_interfaces.len()].copy_from_slice(&target.bare_interfaces);
     Ok(Compiled { settings, bank, policy, rules, layout, moves })
 }

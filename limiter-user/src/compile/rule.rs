@@ -4,23 +4,23 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use limiter_ebpf::{
+    abi::{
+        features::Features,
+        rule::{CompiledRule, Fleet, LeasedShare, Meter},
+    },
     algorithms::{
         fair_share::{self, Shed},
         gcra::{Bucket, MAX_SKEW},
-        meter::Meter,
         share::Share,
         warmup::{COLD_BITS, Warmup},
         window::Window,
     },
     base::time::Clock,
-    net::address::{Family, Prefix},
-    stages::limits::{
-        fleet::{Fleet, Holding},
-        limit as kernel,
-    },
+    collections::hash::Prefix,
+    net::address::Family,
 };
 
-use super::{Target, classify::Foresight};
+use super::Target;
 use crate::config::{
     self, Action, Algorithm, BanTerms, FULL_PACKET, HOST_PREFIXES, Limit, Rule,
     units::{Rate, Unit},
@@ -37,52 +37,43 @@ const LARGEST_PACKET: u64 = 1 << 19;
 pub const SMALL_PACKET: u64 = 64;
 
 /// Everything but the places of its tables.
-pub fn compile(rule: &Rule, target: &Target) -> kernel::Rule {
+pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
     let limit = &rule.limit;
     let per = limit.per;
     let whole = Family::BOTH.map(|family| Prefix::new(family, config::bits(family)));
     let clock = clock(limit, target);
-    let meter = meter(limit, if clock == Clock::COARSE { target.tick } else { Duration::ZERO });
-    kernel::Rule {
+    let meter = meter(limit, if clock == Clock::Coarse { target.tick } else { Duration::ZERO });
+    let (prefetch, shed) = (prefetch(limit, &meter.bucket, target), shed(limit, &meter.window));
+    let sheds = shed.pacer.capacity != 0;
+    let features = Features::when([
+        (Features::FINE_CLOCK, clock == Clock::Fine),
+        (Features::WIDE_KEY, per.destination || per.port),
+        (Features::TOTAL, per.is_total()),
+        (Features::WINDOW, meter.is_window()),
+        (Features::WARMUP, limit.warmup.is_some()),
+        (Features::SHEDDING, sheds),
+        (Features::FAIRNESS, sheds && limit.shed == Some(config::Shed::Fair)),
+        (Features::PREFETCH, prefetch != 0),
+        (Features::FLEET, limit.fleet),
+        (Features::OBSERVE, rule.action == Action::Observe),
+        (Features::RESET, rule.action == Action::Reject),
+        (Features::STRIKES, rule.ban.is_some()),
+    ]);
+    CompiledRule {
         source: if per.source || per.subnet { Prefix::of_sources(limit.prefixes) } else { Default::default() },
-        clock,
-        action: match rule.action {
-            Action::Drop => kernel::Action::DROP,
-            Action::Reject => kernel::Action::REJECT,
-            Action::Observe => kernel::Action::OBSERVE,
-        },
-        bytes: (limit.rate.unit == Unit::Bytes).into(),
-        bans: rule.ban.is_some().into(),
-        evict_below: 0,
-        service: Default::default(),
+        features,
+        counts_bytes: (limit.rate.unit == Unit::Bytes).into(),
         meter,
-        wide: (per.destination || per.port).into(),
         port_mask: if per.port { u16::MAX.into() } else { 0 },
         destination: if per.destination { whole } else { Default::default() },
-        lease: lease(limit, &meter.bucket, target),
-        first_line: 0,
+        prefetch,
         warmup: warmup(limit),
         fleet: fleet(limit, target),
-        shed: shed(limit, &meter.window),
+        shed,
         stats_prefix: Prefix::of_sources(if per.subnet { HOST_PREFIXES } else { limit.prefixes }),
         offender: Prefix::of_sources(limit.prefixes),
         strikes: rule.ban.as_ref().map_or_else(Meter::zeroed, strikes),
-    }
-}
-
-/// Whether [`kernel::Rule::charge_plain`] does all that the rule needs. It cannot find a total, which has no key.
-pub fn is_plain(limit: &Limit, rule: &kernel::Rule) -> bool {
-    let extras =
-        [rule.meter.window.cell, rule.warmup.length, rule.shed.pacer.capacity, rule.lease, rule.fleet.unleased.0];
-    extras == [0; 5] && !limit.per.is_total() && rule.action != kernel::Action::OBSERVE
-}
-
-pub fn foresight(limit: &Limit, rule: &kernel::Rule) -> Foresight {
-    let sheds = limit.per.is_total() && rule.shed.pacer.capacity != 0 && rule.action != kernel::Action::OBSERVE;
-    match [rule.meter.window.cell, rule.warmup.length, rule.fleet.unleased.0] {
-        [0, 0, 0] if sheds => Foresight::Shedding,
-        [0, 0, 0] => Foresight::Room,
-        _ => Foresight::None,
+        ..Zeroable::zeroed()
     }
 }
 
@@ -107,7 +98,7 @@ fn clock(limit: &Limit, target: &Target) -> Clock {
         Some(burst) => (limit.rate.nanos_for(burst - amount(limit.rate, FULL_PACKET)), BUCKET_TICKS),
         None => (limit.rate.period.as_nanos() as f64, WINDOW_TICKS),
     };
-    if !limit.fine_clock && room >= ticks * target.tick.as_nanos() as f64 { Clock::COARSE } else { Clock::FINE }
+    if !limit.fine_clock && room >= ticks * target.tick.as_nanos() as f64 { Clock::Coarse } else { Clock::Fine }
 }
 
 fn meter(limit: &Limit, tick: Duration) -> Meter {
@@ -158,7 +149,7 @@ fn bucket(rate: Rate, burst: u64, dearest: f64) -> Bucket {
 }
 
 /// At most 20 µs of the rate, and for all CPUs together at most a hundredth of the burst.
-fn lease(limit: &Limit, bucket: &Bucket, target: &Target) -> u64 {
+fn prefetch(limit: &Limit, bucket: &Bucket, target: &Target) -> u64 {
     if !limit.per.is_total() || !matches!(limit.algorithm, Algorithm::TokenBucket { .. }) {
         return 0;
     }
@@ -188,7 +179,7 @@ fn fleet(limit: &Limit, target: &Target) -> Fleet {
     }
     let share = if limit.per.is_total() { target.fleet_share } else { Share::WHOLE };
     let enough = (2.0 * limit.rate.per_second()) as u64 + 64 * amount(limit.rate, FULL_PACKET);
-    Fleet { unleased: Holding::new(share, share), demand: Default::default(), enough }
+    Fleet { unleased: LeasedShare::new(share, share), demand: Default::default(), enough }
 }
 
 /// The shedding zone is 64 ms of the rate or 16 packets, whichever is more, and must fit in the limit's own burst.

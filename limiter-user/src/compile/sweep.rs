@@ -5,10 +5,10 @@
 use limiter_ebpf::{
     algorithms::fair_share::SourceStats,
     base::{time::Moment, word::CacheLine},
-    collections::table::EvictionScore,
+    collections::set::{EvictionScore, Slot},
 };
 
-use super::{Layout, delta::slots};
+use super::Layout;
 
 impl Layout {
     /// Sets each state that owes nothing to the present, at which it still owes nothing.
@@ -26,8 +26,8 @@ impl Layout {
                 (strikes, counter.score(now)),
             ];
             for (table, score) in tables {
-                let used = slots(&table, arena).filter(|[key, state]| key.get() | state.get() != 0 || table.sets == 1);
-                used.for_each(|[_, state]| {
+                let used = table.slots(arena).filter(|slot| slot.key.get() | slot.state.get() != 0 || table.sets == 1);
+                used.for_each(|Slot { state, .. }| {
                     let old = state.get();
                     _ = is_past(old, &score) && state.compare_exchange(old, score.now);
                 });

@@ -1,10 +1,9 @@
 //! What a rule's state words count in, so that what a source has used can be carried over to another limit.
 
 use limiter_ebpf::{
-    algorithms::meter::Meter,
-    base::time::{Clock, Moment, Nanos},
-    collections::table::{EvictionScore, Table},
-    stages::limits::limit as kernel,
+    abi::rule::{CompiledRule, Meter},
+    base::time::{Clock, Moment},
+    collections::{set::EvictionScore, table::Table},
 };
 use serde::{Deserialize, Serialize};
 
@@ -32,13 +31,13 @@ pub struct Timed {
 }
 
 impl Units {
-    pub fn of(limit: &Limit, rule: &kernel::Rule, key_version: u32) -> Self {
+    pub fn of(limit: &Limit, rule: &CompiledRule, key_version: u32) -> Self {
         let keys = (key_version, limit.per, limit.prefixes, limit.rate.unit, limit.connections);
         Self {
             keys: serde_json::to_string(&keys).expect("plain data"),
             rate: [limit.rate.count, limit.rate.period.as_nanos() as u64],
             at_once: limit.algorithm.burst().unwrap_or(limit.rate.count),
-            fine_clock: rule.clock == Clock::FINE,
+            fine_clock: rule.clock() == Clock::Fine,
             meters: [&rule.meter, &rule.strikes].map(|meter| bytemuck::cast_slice(bytemuck::bytes_of(meter)).to_vec()),
         }
     }
@@ -56,27 +55,22 @@ impl Units {
             let meter = bytemuck::try_pod_read_unaligned(bytemuck::cast_slice(&self.meters[number])).ok()?;
             Some(Timed { meter: Meter { table: tables[number], ..meter }, clock })
         };
-        Some([timed(0, if self.fine_clock { Clock::FINE } else { Clock::COARSE })?, timed(1, Clock::COARSE)?])
+        Some([timed(0, if self.fine_clock { Clock::Fine } else { Clock::Coarse })?, timed(1, Clock::Coarse)?])
     }
 }
 
 impl Timed {
-    pub fn of(rule: &kernel::Rule) -> [Self; 2] {
-        [Self { meter: rule.meter, clock: rule.clock }, Self { meter: rule.strikes, clock: Clock::COARSE }]
-    }
-
-    pub fn is_window(&self) -> bool {
-        self.meter.window.cell != 0
+    pub fn of(rule: &CompiledRule) -> [Self; 2] {
+        [Self { meter: rule.meter, clock: rule.clock() }, Self { meter: rule.strikes, clock: Clock::Coarse }]
     }
 
     pub fn score(&self, now: Moment) -> EvictionScore {
-        let now: Nanos = now.on(self.clock);
-        if self.is_window() { self.meter.window.score(now) } else { self.meter.bucket.score(now) }
+        self.meter.score(now.on(self.clock))
     }
 
     /// The debt of one packet or byte.
     pub fn unit(&self) -> u64 {
-        if self.is_window() { 1 } else { self.meter.bucket.cost }
+        if self.meter.is_window() { 1 } else { self.meter.bucket.cost }
     }
 
     /// Whether a state word means the same to both. A window's does not depend on its limit.

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use limiter_ebpf::abi::counters::RuleId;
+use limiter_ebpf::abi::verdict::RuleId;
 use redis::{ConnectionInfo, IntoConnectionInfo};
 use toml_edit::Document;
 use url::Url;

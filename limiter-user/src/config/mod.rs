@@ -16,13 +16,12 @@ pub mod units;
 
 use std::{collections::HashSet, net::SocketAddr, path::PathBuf};
 
-use limiter_ebpf::{
-    abi::{counters::RuleId, settings::MAX_INTERFACES},
-    stages::classify::Step,
-};
+use limiter_ebpf::abi::{policy::Step, settings::MAX_INTERFACES, verdict::RuleId};
 use toml_edit::Document;
 
 use self::section::{Section, label, path};
+use crate::text::quoted;
+
 pub use self::{
     addresses::{AddressRange, bits},
     limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, Shed, Warmup},
@@ -32,7 +31,6 @@ pub use self::{
     service::{BreakerTerms, Check, Dependency, Health, Priority, Service, Triggers},
     traffic::{Protocol, Traffic},
 };
-use crate::text::quoted;
 
 pub const DEFAULT_FILE: &str = "/etc/limiter/limiter.toml";
 pub const MAX_FILE_BYTES: u64 = 16 << 20;

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use limiter_ebpf::abi::{counters::RuleId, gate::MAX_ENDPOINTS};
+use limiter_ebpf::abi::{gate::MAX_ENDPOINTS, verdict::RuleId};
 
 use super::{
     Problem, Rule, Scope,

@@ -4,9 +4,9 @@ use std::{collections::HashMap, sync::Arc};
 
 use anyhow::Result;
 use limiter_ebpf::{
+    abi::bans::{Ban, BanIndex, MAX_BANS},
     base::time::Nanos,
-    net::address::{Prefix, Secret},
-    stages::bans::{Ban, BanIndex, MAX_BANS},
+    collections::hash::{Prefix, Secret},
 };
 
 use super::{Daemon, events::Events, fleet::Note, list_state::ClockMap};

@@ -12,11 +12,12 @@ use limiter_ebpf::algorithms::{bulkhead::Bulkhead, share::Share};
 use tokio::net::TcpListener;
 
 use super::{
-    Daemon, Running,
+    Daemon,
     bulk::{self, Bulk},
     fleet::Member,
     health,
     interfaces::Bindings,
+    rules::Running,
     save::Save,
 };
 use crate::{

@@ -9,8 +9,8 @@ use std::{
 
 use limiter_ebpf::{
     abi::{
-        counters::RuleId,
         gate::{GATES, Gate},
+        verdict::RuleId,
     },
     base::time::Nanos,
 };

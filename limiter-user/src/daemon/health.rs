@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use limiter_ebpf::{
-    abi::{counters::Reason, dependency::Handshake},
+    abi::{dependency::Handshake, verdict::Reason},
     algorithms::bulkhead::Bulkhead,
 };
 

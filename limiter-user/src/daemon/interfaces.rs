@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Daemon, Next};
+use super::{Daemon, change::Next};
 use crate::{
     host::{Interface, advice::Level, answers, device::Device},
     kernel::Attachment,

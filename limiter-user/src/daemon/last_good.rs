@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Running, list_state::ListState};
+use super::{list_state::ListState, rules::Running};
 use crate::{
     config::list::{List, MAX_BYTES},
     files,

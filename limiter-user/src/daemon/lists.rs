@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::{Daemon, Next, fleet::Note, list_state::ClockMap, save::Save};
+use super::{Daemon, change::Next, fleet::Note, list_state::ClockMap, save::Save};
 use crate::{
     compile::lists::FOR_EVER,
     config::{AddressRange, list::MAX_ENTRIES, section::label, units::LONGEST},

@@ -16,11 +16,12 @@ use tokio::{
 };
 
 use super::{
-    Daemon, Origin, Running,
+    Daemon, Origin,
     control::{self, Call, Caller},
     fleet,
     inputs::{Channels, Input, notify, pause, readable, until_readable, wait},
     memory,
+    rules::Running,
     scrapes::Endpoint,
     watch,
 };

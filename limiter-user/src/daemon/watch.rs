@@ -7,11 +7,12 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use limiter_ebpf::{abi::sample::Order, base::time::Nanos};
+use limiter_ebpf::{abi::sample::SampleRequest, base::time::Nanos};
 use tokio::sync::broadcast;
 
 use super::{
-    Daemon, Next,
+    Daemon,
+    change::Next,
     control::{Caller, MAX_FOLLOWERS, TIMEOUT, line},
 };
 use crate::{
@@ -72,7 +73,7 @@ impl Daemon {
         let [passes, frames] = [sources, frames].map(|feed| u16::from(feed.receiver_count() > 0));
         let watched = self.watchers.count() > 0;
         let until = if watched { self.now().after(LEASE) } else { Nanos(0) };
-        self.kernel.order_samples(Order { budget: *budget, passes, frames }, until)?;
+        self.kernel.order_samples(SampleRequest { budget: *budget, passes, frames }, until)?;
         if watched != self.kernel.is_sampling() {
             self.apply(Next::default())?;
         }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, anyhow, ensure};
 use limiter_ebpf::{
-    abi::counters::{Reason, RuleId},
+    abi::verdict::{Reason, RuleId},
     net::{
         address::{Address, Family, SourceKind},
         packet::{ICMP, ICMPV6, Packet, Selector},
@@ -18,7 +18,6 @@ use crate::{
     guard::{breaker::State, entries::Kind},
     host,
     kernel::Live,
-    status::reason_name,
     text::{quoted, seconds},
     why::{self, Allowance, Answer, Fate, Question},
 };
@@ -96,9 +95,9 @@ impl Daemon {
         };
         let rules: Vec<_> = why::matches(&probe, &packet).filter_map(allowance).collect();
 
-        let rule = verdict.refuser.and_then(|id| self.rule_numbered(id)).map(|rule| rule.name.clone());
+        let rule = verdict.refuser().and_then(|id| self.rule_numbered(id)).map(|rule| rule.name.clone());
         let over = || format!("over the limit of rule {}", quoted(rule.as_deref().unwrap_or_default()));
-        let reason = reason_name(verdict.reason);
+        let reason = verdict.reason.name();
         let because = match verdict.reason {
             // A search of the largest lists is slow, and would find the same again.
             Reason::Allowed | Reason::Blocked if last.is_some_and(|last| last.reason == reason) => {
@@ -109,7 +108,7 @@ impl Daemon {
             Reason::Banned => self.ban_on(source.into()),
             Reason::Limited if rule.is_some() => Some(over()),
             Reason::Rejected if rule.is_some() => Some(over() + ", and answered with a reset"),
-            _ if verdict.refuser.is_some() => verdict.refuser.and_then(|id| self.service_refusal(id)),
+            _ if verdict.refuser().is_some() => verdict.refuser().and_then(|id| self.service_refusal(id)),
             Reason::Unmatched => Some("no rule matches it".into()),
             _ => None,
         };

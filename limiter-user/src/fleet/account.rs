@@ -1,22 +1,22 @@
 //! One total or key of a rule, as the packet path has it: its share, and what it has used of that.
 
 use limiter_ebpf::{
+    abi::{
+        features::Features,
+        rule::{CompiledRule, LeasedShare},
+    },
     algorithms::share::Share,
     base::{
         time::Moment,
         word::{CacheLine, Word},
     },
-    collections::table::Slot,
-    stages::limits::{
-        fleet::{DEADLINE, Holding},
-        limit::Rule,
-    },
+    collections::set::Slot,
 };
 
 use super::lease::Lease;
 
 pub struct Account<'a> {
-    pub rule: &'a Rule,
+    pub rule: &'a CompiledRule,
     pub arena: &'a [CacheLine],
     pub now: Moment,
     /// In the rule's tables.
@@ -24,17 +24,13 @@ pub struct Account<'a> {
     pub holding: &'a Word,
 }
 
-pub fn word(arena: &[CacheLine], index: u32) -> &Word {
-    &arena[(index / CacheLine::WORDS) as usize].0[(index % CacheLine::WORDS) as usize]
-}
-
 impl Account<'_> {
-    fn holding(&self) -> Holding {
-        Some(Holding(self.holding.get())).filter(|holding| holding.0 != 0).unwrap_or(self.rule.fleet.unleased)
+    fn holding(&self) -> LeasedShare {
+        LeasedShare(self.holding.get()).or(self.rule.fleet.unleased)
     }
 
     pub fn has_lapsed(&self) -> bool {
-        self.now.coarse.0 >= self.arena[self.rule.first_line as usize].0[DEADLINE].get()
+        self.rule.header(self.arena).is_none_or(|header| self.now.coarse.0 >= header.leases_until.get())
     }
 
     pub fn share(&self) -> Share {
@@ -46,12 +42,12 @@ impl Account<'_> {
     }
 
     fn slot(&self) -> Option<Slot<'_>> {
-        self.rule.meter.table.get(&self.arena, self.key)
+        self.rule.meter.table.lookup(self.arena, self.key)
     }
 
     /// How much of the fleet's whole burst or window it has used.
     pub fn spent(&self) -> Share {
-        let (meter, now) = (&self.rule.meter, self.now.on(self.rule.clock));
+        let (meter, now) = (&self.rule.meter, self.now.on(self.rule.clock()));
         let state = self.slot().map(|slot| slot.state.get());
         Share::of_fraction(state.map_or(0.0, |state| match meter.window.cell {
             0 => self.share().fraction() * self.emptiness(state),
@@ -69,7 +65,7 @@ impl Account<'_> {
     /// Zero for a full bucket, and one for an empty one.
     fn emptiness(&self, state: u64) -> f64 {
         let bucket = &self.rule.meter.bucket;
-        bucket.debt(state, bucket.score(self.now.on(self.rule.clock)).now) as f64 / bucket.capacity as f64
+        bucket.debt(state, bucket.score(self.now.on(self.rule.clock())).now) as f64 / bucket.capacity as f64
     }
 
     /// Takes up a lease, and gives the tokens that the new share has no room for.
@@ -78,8 +74,8 @@ impl Account<'_> {
     /// its tokens, or a flooder that moves from host to host would find a fresh burst at each.
     pub fn take_up(&self, lease: Lease) -> Share {
         let (old, new) = (self.share().fraction(), lease.share.at_least_some().fraction());
-        self.holding.set(Holding::new(lease.share, lease.fallback).0);
-        let (bucket, time) = (&self.rule.meter.bucket, self.now.on(self.rule.clock));
+        self.holding.set(LeasedShare::new(lease.share, lease.fallback).0);
+        let (bucket, time) = (&self.rule.meter.bucket, self.now.on(self.rule.clock()));
         let Some(slot) = self.slot().filter(|_| old != new) else { return Share::NONE };
         if self.rule.meter.window.cell != 0 {
             self.ease_pacer(&slot, (1.0 - old / new) * self.rule.meter.window.limit as f64);
@@ -98,10 +94,11 @@ impl Account<'_> {
 
     /// Takes the time of this many packets or bytes off the pacer, or shedding would keep new room from being used.
     fn ease_pacer(&self, slot: &Slot, relief: f64) {
-        let (meter, pacer) = (&self.rule.meter, &self.rule.shed.pacer);
-        if pacer.capacity != 0 {
-            let state = word(self.arena, meter.table.side_of(slot.index) + meter.window.ring);
-            let level = pacer.debt(state.get(), pacer.score(self.now.on(self.rule.clock)).now);
+        let pacer = &self.rule.shed.pacer;
+        if let Some(state) =
+            self.rule.pacer(self.arena, slot).filter(|_| self.rule.features.contains(Features::SHEDDING))
+        {
+            let level = pacer.debt(state.get(), pacer.score(self.now.on(self.rule.clock())).now);
             state.add(level.min((relief * pacer.cost as f64) as u64).wrapping_neg());
         }
     }

@@ -3,22 +3,24 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use limiter_ebpf::{
+    abi::{
+        rule::CompiledRule,
+        state::{DemandRecord, RuleHeader},
+    },
     algorithms::share::Share,
     base::{
         time::{Moment, Nanos},
         word::CacheLine,
     },
-    collections::table::{FLAGS, Slot},
-    net::address::Secret,
-    stages::limits::{
-        fleet::{DEADLINE, HELD, HOLDING, NAME, TOTAL},
-        limit::Rule,
+    collections::{
+        hash::Secret,
+        set::{FLAGS, Slot},
     },
 };
 
 use super::{
     Label,
-    account::{Account, word},
+    account::Account,
     lease::{ALONE, Claim, Grant, LEASE, Lease, Subject},
 };
 use crate::{
@@ -44,7 +46,7 @@ pub struct Shared {
     name: Label,
     number: u32,
     rate: Rate,
-    rule: Rule,
+    rule: CompiledRule,
 }
 
 impl Shared {
@@ -132,8 +134,8 @@ impl Holder {
             let freed = self.account(subject, reading).map(|account| account.take_up(lease));
             self.memos.entry(subject.clone()).and_modify(|memo| memo.freed = freed.unwrap_or_default());
         }
-        for shared in self.rules.values() {
-            reading.arena[shared.rule.first_line as usize].0[DEADLINE].set(asked.time.after(LEASE).0);
+        for header in self.rules.values().filter_map(|shared| shared.rule.header(reading.arena)) {
+            header.leases_until.set(asked.time.after(LEASE).0);
         }
         self.renewed = asked.time;
         true
@@ -181,7 +183,7 @@ impl Holder {
         match subject {
             Subject::Total(name) => (*name == shared.name && demand.sets == 0).then(|| account(shared, None, reading)),
             Subject::Key(_) if demand.sets <= 1 => None,
-            Subject::Key(_) => Some(account(shared, Some(demand.get(&reading.arena, memo.key)?), reading)),
+            Subject::Key(_) => Some(account(shared, Some(demand.lookup(reading.arena, memo.key)?), reading)),
         }
     }
 
@@ -202,7 +204,8 @@ impl Holder {
             if demand.sets == 0 {
                 let (subject, counts) = (Subject::Total(shared.name.clone()), reading.totals.rule(shared.number));
                 let both = [counts.passed, counts.limited];
-                let offered = both.iter().map(|count| if shared.rule.bytes.on() { count.bytes } else { count.packets });
+                let offered =
+                    both.iter().map(|count| if shared.rule.counts_bytes != 0 { count.bytes } else { count.packets });
                 let offered: u64 = offered.sum();
                 let earlier =
                     before.get(&subject).filter(|old| old.number == shared.number).and_then(|old| old.offered);
@@ -211,15 +214,16 @@ impl Holder {
             }
             let salt = shared.salt();
             for slot in demand.slots(reading.arena).filter(|slot| slot.state.get() != 0) {
-                let (count, name) = (slot.state.get(), word(reading.arena, demand.side_of(slot.index) + NAME).get());
-                let (subject, load) = (Subject::Key(name ^ salt), shared.load(count & !HELD, elapsed));
-                let is_held = count & HELD != 0;
+                let Some(record) = shared.rule.demand_record(reading.arena, &slot) else { continue };
+                let (count, name) = (record.count.get(), record.name.get());
+                let (subject, load) = (Subject::Key(name ^ salt), shared.load(count & !DemandRecord::LEASED, elapsed));
+                let is_held = count & DemandRecord::LEASED != 0;
                 if hosts < 2 || !is_held && load < heavy {
                     slot.state.set(0);
                     continue;
                 }
                 if !is_held {
-                    word(reading.arena, demand.side_of(slot.index) + HOLDING).set(0);
+                    record.share.set(0);
                 }
                 let mut memo = noted(&subject, shared, slot.key.get() & !FLAGS, load);
                 // A key is held until its debt is paid, so that to take turns on the hosts earns nothing.
@@ -237,18 +241,20 @@ impl Holder {
         let most = (KEYS_OF_A_FLEET / usize::from(hosts.max(1))).clamp(FEWEST_KEYS, KEYS_OF_A_HOST);
         for (rank, (weight, subject, memo, slot)) in keys.into_iter().enumerate() {
             let holds = rank < most && weight > 0.0 && !self.memos.contains_key(&subject);
-            slot.state.set(if holds { HELD } else { 0 });
+            slot.state.set(if holds { DemandRecord::LEASED } else { 0 });
             self.memos.extend(holds.then_some((subject, memo)));
         }
     }
 }
 
 /// The total of a rule, or the key that has this slot in its table of demand.
-fn account<'a>(shared: &'a Shared, slot: Option<Slot>, Reading { arena, now, .. }: Reading<'a>) -> Account<'a> {
+fn account<'a>(shared: &'a Shared, slot: Option<Slot<'a>>, Reading { arena, now, .. }: Reading<'a>) -> Account<'a> {
     let rule = &shared.rule;
     let (key, holding) = match slot {
-        None => (0, &arena[rule.first_line as usize].0[TOTAL]),
-        Some(slot) => (slot.key.get() & !FLAGS, word(arena, rule.fleet.demand.side_of(slot.index) + HOLDING)),
+        None => (0, &arena[rule.header as usize].view::<RuleHeader>().share),
+        Some(slot) => {
+            (slot.key.get() & !FLAGS, rule.demand_record(arena, &slot).expect("a slot has its side words").share)
+        }
     };
     Account { rule, arena, now, key, holding }
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use limiter_ebpf::{base::time::Nanos, stages::bans::MAX_BANS};
+use limiter_ebpf::{abi::bans::MAX_BANS, base::time::Nanos};
 
 use crate::config::{AddressRange, BanTerms};
 

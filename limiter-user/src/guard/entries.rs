@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use limiter_ebpf::{base::time::Nanos, stages::lists::Listing};
+use limiter_ebpf::{abi::policy::Listing, base::time::Nanos};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::Path, time::Instant};
 
 use anyhow::{Result, ensure};
-use limiter_ebpf::{base::time::Nanos, stages::lists::Listing};
+use limiter_ebpf::{abi::policy::Listing, base::time::Nanos};
 
 use super::entries::Kind;
 use crate::{

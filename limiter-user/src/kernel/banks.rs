@@ -8,9 +8,8 @@ use std::{
 use anyhow::Result;
 use aya::maps::MapData;
 use limiter_ebpf::{
-    abi::{counters::RuleId, policy::Bank},
+    abi::{policy::Bank, rule::CompiledRule, verdict::RuleId},
     base::word::Word,
-    stages::limits::limit::Rule,
 };
 
 use super::{
@@ -19,7 +18,7 @@ use super::{
 };
 use crate::compile::Compiled;
 
-const RULE_WORDS: usize = size_of::<Rule>() / size_of::<Word>();
+const RULE_WORDS: usize = size_of::<CompiledRule>() / size_of::<Word>();
 
 pub struct Banks {
     pub policy: MapData,
@@ -42,8 +41,8 @@ impl Banks {
         };
         let rule_count = (compiled.rules.len() + 32).next_power_of_two();
         let banks = Self {
-            policy: maps::flat::<u64>("limiter_policy", (Bank::FIRST.start + 2 * words) as usize)?,
-            rules: maps::flat::<Rule>("limiter_rules", 2 * rule_count)?,
+            policy: maps::direct::<u64>("limiter_policy", (Bank::FIRST.start + 2 * words) as usize)?,
+            rules: maps::direct::<CompiledRule>("limiter_rules", 2 * rule_count)?,
             words,
             rule_count,
             active: compiled.bank,
@@ -76,7 +75,7 @@ impl Banks {
         let rules = Mapped::new(&self.rules)?;
         for (number, rule) in (0..).zip(&compiled.rules) {
             fill(
-                &rules[RuleId::new(number, compiled.bank).0 as usize * RULE_WORDS..],
+                &rules[RuleId::new(number, compiled.bank.number).0 as usize * RULE_WORDS..],
                 bytemuck::cast_slice(bytemuck::bytes_of(rule)),
             );
         }

@@ -1,14 +1,15 @@
 //! The bans in force: a hash map, and the filter of bits in front of it.
 
+use std::os::fd::AsFd;
+
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, Map, MapData};
 use aya_obj::generated::{BPF_F_NO_PREALLOC, bpf_map_type};
 use limiter_ebpf::{
+    abi::bans::{Ban, BanIndex, FILTER_BITS, MAX_BANS},
     base::word::Word,
-    stages::bans::{Ban, BanIndex, FILTER_BITS, MAX_BANS},
 };
 use rustc_hash::FxHashMap;
-use std::os::fd::AsFd;
 
 use super::maps::{self, Mapped};
 
@@ -26,7 +27,7 @@ impl BanTable {
         let kind = bpf_map_type::BPF_MAP_TYPE_HASH;
         let map = maps::create::<u64, Ban>("limiter_bans", kind, MAX_BANS as usize, BPF_F_NO_PREALLOC)?;
         let entries = Map::HashMap(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?).try_into()?;
-        let filter_map = maps::flat::<Word>("limiter_filter", 1 << FILTER_BITS >> 6)?;
+        let filter_map = maps::direct::<Word>("limiter_filter", 1 << FILTER_BITS >> 6)?;
         Ok(Self { map, entries, filter: Mapped::new(&filter_map)?, filter_map, weights: FxHashMap::default() })
     }
 

@@ -2,13 +2,12 @@
 
 use std::{
     fs, io,
-    os::fd::{AsRawFd, BorrowedFd},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::{state, sys::Link};
+use super::{entry::Entry, state, sys::Link};
 use crate::host::{
     Framing, Interface, Mode,
     advice::{self, Finding, Level},
@@ -23,6 +22,8 @@ pub struct Attachment {
     pub mode: Mode,
     /// Why it fell back to generic mode.
     pub note: Option<String>,
+    /// The id of its program. That is the entry program, unless a version without one has left the link.
+    program: u32,
     link: Link,
     pin: PathBuf,
 }
@@ -60,9 +61,9 @@ pub struct Links {
 }
 
 impl Links {
-    /// Takes over what an earlier daemon left attached, and gives the id of the newest program among that whose
-    /// state is pinned.
-    pub fn adopt(folder: &Path) -> Result<(Self, Option<u32>)> {
+    /// Takes over what an earlier daemon left attached, and gives the id of the newest pipeline among that
+    /// whose state is pinned.
+    pub fn adopt(folder: &Path, entry: &Entry) -> Result<(Self, Option<u32>)> {
         let (mut attached, mut newest) = (Vec::new(), None);
         for (pin, link) in pinned(folder, PREFIX)? {
             let Some((index, program)) = link.attachment()? else {
@@ -76,10 +77,15 @@ impl Links {
                      fix: give this one a name of its own with --instance\n   or: remove that one with `detach`"
                 );
             };
-            newest = newest.max(Some((state::folder(folder, program).exists(), program)));
-            attached.push(Attachment { index, mode, note: None, link, pin });
+            let pipeline = if program == entry.id { entry.pipeline() } else { Some(program) };
+            newest = newest.max(pipeline.map(|pipeline| (state::folder(folder, pipeline).exists(), pipeline)));
+            attached.push(Attachment { index, mode, note: None, program, link, pin });
         }
         Ok((Self { folder: folder.into(), attached }, newest.map(|(_, program)| program)))
+    }
+
+    pub fn any_runs(&self, entry: &Entry) -> bool {
+        self.attached.iter().any(|attachment| attachment.program == entry.id)
     }
 
     /// Forgets the links whose interfaces have been deleted.
@@ -89,23 +95,22 @@ impl Links {
         }
     }
 
-    /// Puts `program` on just these interfaces. After a failure, every interface runs `previous` again.
+    /// Has just these interfaces run the entry program, and calls `commit` once all that is likely to fail is done.
+    /// After a failure, the same interfaces are limited as before.
     pub fn switch(
         &mut self,
-        program: BorrowedFd,
-        previous: Option<BorrowedFd>,
+        entry: &mut Entry,
         wanted: &[Interface],
         mode: Option<Mode>,
+        commit: impl FnOnce(&mut Entry) -> Result<()>,
     ) -> Result<()> {
         self.prune();
         let old = self.attached.len();
         let stays = |attachment: &Attachment| wanted.iter().any(|interface| interface.index == attachment.index);
-        let mut updated = 0;
-        let mut attempt = || {
-            // What is likeliest to fail comes first.
+        let attempt = || {
             for interface in wanted {
                 match self.attached.iter().find(|attachment| attachment.index == interface.index) {
-                    None => self.attached.push(attach(&self.folder, program, interface, mode)?),
+                    None => self.attached.push(attach(&self.folder, entry, interface, mode)?),
                     Some(attachment) if mode.is_none_or(|mode| mode == attachment.mode) => {}
                     Some(Attachment { mode, .. }) => bail!(
                         "{} is still limited in {mode} mode, and a change of mode leaves a gap\n  \
@@ -114,19 +119,14 @@ impl Links {
                     ),
                 }
             }
-            for attachment in &self.attached[..old] {
-                if stays(attachment) && previous.is_none_or(|previous| previous.as_raw_fd() != program.as_raw_fd()) {
-                    attachment.link.update(program).context("the driver refused the new program")?;
-                }
-                updated += 1;
+            for attachment in self.attached.iter_mut().filter(|own| stays(own) && own.program != entry.id) {
+                attachment.link.update(entry.descriptor()).context("the driver refused the new program")?;
+                attachment.program = entry.id;
             }
-            Ok(())
+            commit(entry)
         };
         if let Err(error) = attempt() {
             self.attached.drain(old..).for_each(|attachment| _ = attachment.remove());
-            if let Some(previous) = previous {
-                self.attached[..updated].iter().for_each(|attachment| _ = attachment.link.update(previous));
-            }
             return Err(error);
         }
         for leaving in self.attached.extract_if(.., |attachment| !stays(attachment)) {
@@ -136,7 +136,8 @@ impl Links {
     }
 }
 
-fn attach(folder: &Path, program: BorrowedFd, interface: &Interface, wanted: Option<Mode>) -> Result<Attachment> {
+fn attach(folder: &Path, entry: &Entry, interface: &Interface, wanted: Option<Mode>) -> Result<Attachment> {
+    let program = entry.descriptor();
     let &Interface { ref name, index, framing, .. } = interface;
     let findings = advice::examine(interface, &Device::read(name));
     let occupant = advice::program(interface).map(|(finding, _)| finding);
@@ -167,7 +168,7 @@ fn attach(folder: &Path, program: BorrowedFd, interface: &Interface, wanted: Opt
     };
     let pin = folder.join(format!("{PREFIX}{index}"));
     link.pin(&pin).with_context(|| format!("cannot pin {}", pin.display()))?;
-    Ok(Attachment { index, mode, note, link, pin })
+    Ok(Attachment { index, mode, note, program: entry.id, link, pin })
 }
 
 /// Drivers answer with a bare error number, so the likely causes are those that `doctor` would give.

@@ -10,11 +10,7 @@ use anyhow::{Context, Result};
 use aya::maps::MapData;
 use aya_obj::generated::{BPF_F_MMAPABLE, bpf_map_type};
 use bytemuck::Pod;
-use limiter_ebpf::{
-    abi::gate::Gate,
-    base::word::{CacheLine, Word},
-    env::Shared,
-};
+use limiter_ebpf::base::word::Words;
 use memmap2::{MmapOptions, MmapRaw};
 
 pub fn create<K, V>(name: &str, kind: bpf_map_type, entries: usize, flags: u32) -> Result<MapData> {
@@ -33,7 +29,7 @@ pub fn array<V>(name: &str, entries: usize) -> Result<MapData> {
 }
 
 /// The same as one long value, for [`limiter_ebpf::abi::direct_maps`].
-pub fn flat<V>(name: &str, entries: usize) -> Result<MapData> {
+pub fn direct<V>(name: &str, entries: usize) -> Result<MapData> {
     sized(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, [size_of::<u32>(), entries * size_of::<V>(), 1], BPF_F_MMAPABLE)
 }
 
@@ -51,26 +47,13 @@ pub fn filled<V: Pod>(name: &str, values: &[V]) -> Result<MapData> {
     Ok(array)
 }
 
-/// # Safety
-///
-/// The type is made of atomic words alone.
-pub unsafe trait Atomic {}
-// SAFETY: it is one.
-unsafe impl Atomic for Word {}
-// SAFETY: an array of words.
-unsafe impl Atomic for CacheLine {}
-// SAFETY: a `repr(C)` struct of words.
-unsafe impl Atomic for Shared {}
-// SAFETY: a `repr(C)` struct of words.
-unsafe impl Atomic for Gate {}
-
 /// The values of an array, which the program may be changing too.
 pub struct Mapped<V> {
     memory: MmapRaw,
     values: PhantomData<V>,
 }
 
-impl<V: Atomic> Mapped<V> {
+impl<V: Words> Mapped<V> {
     pub fn new(array: &MapData) -> Result<Self> {
         let info = array.info()?;
         let memory = map(array, info.max_entries() as usize * info.value_size() as usize)?;
@@ -78,7 +61,7 @@ impl<V: Atomic> Mapped<V> {
     }
 }
 
-impl<V: Atomic> Deref for Mapped<V> {
+impl<V: Words> Deref for Mapped<V> {
     type Target = [V];
 
     fn deref(&self) -> &[V] {

@@ -1,12 +1,14 @@
 //! A compiled policy to maps and links, and counters and reports back. Only this module touches aya.
 //!
 //! A policy in force is never edited. The next one is written to the spare bank, and one store puts it in force. If it
-//! needs other settings or larger maps, a new program is loaded over the same state, and one update of each link does.
+//! needs other settings or larger maps, a new program is loaded over the same state, and one update of the entry
+//! program's slot does. The drivers notice neither.
 
 mod banks;
 mod bans;
 mod calls;
 mod counters;
+mod entry;
 mod hooks;
 mod links;
 mod maps;
@@ -20,7 +22,7 @@ mod sys;
 
 use std::{
     fs,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     rc::Rc,
     sync::Arc,
@@ -33,38 +35,40 @@ use aya::{
     programs::Xdp,
 };
 use aya_log::EbpfLogger;
-use bytemuck::Zeroable;
 use limiter_ebpf::{
     abi::{
+        bans::Offence,
         counters::Page,
+        features::Features,
         gate::{GATES, Gate},
         policy::Bank,
         settings::Settings,
+        state::Shared,
     },
     base::{
         time::{Moment, Nanos},
         word::CacheLine,
     },
-    env::Shared,
-    stages::bans::Offence,
 };
 
 use self::{
     banks::Banks,
     calls::Calls,
+    entry::Entry,
     links::Links,
     maps::Mapped,
     program::Loader,
     samples::Queue,
     state::{Folder, Manifest, State},
 };
-pub use self::{bans::BanTable, links::Attachment, places::Arena, probe::Live, program::Clocks};
 use crate::{
     compile::{Compiled, Layout, MigrationDelta, Target, Words},
     host::{Framing, Interface, Mode},
     instance::{has_pins_folder, private_folder},
     totals::Totals,
 };
+
+pub use self::{bans::BanTable, links::Attachment, places::Arena, probe::Live, program::Clocks};
 
 /// The gate of each breaker. They belong to one daemon: the next starts with all closed.
 pub type Gates = Arc<Mapped<Gate>>;
@@ -73,6 +77,7 @@ pub struct Kernel {
     pins: PathBuf,
     loader: Loader,
     clocks: Clocks,
+    entry: Entry,
     links: Links,
     state: State,
     list: Rc<MapData>,
@@ -129,7 +134,10 @@ impl Kernel {
         private_folder(pins.parent().context("the pins are in a folder")?)?;
         has_pins_folder(pins)?;
         private_folder(pins)?;
-        let (links, program) = Links::adopt(pins)?;
+        let mut loader = Loader::new(pins.join("next"));
+        let mut object = loader.load(&Settings { tick: Clocks::tick().as_nanos() as u64, ..Settings::EMPTY }, &[])?;
+        let entry = Entry::open_or_load(pins, &mut object)?;
+        let (links, program) = Links::adopt(pins, &entry)?;
         let inherited = program.and_then(|program| {
             let state = State::open(&state::folder(pins, program));
             state
@@ -142,13 +150,11 @@ impl Kernel {
         hooks::remove_all(pins)?;
         let gate_map = maps::array::<Gate>("limiter_gates", GATES as usize)?;
         let gates = Arc::new(Mapped::new(&gate_map)?);
-        let mut loader = Loader::new(pins.join("next"));
-        let mut object =
-            loader.load(&Settings { tick: Clocks::tick().as_nanos() as u64, ..Zeroable::zeroed() }, &[])?;
         let ring = |name| anyhow::Ok((name, MapData::from_pin(loader.stage().join(name))?));
         Ok(Self {
             pins: pins.into(),
             clocks: Clocks::read(&mut object)?,
+            entry,
             links,
             state: inherited.map_or_else(State::new, Ok)?,
             list: maps::array::<u64>("limiter_list", 1)?.into(),
@@ -188,7 +194,7 @@ impl Kernel {
 
     /// Whether the policy in force may answer a packet.
     pub fn sends_answers(&self) -> bool {
-        self.loaded.as_ref().is_some_and(|loaded| loaded.settings.resets.on())
+        self.loaded.as_ref().is_some_and(|loaded| loaded.settings.features.contains(Features::RESET))
     }
 
     /// The links whose interfaces still exist.
@@ -216,7 +222,7 @@ impl Kernel {
         let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(Page::RULES));
         let mut state = State { manifest: Manifest { layout: compiled.layout.clone(), pages }, ..self.state.clone() };
         if compiled.moves.new_arena {
-            state.arena = maps::flat::<CacheLine>("limiter_arena", compiled.layout.lines as usize)?.into();
+            state.arena = maps::direct::<CacheLine>("limiter_arena", compiled.layout.lines as usize)?.into();
         }
         let new_counters = state.counters.grow(pages)?;
         let same_maps = list.is_none() && !compiled.moves.new_arena && !new_counters;
@@ -235,12 +241,16 @@ impl Kernel {
 
     fn load(&mut self, compiled: &Compiled, state: &State, list: &MapData) -> Result<Loaded> {
         let banks = Banks::new(compiled)?;
-        if !compiled.settings.bans.is_empty() {
+        if compiled.settings.features.contains(Features::BANS) {
             self.bans()?;
         }
         let queue = self.loaded.as_ref().and_then(|loaded| loaded.samples.clone());
-        let samples =
-            compiled.settings.sampling.on().then(|| queue.map_or_else(|| Queue::new().map(Rc::new), Ok)).transpose()?;
+        let samples = compiled
+            .settings
+            .features
+            .contains(Features::SAMPLING)
+            .then(|| queue.map_or_else(|| Queue::new().map(Rc::new), Ok))
+            .transpose()?;
         let mut maps =
             vec![("POLICY", &banks.policy), ("RULES", &banks.rules), ("LIST", list), ("GATES", &self.gates.0)];
         maps.extend(samples.iter().map(|queue| ("SAMPLES", &queue.map)));
@@ -249,7 +259,8 @@ impl Kernel {
         maps.extend(self.rings.iter().map(|(name, map)| (*name, map)));
         maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
         let mut object = self.loader.load(&compiled.settings, &maps)?;
-        let folder = state::folder(&self.pins, program::verify(&mut object, "limiter")?.info()?.id());
+        let folder =
+            state::folder(&self.pins, program::verify(&mut object, compiled.settings.features.program())?.info()?.id());
         let folder = state.publish(self.loader.stage(), folder, compiled.bank)?;
         Ok(Loaded { object, settings: compiled.settings, banks, samples, folder })
     }
@@ -257,7 +268,7 @@ impl Kernel {
     /// Puts a policy in force on just these interfaces. After a failure the old one still is.
     pub fn commit(&mut self, prepared: Prepared, interfaces: &[Interface], mode: Option<Mode>) -> Result<()> {
         let Prepared { loaded, compiled, state, list } = prepared;
-        let manual_clock = compiled.settings.manual_clock.on().then(|| self.manual_clock()).transpose()?;
+        let manual_clock = (compiled.settings.manual_clock != 0).then(|| self.manual_clock()).transpose()?;
         let clocks = self.clocks;
         let now = || manual_clock.as_ref().map_or_else(|| clocks.now(), ManualClock::now);
         let moves = compiled.moves.rules.iter().any(|(_, keeps_state)| *keeps_state || !compiled.moves.new_arena);
@@ -268,14 +279,16 @@ impl Kernel {
             if moves { compiled.migrate(self.layout(), from, to, now()) } else { MigrationDelta::default() };
         delta.reconcile(from, to, now);
 
-        let previous = self.loaded.as_ref().map(Loaded::descriptor).transpose()?;
-        let next = loaded.as_ref().map(Loaded::descriptor).transpose()?.or(previous).context("no program is loaded")?;
-        // The commit point: for each interface with a new program, and for all at once with a flip.
-        self.links.switch(next, previous, interfaces, mode)?;
-        let loaded = match (loaded, &mut self.loaded) {
-            (None, Some(current)) => current.banks.flip().map(|()| current)?,
-            (new, current) => current.insert(new.context("no program is loaded")?),
-        };
+        // A pipeline that no packet can reach yet goes in first, so that the first link finds it.
+        if let Some(new) = loaded.as_ref().filter(|_| self.loaded.is_none() && !self.links.any_runs(&self.entry)) {
+            self.entry.set(new.program()?.fd()?)?;
+        }
+        // This is the commit point, for all interfaces at once.
+        self.links.switch(&mut self.entry, interfaces, mode, |entry| match (&loaded, &mut self.loaded) {
+            (Some(new), _) => entry.set(new.program()?.fd()?),
+            (None, current) => current.as_mut().context("no program is loaded")?.banks.flip(),
+        })?;
+        self.loaded = loaded.or(self.loaded.take());
         if !delta.is_empty() {
             // At once, since a source can have its tokens twice until then, and again for the last of the old packets.
             delta.reconcile(from, to, now);
@@ -283,7 +296,7 @@ impl Kernel {
             delta.reconcile(from, to, now);
         }
         (self.state, self.list) = (state, list);
-        loaded.folder.keep();
+        self.loaded.iter_mut().for_each(|loaded| loaded.folder.keep());
         Ok(())
     }
 
@@ -338,11 +351,11 @@ impl ManualClock {
 
 impl Loaded {
     fn program(&self) -> Result<&Xdp> {
-        Ok(self.object.program("limiter").context("the BPF object is out of date")?.try_into()?)
-    }
-
-    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self.program()?.fd()?.as_fd())
+        Ok(self
+            .object
+            .program(self.settings.features.program())
+            .context("the BPF object is out of date")?
+            .try_into()?)
     }
 }
 

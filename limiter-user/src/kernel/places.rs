@@ -4,11 +4,10 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use limiter_ebpf::{
-    algorithms::{
-        bulkhead::{Bulkhead, Connection, Socket, Sockets},
-        warmup,
-    },
+    abi::state::RuleHeader,
+    algorithms::bulkhead::{Bulkhead, Connection, Socket, Sockets},
     base::{time::Nanos, word::CacheLine},
+    collections::table::Memory,
     net::address::{Family, SourceKind},
 };
 
@@ -19,15 +18,15 @@ use crate::compile::Place;
 pub type Arena = Mapped<CacheLine>;
 
 /// The arena, with every connection in it taken to be open.
-struct AllOpen(Arena);
+struct AllOpen<'a>(&'a [CacheLine]);
 
-impl limiter_ebpf::collections::arena::Arena for AllOpen {
+impl Memory for AllOpen<'_> {
     fn line(&self, index: u32) -> Option<&CacheLine> {
         self.0.get(index as usize)
     }
 }
 
-impl Sockets for AllOpen {
+impl Sockets for AllOpen<'_> {
     fn socket(&self, _: &CacheLine) -> Socket {
         Socket::Open
     }
@@ -48,16 +47,12 @@ impl Kernel {
         bulkhead: &Bulkhead,
         all: impl Iterator<Item = (SocketAddr, SocketAddr)>,
     ) -> Result<()> {
-        let arena = AllOpen(self.arena()?);
+        let arena = self.arena()?;
         for (server, client) in all {
             let (family, from) = (Family::of(client.ip()), client.ip().into());
             let connection = Connection::new(family, from, server.ip().into(), [client.port(), server.port()]);
-            bulkhead.enter(
-                &arena,
-                bulkhead.ticket(SourceKind::of(family, from), from, &connection),
-                &connection,
-                Nanos(0),
-            );
+            let fingerprint = bulkhead.fingerprint(SourceKind::of(family, from), from, &connection);
+            bulkhead.check(AllOpen(&arena), fingerprint, Nanos(0)).insert(&connection);
         }
         Ok(())
     }
@@ -69,7 +64,7 @@ impl Kernel {
 
     /// Makes a rule with a warm-up cold.
     pub fn reset_warmup(&self, place: &Place) -> Result<()> {
-        self.arena()?[place.first as usize].0[..warmup::WORDS].iter().for_each(|word| word.set(0));
+        self.arena()?[place.first as usize].view::<RuleHeader>().warmth.reset();
         Ok(())
     }
 }

@@ -5,23 +5,24 @@ use std::cell::OnceCell;
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
 use limiter_ebpf::{
-    Env,
     abi::{
-        counters::{Page, RuleId},
+        bans::{Ban, Offence},
+        counters::Page,
         gate::Gate,
+        policy::{MAX_SERVICES_MATCHED, PolicyWords},
+        rule::CompiledRule,
         settings::Settings,
+        state::Shared,
+        verdict::RuleId,
     },
+    algorithms::window::Rings,
     base::{
         time::{Moment, Nanos},
         word::{CacheLine, Word},
     },
-    collections::arena::Arena,
-    env::Shared,
-    stages::{
-        bans::{Ban, Offence},
-        limits::limit::Rule,
-        services::MAX_SERVICES,
-    },
+    collections::table::Memory,
+    env::Env,
+    pipeline::HostEnv,
 };
 
 use super::{BanTable, Kernel, maps::Mapped};
@@ -33,9 +34,9 @@ pub struct Live<'a> {
     settings: &'a Settings,
     policy: Mapped<Word>,
     list: Mapped<Word>,
-    rules: Vec<Rule>,
+    rules: Vec<CompiledRule>,
     arena: Mapped<CacheLine>,
-    shared: Mapped<CacheLine>,
+    shared: Mapped<Shared>,
     bans: Option<&'a BanTable>,
     kernel: &'a Kernel,
 }
@@ -46,7 +47,7 @@ pub struct Probe<'a> {
     now: Moment,
     copies: Vec<OnceCell<(u32, CacheLine)>>,
     shared: Shared,
-    gates: [OnceCell<Gate>; MAX_SERVICES as usize],
+    gates: [OnceCell<Gate>; MAX_SERVICES_MATCHED as usize],
 }
 
 impl Kernel {
@@ -68,29 +69,31 @@ impl Kernel {
 
 impl Live<'_> {
     pub fn probe(&self) -> Probe<'_> {
-        // SAFETY: both are eight words and nothing else.
-        let shared = unsafe { std::mem::transmute::<CacheLine, Shared>(copy(&self.shared[0])) };
         Probe {
             live: self,
             now: self.kernel.now(),
             copies: (0..COPIES).map(|_| OnceCell::new()).collect(),
-            shared,
+            shared: self.shared[0].clone(),
             gates: Default::default(),
         }
     }
 }
 
-fn copy(line: &CacheLine) -> CacheLine {
-    let copy = CacheLine::default();
-    copy.0.iter().zip(&line.0).for_each(|(to, from)| to.set(from.get()));
-    copy
-}
+impl Rings for Probe<'_> {}
 
-impl Arena for Probe<'_> {
+impl HostEnv for Probe<'_> {}
+
+impl Memory for Probe<'_> {
     fn line(&self, index: u32) -> Option<&CacheLine> {
         let live = self.live.arena.get(index as usize)?;
-        let mut copies = self.copies.iter().map(|cell| cell.get_or_init(|| (index, copy(live))));
+        let mut copies = self.copies.iter().map(|cell| cell.get_or_init(|| (index, live.clone())));
         copies.find(|(number, _)| *number == index).map(|(_, line)| line)
+    }
+}
+
+impl PolicyWords for Probe<'_> {
+    fn policy(&self, index: u32) -> Option<u64> {
+        self.live.policy.get(index as usize).map(Word::get)
     }
 }
 
@@ -107,20 +110,16 @@ impl Env for Probe<'_> {
         self.now.fine
     }
 
-    fn policy(&self, index: u32) -> Option<u64> {
-        self.live.policy.get(index as usize).map(Word::get)
-    }
-
-    fn list(&self, index: u32) -> Option<u64> {
+    fn bulk_list(&self, index: u32) -> Option<u64> {
         self.live.list.get(index as usize).map(Word::get)
     }
 
-    fn rule(&self, id: RuleId) -> Option<&Rule> {
+    fn rule(&self, id: RuleId) -> Option<&CompiledRule> {
         self.live.rules.get(id.0 as usize)
     }
 
-    fn shared(&self) -> Option<&Shared> {
-        Some(&self.shared)
+    fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     fn counters<R>(&self, _: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R> {
@@ -128,20 +127,8 @@ impl Env for Probe<'_> {
     }
 
     fn gate(&self, index: u32) -> Option<&Gate> {
-        let (live, mut copies) = (self.live.kernel.gates.1.get(index as usize)?, self.gates.iter());
-        let copy = copies.find(|cell| cell.get().is_none())?.get_or_init(Gate::default);
-        for (to, from) in [
-            (&copy.guarded_until, &live.guarded_until),
-            (&copy.probes, &live.probes),
-            (&copy.shed_until, &live.shed_until),
-        ] {
-            to.set(from.get());
-        }
-        Some(copy)
-    }
-
-    fn ban_filter(&self, _: u32) -> Option<u64> {
-        Some(u64::MAX)
+        let live = self.live.kernel.gates.1.get(index as usize)?;
+        Some(self.gates.iter().find(|cell| cell.get().is_none())?.get_or_init(|| live.clone()))
     }
 
     fn ban(&self, key: u64) -> Option<Ban> {

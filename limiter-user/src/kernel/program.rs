@@ -26,8 +26,8 @@ use crate::{
 
 /// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/limiter.o");
-const MAPS: [&str; 9] =
-    ["LIST", "COUNTERS", "BANS", "OFFENCES", "SAMPLES", "GATES", "CALLEES", "HANDSHAKES", "AYA_LOGS"];
+const MAPS: [&str; 10] =
+    ["PIPELINE", "LIST", "COUNTERS", "BANS", "OFFENCES", "SAMPLES", "GATES", "CALLEES", "HANDSHAKES", "AYA_LOGS"];
 
 /// aya takes existing maps only by their pins, so each load passes them through a folder.
 pub struct Loader {
@@ -70,7 +70,11 @@ impl Loader {
         object[start as usize..][..size_of::<Settings>()].copy_from_slice(bytemuck::bytes_of(settings));
         let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
         for (start, size) in code.filter_map(|section| section.file_range()) {
-            relocations::fill(bytemuck::cast_slice_mut(&mut object[start as usize..][..size as usize]), maps)?;
+            relocations::fill(
+                bytemuck::cast_slice_mut(&mut object[start as usize..][..size as usize]),
+                settings.features,
+                maps,
+            )?;
         }
         self.aya
             .load(object)

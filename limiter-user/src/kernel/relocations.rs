@@ -1,29 +1,29 @@
-//! Fills in the object's marks for the [`flat`] arrays.
+//! Replaces the object's placeholders for the [`direct_maps`] and the policy's features.
 
 use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::Result;
 use aya::maps::MapData;
 use aya_obj::generated::BPF_PSEUDO_MAP_VALUE;
-use limiter_ebpf::abi::direct_maps;
+use limiter_ebpf::abi::{direct_maps, features::Features};
 
 /// The opcode of the instruction, two words long, that loads 64 bits. Each word has half of them in its upper half.
 const LOAD_WIDE: u64 = 0x18;
 const SOURCE_SHIFT: u32 = 12;
 const LOWER: u64 = u32::MAX as u64;
 
-/// Has `code` refer to those of `maps` that are flat. They must stay open until it is verified.
-pub fn fill(code: &mut [u64], maps: &[(&str, &MapData)]) -> Result<()> {
-    let mut values = Vec::new();
+/// Has `code` refer to those of `maps` that are direct. They must stay open until it is verified.
+pub fn fill(code: &mut [u64], features: Features, maps: &[(&str, &MapData)]) -> Result<()> {
+    let mut values = vec![(direct_maps::FEATURES, u64::from(features.bits()) << 32)];
     for array in direct_maps::ALL {
         let Some((_, map)) = maps.iter().find(|(name, _)| *name == array.name) else { continue };
         let descriptor = u64::try_from(map.fd().as_fd().as_raw_fd())?;
-        values.push((array.address_mark, descriptor << 32 | u64::from(BPF_PSEUDO_MAP_VALUE) << SOURCE_SHIFT));
-        values.push((array.length_mark, (u64::from(map.info()?.value_size()) / array.element_size as u64) << 32));
+        values.push((array.address, descriptor << 32 | u64::from(BPF_PSEUDO_MAP_VALUE) << SOURCE_SHIFT));
+        values.push((array.length, (u64::from(map.info()?.value_size()) / array.element_size as u64) << 32));
     }
     for at in 1..code.len() {
-        let mark = (code[at - 1] as u8 == LOAD_WIDE as u8).then(|| code[at] & !LOWER | code[at - 1] >> 32);
-        if let Some((_, value)) = values.iter().find(|(known, _)| Some(*known) == mark) {
+        let placeholder = (code[at - 1] as u8 == LOAD_WIDE as u8).then(|| code[at] & !LOWER | code[at - 1] >> 32);
+        if let Some((_, value)) = values.iter().find(|(known, _)| Some(*known) == placeholder) {
             (code[at - 1], code[at]) = (code[at - 1] & LOWER | value, 0);
         }
     }

@@ -5,7 +5,10 @@ use std::{cell::RefCell, os::fd::AsFd};
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
 use aya_obj::generated::bpf_map_type;
-use limiter_ebpf::{abi::sample::Order, base::time::Nanos, env::Shared};
+use limiter_ebpf::{
+    abi::{sample::SampleRequest, state::Shared},
+    base::time::Nanos,
+};
 
 use super::{
     Kernel,
@@ -35,10 +38,10 @@ impl Kernel {
     }
 
     /// Has such a program sample until a time on the coarse clock, so that it stops by itself if the daemon dies.
-    pub fn order_samples(&self, order: Order, until: Nanos) -> Result<()> {
+    pub fn order_samples(&self, order: SampleRequest, until: Nanos) -> Result<()> {
         let shared = Mapped::<Shared>::new(&self.state.shared).context("cannot ask for samples")?;
-        shared[0].order.set(bytemuck::cast(order));
-        shared[0].watched_until.set(until.0);
+        shared[0].sample_request.set(bytemuck::cast(order));
+        shared[0].sample_until.set(until.0);
         Ok(())
     }
 

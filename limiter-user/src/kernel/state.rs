@@ -13,9 +13,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use limiter_ebpf::{
-    abi::policy::Bank,
+    abi::{policy::Bank, state::Shared},
     base::word::{CacheLine, Word},
-    env::Shared,
 };
 use serde::{Deserialize, Serialize};
 
@@ -85,7 +84,7 @@ impl State {
     pub fn new() -> Result<Self> {
         Ok(Self {
             manifest: Manifest::default(),
-            arena: maps::flat::<CacheLine>("limiter_arena", 1)?.into(),
+            arena: maps::direct::<CacheLine>("limiter_arena", 1)?.into(),
             shared: maps::array::<Shared>("limiter_shared", 1)?.into(),
             counters: Counters::default(),
         })

@@ -114,6 +114,16 @@ pub fn tcx_programs(interface: u32, side: TcAttachType) -> io::Result<Vec<u32>> 
     Ok(ids)
 }
 
+/// Gives the id of the program in the first slot of a program array.
+pub fn program_in(array: BorrowedFd) -> io::Result<u32> {
+    #[repr(C)]
+    struct Fields(i32, u32, u64, u64);
+    let (index, mut id) = (0u32, 0u32);
+    let fields = Fields(array.as_raw_fd(), 0, &raw const index as u64, &raw mut id as u64);
+    // SAFETY: the kernel reads the index and writes the id, which both outlive the call.
+    unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, fields) }.map(|_| id)
+}
+
 /// Waits until every packet that is being judged has been.
 pub fn await_packets() {
     // XDP runs under RCU, and this waits for a grace period. A kernel with tickless CPUs refuses it.

@@ -9,18 +9,20 @@ use std::{collections::BTreeSet, io::Read, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use limiter_ebpf::{
-    Env,
     abi::{
-        counters::{Reason, RuleId},
+        bans::{Ban, BanIndex},
+        features::Features,
         policy::Bank,
+        verdict::{Reason, RuleId},
     },
     base::time::Nanos,
+    collections::hash::{Prefix, Secret},
+    env::Env,
     net::{
-        address::{Prefix, Secret},
         packet::{Packet, Selector},
         parse,
     },
-    stages::bans::{Ban, BanIndex},
+    stages::limits::Limit,
 };
 use serde::Serialize;
 
@@ -40,7 +42,7 @@ use crate::{
     },
     heavy::{Heavy, Source},
     simulator::Simulator,
-    status::{ListStatus, Reading, Status, reason_name},
+    status::{ListStatus, Reading, Status},
     totals::Totals,
     why,
 };
@@ -188,7 +190,7 @@ impl<'a> Replay<'a> {
         let mut packet = Packet::blank();
         let parsed = parse::any(&frame, &mut packet);
         // VLAN tags and padding differ from one device to the next.
-        let ip = parsed.map_or(0, |offsets| offsets.ip);
+        let ip = parsed.and(parse::network_header(&frame)).map_or(0, |(_, offset)| offset);
         let start = frame.bytes[..kept].get(ip..).unwrap_or_default();
         match self.copies.see(device, time, &start[..start.len().min(packet.length as usize).min(COMPARED)]) {
             Seen::First => {}
@@ -197,8 +199,8 @@ impl<'a> Replay<'a> {
         }
         let clipped = kept < frame.length
             && match parsed {
-                Ok(offsets) => kept < offsets.transport + needed(packet.selector),
-                Err(reason) => !reason.passes(),
+                Ok(()) => kept < usize::from(packet.transport) + needed(packet.selector),
+                Err(unparsed) => !Reason::from(unparsed).passes(),
             };
         if clipped {
             self.capture.clipped += 1;
@@ -217,18 +219,19 @@ impl<'a> Replay<'a> {
         let dropped = !verdict.reason.passes();
         let last = self.sources.count(Source::new(packet.family, packet.source), dropped, 1);
         if dropped {
-            *last = Some((verdict.reason, verdict.refuser));
+            *last = Some((verdict.reason, verdict.refuser()));
         }
         let now = self.simulator.fine_now();
         // What the lists decide is no guide to a limit.
         if !matches!(verdict.reason, Reason::Allowed | Reason::Blocked | Reason::Unmatched) {
             for id in why::matches(&self.simulator, &packet) {
-                let Some(rule) = self.simulator.rule(id) else { continue };
-                let amount = if rule.bytes.on() { packet.length.into() } else { 1 };
-                self.rules[id.number() as usize].rates.count(now.0, rule.key(&self.simulator, &packet), amount);
+                let Some((rule, limit)) = self.simulator.rule(id).zip(Limit::new(&self.simulator, id)) else {
+                    continue;
+                };
+                self.rules[id.number() as usize].rates.count(now.0, limit.key(&packet), rule.amount(&packet));
             }
         }
-        if self.simulator.settings().strikes.on() {
+        if self.simulator.has(Features::STRIKES) {
             self.ban_offenders(now);
         }
     }
@@ -269,7 +272,7 @@ impl<'a> Replay<'a> {
             dropped: tally.dropped,
             dropped_by: tally.more.map(|(reason, refuser)| match refuser {
                 Some(id) => format!("rule {}", self.rules[id.number() as usize].name),
-                None => reason_name(reason).into(),
+                None => reason.name().into(),
             }),
             estimated: tally.slack > 0,
         });

@@ -5,12 +5,13 @@ use limiter::{
     config::AddressRange,
 };
 use limiter_ebpf::{
-    base::time::Nanos,
-    net::address::{Address, Family, Prefix},
-    stages::{
+    abi::{
         bans::{Ban, BanIndex},
-        lists::Listing,
+        policy::Listing,
     },
+    base::time::Nanos,
+    collections::hash::Prefix,
+    net::address::{Address, Family},
 };
 use limiter_tests::packet::Packet;
 

@@ -4,7 +4,7 @@ use limiter::{
     config::{AddressRange, BanTerms},
     guard::bans::{BanOutcome, Bans},
 };
-use limiter_ebpf::{base::time::Nanos, stages::bans::MAX_BANS};
+use limiter_ebpf::{abi::bans::MAX_BANS, base::time::Nanos};
 
 use crate::cases::rig::source;
 

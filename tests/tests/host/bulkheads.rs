@@ -9,6 +9,7 @@ use limiter::{
 use limiter_ebpf::{
     algorithms::bulkhead::{Connection, Socket, Sockets},
     base::{time::Nanos, word::CacheLine},
+    collections::table::Memory,
     net::address::{Family, SourceKind},
 };
 
@@ -19,13 +20,13 @@ struct Host {
     open: RefCell<HashSet<[u64; 5]>>,
 }
 
-impl limiter_ebpf::collections::arena::Arena for Host {
+impl Memory for &Host {
     fn line(&self, index: u32) -> Option<&CacheLine> {
         self.arena.get(index as usize)
     }
 }
 
-impl Sockets for Host {
+impl Sockets for &Host {
     fn socket(&self, place: &CacheLine) -> Socket {
         let tuple = std::array::from_fn(|word| place.0[word].get());
         if self.open.borrow().contains(&tuple) { Socket::Open } else { Socket::Listener }
@@ -63,24 +64,28 @@ fn a_connection_is_admitted_just_when_the_kernel_holds_fewer_than_the_caps() {
             }
             let own = open.iter().filter(|(other, _)| *other == client).count();
             let expected = (total == 0 || open.len() < total) && (per_source == 0 || own < per_source);
-            let ticket = bulkhead.ticket(SourceKind::V4, source(client).into(), &connection);
+            let fingerprint = bulkhead.fingerprint(SourceKind::V4, source(client).into(), &connection);
             let now = Nanos(step * 10 * Nanos::MILLISECOND);
             // Some arrive with a SYN that was let in earlier, while there was room.
             if random.bool() {
                 assert_eq!(
-                    bulkhead.admit(&host, ticket, None, now),
+                    bulkhead.check(&host, fingerprint, now).admit(None),
                     Some(expected),
                     "the SYN at step {step} under {caps}"
                 );
             }
             host.open.borrow_mut().insert(connection.0);
             assert_eq!(
-                bulkhead.admit(&host, ticket, Some(&connection), now),
+                bulkhead.check(&host, fingerprint, now).admit(Some(&connection)),
                 Some(expected),
                 "step {step} under {caps}"
             );
             if expected {
-                assert_eq!(bulkhead.admit(&host, ticket, Some(&connection), now), Some(true), "its last segment again");
+                assert_eq!(
+                    bulkhead.check(&host, fingerprint, now).admit(Some(&connection)),
+                    Some(true),
+                    "its last segment again"
+                );
                 open.push((client, connection));
             } else {
                 host.open.borrow_mut().remove(&connection.0);

@@ -8,9 +8,10 @@ use limiter::{
     simulator::{HostFrame, Simulator},
     totals::Totals,
 };
-use limiter_ebpf::{
-    abi::{counters::Reason, policy::Bank},
-    stages::bans::{Ban, Offence},
+use limiter_ebpf::abi::{
+    bans::{Ban, Offence},
+    policy::Bank,
+    verdict::Action,
 };
 
 use crate::cases::rig::Fate;
@@ -40,10 +41,10 @@ impl Engine {
         let mut bytes = frame.to_vec();
         let bare = self.simulator.compiled().settings.bare_count != 0;
         let mut frame = HostFrame { bare, ..HostFrame::ethernet(&mut bytes) };
-        match self.simulator.judge(self.time, &mut frame).reason {
-            Reason::Rejected => Fate::Reset(frame.bytes[..frame.length].to_vec()),
-            reason if reason.passes() => Fate::Pass,
-            _ => Fate::Drop,
+        match self.simulator.judge(self.time, &mut frame).action {
+            Action::Pass => Fate::Pass,
+            Action::Drop => Fate::Drop,
+            Action::Answer => Fate::Reset(frame.bytes[..frame.length].to_vec()),
         }
     }
 

@@ -10,9 +10,9 @@ use limiter::{
     config::Config,
     simulator::{HostFrame, Simulator},
 };
-use limiter_ebpf::{
-    abi::{counters::Reason, policy::Bank},
-    stages::lists::Listing,
+use limiter_ebpf::abi::{
+    policy::{Bank, Listing},
+    verdict::Reason,
 };
 
 use crate::{
@@ -86,9 +86,10 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
         assert_eq!(engine.judge(&frame), expected, "step {step}: {frame:02x?}");
     }
     let (kernel, host) = (engine.totals(), simulator.totals());
-    for (reason, name) in Reason::ALL {
-        assert_eq!(kernel.reason(reason), host.reason(reason), "{name}");
+    for &reason in Reason::ALL {
+        assert_eq!(kernel.reason(reason), host.reason(reason), "{reason:?}");
     }
+    assert_eq!(kernel.reason(Reason::InternalError).packets, 0);
     assert!((0..20).all(|rule| kernel.rule(rule) == host.rule(rule)));
     assert!(
         [Reason::Rejected, Reason::Malformed, Reason::Blocked, Reason::Allowed]

@@ -15,9 +15,11 @@ use limiter::{
     totals::Totals,
 };
 use limiter_ebpf::{
-    abi::policy::Bank,
+    abi::{
+        bans::{Ban, Offence},
+        policy::Bank,
+    },
     base::time::Nanos,
-    stages::bans::{Ban, Offence},
 };
 
 use crate::cases::rig::Fate;

@@ -4,7 +4,7 @@ use std::{fs, process::Command};
 
 use anyhow::Result;
 use limiter_tests::{
-    network::{CLIENT_V4, DEVICE},
+    network::CLIENT_V4,
     packet::Packet,
     process::{Process, Signal, run, wait_for},
     traffic::Wire,
@@ -24,8 +24,7 @@ fn holds(file: &[u8], part: &[u8]) -> bool {
 
 /// Whether the program in force was loaded with a queue for samples.
 fn is_sampling(lab: &Lab) -> Result<bool> {
-    let id = lab.network.server.xdp_program(DEVICE)?;
-    let program = aya::programs::loaded_programs().flatten().find(|program| Some(program.id()) == id);
+    let program = lab.limiter.pipeline()?;
     // A program that has just been replaced is gone, and so are its maps.
     let Some(maps) = program.and_then(|program| program.map_ids().ok()?) else { return Ok(true) };
     let is_queue = |id| aya::maps::MapInfo::from_id(id).map_or(true, |map| map.name() == b"limiter_samples");

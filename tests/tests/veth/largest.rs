@@ -1,7 +1,7 @@
 //! The largest policy, with every feature on, under the real daemon. This also runs on old kernels in QEMU.
 
 use anyhow::{Context, Result};
-use limiter_ebpf::abi::counters::RuleId;
+use limiter_ebpf::abi::verdict::RuleId;
 use limiter_tests::{
     instance::CONFIG,
     network::{CLIENT_V4, CLIENT_V6, DEVICE},

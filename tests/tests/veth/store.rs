@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use limiter_ebpf::stages::bans::MAX_BANS;
+use limiter_ebpf::abi::bans::MAX_BANS;
 use limiter_tests::{
     process::{Signal, wait_for},
     traffic::Sink,

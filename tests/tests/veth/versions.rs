@@ -1,6 +1,6 @@
 //! Other versions of the kernel, and of limiter.
 
-use std::{fs, io, path::Path};
+use std::{collections::HashSet, fs, io, path::Path};
 
 use anyhow::Result;
 use limiter_tests::{
@@ -8,14 +8,14 @@ use limiter_tests::{
     instance::{CONFIG, binary},
     network::{CLIENT_V4, DEVICE},
     packet::Packet,
-    process::{Signal, run},
+    process::{Process, Signal, run, wait_for},
     traffic::Sink,
 };
-use object::{Object, ObjectSection};
+use object::{Object, ObjectSection, ObjectSymbol};
 
 use crate::{
     bans::{banning, offend},
-    lab::{Lab, PORT, TEN_A_DAY, ip},
+    lab::{Lab, PORT, TEN_A_DAY, ip, ten_a_day},
     trials::footprint::files,
 };
 
@@ -42,11 +42,17 @@ fn release(lab: &Lab, edit: impl FnOnce(&mut [u8])) -> Result<()> {
     run(&mut lab.limiter.script("install built next", ""))?.success().map(drop)
 }
 
-/// Has the XDP program begin with `code`.
+/// Has the pipeline begin with `code`.
 fn overwrite(object: &mut [u8], code: [u8; 8]) {
     let file = object::File::parse(OBJECT).expect("it is ELF");
-    let (start, _) = file.section_by_name("xdp.frags").and_then(|code| code.file_range()).expect("it has the program");
-    object[start as usize..][..8].copy_from_slice(&code);
+    let (start, _) = file.section_by_name("xdp.frags").and_then(|code| code.file_range()).expect("it has programs");
+    let pipeline = file.symbol_by_name("limiter_full").expect("it has the pipeline");
+    object[(start + pipeline.address()) as usize..][..8].copy_from_slice(&code);
+}
+
+/// Gives the ids of the program that the driver has, and of the one that it jumps to.
+fn programs(lab: &Lab) -> Result<(Option<u32>, Option<u32>)> {
+    Ok((lab.network.server.xdp_program(DEVICE)?, lab.limiter.pipeline()?.map(|program| program.id())))
 }
 
 /// A daemon with a block, a ban and a bucket that has four packets left.
@@ -73,18 +79,38 @@ fn assert_no_gap<T>(lab: &Lab, work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 #[test]
+fn the_driver_keeps_one_program_through_every_change_and_restart() -> Result<()> {
+    let (lab, daemon) = Lab::running(&ten_a_day())?;
+    let mut seen = vec![programs(&lab)?];
+    for command in ["block 198.51.100.1", "set web --match tcp/443 --rate 5/s --per total", "unblock 198.51.100.1"] {
+        lab.limiter.cli(command)?;
+        seen.push(programs(&lab)?);
+    }
+    let _capture = Process::spawn(&mut lab.limiter.command("capture -w drops.pcapng"))?;
+    seen.push(wait_for("sampling to start", || Ok(Some(programs(&lab)?).filter(|now| !seen.contains(now))))?);
+    daemon.kill()?;
+    assert_eq!(lab.send(CLIENT_V4, 14)?, 10, "the slot outlives the daemon");
+    let _daemon = lab.limiter.restart()?;
+    seen.push(programs(&lab)?);
+
+    let (entries, pipelines): (HashSet<_>, HashSet<_>) = seen.iter().copied().unzip();
+    assert_eq!((entries.len(), pipelines.len()), (1, seen.len()), "{seen:?}");
+    Ok(())
+}
+
+#[test]
 fn a_new_binary_with_the_same_layout_takes_over_with_no_gap_and_all_state() -> Result<()> {
     let (lab, daemon) = seasoned()?;
     release(&lab, |object| {
         let licence = object.windows(12).position(|text| text == b"Dual MIT/GPL").expect("it has one");
         object[licence..][..12].copy_from_slice(b"Dual BSD/GPL");
     })?;
-    let program = lab.network.server.xdp_program(DEVICE)?;
+    let (entry, pipeline) = programs(&lab)?;
     let _daemon = assert_no_gap(&lab, || {
         daemon.stop(Signal::USR2)?.success()?;
         lab.limiter.restart_after(NEXT)
     })?;
-    assert_ne!(lab.network.server.xdp_program(DEVICE)?, program);
+    assert!(programs(&lab)?.0 == entry && programs(&lab)?.1 != pipeline);
     assert_eq!(lab.send(CLIENT_V4, 14)?, 4);
     assert_eq!(lab.limiter.status()?.rule("main").packets(), (20, 30));
     Ok(())
@@ -122,14 +148,14 @@ fn a_binary_whose_program_is_refused_leaves_the_old_one_in_force() -> Result<()>
     let (lab, daemon) = seasoned()?;
     // r0 = r9, which holds nothing yet.
     release(&lab, |object| overwrite(object, [0xbf, 0x90, 0, 0, 0, 0, 0, 0]))?;
-    let program = lab.network.server.xdp_program(DEVICE)?;
+    let before = programs(&lab)?;
     assert_no_gap(&lab, || {
         daemon.stop(Signal::USR2)?.success()?;
         let mut next = lab.limiter.script(&format!("{NEXT}; exec \"$@\""), &format!("run --config {CONFIG}"));
         run(&mut next)?.assert_fails(1, &["verifier refused", "still in force"]);
         Ok(())
     })?;
-    assert_eq!((lab.network.server.xdp_program(DEVICE)?, lab.send(CLIENT_V4, 2)?), (program, 2));
+    assert_eq!((programs(&lab)?, lab.send(CLIENT_V4, 2)?), (before, 2));
     let _daemon = assert_no_gap(&lab, || lab.limiter.restart())?;
     assert_eq!(lab.send(CLIENT_V4, 12)?, 2);
     Ok(())

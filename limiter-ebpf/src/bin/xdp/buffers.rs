@@ -4,7 +4,7 @@ use core::ffi::c_void;
 
 use aya_ebpf::{macros::map, maps::PerCpuArray};
 use limiter_ebpf::{
-    base::word::opaque,
+    base::verifier::opaque,
     net::{frame::Header, parse::MAX_OFFSET},
 };
 
@@ -16,7 +16,7 @@ const LONGEST: usize = 40;
 #[map]
 static HEADERS: PerCpuArray<[u8; MAX_OFFSET + LONGEST]> = PerCpuArray::with_max_entries(1, 0);
 
-/// The `T` at `offset` in the linear part.
+/// Gives the `T` at `offset` in the linear part.
 ///
 /// # Safety
 ///
@@ -33,7 +33,7 @@ pub unsafe fn linear<'a, T: Header>((data, end): (usize, usize), offset: usize) 
     })
 }
 
-/// A copy of the `T` at `offset`. `load` is given an offset, a destination and a length, and returns zero on success.
+/// Gives a copy of the `T` at `offset`. `load` is given an offset, a destination and a length, and returns zero on success.
 ///
 /// # Safety
 ///

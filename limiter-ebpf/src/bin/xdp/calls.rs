@@ -8,11 +8,8 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use limiter_ebpf::{
-    Env,
-    abi::{
-        dependency::{Attempt, Callee, Endpoint, Handshake},
-        gate::is_check,
-    },
+    abi::dependency::{Attempt, Callee, Endpoint, Handshake},
+    env::Env,
     net::{
         frame::{Frame, Header},
         packet::{ACK, Packet, RST, SYN},
@@ -23,7 +20,7 @@ use limiter_ebpf::{
 use crate::{
     buffers,
     frame::{LOOPBACK, is_bare},
-    kernel::KERNEL,
+    maps::MAPS,
 };
 
 #[map]
@@ -44,23 +41,23 @@ fn limiter_egress(context: TcContext) -> i32 {
             family: packet.family,
             port: packet.selector.port().into(),
         })?;
-        let gate = KERNEL.gate(callee.gate as u32).filter(|_| !is_check(&KERNEL, port))?;
-        let (handshake, now) = (Handshake::new(callee.gate, port, sequence), KERNEL.fine_now());
+        let gate = MAPS.gate(callee.gate as u32).filter(|_| !MAPS.is_health_check(port))?;
+        let (handshake, now) = (Handshake::new(callee.gate, port, sequence), MAPS.fine_now());
         // SAFETY: the value is copied at once, and its memory outlives the program's run.
         let earlier = unsafe { HANDSHAKES.get(handshake) }.copied();
         if earlier.is_some_and(|attempt| attempt.is_still_leaving(now)) {
             return None;
         }
-        if gate.admits(KERNEL.coarse_now()) {
+        if gate.admits(MAPS.coarse_now()) {
             let began = earlier.map_or(now, |attempt| attempt.began);
             _ = HANDSHAKES.insert(handshake, Attempt { began, admitted: now }, 0);
             return None;
         }
         gate.refused.add(1);
-        Some(match reset::rewrite(&mut frame, || true) {
+        Some(match reset::rewrite(&mut frame, &packet, || true) {
             None => TC_ACT_SHOT,
             // What goes out of this device comes back in, and needs the route that a redirect would drop.
-            Some(()) if frame.is_local() => TC_ACT_OK,
+            Some(()) if frame.interface() == LOOPBACK => TC_ACT_OK,
             // SAFETY: the helper takes no pointer.
             Some(()) => unsafe { bpf_redirect(frame.interface(), BPF_F_INGRESS.into()) as i32 },
         })
@@ -87,8 +84,8 @@ fn limiter_ingress(context: TcContext) -> i32 {
         let began = unsafe { HANDSHAKES.get(handshake) }?.began;
         // Whoever takes it out counts it.
         HANDSHAKES.remove(handshake).ok()?;
-        let gate = KERNEL.gate(callee.gate as u32)?;
-        let slow = KERNEL.fine_now().0.wrapping_sub(began.0) >= callee.slow;
+        let gate = MAPS.gate(callee.gate as u32)?;
+        let slow = MAPS.fine_now().0.wrapping_sub(began.0) >= callee.slow;
         Some(
             if refused {
                 &gate.failed
@@ -115,7 +112,7 @@ fn number(header: &[u8; 20], at: usize) -> u32 {
     u32::from_be_bytes([header[at], header[at + 1], header[at + 2], header[at + 3]])
 }
 
-/// Holds the context that the kernel passed to the program.
+/// This holds the context that the kernel passed to the program.
 struct Buffer(*mut __sk_buff);
 
 impl Buffer {
@@ -140,7 +137,7 @@ impl Buffer {
     fn packet(&self) -> Option<Packet> {
         parse::plain(self).or_else(|| {
             let mut packet = Packet::blank();
-            parse::any(self, &mut packet).ok().map(|_| packet)
+            parse::any(self, &mut packet).ok().map(|()| packet)
         })
     }
 }
@@ -162,7 +159,7 @@ impl Frame for Buffer {
 
     /// The payload of a socket buffer is nearly always in further pages, and nothing here reads it.
     #[inline(always)]
-    fn shows(&self, length: usize) -> bool {
+    fn has_linear(&self, length: usize) -> bool {
         length <= self.length()
     }
 
@@ -175,11 +172,6 @@ impl Frame for Buffer {
     #[inline(always)]
     fn is_bare(&self) -> bool {
         is_bare(|| self.interface())
-    }
-
-    #[inline(always)]
-    fn is_local(&self) -> bool {
-        self.interface() == LOOPBACK
     }
 
     #[inline(always)]

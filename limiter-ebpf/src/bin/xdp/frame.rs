@@ -7,26 +7,13 @@ use aya_ebpf::{
     },
     programs::XdpContext,
 };
-use limiter_ebpf::{
-    Env,
-    abi::{
-        counters::{Reason, RuleId},
-        sample::Sample,
-    },
-    net::{
-        address::Family,
-        frame::{Frame, Header},
-        packet::Packet,
-        parse, reset,
-    },
-    pipeline::Verdict,
+use limiter_ebpf::net::{
+    address::Family,
+    frame::{Frame, Header},
+    parse,
 };
 
-use crate::{
-    buffers,
-    kernel::{KERNEL, settings},
-    sampler::limiter_sample,
-};
+use crate::{buffers, maps::settings};
 
 /// The loopback device's index, in every namespace.
 pub const LOOPBACK: u32 = 1;
@@ -36,12 +23,12 @@ pub fn is_bare(interface: impl Fn() -> u32) -> bool {
     settings().bare_interfaces.iter().take(settings().bare_count as usize).any(|&index| index == interface())
 }
 
-/// Holds the context that the kernel passed to the program.
+/// This holds the context that the kernel passed to the program.
 pub struct XdpFrame(pub *mut xdp_md);
 
 impl XdpFrame {
     #[inline(always)]
-    fn context(&self) -> XdpContext {
+    pub fn context(&self) -> XdpContext {
         XdpContext::new(self.0)
     }
 }
@@ -61,7 +48,7 @@ impl Frame for XdpFrame {
     }
 
     #[inline(always)]
-    fn shows(&self, length: usize) -> bool {
+    fn has_linear(&self, length: usize) -> bool {
         length <= self.context().data_end() - self.context().data()
     }
 
@@ -74,16 +61,6 @@ impl Frame for XdpFrame {
     #[inline(always)]
     fn is_bare(&self) -> bool {
         is_bare(|| self.context().ingress_ifindex() as u32)
-    }
-
-    #[inline(always)]
-    fn is_local(&self) -> bool {
-        self.context().ingress_ifindex() as u32 == LOOPBACK
-    }
-
-    #[inline(always)]
-    fn has_room(&self, packet: &Packet, id: RuleId) -> bool {
-        self.fits_caps(packet, id)
     }
 
     #[inline(always)]
@@ -114,42 +91,4 @@ impl Frame for XdpFrame {
             move_start(self, ETHERNET);
         }
     }
-
-    #[inline(always)]
-    fn sample(&self, packet: &Packet, verdict: Verdict) {
-        limiter_sample(self.0, packet, verdict.reason as u32, verdict.refuser.map_or(Sample::NO_RULE, |rule| rule.0));
-    }
-
-    #[inline(always)]
-    fn parse(&self, packet: &mut Packet) -> Result<(), Reason> {
-        let code = limiter_parse(self.0, packet);
-        let settled = [Reason::NotIp, Reason::NeighbourDiscovery, Reason::Malformed, Reason::TooDeep];
-        if code == PARSED {
-            Ok(())
-        } else {
-            settled.into_iter().find(|&reason| reason as u32 == code).map_or(Ok(()), Err)
-        }
-    }
-
-    #[inline(always)]
-    fn answer(&mut self, _: &impl Env) -> bool {
-        limiter_answer(self.0) != 0
-    }
-}
-
-/// No reason to settle a frame has this number.
-const PARSED: u32 = Reason::Unmatched as u32;
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn limiter_parse(context: *mut xdp_md, packet: *mut Packet) -> u32 {
-    // SAFETY: the verifier lets a caller pass only null or a whole packet.
-    let Some(packet) = (unsafe { packet.as_mut() }) else { return Reason::NotIp as u32 };
-    parse::any(&XdpFrame(context), packet).map_or_else(|reason| reason as u32, |_| PARSED)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn limiter_answer(context: *mut xdp_md) -> u32 {
-    (settings().resets.on() && reset::answer(&KERNEL, &mut XdpFrame(context)).is_some()).into()
 }

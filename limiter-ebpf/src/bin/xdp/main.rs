@@ -1,57 +1,80 @@
-//! The entry points. The maps are in `kernel`, and the frame in `frame`.
+//! The programs that the daemon loads. Those for the traffic-control hooks are in `calls`.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
 
 mod buffers;
 mod calls;
+mod context;
 mod frame;
-mod kernel;
+mod maps;
 mod sampler;
 mod sockets;
+mod subprograms;
 
 use aya_ebpf::{
     bindings::{xdp_action, xdp_md},
-    macros::xdp,
+    macros::{map, xdp},
+    maps::ProgramArray,
     programs::XdpContext,
 };
 use aya_log_ebpf::debug;
 use limiter_ebpf::{
-    Env,
-    abi::counters::Reason,
-    algorithms::gcra::Bucket,
-    base::time::{Moment, Nanos},
+    abi::{
+        features::Features,
+        verdict::{Action, Reason},
+    },
+    base::time::Moment,
+    env::Env,
     net::frame::Frame,
     pipeline,
 };
 
 use crate::{
     frame::XdpFrame,
-    kernel::{KERNEL, Maps, settings},
+    maps::{MAPS, Maps},
 };
 
+/// This holds the program that runs the policy in force.
+#[map]
+static PIPELINE: ProgramArray = ProgramArray::with_max_entries(1, 0);
+
+/// The one program that the driver sees. Some drivers reset the link whenever theirs is swapped, so this stays through
+/// every change, restart and upgrade. The kernel makes a tail call with a constant index a direct jump.
 #[xdp(frags)]
 fn limiter(context: XdpContext) -> u32 {
-    if settings().lean.on() { act(&Maps::<true>, &context) } else { act(&KERNEL, &context) }
+    // SAFETY: nothing here needs to be dropped, so the call need not return.
+    unsafe { PIPELINE.tail_call(&context, 0) };
+    xdp_action::XDP_PASS
+}
+
+#[xdp(frags)]
+fn limiter_basic(context: XdpContext) -> u32 {
+    run(&Maps::<{ Features::PROGRAMS[0].1.bits() }>, &context)
+}
+
+#[xdp(frags)]
+fn limiter_full(context: XdpContext) -> u32 {
+    run(&Maps::<{ Features::PROGRAMS[1].1.bits() }>, &context)
 }
 
 #[inline(always)]
-fn act(env: &impl Env, context: &XdpContext) -> u32 {
-    match pipeline::judge(env, &mut XdpFrame(context.ctx)).reason {
-        reason if reason.passes() => xdp_action::XDP_PASS,
-        Reason::Rejected => xdp_action::XDP_TX,
-        reason @ (Reason::Malformed | Reason::TooDeep) if env.settings().diagnostics.on() => {
-            limiter_notice(context.ctx, reason as u32);
-            xdp_action::XDP_DROP
-        }
-        _ => xdp_action::XDP_DROP,
+fn run<const COMPILED: u32>(env: &Maps<COMPILED>, context: &XdpContext) -> u32 {
+    let verdict = pipeline::run(env, &mut XdpFrame(context.ctx));
+    if env.has(Features::DIAGNOSTICS) && matches!(verdict.reason, Reason::Malformed | Reason::TooDeep) {
+        limiter_notice(context.ctx, verdict.reason as u32);
+    }
+    match verdict.action {
+        Action::Pass => xdp_action::XDP_PASS,
+        Action::Drop => xdp_action::XDP_DROP,
+        Action::Answer => xdp_action::XDP_TX,
     }
 }
 
-/// Never attached. The daemon test-runs it to read the kernel's clocks, which its own may be offset from.
+/// The daemon test-runs this to read the kernel's clocks, which its own may be offset from. It is never attached.
 #[xdp]
 fn limiter_clocks(context: XdpContext) -> u32 {
-    let moment = Moment { coarse: KERNEL.coarse_now(), fine: KERNEL.fine_now() };
+    let moment = Moment { coarse: MAPS.coarse_now(), fine: MAPS.fine_now() };
     XdpFrame(context.ctx).write::<{ size_of::<Moment>() }>(0, bytemuck::cast_ref(&moment));
     xdp_action::XDP_PASS
 }
@@ -60,16 +83,14 @@ fn limiter_clocks(context: XdpContext) -> u32 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn limiter_notice(context: *mut xdp_md, reason: u32) -> u32 {
-    const BUDGET: Bucket = Bucket::every(Nanos::SECOND, 1);
-    let shared = KERNEL.shared().filter(|_| settings().diagnostics.on());
-    let due = shared.is_some_and(|shared| BUDGET.admit(&shared.notices, KERNEL.coarse_now()));
+    let due = MAPS.has(Features::DIAGNOSTICS) && MAPS.shared().notices.admit(MAPS.coarse_now());
     if due {
         let (length, context) = (XdpFrame(context).length(), XdpContext::new(context));
         let interface = context.ingress_ifindex();
         if reason == Reason::TooDeep as u32 {
             debug!(&context, target: "limiter", "interface {}: a frame of {} bytes has too many VLAN tags or extension headers", interface, length);
         } else {
-            debug!(&context, target: "limiter", "interface {}: {} bytes are malformed", interface, length);
+            debug!(&context, target: "limiter", "interface {}: a frame of {} bytes is malformed", interface, length);
         }
     }
     due.into()

@@ -10,14 +10,11 @@ use aya_ebpf::{
     },
 };
 use limiter_ebpf::{
-    Env,
-    abi::counters::RuleId,
+    abi::{features::Features, verdict::RuleId},
     algorithms::bulkhead::{Connection, Socket, Sockets},
-    base::{
-        time::Nanos,
-        word::{CacheLine, opaque},
-    },
-    collections::arena::Arena,
+    base::{time::Nanos, verifier::opaque, word::CacheLine},
+    collections::table::Memory,
+    env::Env,
     net::{
         address::Family,
         packet::{ACK, Packet, RST},
@@ -26,8 +23,16 @@ use limiter_ebpf::{
 
 use crate::{
     frame::XdpFrame,
-    kernel::{KERNEL, settings, when},
+    maps::MAPS,
+    subprograms::{NONE, returned, when},
 };
+
+/// Says whether the segment, or the SYN, leaves the service within its caps.
+#[inline(always)]
+pub fn fits_caps(frame: &XdpFrame, packet: &Packet, id: RuleId) -> Option<bool> {
+    let step = if packet.selector.is_syn() { STARTS } else { limiter_completes(frame.0, packet) };
+    Some(step == OTHER || returned(limiter_caps(frame.0, packet, id.0, step))? != 0)
+}
 
 impl XdpFrame {
     /// `tuple` points at a [`Connection`] whose last word is `last`.
@@ -65,44 +70,37 @@ impl XdpFrame {
         let ports = [packet.source_port(self)?, packet.selector.port()];
         Some(Connection::new(packet.family, packet.source, packet.destination, ports))
     }
-
-    /// Whether the segment, or the SYN, leaves the service within its caps.
-    #[inline(always)]
-    pub fn fits_caps(&self, packet: &Packet, id: RuleId) -> bool {
-        let step = if packet.selector.is_syn() { STARTS } else { limiter_completes(self.0, packet) };
-        step == OTHER || limiter_caps(self.0, packet, id.0, step) != 0
-    }
 }
 
-impl Arena for XdpFrame {
+impl Memory for XdpFrame {
     #[inline(always)]
     fn line(&self, index: u32) -> Option<&CacheLine> {
-        KERNEL.line(index)
+        MAPS.line(index)
     }
 }
 
 impl Sockets for XdpFrame {
     #[inline(always)]
-    fn socket(&self, place: &CacheLine) -> Socket {
-        self.look_up((&raw const *place).cast(), place.0[4].get())
+    fn socket(&self, slot: &CacheLine) -> Socket {
+        self.look_up((&raw const *slot).cast(), slot.0[4].get())
     }
 
     #[inline(always)]
-    fn repeat(&self, count: u32, turn: impl FnMut(u32) -> Option<()>) {
-        extern "C" fn call<F: FnMut(u32) -> Option<()>>(step: u32, turn: *mut F) -> u64 {
+    fn repeat(&self, count: u32, iteration: impl FnMut(u32) -> Option<()>) {
+        extern "C" fn call<F: FnMut(u32) -> Option<()>>(step: u32, iteration: *mut F) -> u64 {
             // SAFETY: the kernel passes back the pointer that it was given.
-            opaque(unsafe { (*turn)(step) }.is_none().into()) & 1
+            opaque(unsafe { (*iteration)(step) }.is_none().into()) & 1
         }
         #[inline(always)]
-        fn run<F: FnMut(u32) -> Option<()>>(count: u32, mut turn: F) {
-            // SAFETY: the callback has the signature that the helper wants, and `turn` outlives the loop.
-            unsafe { bpf_loop(count, call::<F> as *mut c_void, (&raw mut turn).cast(), 0) };
+        fn run<F: FnMut(u32) -> Option<()>>(count: u32, mut iteration: F) {
+            // SAFETY: the callback has the signature that the helper wants, and `iteration` outlives the loop.
+            unsafe { bpf_loop(count, call::<F> as *mut c_void, (&raw mut iteration).cast(), 0) };
         }
-        run(count, turn);
+        run(count, iteration);
     }
 }
 
-// A packet's part in a handshake.
+// These are the parts that a packet can have in a handshake.
 const OTHER: u32 = 0;
 const STARTS: u32 = 1;
 const COMPLETES: u32 = 2;
@@ -121,7 +119,7 @@ extern "C" fn limiter_completes(context: *mut xdp_md, packet: *const Packet) -> 
             Socket::Open | Socket::Gone => None,
         }
     };
-    when(settings().bulkheads, packet).and_then(step).unwrap_or(OTHER)
+    when(Features::BULKHEAD, packet).and_then(step).unwrap_or(OTHER)
 }
 
 /// Under a SYN flood the kernel keeps nothing of a handshake, and knows its last segment by the number that it
@@ -146,13 +144,13 @@ fn has_cookie(packet: &Packet, tuple: &[u64; 5], segment: &[u8; 20]) -> bool {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_caps(context: *mut xdp_md, packet: *const Packet, id: u32, step: u32) -> u32 {
+extern "C" fn limiter_caps(context: *mut xdp_md, packet: *const Packet, id: u32, step: u32) -> u64 {
     let frame = XdpFrame(context);
     let fits = |packet: &Packet| {
-        let (bulkhead, connection) = (&KERNEL.rule(RuleId(id))?.service.bulkhead, frame.connection(packet)?);
-        let ticket = bulkhead.ticket(packet.source_kind, packet.source, &connection);
-        let now = Nanos(KERNEL.fine_now().0 & !1 | u64::from(step == COMPLETES_BY_COOKIE));
-        bulkhead.admit(&frame, ticket, (step != STARTS).then_some(&connection), now)
+        let (bulkhead, connection) = (&MAPS.rule(RuleId(id))?.service.bulkhead, frame.connection(packet)?);
+        let fingerprint = bulkhead.fingerprint(packet.source_kind, packet.source, &connection);
+        let now = Nanos(MAPS.fine_now().0 & !1 | u64::from(step == COMPLETES_BY_COOKIE));
+        bulkhead.check(frame, fingerprint, now).admit((step != STARTS).then_some(&connection))
     };
-    (when(settings().bulkheads, packet).and_then(fits) != Some(false)).into()
+    when(Features::BULKHEAD, packet).and_then(fits).map_or(NONE, u64::from)
 }

@@ -1,55 +1,93 @@
 //! Charges a packet to every rule that it matches, or to none.
+//!
+//! The daemon puts narrow rules first, so a flooder that its own limit refuses never touches a total.
 
-pub mod fleet;
-pub mod limit;
+mod charge;
+mod fleet_share;
+mod limit;
+mod shed;
 
-use self::limit::Action;
-use super::classify::Step;
+use core::convert::Infallible;
+
+pub use self::{fleet_share::fleet_share, limit::Limit, shed::shed_early};
+use super::{Flow, in_range};
 use crate::{
-    Env,
-    abi::counters::{self, RuleId},
-    algorithms::{meter::Demand, share::Share},
-    base::word::{blur, turns},
+    abi::{
+        features::Features,
+        policy::{LinkKind, MAX_RULES_MATCHED, Step},
+        verdict::{Reason, RuleId, Verdict},
+    },
+    algorithms::share::Share,
+    base::verifier::{counter, untracked},
+    env::Subprograms,
     net::packet::Packet,
 };
 
-/// The most rules that may match one packet.
-pub const MAX_DEPTH: u32 = 16;
-
-/// Charges the list of rules that starts at `first`, and gives the one that refuses. If the first is plain, the
-/// caller has charged it already.
-///
-/// The daemon puts narrow rules first, so a flooder that its own limit refuses never touches a total. Everything but
-/// the refusal itself is counted here.
 #[inline(always)]
-pub fn charge(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId> {
-    let depth = env.settings().depth.min(MAX_DEPTH);
-    let share = |id, counts| if env.settings().fleet.on() { env.share(packet, id, counts) } else { Share::WHOLE };
-    if first.is_last() && env.rule(first.rule()?)?.action != Action::OBSERVE {
-        let id = first.rule()?;
-        if !env.charge(packet, id, share(id, true)) {
-            return Some(id);
+pub fn run(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Infallible> {
+    let Some(id) = first.rule() else { return Flow::Break(Verdict::of(Reason::Unmatched)) };
+    let refuser = 'charge: {
+        if env.has(Features::SHEDDING)
+            && first.is_before_total()
+            && let Some(total) = env.shed_early(packet, first)
+        {
+            break 'charge total;
         }
-        return counters::tally(env, id, |tally| tally.passed.record(packet.length)).and(None);
+        if !env.has(Features::CHAINS) || first.is(LinkKind::Inline) {
+            let limit = in_range(Limit::new(env, id))?.inline();
+            if !in_range(limit.charge(packet, Share::WHOLE))? {
+                break 'charge id;
+            }
+        } else if !first.is_last() || in_range(Limit::new(env, id))?.has(Features::OBSERVE) {
+            break 'charge charge_all(env, packet, first)?;
+        } else if !in_range(charge(env, packet, id))? {
+            break 'charge id;
+        }
+        if !env.has(Features::CHAINS) || first.is_last() {
+            return Flow::Break(Verdict::by(id, Reason::WithinLimits));
+        }
+        charge_all(env, packet, first)?
+    };
+    let has = |feature| env.has(feature) && Limit::new(env, refuser).is_some_and(|limit| limit.has(feature));
+    if has(Features::STRIKES) {
+        env.strike(packet, refuser);
     }
-    // A bit for each place in the list: the rules that took the packet's worth.
-    let paid = blur(first.is_plain().into());
+    Flow::Break(Verdict::by(refuser, Reason::Limited).answered(has(Features::RESET) && packet.selector.is_syn()))
+}
+
+#[inline(always)]
+fn share(env: &impl Subprograms, packet: &Packet, id: RuleId, counts: bool) -> Option<Share> {
+    if env.has(Features::FLEET) { env.fleet_share(packet, id, counts) } else { Some(Share::WHOLE) }
+}
+
+#[inline(always)]
+fn charge(env: &impl Subprograms, packet: &Packet, id: RuleId) -> Option<bool> {
+    env.charge(packet, id, share(env, packet, id, true)?)
+}
+
+/// Charges a list of rules, and passes the packet or goes on with the rule that refuses it. If the first is inline, it
+/// has been charged already. Everything but that refusal is counted here.
+#[inline(always)]
+fn charge_all(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<RuleId> {
+    let most = env.settings().most_rules.min(MAX_RULES_MATCHED);
+    // This has a bit for each rule in the list that has taken the packet's worth.
+    let paid = untracked(first.is(LinkKind::Inline).into());
     let (mut charged, mut refuser) = (paid, u64::MAX);
 
-    let mut step = if paid == 0 { first } else { first.next(env)? };
-    for place in turns(0, depth) {
-        let id = step.rule()?;
-        if env.charge(packet, id, share(id, true)) {
-            // Else the verifier would follow what comes next once for each value of the bits.
-            charged = blur(charged | (1 + paid) << place);
+    let mut step = if paid == 0 { first } else { in_range(first.next(env))? };
+    for position in counter(0, most) {
+        let id = in_range(step.rule())?;
+        if in_range(charge(env, packet, id))? {
+            // If it tracked the bits, the verifier would follow what comes next once for each of their values.
+            charged = untracked(charged | (1 + paid) << position);
         } else {
-            let rule = env.rule(id)?;
-            if rule.action != Action::OBSERVE {
+            let limit = in_range(Limit::new(env, id))?;
+            if !limit.has(Features::OBSERVE) {
                 refuser = id.0.into();
                 break;
             }
-            counters::tally(env, id, |tally| tally.limited.record(packet.length));
-            if env.settings().strikes.on() && rule.bans.on() {
+            env.rule_counters(id, |counters| counters.limited.record(packet.length));
+            if limit.has(Features::STRIKES) {
                 env.strike(packet, id);
             }
         }
@@ -57,52 +95,18 @@ pub fn charge(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId> {
         step = next;
     }
 
-    let refuser = u32::try_from(blur(refuser)).ok().map(RuleId);
+    let refuser = u32::try_from(untracked(refuser)).ok().map(RuleId);
     let mut step = first;
-    for _ in turns(0, depth) {
+    for _ in counter(0, most) {
         let Some(id) = step.rule().filter(|_| charged != 0) else { break };
         if charged & 1 != 0 {
             match refuser {
-                None => _ = counters::tally(env, id, |tally| tally.passed.record(packet.length)),
-                Some(_) => env.refund(packet, id, share(id, false)),
+                None => _ = env.rule_counters(id, |counters| counters.passed.record(packet.length)),
+                Some(_) => env.refund(packet, id, in_range(share(env, packet, id, false))?),
             }
         }
         let Some(next) = step.next(env) else { break };
         (step, charged) = (next, charged >> 1);
     }
-    refuser
-}
-
-/// The total at the end of a list, if it is overloaded and sheds a packet that every rule before it has room for.
-///
-/// That is most of a flood. It spares each of those rules a charge and a refund, and their tables the spoofed keys.
-#[inline(always)]
-pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId> {
-    let depth = env.settings().depth.min(MAX_DEPTH);
-    let mut last = first;
-    for _ in turns(1, depth) {
-        let Some(next) = last.next(env) else { break };
-        last = next;
-    }
-    let (id, total) = last.rule().and_then(|id| Some((id, env.rule(id)?)))?;
-    let now = total.clock.read(env);
-    let level = total.overload(env, &total.meter.table.only(env)?, now)?;
-    if level == 0 {
-        return None;
-    }
-    let mut step = first;
-    for _ in turns(1, depth) {
-        let Some(next) = step.next(env) else { break };
-        if !env.rule(step.rule()?)?.has_room(env, packet)? {
-            return None;
-        }
-        step = next;
-    }
-    let demand = Demand { amount: total.amount(packet), share: Share::WHOLE };
-    let visit = total.visit(env, packet, now, true)?;
-    if total.spares(env, id, visit, level, demand) {
-        return None;
-    }
-    visit.inspect(|visit| visit.stats.refused().store(visit.state));
-    Some(id)
+    refuser.map_or(Flow::Break(Verdict::of(Reason::WithinLimits)), Flow::Continue)
 }

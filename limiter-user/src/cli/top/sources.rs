@@ -7,7 +7,7 @@ use std::{
 };
 
 use limiter_ebpf::{
-    abi::counters::Reason,
+    abi::verdict::Reason,
     net::{
         address::Address,
         packet::{ICMP, ICMPV6, Selector, TCP, UDP},
@@ -72,7 +72,7 @@ impl Sources {
         let mut cause = (None, Arc::<str>::from(""));
         for (sample, _) in samples(records) {
             self.lossy |= sample.missed != 0;
-            let Some((reason, name)) = sample.reason() else { continue };
+            let Some(reason) = sample.reason() else { continue };
             if matches!(reason, Reason::NotIp | Reason::Malformed | Reason::TooDeep)
                 && sample.source == Address::default()
             {
@@ -86,7 +86,7 @@ impl Sources {
             detail.selector = sample.selector.0;
             if !reason.passes() {
                 if cause.0.replace((reason, sample.rule)) != cause.0 {
-                    cause.1 = batch.refuser(&sample).unwrap_or(name).into();
+                    cause.1 = batch.refuser(&sample).unwrap_or(reason.name()).into();
                 }
                 detail.dropped_by = Some(cause.1.clone());
             }

@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::sync::oneshot;
 
-use super::{Daemon, Member};
+use super::Member;
 use crate::{
     config::fleet::published,
+    daemon::Daemon,
     fleet::{RulesVersion, StoreTime, lease::Subject, plan::FleetState, session::Session},
     protocol::{Done, FleetHost, Roster},
     text::counted,

@@ -7,16 +7,15 @@ use std::{
 
 use anyhow::{Result, ensure};
 use limiter_ebpf::{
+    abi::bans::{MAX_BANS, MAX_LENGTHS},
     base::time::Nanos,
     net::address::SourceKind,
-    stages::bans::{MAX_BANS, MAX_LENGTHS},
 };
 
-use super::{Daemon, Next};
 use crate::{
     compile::lists::FOR_EVER,
     config::{AddressRange, units::LONGEST},
-    daemon::list_state::ClockMap,
+    daemon::{Daemon, change::Next, list_state::ClockMap},
     fleet::{
         Label, StoreTime,
         copy::CacheRecord,

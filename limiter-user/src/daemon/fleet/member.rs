@@ -7,7 +7,7 @@ use limiter_ebpf::algorithms::share::Share;
 use tokio::sync::mpsc;
 
 use crate::{
-    daemon::Running,
+    daemon::rules::Running,
     fleet::{
         Label, RulesVersion, StoreTime,
         access::Access,

@@ -9,11 +9,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 
-pub use self::{
-    entries::Note,
-    member::{Member, Message, message},
-};
-use super::{Daemon, Next};
+use super::{Daemon, change::Next};
 use crate::{
     fleet::{
         Label, RulesVersion,
@@ -25,6 +21,11 @@ use crate::{
     status::{FleetStatus, Status},
     text::{counted, quoted},
     totals::Totals,
+};
+
+pub use self::{
+    entries::Note,
+    member::{Member, Message, message},
 };
 
 impl Daemon {

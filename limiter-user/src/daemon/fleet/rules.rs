@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Member;
 use crate::{
     config::{Rule, fleet::published},
-    daemon::{Daemon, Next, Running},
+    daemon::{Daemon, change::Next, rules::Running},
     fleet::{RulesVersion, copy::CacheRecord, holder::Holder},
     guard::sources::Sources,
     text::counted,

@@ -8,15 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use aya::maps::MapInfo;
-use limiter_tests::{
-    daemon::Daemon, figures::Summary, instance::Instance, namespace::Namespace, network::Network, process::field,
-};
+use limiter_tests::{daemon::Daemon, figures::Summary, instance::Instance, network::Network, process::field};
 
 use crate::{
     Options, flood,
-    programs::attached,
     workloads::{RANDOM, config, rules},
 };
 
@@ -47,7 +44,7 @@ fn measure(options: &Options, rule_count: u16) -> Result<[f64; MEASURES.len()]> 
     let instance = Instance::new(&network.server)?;
     let text = config(&rules(rule_count));
     let (daemon, start) = timed(|| instance.start_with(&text))?;
-    let (resident, maps) = (megabytes(&daemon, "VmRSS")?, map_memory(&network.server, daemon.pid())? as f64 / 1e6);
+    let (resident, maps) = (megabytes(&daemon, "VmRSS")?, map_memory(&instance, daemon.pid())? as f64 / 1e6);
 
     let idle = cpu_share(&daemon)?;
     let busy = flood::during(options, &network.server, RANDOM, || cpu_share(&daemon))?;
@@ -83,9 +80,9 @@ pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
 }
 
 /// The bytes in the maps that the program uses or the daemon holds.
-pub fn map_memory(server: &Namespace, daemon: u32) -> Result<u64> {
+pub fn map_memory(instance: &Instance, daemon: u32) -> Result<u64> {
     let mut descriptions = Vec::new();
-    for id in attached(server)?.map_ids()?.unwrap_or_default() {
+    for id in instance.pipeline()?.context("no program is in force")?.map_ids()?.unwrap_or_default() {
         let map = MapInfo::from_id(id)?.fd()?;
         let path = format!("/proc/self/fdinfo/{}", map.as_fd().as_raw_fd());
         descriptions.push(fs::read_to_string(path)?);

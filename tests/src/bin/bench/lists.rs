@@ -107,7 +107,7 @@ fn per_packet(options: &Options, count: u32, ipv6: bool) -> Result<()> {
 }
 
 fn upkeep(options: &Options, count: u32, ipv6: bool) -> Result<()> {
-    let Host { daemon, instance, network, start } = &Host::new(count, ipv6)?;
+    let Host { daemon, instance, start, .. } = &Host::new(count, ipv6)?;
     let repeated = |rounds: u32, words: fn(u32) -> String| {
         let times = (0..rounds).map(|round| timed_command(instance, &words(round)));
         anyhow::Ok(Summary::of(times.collect::<Result<Vec<_>>>()?))
@@ -116,7 +116,7 @@ fn upkeep(options: &Options, count: u32, ipv6: bool) -> Result<()> {
     let block = repeated(options.rounds.get(), |round| format!("block 198.51.100.{}", round % 256))?;
     let set = repeated(options.rounds.get(), |round| format!("set main --rate {}/s", 2000 + round))?;
     let (resident, peak) = (megabytes(daemon, "VmRSS")?, megabytes(daemon, "VmHWM")?);
-    let maps = map_memory(&network.server, daemon.pid())? as f64 / 1e6;
+    let maps = map_memory(&instance, daemon.pid())? as f64 / 1e6;
     println!(
         "| {} | {start:.0} | {reload} | {block} | {set} | {resident:.0} | {peak:.0} | {maps:.0} |",
         name(count, ipv6)

@@ -1,0 +1,74 @@
+//! The optional parts of the packet path.
+//!
+//! The compiler notes which of them each rule needs, and which the policy does. Code asks for a feature before it uses
+//! it, so one that is off is removed: by the verifier, or before that from code that was compiled without it.
+
+use bytemuck::{Pod, Zeroable};
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Features(u32);
+
+bitflags::bitflags! {
+    impl Features: u32 {
+        /// A rule runs on the fine clock.
+        const FINE_CLOCK = 1;
+        /// A rule's key has the destination or the port.
+        const WIDE_KEY = 1 << 1;
+        /// A rule has no key.
+        const TOTAL = 1 << 2;
+        /// A rule is a window, not a bucket.
+        const WINDOW = 1 << 3;
+        const WARMUP = 1 << 4;
+        /// A rule chooses which packets to drop when it is full.
+        const SHEDDING = 1 << 5;
+        /// It chooses by what it knows of each source, not at random.
+        const FAIRNESS = 1 << 6;
+        /// Each CPU takes tokens from a total in advance.
+        const PREFETCH = 1 << 7;
+        /// Other hosts share a rule's limit.
+        const FLEET = 1 << 8;
+        /// A rule counts what it would refuse, and passes it.
+        const OBSERVE = 1 << 9;
+        /// A rule or a service answers with a TCP reset.
+        const RESET = 1 << 10;
+        /// A rule counts each source's refusals towards a ban.
+        const STRIKES = 1 << 11;
+        const SERVICE = 1 << 12;
+        /// A service has caps on its connections.
+        const BULKHEAD = 1 << 13;
+
+        /// Some packet meets more than one rule, or one that is not [`Self::INLINE`].
+        const CHAINS = 1 << 16;
+        /// There are allowlist or blocklist entries.
+        const LISTS = 1 << 17;
+        const BANS = 1 << 18;
+        /// Some rule names source or destination addresses.
+        const ADDRESSES = 1 << 19;
+        /// Someone runs `top` or `capture`.
+        const SAMPLING = 1 << 20;
+        /// Some dropped frames are described in the log.
+        const DIAGNOSTICS = 1 << 21;
+    }
+}
+
+impl Features {
+    /// A rule that needs no more than these is charged without a call, by code that is compiled for just these.
+    pub const INLINE: Self = Self::FINE_CLOCK.union(Self::WIDE_KEY).union(Self::RESET).union(Self::STRIKES);
+
+    /// The pipeline is compiled into one program for each of these. The daemon loads the first that has all it needs.
+    ///
+    /// The verifier removes the branches of a feature that is off, but leaves the register spills around them.
+    pub const PROGRAMS: [(&str, Self); 2] = [("limiter_basic", Self::empty()), ("limiter_full", Self::all())];
+
+    /// Gives those of the features whose condition holds.
+    pub fn when(conditions: impl IntoIterator<Item = (Self, bool)>) -> Self {
+        conditions.into_iter().filter(|&(_, holds)| holds).map(|(feature, _)| feature).collect()
+    }
+
+    /// Gives the name of the program that runs a policy with these features.
+    pub fn program(self) -> &'static str {
+        let [.., (full, _)] = Self::PROGRAMS;
+        Self::PROGRAMS.into_iter().find(|(_, compiled)| compiled.contains(self)).map_or(full, |(name, _)| name)
+    }
+}

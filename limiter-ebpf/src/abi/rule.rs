@@ -1,0 +1,132 @@
+//! A rule or a service, in the integers that the packet path works with.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::features::Features;
+use crate::{
+    algorithms::{bulkhead::Bulkhead, fair_share::Shed, gcra::Bucket, share::Share, warmup::Warmup, window::Window},
+    base::{
+        time::{Clock, Nanos},
+        word::CacheLine,
+    },
+    collections::{hash::Prefix, set::EvictionScore, table::Table},
+    net::{address::ByKind, packet::Packet},
+};
+
+/// The fields that a token bucket reads come first, so that they share few cache lines.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct CompiledRule {
+    /// The part of the source address that is in the key.
+    pub source: ByKind<Prefix>,
+    pub features: Features,
+    /// If this is nonzero, the rule counts bytes and not packets.
+    pub counts_bytes: u32,
+    pub meter: Meter,
+
+    /// The index of the line that holds its [`super::state::RuleHeader`].
+    pub header: u32,
+    /// The parts of the destination port, and for each family of the address, that are in a wide key.
+    pub port_mask: u32,
+    pub destination: [Prefix; 2],
+    /// What a CPU takes from a total in advance, in the bucket's units, so that CPUs seldom write to it.
+    pub prefetch: u64,
+    pub warmup: Warmup,
+    pub fleet: Fleet,
+    pub shed: Shed,
+    /// What counts as one source for fair shedding.
+    pub stats_prefix: ByKind<Prefix>,
+    /// What counts as one source for bans.
+    pub offender: ByKind<Prefix>,
+    /// The window that counts each offender's refusals.
+    pub strikes: Meter,
+    /// A service has only this and its features.
+    pub service: Service,
+    pub padding: [u64; 2],
+}
+
+const _: () = assert!(size_of::<CompiledRule>().is_multiple_of(size_of::<CacheLine>()));
+
+impl CompiledRule {
+    pub fn clock(&self) -> Clock {
+        if self.features.contains(Features::FINE_CLOCK) { Clock::Fine } else { Clock::Coarse }
+    }
+
+    /// Gives what a packet counts for.
+    #[inline(always)]
+    pub fn amount(&self, packet: &Packet) -> u64 {
+        if self.counts_bytes != 0 { packet.length.into() } else { 1 }
+    }
+}
+
+/// An algorithm, with the table of its states. It is a window if `window.cell` is set, and otherwise a bucket.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Meter {
+    pub table: Table,
+    pub bucket: Bucket,
+    pub window: Window,
+}
+
+impl Meter {
+    pub fn is_window(&self) -> bool {
+        self.window.cell != 0
+    }
+
+    pub fn score(&self, now: Nanos) -> EvictionScore {
+        if self.is_window() { self.window.score(now) } else { self.bucket.score(now) }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Service {
+    /// This has a bit for each management range that the service names, and bit 0 for the other ports.
+    pub covers: u64,
+    pub bulkhead: Bulkhead,
+}
+
+/// A rule's part in a limit that a fleet holds together.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Fleet {
+    /// This applies where the daemon has written no lease.
+    pub unleased: LeasedShare,
+    /// The table of what each key has offered since the daemon last looked. A total has none.
+    pub demand: Table,
+    /// Counting stops here, so a flood from one source moves no cache line between CPUs.
+    pub enough: u64,
+}
+
+/// This host's share of a limit. Zero means that none has been written.
+///
+/// ```text
+///  63                            32 31                      0
+/// | the most once the lease lapses | the share while it lasts |
+/// ```
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct LeasedShare(pub u64);
+
+impl LeasedShare {
+    pub fn new(leased: Share, fallback: Share) -> Self {
+        Self(leased.at_least_some().parts() | fallback.at_least_some().parts() << 32)
+    }
+
+    /// Gives this one if it has been written, and otherwise `unleased`.
+    #[inline(always)]
+    pub fn or(self, unleased: Self) -> Self {
+        if self.0 == 0 { unleased } else { self }
+    }
+
+    #[inline(always)]
+    pub fn fallback(self) -> Share {
+        Share::of_parts(self.0 >> 32)
+    }
+
+    #[inline(always)]
+    pub fn share(self, lapsed: bool) -> Share {
+        let leased = Share::of_parts(self.0 & 0xffff_ffff);
+        if lapsed { leased.min(self.fallback()) } else { leased }
+    }
+}

@@ -1,0 +1,132 @@
+//! What becomes of a packet, and why.
+
+use bytemuck::{Pod, Zeroable};
+use strum::{FromRepr, IntoStaticStr, VariantArray};
+
+use crate::net::parse::Unparsed;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub action: Action,
+    pub reason: Reason,
+    /// The rule or service that refused the packet, or the only rule that it met.
+    pub rule: Option<RuleId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Pass,
+    Drop,
+    /// The packet is dropped, and its frame is rewritten into an answer and sent back.
+    Answer,
+}
+
+/// The numbers index the pinned counters, and the names are those of `status` and the metrics.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, FromRepr, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub enum Reason {
+    Unmatched = 0,
+    WithinLimits = 1,
+    Allowed = 2,
+    NotIp = 3,
+    NeighbourDiscovery = 4,
+    PacketTooBig = 5,
+    /// An index in the compiled policy was out of range. That is a bug, and the packet passes.
+    InternalError = 6,
+    Limited = 16,
+    /// It was limited, and answered with a reset.
+    Rejected = 17,
+    Malformed = 18,
+    TooDeep = 19,
+    Blocked = 20,
+    Banned = 21,
+    BreakerOpen = 22,
+    TooManyConnections = 23,
+    Shed = 24,
+}
+
+impl Reason {
+    pub const ALL: &[Self] = Self::VARIANTS;
+    /// Every reason's number is below this.
+    pub const COUNT: usize = 32;
+
+    #[inline(always)]
+    pub const fn passes(self) -> bool {
+        (self as u32) < Self::Limited as u32
+    }
+
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+impl From<Unparsed> for Reason {
+    #[inline(always)]
+    fn from(unparsed: Unparsed) -> Self {
+        match unparsed {
+            Unparsed::NotIp => Self::NotIp,
+            Unparsed::NeighbourDiscovery => Self::NeighbourDiscovery,
+            Unparsed::Malformed => Self::Malformed,
+            Unparsed::TooDeep => Self::TooDeep,
+        }
+    }
+}
+
+impl Verdict {
+    pub const INTERNAL_ERROR: Self = Self::of(Reason::InternalError);
+
+    /// Makes the verdict of a stage that passes or drops a packet by itself.
+    #[inline(always)]
+    pub const fn of(reason: Reason) -> Self {
+        Self { action: if reason.passes() { Action::Pass } else { Action::Drop }, reason, rule: None }
+    }
+
+    /// Makes the verdict of a rule or a service.
+    #[inline(always)]
+    pub fn by(rule: RuleId, reason: Reason) -> Self {
+        Self { rule: Some(rule), ..Self::of(reason) }
+    }
+
+    /// Has a refusal answered, if `answers`. A service's refusal keeps its reason either way.
+    #[inline(always)]
+    pub fn answered(self, answers: bool) -> Self {
+        let reason = match self.reason {
+            Reason::Limited | Reason::Rejected if answers => Reason::Rejected,
+            Reason::Rejected => Reason::Limited,
+            other => other,
+        };
+        Self { action: if answers { Action::Answer } else { Action::Drop }, reason, ..self }
+    }
+
+    #[inline(always)]
+    pub fn refuser(self) -> Option<RuleId> {
+        self.rule.filter(|_| self.action != Action::Pass)
+    }
+}
+
+/// A rule or a service in one bank of the policy.
+///
+/// ```text
+///  12       1    0
+/// | number   | bank |
+/// ```
+///
+/// The number places its counters, and stays the same for as long as the rule keeps its name.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+pub struct RuleId(pub u32);
+
+impl RuleId {
+    /// The most rules and services together.
+    pub const COUNT: u32 = 4096;
+
+    pub fn new(number: u32, bank: u32) -> Self {
+        Self(number << 1 | bank)
+    }
+
+    #[inline(always)]
+    pub fn number(self) -> u32 {
+        self.0 >> 1
+    }
+}

@@ -1,0 +1,77 @@
+//! The keyed hash that turns addresses into the keys of a table.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::net::address::{Address, ByKind, Family, SourceKind};
+
+/// The bits of an address that count. All zeroes counts none, and so joins both families.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Prefix {
+    mask: Address,
+    /// The salt keeps equal bits apart when their family or length differs. It is scaled by a secret, or anyone could work out
+    /// the IPv6 network that has the digest of an IPv4 address.
+    salt: u64,
+}
+
+impl Prefix {
+    pub fn new(family: Family, length: u8) -> Self {
+        let mask = Address::from_bits(!u128::MAX.checked_shr(length.into()).unwrap_or(0));
+        Self { mask, salt: ((family.index() as u64) << 8 | u64::from(length)).wrapping_mul(GOLDEN) }
+    }
+
+    /// Makes one for each kind of source, from a rule's lengths for IPv4 and IPv6.
+    pub fn of_sources(lengths: [u8; 2]) -> ByKind<Self> {
+        let [v4, v6, shared] = SourceKind::ALL.map(|kind| Self::new(kind.family(), kind.length(lengths)));
+        [v4, v6, shared, Self::default()]
+    }
+
+    #[inline(always)]
+    pub fn digest(&self, address: Address, secret: &Secret) -> u64 {
+        let upper = address.high & self.mask.high ^ self.salt.wrapping_mul(secret.whitener | 1);
+        match self.mask.low {
+            0 => upper,
+            mask => secret.chain(upper, address.low & mask),
+        }
+    }
+}
+
+/// 2^64 divided by the golden ratio.
+const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// The key of a hash, so that a sender cannot aim at a set or at another source's slot.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Secret {
+    whitener: u64,
+    multiplier: u64,
+}
+
+impl Default for Secret {
+    fn default() -> Self {
+        Self::PUBLIC
+    }
+}
+
+impl Secret {
+    /// This key is for digests that all hosts must agree on, and that place nothing in a table.
+    pub const PUBLIC: Self = Self::new([0, GOLDEN]);
+
+    pub const fn new([whitener, multiplier]: [u64; 2]) -> Self {
+        Self { whitener, multiplier: multiplier | 1 }
+    }
+
+    /// The hash is a bijection, so two sources that fit in 64 bits never share a hash.
+    #[inline(always)]
+    pub fn hash(&self, digest: u64) -> u64 {
+        let mixed = (digest ^ self.whitener).wrapping_mul(self.multiplier);
+        (mixed ^ mixed >> 32).wrapping_mul(GOLDEN)
+    }
+
+    /// Folds one more word into a digest.
+    #[inline(always)]
+    pub fn chain(&self, digest: u64, word: u64) -> u64 {
+        let hash = self.hash(digest);
+        hash ^ hash >> 32 ^ word
+    }
+}

@@ -1,0 +1,43 @@
+//! This host's share of a limit that a fleet holds together.
+//!
+//! The daemon leases shares from the other hosts and writes them to the state. A lease that it does not renew falls back
+//! by itself, so the fleet's sum holds with the daemon dead.
+
+use super::limit::Limit;
+use crate::{
+    abi::{
+        features::Features,
+        rule::{Fleet, LeasedShare},
+        state::DemandRecord,
+        verdict::RuleId,
+    },
+    algorithms::share::Share,
+    collections::hash::Secret,
+    env::Env,
+    net::packet::Packet,
+};
+
+/// Gives the share that applies to a packet. If `counts`, the packet adds to its key's demand.
+#[inline(always)]
+pub fn fleet_share(env: &impl Env, packet: &Packet, id: RuleId, counts: bool) -> Option<Share> {
+    let limit = Limit::new(env, id)?;
+    if !limit.has(Features::FLEET) {
+        return Some(Share::WHOLE);
+    }
+    let (rule, Fleet { unleased, demand, enough }) = (limit.rule(), &limit.rule().fleet);
+    let leased = if demand.sets == 0 {
+        rule.header(env)?.share.get()
+    } else {
+        let record =
+            rule.demand_record(env, &demand.lookup_or_insert(env, limit.key(packet), DemandRecord::SCORE.now)?)?;
+        let count = record.count.get();
+        if counts && count & !DemandRecord::LEASED < *enough && record.count.add(rule.amount(packet)) == 0 {
+            // The lowest bit keeps the families apart, since anyone can work a public digest out.
+            let name = Secret::PUBLIC.hash(limit.digest(packet, &Secret::PUBLIC)) & !1;
+            record.name.set(name | packet.family.index() as u64);
+        }
+        if count & DemandRecord::LEASED == 0 { 0 } else { record.share.get() }
+    };
+    let lapsed = env.coarse_now().0 >= rule.header(env)?.leases_until.get();
+    Some(LeasedShare(leased).or(*unleased).share(lapsed))
+}

@@ -1,0 +1,59 @@
+//! The one program that the drivers see, and the slot through which it jumps to the pipeline.
+//!
+//! Both are pinned, and every later daemon of any version uses them, so neither may change its shape or its name.
+
+use std::{
+    fs,
+    os::fd::{AsFd, BorrowedFd},
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf,
+    maps::{Map, MapData, ProgramArray},
+    programs::{ProgramFd, ProgramInfo},
+};
+
+use super::{program, sys};
+
+const PROGRAM_PIN: &str = "entry";
+/// The kernel empties a program array that is neither pinned nor open.
+const SLOT_PIN: &str = "pipeline";
+
+pub struct Entry {
+    pub id: u32,
+    program: ProgramFd,
+    slot: ProgramArray<MapData>,
+    /// The same map, since aya cannot read a program array.
+    slot_map: MapData,
+}
+
+impl Entry {
+    /// Opens the one that is pinned in `pins`, or else loads and pins that of `object`.
+    pub fn open_or_load(pins: &Path, object: &mut Ebpf) -> Result<Self> {
+        let (program_pin, slot_pin) = (pins.join(PROGRAM_PIN), pins.join(SLOT_PIN));
+        if !program_pin.exists() || !slot_pin.exists() {
+            _ = (fs::remove_file(&program_pin), fs::remove_file(&slot_pin));
+            object.map("PIPELINE").context("the BPF object is out of date")?.pin(&slot_pin)?;
+            program::verify(object, "limiter")?.pin(&program_pin)?;
+        }
+        let info = ProgramInfo::from_pin(program_pin)?;
+        let slot = Map::ProgramArray(MapData::from_pin(&slot_pin)?).try_into()?;
+        Ok(Self { id: info.id(), program: info.fd()?, slot, slot_map: MapData::from_pin(slot_pin)? })
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.program.as_fd()
+    }
+
+    /// Gives the id of the program in the slot.
+    pub fn pipeline(&self) -> Option<u32> {
+        sys::program_in(self.slot_map.fd().as_fd()).ok()
+    }
+
+    /// Turns the packets of every interface to a pipeline, in one step.
+    pub fn set(&mut self, pipeline: &ProgramFd) -> Result<()> {
+        self.slot.set(0, pipeline, 0).context("the kernel refused to switch to the new program")
+    }
+}
