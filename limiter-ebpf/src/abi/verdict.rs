@@ -13,6 +13,7 @@ pub struct Verdict {
     pub rule: Option<RuleId>,
 }
 
+#[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Pass,

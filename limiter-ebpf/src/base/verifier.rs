@@ -17,20 +17,37 @@ pub fn opaque(value: u64) -> u64 {
     value
 }
 
+/// Has a value worked out here and now. The compiler would put that off, and keep its inputs on the stack meanwhile.
+#[inline(always)]
+pub fn in_order(value: u64) -> u64 {
+    #[cfg(target_arch = "bpf")]
+    let value = {
+        let mut value = value;
+        // SAFETY: it changes nothing.
+        unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
+        value
+    };
+    value
+}
+
+/// Marks a branch that is hardly ever taken. The compiler would otherwise load its constants ahead of the test.
+#[inline(always)]
+pub fn rare() {
+    core::hint::cold_path();
+    in_order(0);
+}
+
 /// Gives the same reference, through which the compiler reads the fields anew.
 ///
 /// It would otherwise keep each field that it has read on the stack, which is scarce and no faster than the original.
 #[inline(always)]
 pub fn reloaded<T>(reference: &T) -> &T {
-    #[cfg(target_arch = "bpf")]
+    let address = in_order(core::ptr::from_ref(reference) as u64);
     // SAFETY: the address is unchanged.
-    let reference = unsafe {
-        let mut address = core::ptr::from_ref(reference) as usize;
-        core::arch::asm!("{0} = {0}", inout(reg) address, options(nomem, nostack));
+    unsafe {
         core::hint::assert_unchecked(address != 0);
         &*(address as *const T)
-    };
-    reference
+    }
 }
 
 /// Hides a value from the verifier, so that paths which gave it different values can merge.

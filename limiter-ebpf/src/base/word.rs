@@ -39,7 +39,9 @@ impl Word {
         {
             use core::intrinsics::{AtomicOrdering::SeqCst, atomic_cxchg};
             // SAFETY: the pointer comes from a live atomic.
-            unsafe { atomic_cxchg::<_, { SeqCst }, { SeqCst }>(self.0.as_ptr(), old, new).1 }
+            let (found, _) = unsafe { atomic_cxchg::<_, { SeqCst }, { SeqCst }>(self.0.as_ptr(), old, new) };
+            // The flag that comes with it would take a second branch.
+            super::verifier::opaque(found) == old
         }
         #[cfg(not(target_arch = "bpf"))]
         self.0.compare_exchange(old, new, SeqCst, Relaxed).is_ok()

@@ -8,7 +8,7 @@
 //! ```
 
 use crate::base::{
-    verifier::{branchless_min, less_mask, opaque},
+    verifier::{branchless_min, in_order, less_mask, opaque},
     word::{CacheLine, Word, after},
 };
 
@@ -192,9 +192,9 @@ impl<'a> Set<'a> {
     /// seen a refusal.
     #[inline(always)]
     pub fn insert_charged(self, key: u64, now: u64, cost: u64, evict_below: u64) -> Option<u64> {
-        // This is the slot that is full again soonest: its lead over `now`, with its way in the two lowest bits. Times
+        // This is the slot that is full again soonest: its state, with its way in the two lowest bits. Times
         // wrap, so it may be wrong for a very old slot, which is then judged by its real state below.
-        let best = lowest(|way| self.state(way).wrapping_sub(now) & !3 | u64::from(way));
+        let best = lowest(|way| self.state(way) & !3 | u64::from(way));
         let slot = self.slot(opaque(best) as u32, InsertOutcome::New);
         let full_at = slot.state.get();
 
@@ -210,7 +210,7 @@ impl<'a> Set<'a> {
         }
         // If this CPU was held up, the key may have run up a debt in another slot, which this one must not hide.
         let set = self.after(slot.state.get());
-        if (0..WAYS).any(|way| same_key(set.key(way), key) & (u64::from(way) != best & 3)) {
+        if (0..WAYS).filter(|&way| same_key(set.key(way), key)).count() > 1 {
             slot.key.compare_exchange(key, 0);
         }
         None
@@ -218,7 +218,12 @@ impl<'a> Set<'a> {
 
     #[inline(always)]
     fn has_key_or_flags(self, key: u64) -> bool {
-        (0..WAYS).map(|way| self.key(way)).any(|stored| stored == key || opaque(stored) & FLAGS != 0)
+        let mut flags = 0;
+        (0..WAYS)
+            .map(|way| self.key(way))
+            .inspect(|stored| flags = in_order(flags | stored))
+            .any(|stored| stored == key)
+            || flags & FLAGS != 0
     }
 }
 

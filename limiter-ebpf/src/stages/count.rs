@@ -3,7 +3,7 @@
 use crate::{
     abi::{
         counters::Page,
-        verdict::{Action, Verdict},
+        verdict::{Action, Reason, Verdict},
     },
     env::Env,
     net::packet::Packet,
@@ -11,13 +11,20 @@ use crate::{
 
 #[inline(always)]
 pub fn run(env: &impl Env, packet: &Packet, verdict: Verdict) {
-    let Some(id) = verdict.rule else {
-        env.counters(0, |page| page.reason(verdict.reason).record(packet.length));
-        return;
+    let length = packet.length;
+    // The usual verdicts have arms of their own, in which the offsets of their counters are constants.
+    match (verdict.action, verdict.rule) {
+        (_, None) if verdict.reason == Reason::Unmatched => {
+            env.counters(0, |page| page.reason(Reason::Unmatched).record(length))
+        }
+        (_, None) => env.counters(0, |page| page.reason(verdict.reason).record(length)),
+        (Action::Pass, Some(id)) => env.counters(Page::of(id), |page| {
+            page.reason(Reason::WithinLimits).record(length);
+            page.rule(id).passed.record(length);
+        }),
+        (_, Some(id)) => env.counters(Page::of(id), |page| {
+            page.rule(id).limited.record(length);
+            page.reason(verdict.reason).record(length);
+        }),
     };
-    env.counters(Page::of(id), |page| {
-        page.reason(verdict.reason).record(packet.length);
-        let counters = page.rule(id);
-        if verdict.action == Action::Pass { &mut counters.passed } else { &mut counters.limited }.record(packet.length);
-    });
 }

@@ -12,7 +12,7 @@ pub mod services;
 
 use core::ops::ControlFlow;
 
-use crate::abi::verdict::Verdict;
+use crate::{abi::verdict::Verdict, base::verifier};
 
 /// A stage either ends the packet's path with a verdict, or lets it go on with what it has found.
 pub type Flow<T = ()> = ControlFlow<Verdict, T>;
@@ -20,7 +20,11 @@ pub type Flow<T = ()> = ControlFlow<Verdict, T>;
 /// Ends the path with an internal error if an index was out of range.
 #[inline(always)]
 fn in_range<T>(found: Option<T>) -> Flow<T> {
-    found.map_or(Flow::Break(Verdict::INTERNAL_ERROR), Flow::Continue)
+    let Some(found) = found else {
+        verifier::rare();
+        return Flow::Break(Verdict::INTERNAL_ERROR);
+    };
+    Flow::Continue(found)
 }
 
 /// What stands against a source. The later ones have more exemptions.

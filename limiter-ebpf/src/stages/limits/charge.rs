@@ -1,6 +1,7 @@
 //! Charges a packet to one rule, and takes that back.
 
 use super::limit::{Demand, Limit};
+use crate::base::verifier::{in_order, opaque};
 use crate::{
     abi::{counters::Prefetched, features::Features, rule::Meter},
     algorithms::{gcra, share::Share},
@@ -18,17 +19,18 @@ impl<E: Env, const COMPILED: u32> Limit<'_, E, COMPILED> {
     pub fn charge(&self, packet: &Packet, share: Share) -> Option<bool> {
         let (env, now, amount) = (self.env, self.now(), self.rule().amount(packet));
         let demand = Demand { amount, share: self.warmed(share, now, amount)? };
+        let time = in_order(self.score(now).now);
         let slot = if self.has(Features::TOTAL) {
             self.rule().meter.table.only(env)?
         } else {
-            let (key, table) = (self.key(packet), &self.rule().meter.table);
+            let (key, table) = (opaque(self.key(packet)), &self.rule().meter.table);
             let primary = table.primary(env, key)?;
             let crowded = Self::IS_INLINE && table.sets < ROOMY_SETS;
             match if crowded { primary.lookup_branchless(key) } else { primary.lookup(key) } {
                 Some(slot) if Self::IS_INLINE => slot,
                 Some(slot) => table.untracked(env, slot)?,
                 None => {
-                    let (time, Meter { table, bucket, .. }) = (self.score(now).now, &self.rule().meter);
+                    let Meter { table, bucket, .. } = &self.rule().meter;
                     if !self.has(Features::WINDOW)
                         && let Some(evicted) = primary.insert_charged(key, time, demand.cost(bucket), table.evict_below)
                     {
@@ -46,7 +48,6 @@ impl<E: Env, const COMPILED: u32> Limit<'_, E, COMPILED> {
         let source = if slot.outcome == InsertOutcome::Known { self.source(packet, now, level != 0)? } else { None };
         let mut fits = level == 0 || self.spares(source, level, demand);
         if fits {
-            let time = self.score(now).now;
             fits = self.take_prefetched(&slot, time, demand) || self.take(&slot, time, demand);
             let rule = self.rule();
             let pacer = &rule.shed.pacer;
@@ -88,7 +89,7 @@ impl<E: Env, const COMPILED: u32> Limit<'_, E, COMPILED> {
 
     #[inline(always)]
     fn count_evictions(&self, evicted: u64) -> Option<()> {
-        self.env.rule_counters(self.id, |counters| counters.evicted += evicted)
+        if evicted == 0 { Some(()) } else { self.env.rule_counters(self.id, |counters| counters.evicted += evicted) }
     }
 
     /// Pays with this CPU's prefetched tokens. It fetches more only from a bucket that is at least half full.
