@@ -37,8 +37,8 @@ pub struct Sample {
     pub selector: Selector,
     /// The number of a [`Reason`].
     pub reason: u32,
-    /// The [`RuleId`] that refused it, or [`Sample::NO_RULE`].
-    pub rule: u32,
+    /// The rule that refused it, or [`RuleId::NONE`].
+    pub rule: RuleId,
     /// The number of packets that it stands for.
     pub weight: u32,
     /// The number of samples before this one that found the queue full.
@@ -52,10 +52,8 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub const NO_RULE: u32 = u32::MAX;
-
     pub fn refuser(&self) -> Option<RuleId> {
-        (self.rule != Self::NO_RULE).then_some(RuleId(self.rule))
+        self.rule.some()
     }
 
     pub fn reason(&self) -> Option<Reason> {

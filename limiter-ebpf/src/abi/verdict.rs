@@ -9,8 +9,8 @@ use crate::net::parse::Unparsed;
 pub struct Verdict {
     pub action: Action,
     pub reason: Reason,
-    /// The rule or service that refused the packet, or the only rule that it met.
-    pub rule: Option<RuleId>,
+    /// This is no `Option`, since the compiler would spill the unset half of a `None`, which the verifier refuses.
+    rule: RuleId,
 }
 
 #[repr(u64)]
@@ -80,13 +80,13 @@ impl Verdict {
     /// Makes the verdict of a stage that passes or drops a packet by itself.
     #[inline(always)]
     pub const fn of(reason: Reason) -> Self {
-        Self { action: if reason.passes() { Action::Pass } else { Action::Drop }, reason, rule: None }
+        Self { action: if reason.passes() { Action::Pass } else { Action::Drop }, reason, rule: RuleId::NONE }
     }
 
     /// Makes the verdict of a rule or a service.
     #[inline(always)]
     pub fn by(rule: RuleId, reason: Reason) -> Self {
-        Self { rule: Some(rule), ..Self::of(reason) }
+        Self { rule, ..Self::of(reason) }
     }
 
     /// Has a refusal answered, if `answers`. A service's refusal keeps its reason either way.
@@ -100,9 +100,15 @@ impl Verdict {
         Self { action: if answers { Action::Answer } else { Action::Drop }, reason, ..self }
     }
 
+    /// Gives the rule or service that refused the packet, or the only rule that it met.
+    #[inline(always)]
+    pub fn rule(self) -> Option<RuleId> {
+        self.rule.some()
+    }
+
     #[inline(always)]
     pub fn refuser(self) -> Option<RuleId> {
-        self.rule.filter(|_| self.action != Action::Pass)
+        self.rule().filter(|_| self.action != Action::Pass)
     }
 }
 
@@ -121,6 +127,13 @@ pub struct RuleId(pub u32);
 impl RuleId {
     /// The most rules and services together.
     pub const COUNT: u32 = 4096;
+    pub const NONE: Self = Self(u32::MAX);
+
+    /// Gives it, unless it is [`Self::NONE`].
+    #[inline(always)]
+    pub fn some(self) -> Option<Self> {
+        (self != Self::NONE).then_some(self)
+    }
 
     pub fn new(number: u32, bank: u32) -> Self {
         Self(number << 1 | bank)

@@ -13,7 +13,7 @@ use crate::{
 pub fn run(env: &impl Env, packet: &Packet, verdict: Verdict) {
     let length = packet.length;
     // The usual verdicts have arms of their own, in which the offsets of their counters are constants.
-    match (verdict.action, verdict.rule) {
+    match (verdict.action, verdict.rule()) {
         (_, None) if verdict.reason == Reason::Unmatched => {
             env.counters(0, |page| page.reason(Reason::Unmatched).record(length))
         }

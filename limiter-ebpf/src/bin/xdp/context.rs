@@ -4,7 +4,6 @@ use aya_ebpf::bindings::xdp_md;
 use limiter_ebpf::{
     abi::{
         features::Features,
-        sample::Sample,
         verdict::{RuleId, Verdict},
     },
     env::{Context, Env},
@@ -47,7 +46,7 @@ impl Context for XdpFrame {
 
     #[inline(always)]
     fn sample(&self, packet: &Packet, verdict: Verdict) {
-        limiter_sample(self.0, packet, verdict.reason as u32, verdict.refuser().map_or(Sample::NO_RULE, |rule| rule.0));
+        limiter_sample(self.0, packet, verdict.reason as u32, verdict.refuser().unwrap_or(RuleId::NONE).0);
     }
 }
 

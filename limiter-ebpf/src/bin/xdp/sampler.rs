@@ -11,7 +11,7 @@ use limiter_ebpf::{
     abi::{
         features::Features,
         sample::{MAX_CAPTURED, Sample, SampleRequest},
-        verdict::Reason,
+        verdict::{Reason, RuleId},
     },
     algorithms::sampling::Pace,
     base::verifier::opaque,
@@ -72,7 +72,7 @@ fn sample(context: *mut xdp_md, packet: &Packet, reason: u32, rule: u32) -> Opti
         family: packet.family,
         selector: packet.selector,
         reason,
-        rule,
+        rule: RuleId(rule),
         weight,
         missed: scratch.sample.missed,
         interface: XdpContext::new(context).ingress_ifindex() as u32,
