@@ -2,7 +2,7 @@
 
 use std::{sync::LazyLock, time::Duration};
 
-use limiter::{config::Config, guard::sources::Sources, replay::Replay};
+use limiter::{config::Config, lists::configured::Sources, sim::replay::Replay};
 use limiter_tests::pcap::{ETHERNET, Pcap};
 use pcap_file::{
     DataLink,

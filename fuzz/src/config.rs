@@ -4,10 +4,10 @@ use std::{io::Write, time::Duration};
 
 use limiter::{
     compile::{self, Words},
-    config::{AddressRange, Config, Traffic, edit::Keys, fleet::published, units::Rate},
+    config::{Config, Traffic, edit::Keys, fleet::published},
     daemon::{Origin, rules::Running},
-    simulator::{HostFrame, Simulator},
-    text::is_disruptive,
+    sim::simulator::{HostFrame, Simulator},
+    types::{addresses::AddressRange, text::is_disruptive, units::Rate},
 };
 use tempfile::NamedTempFile;
 

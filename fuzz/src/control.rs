@@ -4,15 +4,13 @@
 use std::{collections::HashSet, fs, time::Duration};
 
 use limiter::{
+    api::protocol::Request,
+    breakers::breaker::{Breaker, Signal},
     compile::lists::BulkList,
     config::{BreakerTerms, Config, Traffic, edit::Keys, fleet},
     daemon::rules::Running,
-    guard::{
-        breaker::{Breaker, Signal},
-        entries::{Edit, Entries, Owner, Terms},
-    },
-    protocol::Request,
-    text::seconds,
+    lists::entries::{Edit, Entries, Owner, Terms},
+    types::text::seconds,
 };
 use limiter_ebpf::base::time::Nanos;
 
@@ -90,10 +88,10 @@ fn edit(running: &mut Running, name: &str, keys: Option<&Keys>, lasting: Option<
         Ok(edited) => edited,
         Err(error) => return format!("{error:#}").splitn(2, "\n  fix: ").for_each(assert_one_safe_line),
     };
-    assert_eq!(next.config.rules.iter().any(|rule| rule.name == limiter::text::bare(name)), keys.is_some());
+    assert_eq!(next.config.rules.iter().any(|rule| rule.name == limiter::types::text::bare(name)), keys.is_some());
     let others = |config: &Config| {
         let mut config = config.clone();
-        config.rules.retain(|rule| rule.name != limiter::text::bare(name));
+        config.rules.retain(|rule| rule.name != limiter::types::text::bare(name));
         config.rules.sort_by(|a, b| a.name.cmp(&b.name));
         meaning(&config)
     };

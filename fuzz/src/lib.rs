@@ -8,7 +8,7 @@ pub mod list;
 pub mod mutation;
 pub mod packet;
 
-use limiter::text::is_disruptive;
+use limiter::types::text::is_disruptive;
 
 pub struct Target {
     pub name: &'static str,

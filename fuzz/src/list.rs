@@ -4,11 +4,14 @@ use std::{path::Path, time::Duration};
 
 use limiter::{
     compile::{
-        self, Layout, ListInput,
+        self, ListInput,
         lists::{BulkList, Listed},
     },
-    config::{AddressRange, Config, list::List},
-    simulator::{HostFrame, Simulator},
+    config::Config,
+    lists::file::List,
+    sim::simulator::{HostFrame, Simulator},
+    state::layout::Layout,
+    types::addresses::AddressRange,
 };
 use limiter_ebpf::{
     abi::{

@@ -7,7 +7,7 @@ use etherparse::{LinkExtSlice, NetSlice, SlicedPacket, TransportSlice};
 use limiter::{
     compile,
     config::Config,
-    simulator::{HostFrame, Simulator},
+    sim::simulator::{HostFrame, Simulator},
 };
 use limiter_ebpf::{
     abi::verdict::Reason,

@@ -1,28 +1,30 @@
-//! The user side of `limiter`.
+//! The user side of `limiter`. Each line imports only from the lines below it, and `cargo xtask test` checks that.
 //!
-//! [`config`] turns text into a validated policy, and [`compile`] turns that into the tables that the packet path
-//! reads. [`kernel`] loads them into XDP, and [`simulator`] runs them on the host. [`guard`] decides on bans, [`store`]
-//! keeps them, [`fleet`] shares them and the limits with other hosts, [`daemon`]
-//! wires all that together, and [`cli`] talks to it.
+//! | Module | Holds |
+//! |---|---|
+//! | [`cli`] | A file for each verb. |
+//! | [`daemon`] | The event loop, the four phases of a change, and a struct for each component. |
+//! | [`linux`] | BPF, netlink and the files of an instance. |
+//! | [`sim`] | The packet path on the host. |
+//! | [`api`] | Requests, the status and the metrics. |
+//! | [`lists`], [`bans`], [`breakers`], [`fleet`] | The logic of one feature each. |
+//! | [`compile`] | A policy to the tables that the packet path reads. |
+//! | [`state`] | The layout of the state that is shared with the program. |
+//! | [`config`] | Text to a validated policy. |
+//! | [`files`] | Reading and replacing files, and the journal. |
+//! | [`types`] | Ranges, rates, errors, and text for people. |
 
+pub mod api;
+pub mod bans;
+pub mod breakers;
 pub mod cli;
 pub mod compile;
 pub mod config;
 pub mod daemon;
 pub mod files;
 pub mod fleet;
-pub mod guard;
-pub mod heavy;
-pub mod host;
-pub mod input;
-pub mod instance;
-pub mod kernel;
-pub mod metrics;
-pub mod protocol;
-pub mod replay;
-pub mod simulator;
-pub mod status;
-pub mod store;
-pub mod text;
-pub mod totals;
-pub mod why;
+pub mod linux;
+pub mod lists;
+pub mod sim;
+pub mod state;
+pub mod types;

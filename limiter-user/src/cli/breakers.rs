@@ -6,11 +6,11 @@ use clap::{ArgGroup, Args, ValueEnum};
 
 use super::flags::lasting;
 use crate::{
-    guard::{
+    api::protocol::Request,
+    breakers::{
         breaker::{Calls, State},
         degrade::Level,
     },
-    protocol::Request,
 };
 
 #[derive(Debug, Args)]

@@ -33,8 +33,8 @@ use super::{
     output::{Closed, Output},
 };
 use crate::{
-    protocol::{Batch, Request, Tap, samples},
-    text::{counted, grouped, printable},
+    api::protocol::{Batch, Request, Tap, samples},
+    types::text::{counted, grouped, printable},
 };
 
 #[derive(Debug, Args)]

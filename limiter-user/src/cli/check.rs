@@ -6,12 +6,12 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::{
+    api::protocol::Done,
     compile::{self, Target},
     config::{Config, DEFAULT_FILE, MAX_FILE_BYTES, Problem},
     files,
-    guard::{entries::Kind, sources::Sources},
-    host::protected::Protected,
-    protocol::Done,
+    linux::host,
+    lists::{configured::Sources, entries::Kind},
 };
 
 #[derive(Debug, Args)]
@@ -24,8 +24,11 @@ impl Check {
     /// The interfaces are not looked for, since the file may be meant for another host.
     pub fn run(self) -> Result<Done> {
         let (config, sources) = load(&self.file)?;
-        let warnings =
-            if sources.len(Kind::Block) == 0 { Vec::new() } else { sources.lock_outs(&Protected::discover(&config)?) };
+        let warnings = if sources.len(Kind::Block) == 0 {
+            Vec::new()
+        } else {
+            sources.lock_outs(&host::protected::discover(&config)?)
+        };
         Ok(Done { message: format!("valid: {}", sources.summary(&config)), warnings })
     }
 }

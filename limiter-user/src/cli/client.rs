@@ -11,9 +11,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    instance::Instance,
-    kernel,
-    protocol::{Batch, Request, Response},
+    api::protocol::{Batch, Request, Response},
+    linux::{bpf, instance::Instance},
 };
 
 /// Several times what the largest list takes to load.
@@ -56,7 +55,7 @@ impl Client<'_> {
 
     fn absence(self) -> anyhow::Error {
         let (instance, command) = (self.0, self.0.command());
-        if kernel::in_force(&instance.pins()).is_ok_and(|interfaces| interfaces > 0) {
+        if bpf::in_force(&instance.pins()).is_ok_and(|interfaces| interfaces > 0) {
             anyhow!(
                 "the daemon of instance {instance} is not running, but its limits are still in force\n  \
                      fix: take them over with `{command} run`\n   or: remove them with `{command} detach`"

@@ -4,9 +4,8 @@ use anyhow::{Result, bail};
 
 use super::client::{Client, Unanswered};
 use crate::{
-    host::requirements,
-    kernel,
-    protocol::{Done, Request},
+    api::protocol::{Done, Request},
+    linux::{bpf, host::requirements},
 };
 
 pub fn run(client: Client) -> Result<Done> {
@@ -14,8 +13,8 @@ pub fn run(client: Client) -> Result<Done> {
     let instance = client.0;
     for _ in 0..3 {
         if let Some(_lock) = instance.lock()? {
-            let attached = kernel::in_force(&instance.pins())?;
-            kernel::detach(&instance.pins())?;
+            let attached = bpf::in_force(&instance.pins())?;
+            bpf::detach(&instance.pins())?;
             return Ok(Done::new(if attached == 0 { "nothing was attached" } else { "detached" }));
         }
         match client.try_call(&Request::Detach) {

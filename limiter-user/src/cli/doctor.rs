@@ -6,15 +6,17 @@ use serde::Serialize;
 
 use super::output::Output;
 use crate::{
-    host::{
-        Interface, Mode,
-        advice::{self, Finding, Level},
-        answers,
-        device::Device,
-        requirements,
+    linux::{
+        host::{
+            Interface, Mode,
+            advice::{self, Finding, Level},
+            answers,
+            device::Device,
+            requirements,
+        },
+        instance::BPF_FILE_SYSTEM,
     },
-    instance::BPF_FILE_SYSTEM,
-    text::counted,
+    types::text::counted,
 };
 
 #[derive(Debug, Args)]

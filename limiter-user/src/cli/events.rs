@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::{client::Client, output::Output};
-use crate::protocol::{Event, Request};
+use crate::api::protocol::{Event, Request};
 
 #[derive(Debug, Args)]
 pub struct Events {

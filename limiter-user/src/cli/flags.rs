@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
-use crate::config::{edit::Keys, units};
+use crate::{config::edit::Keys, types::units};
 
 /// Wrong usage that the parser of the command line cannot see.
 #[derive(Debug)]

@@ -11,14 +11,14 @@ use super::{
     status::fleet_notes,
 };
 use crate::{
+    api::protocol::{Request, Roster},
     compile::{self, Target},
     config::{
         Config, Problem,
         fleet::{MAX_PUBLISHED_BYTES, published},
     },
     files,
-    protocol::{Request, Roster},
-    text::{counted, grouped, seconds},
+    types::text::{counted, grouped, seconds},
 };
 
 #[derive(Debug, Args)]

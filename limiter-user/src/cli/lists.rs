@@ -11,15 +11,17 @@ use super::{
     output::{self, Output, Table},
 };
 use crate::{
-    config::{
-        AddressRange,
-        list::{Item, List, coverage},
-        section::words,
+    api::protocol::{Addition, Cursor, Page, Request, Row},
+    config::{DEFAULT_MAX_COVERAGE, section::words},
+    linux::host::protected::ssh_clients,
+    lists::{
+        entries::Kind,
+        file::{Item, List},
     },
-    guard::entries::Kind,
-    host::protected::ssh_clients,
-    protocol::{Addition, Cursor, Page, Request, Row},
-    text::{grouped, printable, printable_json, seconds},
+    types::{
+        addresses::AddressRange,
+        text::{grouped, printable, printable_json, seconds},
+    },
 };
 
 #[derive(Debug, Args)]
@@ -90,7 +92,7 @@ pub struct Allow {
 impl Allow {
     pub fn request(self, kind: Kind, force: bool, owner: Option<String>) -> Result<Request> {
         let Self { addresses, lasting, reason } = self;
-        let (ranges, timed) = addresses.entries(if force { 1.0 } else { coverage::DEFAULT_MAX })?;
+        let (ranges, timed) = addresses.entries(if force { 1.0 } else { DEFAULT_MAX_COVERAGE })?;
         Ok(Request::Add(Addition { kind, ranges, timed, lasting, owner, reason, force, ssh_clients: ssh_clients() }))
     }
 }

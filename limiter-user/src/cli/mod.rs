@@ -30,10 +30,10 @@ use clap::{Parser, Subcommand};
 
 use self::{client::Client, output::Output};
 use crate::{
-    guard::entries::Kind,
-    instance::Instance,
-    protocol::Request,
-    text::{message, printable},
+    api::protocol::Request,
+    linux::instance::Instance,
+    lists::entries::Kind,
+    types::text::{message, printable},
 };
 
 /// Holds each source to its packet rate, in the network driver.

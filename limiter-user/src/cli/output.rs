@@ -10,8 +10,8 @@ use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
 use crate::{
-    protocol::Done,
-    text::{message, printable, printable_json},
+    api::protocol::Done,
+    types::text::{message, printable, printable_json},
 };
 
 /// Whoever read the output has gone, as `head` does. That is no failure.

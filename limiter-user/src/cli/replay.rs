@@ -17,10 +17,13 @@ use super::{
     status,
 };
 use crate::{
-    config::{AddressRange, DEFAULT_FILE},
-    input,
-    replay::{self, Capture, Report},
-    text::{counted, grouped, printable, seconds},
+    config::DEFAULT_FILE,
+    files::pipe,
+    sim::replay::{self, Capture, Report},
+    types::{
+        addresses::AddressRange,
+        text::{counted, grouped, printable, seconds},
+    },
 };
 
 #[derive(Debug, Args)]
@@ -49,7 +52,7 @@ impl Replay {
         let (input, length): (Box<dyn Read>, _) = if self.capture == Path::new("-") {
             (Box::new(io::stdin()), 0)
         } else {
-            (Box::new(input::open(&self.capture).with_context(failure)?), fs::metadata(&self.capture)?.len())
+            (Box::new(pipe::open(&self.capture).with_context(failure)?), fs::metadata(&self.capture)?.len())
         };
         // It is drawn only on a terminal.
         let template = if length == 0 { "{spinner} {bytes}" } else { "{wide_bar} {bytes}/{total_bytes}, {eta} left" };

@@ -13,9 +13,8 @@ use super::flags::Misuse;
 use crate::{
     config::{DEFAULT_FILE, Problem, edit::Keys},
     daemon::{Origin, service},
-    host::Mode,
-    instance::Instance,
-    text::message,
+    linux::{host::Mode, instance::Instance},
+    types::text::message,
 };
 
 #[derive(Debug, Args)]

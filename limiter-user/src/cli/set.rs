@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::flags::{Misuse, lasting};
-use crate::{config::edit::Keys, protocol::Request};
+use crate::{api::protocol::Request, config::edit::Keys};
 
 #[derive(Debug, Args)]
 #[command(after_help = "Keys that are not given stay as they are. The rule is saved to the configuration file.\n\n\

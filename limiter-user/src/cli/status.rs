@@ -14,10 +14,12 @@ use super::{
     output::{self, Output, table},
 };
 use crate::{
-    guard::degrade::Level,
-    protocol::Request,
-    status::{FleetStatus, RuleStatus, Status},
-    text::{counted, grouped, seconds, short},
+    api::{
+        protocol::Request,
+        status::{FleetStatus, RuleStatus, Status},
+    },
+    breakers::degrade::Level,
+    types::text::{counted, grouped, seconds, short},
 };
 
 #[derive(Debug, Args)]

@@ -7,10 +7,12 @@ use clap::Args;
 
 use super::{client::Client, flags::Misuse, output::Output};
 use crate::{
-    config::{AddressRange, Traffic},
-    protocol::Request,
-    text::grouped,
-    why::{Answer, Question},
+    api::{
+        protocol::Request,
+        why::{Answer, Question},
+    },
+    config::Traffic,
+    types::{addresses::AddressRange, text::grouped},
 };
 
 #[derive(Debug, Args)]

@@ -24,7 +24,10 @@ use super::{
     trie::{self, Span},
     words::Words,
 };
-use crate::config::{AddressRange, Problem, Protocol, Rule, Scope, Service, Traffic};
+use crate::{
+    config::{Problem, Protocol, Rule, Scope, Service, Traffic},
+    types::addresses::AddressRange,
+};
 
 /// 64 MiB of tables. A thousand rules that each have their own port, source and destination need a quarter of it.
 const MAX_WORDS: usize = 8 << 20;

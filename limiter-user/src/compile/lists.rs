@@ -14,7 +14,7 @@ use super::{
     trie::{self, Span},
     words::Words,
 };
-use crate::config::AddressRange;
+use crate::types::addresses::AddressRange;
 
 pub const FOR_EVER: Nanos = Nanos(u64::MAX);
 

@@ -1,15 +1,11 @@
 //! A validated policy to the tables that the packet path reads. No map, clock or socket is touched here.
 
 mod classify;
-mod delta;
-mod layout;
 pub mod lists;
-mod migrate;
 mod rule;
 mod service;
-mod sweep;
+mod tables;
 mod trie;
-mod units;
 mod words;
 
 use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
@@ -32,14 +28,17 @@ use limiter_ebpf::{
     net::address::SourceKind,
 };
 
-use self::{classify::Member, layout::TableRequest, lists::Listed};
-use crate::config::{AddressRange, Config, Problem, Rule};
-
-pub use self::{
-    delta::MigrationDelta,
-    layout::{Layout, Moves, Place},
-    words::Words,
+use self::{classify::Member, lists::Listed};
+use crate::{
+    config::{Config, Problem, Rule},
+    state::{
+        layout::{self, Layout, Moves},
+        migrate::Migration,
+    },
+    types::addresses::AddressRange,
 };
+
+pub use self::words::Words;
 
 const DEPTH_STEP: u32 = 6;
 
@@ -99,14 +98,11 @@ pub struct Compiled {
     pub moves: Moves,
 }
 
-pub fn secret() -> [u64; 2] {
-    let mut secret = [0; 2];
-    let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut secret);
-    rustix::rand::getrandom(bytes, rustix::rand::GetRandomFlags::empty()).expect("Linux has had getrandom since 3.17");
-    secret
-}
-
 impl Compiled {
+    pub fn migration<'a>(&'a self, old: &'a Layout) -> Migration<'a> {
+        Migration { old, layout: &self.layout, moves: &self.moves, rules: &self.rules }
+    }
+
     /// The caps whose tables are new or copied, and so may lack connections, by the key of their service.
     pub fn new_caps(&self) -> Vec<(String, Bulkhead)> {
         let fresh = self.moves.rules.iter();
@@ -138,7 +134,7 @@ pub fn compile(
     let limits = ordered.into_iter().map(|own| {
         let compiled = rule::compile(own, target);
         let member = Member::rule(own, compiled.features);
-        (TableRequest::of(own, &compiled, config.memory), compiled, member)
+        (tables::request(own, &compiled, config.memory), compiled, member)
     });
     let (requests, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
     let names: Vec<_> = requests.iter().map(|request| request.name.clone()).collect();
@@ -149,7 +145,7 @@ pub fn compile(
     for ((name, compiled), member) in names.iter().zip(unplaced).zip(&mut members) {
         let place = &layout.rules[name];
         rules[place.id as usize] = compiled;
-        place.install(&mut rules[place.id as usize]);
+        tables::install(place, &mut rules[place.id as usize]);
         member.id = RuleId::new(place.id, bank.number);
     }
     let classifier = classify::build(&members, &config.management, bank.start)?;

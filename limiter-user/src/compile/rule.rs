@@ -21,9 +21,12 @@ use limiter_ebpf::{
 };
 
 use super::Target;
-use crate::config::{
-    self, Action, Algorithm, BanTerms, FULL_PACKET, HOST_PREFIXES, Limit, Rule,
-    units::{Rate, Unit},
+use crate::{
+    config::{self, Action, Algorithm, BanTerms, FULL_PACKET, HOST_PREFIXES, Limit, Rule},
+    types::{
+        addresses::bits,
+        units::{Rate, Unit},
+    },
 };
 
 /// The coarse clock serves a bucket that holds this many ticks' worth, and a window that lasts this many ticks.
@@ -40,7 +43,7 @@ pub const SMALL_PACKET: u64 = 64;
 pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
     let limit = &rule.limit;
     let per = limit.per;
-    let whole = Family::BOTH.map(|family| Prefix::new(family, config::bits(family)));
+    let whole = Family::BOTH.map(|family| Prefix::new(family, bits(family)));
     let clock = clock(limit, target);
     let meter = meter(limit, if clock == Clock::Coarse { target.tick } else { Duration::ZERO });
     let (prefetch, shed) = (prefetch(limit, &meter.bucket, target), shed(limit, &meter.window));

@@ -8,8 +8,10 @@ use limiter_ebpf::{
     collections::{hash::Prefix, set::WAYS},
 };
 
-use super::layout::{KEY_VERSION, Shape, TableRequest};
-use crate::config::{HOST_PREFIXES, Service, Traffic};
+use crate::{
+    config::{HOST_PREFIXES, Service, Traffic},
+    state::layout::{KEY_VERSION, Shape, TableRequest},
+};
 
 /// A connection lies within this many slots of its home, besides those that its source's cap needs.
 const PROBE_LIMIT: u32 = 64;

@@ -12,9 +12,9 @@ use url::Url;
 
 use super::{
     Config, Problem, Rule,
-    section::{Parsed, Section, label, path},
+    section::{Section, label, path},
 };
-use crate::text::quoted;
+use crate::types::{Parsed, text::quoted};
 
 pub const KEYS: [&str; 7] = ["url", "name", "host", "password_file", "ca_file", "cert_file", "key_file"];
 pub const MAX_PUBLISHED_BYTES: u64 = 2 << 20;

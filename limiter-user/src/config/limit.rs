@@ -8,9 +8,11 @@ use serde::Serialize;
 use super::{
     Problem,
     section::{Section, keyword},
+};
+use crate::types::{
+    text::grouped,
     units::{self, DAY, Quantity, Rate, Unit},
 };
-use crate::text::grouped;
 
 /// The largest IP packet on a standard Ethernet.
 pub const FULL_PACKET: u64 = 1500;

@@ -1,10 +1,8 @@
 //! Text to a validated policy. Nothing here knows of maps or programs.
 
-mod addresses;
 pub mod edit;
 pub mod fleet;
 mod limit;
-pub mod list;
 mod problem;
 pub mod redact;
 mod rule;
@@ -12,7 +10,6 @@ mod scope;
 pub mod section;
 mod service;
 mod traffic;
-pub mod units;
 
 use std::{collections::HashSet, net::SocketAddr, path::PathBuf};
 
@@ -20,10 +17,9 @@ use limiter_ebpf::abi::{policy::Step, settings::MAX_INTERFACES, verdict::RuleId}
 use toml_edit::Document;
 
 use self::section::{Section, label, path};
-use crate::text::quoted;
+use crate::types::{Parsed, addresses::AddressRange, text::quoted, units};
 
 pub use self::{
-    addresses::{AddressRange, bits},
     limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, Shed, Warmup},
     problem::Problem,
     rule::{Action, BanTerms, Rule},
@@ -34,6 +30,8 @@ pub use self::{
 
 pub const DEFAULT_FILE: &str = "/etc/limiter/limiter.toml";
 pub const MAX_FILE_BYTES: u64 = 16 << 20;
+/// An IPv4 /6 is within it, and a /5 is not. No country has a wider block.
+pub const DEFAULT_MAX_COVERAGE: f64 = 0.02;
 const FORMAT_VERSION: u64 = 1;
 const DEFAULT_MEMORY: u64 = 64 << 20;
 
@@ -98,7 +96,7 @@ impl Config {
             block: file.words("block", str::parse)?,
             allow_files: file.each("allow_files", path)?,
             block_files: file.each("block_files", path)?,
-            max_coverage: file.get("max_coverage", service::share)?.unwrap_or(list::coverage::DEFAULT_MAX),
+            max_coverage: file.get("max_coverage", service::share)?.unwrap_or(DEFAULT_MAX_COVERAGE),
             management: management(&file)?,
             finds_management: !file.has("management"),
             rules,
@@ -134,7 +132,7 @@ fn interfaces(file: &Section) -> Result<Vec<String>, Problem> {
     Ok(names)
 }
 
-fn listener(text: &str) -> section::Parsed<SocketAddr> {
+fn listener(text: &str) -> Parsed<SocketAddr> {
     let address = text.replacen("localhost:", "127.0.0.1:", 1).parse::<SocketAddr>().ok();
     address.filter(|address| address.port() != 0).ok_or_else(|| {
         let choices = "\"127.0.0.1:9640\" for this host alone, or \"[::]:9640\" for anyone";

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-use crate::text::printable;
+use crate::types::text::printable;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {

@@ -5,8 +5,8 @@ use std::{ops::Range, time::Duration};
 use super::{
     Limit, Problem, Scope,
     section::{Section, keyword, label},
-    units::{self, DAY},
 };
+use crate::types::units::{self, DAY};
 
 pub const KEYS: [&str; 20] = [
     "name",

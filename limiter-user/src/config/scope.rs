@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{AddressRange, Problem, Protocol, Traffic, section::Section};
+use super::{Problem, Protocol, Traffic, section::Section};
+use crate::types::addresses::AddressRange;
 
 /// An empty list leaves its side open.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

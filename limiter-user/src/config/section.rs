@@ -5,10 +5,10 @@ use std::{borrow::Cow, ops::Range, path::PathBuf};
 use toml_edit::{Item, TableLike, Value};
 
 use super::Problem;
-use crate::text::{bare, is_disruptive, nearest, quoted};
-
-/// The outcome of reading one value. The error says what is wrong with it, and [`Section`] adds where.
-pub type Parsed<T> = Result<T, String>;
+use crate::types::{
+    Parsed,
+    text::{bare, is_disruptive, nearest, quoted},
+};
 
 pub struct Section<'a> {
     table: &'a dyn TableLike,

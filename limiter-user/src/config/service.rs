@@ -11,10 +11,13 @@ use limiter_ebpf::abi::{gate::MAX_ENDPOINTS, verdict::RuleId};
 
 use super::{
     Problem, Rule, Scope,
-    section::{Parsed, Section, keyword, label},
+    section::{Section, keyword, label},
+};
+use crate::types::{
+    Parsed,
+    text::quoted,
     units::{self, DAY, Rate, Unit},
 };
-use crate::text::quoted;
 
 const SERVICE_KEYS: [&str; 10] = [
     "name",

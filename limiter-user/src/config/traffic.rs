@@ -4,9 +4,9 @@ use std::{fmt, ops::RangeInclusive};
 
 use super::{
     Problem,
-    section::{Parsed, Section, keyword, words},
+    section::{Section, keyword, words},
 };
-use crate::text::quoted;
+use crate::types::{Parsed, text::quoted};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {

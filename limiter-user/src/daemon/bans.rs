@@ -11,12 +11,16 @@ use limiter_ebpf::{
 
 use super::{Daemon, events::Events, fleet::Note, list_state::ClockMap};
 use crate::{
-    compile::{self, Layout},
-    config::{Action, AddressRange, BanTerms, Config},
+    bans::{BanOutcome, Bans, Record},
+    config::{Action, BanTerms, Config},
     fleet::replica::Target,
-    guard::bans::{BanOutcome, Bans, Record},
-    kernel::Kernel,
-    text::{grouped, quoted, seconds},
+    linux::bpf::Kernel,
+    state::layout::Layout,
+    types::{
+        addresses::AddressRange,
+        random,
+        text::{grouped, quoted, seconds},
+    },
 };
 
 /// The most reports that are handled, and bans that are ended, in one turn of the daemon's loop.
@@ -50,7 +54,7 @@ pub struct BanManager {
 
 impl BanManager {
     pub fn new() -> Self {
-        let secret = Secret::new(compile::secret());
+        let secret = Secret::new(random::secret());
         Self {
             secret,
             policies: HashMap::new(),

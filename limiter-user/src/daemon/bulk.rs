@@ -8,12 +8,12 @@ use limiter_ebpf::collections::trie::Trie;
 use super::Daemon;
 use crate::{
     compile::lists::BulkList,
-    config::AddressRange,
-    guard::{
+    linux::bpf::ListMap,
+    lists::{
+        configured::Sources,
         entries::{Kind, MAX_RECENT},
-        sources::Sources,
     },
-    kernel::ListMap,
+    types::addresses::AddressRange,
 };
 
 /// A bulk list, and what it was built from. It is built again whenever that differs, so no caller has to ask for it.

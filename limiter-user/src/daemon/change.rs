@@ -21,12 +21,12 @@ use super::{
     save::Save,
 };
 use crate::{
-    compile::{self, Layout, ListInput, Target},
+    api::status::InterfaceStatus,
+    compile::{self, ListInput, Target},
     fleet::holder::Shared,
-    guard::{entries::Kind, sources::Sources},
-    host::protected::Protected,
-    kernel::{self, Arena, ListMap},
-    status::InterfaceStatus,
+    linux::bpf::{self, Arena, ListMap},
+    lists::{configured::Sources, entries::Kind, protected::Protected},
+    state::layout::Layout,
 };
 
 /// What a change brings. What it leaves out stays as it is, and is compiled again with the entries and bans of now.
@@ -76,12 +76,7 @@ impl Daemon {
         Ok((Built { protected, bulk }, list))
     }
 
-    fn prepare(
-        &mut self,
-        next: &Next,
-        built: &mut Built,
-        list: Option<ListMap>,
-    ) -> Result<(kernel::Prepared, Prepared)> {
+    fn prepare(&mut self, next: &Next, built: &mut Built, list: Option<ListMap>) -> Result<(bpf::Prepared, Prepared)> {
         let (now, running) = (self.now(), next.running.as_ref().unwrap_or(&self.running));
         let (config, sources) = (&running.config, next.sources.as_ref().unwrap_or(&self.sources));
         let bindings = self.bindings.rebind(&config.interfaces, self.kernel.attachments())?;

@@ -17,14 +17,14 @@ use limiter_ebpf::{
 
 use super::checks::{self, Outcome};
 use crate::{
-    compile::Layout,
-    config::{Config, Health, Priority},
-    guard::{
+    breakers::{
         breaker::{Breaker, Calls, Signal, State},
         degrade::Level,
     },
-    kernel::Gates,
-    text::quoted,
+    config::{Config, Health, Priority},
+    linux::bpf::Gates,
+    state::layout::Layout,
+    types::text::quoted,
 };
 
 /// How long a gate stays shut after the daemon last said so.

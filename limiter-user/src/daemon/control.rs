@@ -22,7 +22,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::protocol::{Request, Response};
+use crate::api::protocol::{Request, Response};
 
 pub const MAX_CLIENTS: usize = 256;
 /// How long a client may take while others wait for its place.

@@ -9,8 +9,8 @@ use super::{
     memory,
 };
 use crate::{
-    guard::entries::Kind,
-    protocol::{Done, Request},
+    api::protocol::{Done, Request},
+    lists::entries::Kind,
 };
 
 impl Request {

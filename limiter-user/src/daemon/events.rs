@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use tokio::sync::broadcast;
 
 use super::control::{Caller, MAX_FOLLOWERS, line};
-use crate::protocol::Event;
+use crate::api::protocol::Event;
 
 /// How far a reader may fall behind: two of the largest batches of bans.
 const BACKLOG: usize = 4096;

@@ -14,20 +14,22 @@ use limiter_ebpf::{
 
 use super::{Daemon, circuits::Subject};
 use crate::{
-    config::{Config, Triggers},
-    guard::{
+    api::{
+        protocol::Done,
+        status::{AddressStatus, BreakerStatus, DegradeStatus, Status},
+    },
+    breakers::{
         breaker::{Breaker, Calls, Signal, State},
         degrade::{Degrader, Level, Load},
     },
-    host::{
+    config::{Config, Triggers},
+    linux::host::{
         Framing, Interface,
         cpu::CpuTime,
         sockets::{self, Listener},
     },
-    protocol::Done,
-    status::{AddressStatus, BreakerStatus, DegradeStatus, Status},
-    text::{nearest, quoted, seconds},
-    totals::Totals,
+    state::totals::Totals,
+    types::text::{nearest, quoted, seconds},
 };
 
 /// How often the breakers are updated, and how often the host is polled.

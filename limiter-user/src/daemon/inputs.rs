@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{Daemon, control::Call, health, scrapes::Scrape};
-use crate::kernel::Kernel;
+use crate::linux::bpf::Kernel;
 
 /// The pause between batches of offences. It bounds the daemon's work in a flood, and adds this much to a ban's delay.
 const OFFENCE_PAUSE: Duration = Duration::from_millis(10);

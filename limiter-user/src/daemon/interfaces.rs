@@ -4,10 +4,12 @@ use anyhow::{Result, ensure};
 
 use super::{Daemon, change::Next};
 use crate::{
-    host::{Interface, advice::Level, answers, device::Device},
-    kernel::Attachment,
-    status::InterfaceStatus,
-    text::quoted,
+    api::status::InterfaceStatus,
+    linux::{
+        bpf::Attachment,
+        host::{Interface, advice::Level, answers, device::Device},
+    },
+    types::text::quoted,
 };
 
 const GONE: &str = "it is missing or runs another XDP program, and is limited as soon as that changes";

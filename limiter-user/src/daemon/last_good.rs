@@ -9,11 +9,12 @@ use anyhow::Result;
 
 use super::{list_state::ListState, rules::Running};
 use crate::{
-    config::list::{List, MAX_BYTES},
-    files,
-    guard::sources::Sources,
-    instance::private_folder,
-    status::FailedList,
+    api::status::FailedList,
+    files::{self, private_folder},
+    lists::{
+        configured::Sources,
+        file::{List, MAX_BYTES},
+    },
 };
 
 /// A copy is named for the checksums of its file's path and of its text.

@@ -10,15 +10,16 @@ use anyhow::{Result, ensure};
 use limiter_ebpf::base::time::Nanos;
 
 use crate::{
+    api::status::FailedList,
+    bans::{Bans, Record},
     compile::lists::FOR_EVER,
-    config::{AddressRange, list::List},
-    guard::{
-        bans::{Bans, Record},
+    lists::{
+        configured::Sources,
         entries::{Edit, Entries, Kind, Terms},
-        sources::Sources,
+        file::List,
+        stored::{Change, Store, WallTime},
     },
-    status::FailedList,
-    store::{Change, Store, WallTime},
+    types::addresses::AddressRange,
 };
 
 /// The wall clock and the kernel's coarse clock at one moment. Deadlines run on the second, which nobody can set.

@@ -6,14 +6,21 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use super::{Daemon, change::Next, fleet::Note, list_state::ClockMap, save::Save};
 use crate::{
+    api::protocol::{Addition, Done},
     compile::lists::FOR_EVER,
-    config::{AddressRange, list::MAX_ENTRIES, section::label, units::LONGEST},
+    config::section::label,
     fleet::replica::Target,
-    guard::entries::{Edit, Kind, Owner, Terms},
-    host::protected::Role,
-    protocol::{Addition, Done},
-    store::Change,
-    text::{counted, grouped, quoted, seconds},
+    lists::{
+        entries::{Edit, Kind, Owner, Terms},
+        file::MAX_ENTRIES,
+        protected::Role,
+        stored::Change,
+    },
+    types::{
+        addresses::AddressRange,
+        text::{counted, grouped, quoted, seconds},
+        units::LONGEST,
+    },
 };
 
 /// After removing up to this many entries, each is checked for others that still cover it.

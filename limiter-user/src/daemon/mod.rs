@@ -36,7 +36,6 @@ use std::{
 use anyhow::Result;
 use limiter_ebpf::base::time::Nanos;
 
-pub use self::rules::Origin;
 use self::{
     bans::BanManager,
     bulk::Bulk,
@@ -56,19 +55,25 @@ use self::{
     watch::Watchers,
 };
 use crate::{
-    config::{Config, edit::Keys},
-    guard::{entries::Kind, sources::Sources},
-    host::{
-        Mode,
-        protected::{Protected, Role},
-        sshd::Sshd,
+    api::{
+        protocol::Done,
+        status::{FailedList, ListStatus, Status},
     },
-    instance::Instance,
-    kernel::Kernel,
-    protocol::Done,
-    status::{FailedList, ListStatus, Status},
-    text::{bare, quoted, seconds},
+    config::{Config, edit::Keys},
+    linux::{
+        bpf::Kernel,
+        host::{self, Mode, sshd::Sshd},
+        instance::Instance,
+    },
+    lists::{
+        configured::Sources,
+        entries::Kind,
+        protected::{Protected, Role},
+    },
+    types::text::{bare, quoted, seconds},
 };
+
+pub use self::rules::Origin;
 
 /// How often idle state is brought up to date.
 const SWEEP: Duration = Duration::from_secs(3600);
@@ -162,7 +167,7 @@ impl Daemon {
     /// The addresses that blocks and bans spare.
     fn discover_protected(&self, config: &Config) -> Result<Protected> {
         let store = self.fleet.iter().flat_map(Member::store_addresses).map(|&address| (address, Role::FleetStore));
-        Ok(Protected::discover(config)?.with(store))
+        Ok(host::protected::discover(config)?.with(store))
     }
 
     /// Makes a change that brings new lists, and gives the warnings about them.

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::{status::Reading, totals::Totals};
+use crate::{api::status::Reading, state::totals::Totals};
 
 /// The last two, a second apart. A rate is taken from the older, so over one to two seconds.
 pub struct Samples([(Instant, Totals); 2]);

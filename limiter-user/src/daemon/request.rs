@@ -6,7 +6,7 @@ use tokio::{
     net::UnixStream,
 };
 
-use crate::protocol::MAX_REQUEST_BYTES;
+use crate::api::protocol::MAX_REQUEST_BYTES;
 
 const STEP: usize = 1 << 16;
 /// For all but lists of addresses: room for a fleet's rules, with every byte escaped.

@@ -6,14 +6,15 @@ use limiter_ebpf::base::time::Nanos;
 
 use super::{Daemon, list_state::ClockMap};
 use crate::{
+    api::protocol::{Cursor, Page, Row},
+    bans::Bans,
     compile::lists::FOR_EVER,
-    config::{AddressRange, list::Item},
     fleet::replica::Target,
-    guard::{
-        bans::Bans,
+    lists::{
         entries::{Kind, Owner},
+        file::Item,
     },
-    protocol::{Cursor, Page, Row},
+    types::addresses::AddressRange,
 };
 
 /// A file with more entries than this is one row of `list`, unless all are asked for.

@@ -17,7 +17,7 @@ use crate::{
         redact::redact,
     },
     files::{self, Editable},
-    text::{bare, nearest, quoted},
+    types::text::{bare, nearest, quoted},
 };
 
 /// The name of the rule that the flags of `run` make.

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use super::rules::FileEdit;
 use crate::{
     files,
-    store::{Change, Store},
+    lists::stored::{Change, Store},
 };
 
 #[derive(Clone, Copy, Default)]

@@ -16,7 +16,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{metrics, status::Status};
+use crate::api::{metrics, status::Status};
 
 const MAX_CONNECTIONS: usize = 128;
 const MAX_HEAD_BYTES: usize = 8192;

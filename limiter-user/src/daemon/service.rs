@@ -26,10 +26,12 @@ use super::{
     watch,
 };
 use crate::{
-    host::{self, Interface, Mode, protected, requirements},
-    instance::Instance,
-    kernel,
-    protocol::{Done, Request},
+    api::protocol::{Done, Request},
+    linux::{
+        bpf,
+        host::{self, Interface, Mode, protected, requirements},
+        instance::Instance,
+    },
 };
 
 enum Ending {
@@ -77,7 +79,7 @@ pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()
     match ending {
         Ok(Ending::HandOver) => log::info!("leaving the limits in force for the next daemon"),
         Ok(Ending::Detach(caller)) => {
-            kernel::detach(&instance.pins())?;
+            bpf::detach(&instance.pins())?;
             log::info!("detached");
             drop(lock);
             if let Some(caller) = caller {
@@ -86,8 +88,8 @@ pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()
         }
         // What was in force stays so. If nothing was, nothing is left behind.
         Err(error) => {
-            if kernel::in_force(&instance.pins())? == 0 {
-                kernel::detach(&instance.pins())?;
+            if bpf::in_force(&instance.pins())? == 0 {
+                bpf::detach(&instance.pins())?;
             } else {
                 log::warn!("this daemon is giving up, and the limits are still in force");
             }

@@ -16,8 +16,8 @@ use super::{
     control::{Caller, MAX_FOLLOWERS, TIMEOUT, line},
 };
 use crate::{
-    host::Framing,
-    protocol::{Batch, Tap, samples},
+    api::protocol::{Batch, Tap, samples},
+    linux::host::Framing,
 };
 
 /// Between batches.

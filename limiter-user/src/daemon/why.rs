@@ -13,13 +13,17 @@ use limiter_ebpf::{
 
 use super::Daemon;
 use crate::{
+    api::why::{Allowance, Answer, Fate, Question},
+    breakers::breaker::State,
     compile::lists::FOR_EVER,
-    config::{AddressRange, Protocol, Rule, Traffic},
-    guard::{breaker::State, entries::Kind},
-    host,
-    kernel::Live,
-    text::{quoted, seconds},
-    why::{self, Allowance, Answer, Fate, Question},
+    config::{Protocol, Rule, Traffic},
+    linux::{bpf::Live, host},
+    lists::entries::Kind,
+    sim::why,
+    types::{
+        addresses::AddressRange,
+        text::{quoted, seconds},
+    },
 };
 
 /// The most packets that one question tries.

@@ -11,7 +11,7 @@ use redis::{Client, ClientTlsConfig, ConnectionAddr, TlsCertificates};
 use crate::{
     config::fleet::{Credentials, StoreUrl},
     files,
-    text::printable,
+    types::text::printable,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use super::{
     lease::Standing,
     replica::{Author, Record, Replica, Target},
 };
-use crate::store::Store;
+use crate::{files::journal::Journal, types::random};
 
 /// Who a host is in its fleet.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,7 +26,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn draw_id() -> String {
-        format!("{:016x}", crate::compile::secret()[0])
+        format!("{:016x}", random::secret()[0])
     }
 }
 
@@ -50,13 +50,13 @@ pub struct LocalCache {
     /// The published rules that are in force.
     pub rules_version: Option<RulesVersion>,
     pub replica: Replica,
-    pub store: Store<CacheRecord>,
+    pub store: Journal<CacheRecord>,
 }
 
 impl LocalCache {
     pub fn open(instance: &Path, fleet: &str, host: Label) -> Result<Self> {
         let (mut known, mut rules_version, mut replica) = (None, None, Replica::default());
-        let store = Store::open(&instance.join(format!("fleet-{fleet}")), |line| match line {
+        let store = Journal::open(&instance.join(format!("fleet-{fleet}")), |line| match line {
             CacheRecord::Identity(identity) => known = Some(identity),
             CacheRecord::Rules(rules) => rules_version = Some(rules),
             CacheRecord::Record(record) => replica.restore(record),

@@ -20,13 +20,13 @@ use limiter_ebpf::{
 
 use super::{
     Label,
-    account::Account,
-    lease::{ALONE, Claim, Grant, LEASE, Lease, Subject},
+    lease::{ALONE, Claim, Grant, LEASE, Subject},
 };
 use crate::{
     compile::Compiled,
-    config::{Config, fleet::PREFIX, units::Rate},
-    totals::Totals,
+    config::{Config, fleet::PREFIX},
+    state::{account::Account, totals::Totals},
+    types::units::Rate,
 };
 
 /// The most keys that one host claims, and that all do together, which bounds the work of a round.
@@ -131,7 +131,9 @@ impl Holder {
         let timely = |asked: &mut Asked| asked.number == grant.number && reading.now.coarse < asked.time.after(LEASE);
         let Some(asked) = self.asked.take_if(timely) else { return false };
         for (subject, &lease) in asked.subjects.iter().zip(&grant.leases) {
-            let freed = self.account(subject, reading).map(|account| account.take_up(lease));
+            let freed = self
+                .account(subject, reading)
+                .map(|account| account.take_up(lease.share, lease.fallback, lease.tokens));
             self.memos.entry(subject.clone()).and_modify(|memo| memo.freed = freed.unwrap_or_default());
         }
         for header in self.rules.values().filter_map(|shared| shared.rule.header(reading.arena)) {
@@ -166,7 +168,7 @@ impl Holder {
         }
         self.survey(hosts, reading);
         for account in self.memos.keys().filter_map(|subject| self.account(subject, reading)) {
-            account.take_up(Lease { share: account.fallback(), fallback: account.fallback(), tokens: Share::NONE });
+            account.take_up(account.fallback(), account.fallback(), Share::NONE);
         }
     }
 

@@ -11,7 +11,6 @@
 //! What a host needs in order to start without the store is in its [`copy`].
 
 pub mod access;
-mod account;
 pub mod copy;
 mod encoding;
 pub mod holder;
@@ -45,7 +44,7 @@ impl StoreTime {
 
     /// Whether a change could have this time. One from much later could never be replaced.
     pub fn is_credible(self, now: Self) -> bool {
-        self.since(now) < crate::config::units::LONGEST
+        self.since(now) < crate::types::units::LONGEST
     }
 }
 
@@ -67,7 +66,7 @@ impl Label {
 
     /// As much of `text` as fits.
     pub fn new(text: &str) -> Self {
-        let clean = crate::text::printable(text).replace('\n', " ");
+        let clean = crate::types::text::printable(text).replace('\n', " ");
         Self(if clean.is_empty() { "-".into() } else { clean.chars().take(Self::LONGEST).collect() })
     }
 

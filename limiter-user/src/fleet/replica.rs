@@ -16,7 +16,7 @@ use limiter_ebpf::net::address::Family;
 use serde::{Deserialize, Serialize};
 
 use super::{Format, Label, StoreTime};
-use crate::config::{AddressRange, units::DAY};
+use crate::types::{addresses::AddressRange, units::DAY};
 
 /// Room for every ban that a host can enforce, as many blocks, and the lifts of both.
 pub const MAX_RECORDS: usize = 1 << 20;

@@ -30,6 +30,7 @@ use super::{
     plan::{FleetState, MemberState, Plan},
     replica::{MAX_RECORDS, Record},
 };
+use crate::types::random;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// The least time between two rounds of planning.
@@ -119,7 +120,7 @@ fn text(record: &Record) -> Bytes {
 
 /// A random number that a sorted set's score and a counter both hold exactly.
 fn random_mark() -> u64 {
-    1 << 50 | crate::compile::secret()[0] >> 14
+    1 << 50 | random::secret()[0] >> 14
 }
 
 fn store_time((seconds, micros): (u64, u64)) -> StoreTime {
@@ -221,7 +222,7 @@ impl Session {
     fn read_all(&mut self) -> Result<Vec<Bytes>> {
         let (epoch, changes, marker, last): (u64, u64, f64, StreamRangeReply) = pipe()
             .atomic()
-            .set_nx(self.key("epoch"), crate::compile::secret()[0])
+            .set_nx(self.key("epoch"), random::secret()[0])
             .ignore()
             .set_nx(self.key("changes"), random_mark())
             .ignore()

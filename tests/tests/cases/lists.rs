@@ -2,7 +2,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use limiter::{
     compile::lists::{BulkList, FOR_EVER, Listed},
-    config::AddressRange,
+    types::addresses::AddressRange,
 };
 use limiter_ebpf::{
     abi::{

@@ -2,7 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use limiter::config::{Action, AddressRange, Algorithm, Config, Protocol, Rule, units::Unit};
+use limiter::{
+    config::{Action, Algorithm, Config, Protocol, Rule},
+    types::{addresses::AddressRange, units::Unit},
+};
 
 use super::{
     random::{self, Arrival, Kind},

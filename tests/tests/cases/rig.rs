@@ -6,9 +6,9 @@ use std::{
 };
 
 use limiter::{
+    api::status::{Reading, RuleStatus, Status},
     compile::{self, ListInput, Target, Words},
     config::Config,
-    status::{Reading, RuleStatus, Status},
 };
 use limiter_tests::packet::Packet;
 

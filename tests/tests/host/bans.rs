@@ -1,8 +1,9 @@
 use std::time::Duration;
 
 use limiter::{
-    config::{AddressRange, BanTerms},
-    guard::bans::{BanOutcome, Bans},
+    bans::{BanOutcome, Bans},
+    config::BanTerms,
+    types::addresses::AddressRange,
 };
 use limiter_ebpf::{abi::bans::MAX_BANS, base::time::Nanos};
 

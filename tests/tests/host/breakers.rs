@@ -1,11 +1,11 @@
 use std::time::Duration;
 
 use limiter::{
-    config::BreakerTerms,
-    guard::breaker::{
+    breakers::breaker::{
         Breaker, Calls, Signal,
         State::{self, Closed, HalfOpen, Open},
     },
+    config::BreakerTerms,
 };
 use limiter_ebpf::base::time::Nanos;
 

@@ -1,6 +1,7 @@
 use limiter::{
     compile::{self, Target},
-    config::{AddressRange, Config, Traffic, units::Rate},
+    config::{Config, Traffic},
+    types::{addresses::AddressRange, units::Rate},
 };
 
 use crate::cases::{random, rig::rules};

@@ -1,10 +1,10 @@
 use limiter::{
-    config::Triggers,
-    guard::degrade::{
+    breakers::degrade::{
         Degrader,
         Level::{self, Low, Normal, Off},
         Load,
     },
+    config::Triggers,
 };
 use limiter_ebpf::base::time::Nanos;
 

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use limiter::{
-    compile::{self, Compiled, Layout, ListInput, MigrationDelta, Target, Words},
+    compile::{self, Compiled, ListInput, Target, Words},
     config::Config,
-    simulator::{HostFrame, Simulator},
+    sim::simulator::{HostFrame, Simulator},
+    state::{delta::MigrationDelta, layout::Layout},
 };
 use limiter_ebpf::{
     abi::policy::Bank,
@@ -44,7 +45,7 @@ impl Switch {
         let old = Simulator::new(compiled("8MiB", rule, &Layout::default()), Words::default());
         assert_eq!(passed(&old, ms(0), 1, before), before);
         let new = Simulator::new(compiled("4MiB", rule, &old.compiled().layout), Words::default());
-        let delta = new.compiled().migrate(&old.compiled().layout, old.arena(), new.arena(), moment(ms(0)));
+        let delta = new.compiled().migration(&old.compiled().layout).run(old.arena(), new.arena(), moment(ms(0)));
         Self { old, new, delta }
     }
 

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use limiter::{
-    compile::{self, Compiled, Layout, Target, Words},
+    compile::{self, Compiled, Target, Words},
     config::Config,
-    simulator::{HostFrame, Simulator},
-    totals::Totals,
+    sim::simulator::{HostFrame, Simulator},
+    state::{layout::Layout, totals::Totals},
 };
 use limiter_ebpf::abi::{
     bans::{Ban, Offence},

@@ -1,6 +1,9 @@
 use std::path::Path;
 
-use limiter::config::list::{Item, List, coverage};
+use limiter::{
+    config::DEFAULT_MAX_COVERAGE,
+    lists::file::{Item, List, coverage},
+};
 
 fn read(text: &str) -> Result<Vec<String>, String> {
     let list = List::parse(Path::new("feed"), text).map_err(|error| error.to_string())?;
@@ -157,7 +160,7 @@ fn an_ipset_keeps_its_timeouts_and_its_exceptions() {
 
 #[test]
 fn only_address_space_that_is_in_use_counts_as_covered() {
-    let is_wide = |range: &str| coverage::of(&range.parse().unwrap()) > coverage::DEFAULT_MAX;
+    let is_wide = |range: &str| coverage::of(&range.parse().unwrap()) > DEFAULT_MAX_COVERAGE;
     for range in ["0.0.0.0/0", "64.0.0.0/2", "192.0.0.0/2", "16.0.0.0/5", "::/0", "2000::/3", "2a00::/12", "2001::/16"]
     {
         assert!(is_wide(range), "{range}");

@@ -1,5 +1,5 @@
 use bytemuck::bytes_of;
-use limiter::simulator::HostFrame;
+use limiter::sim::simulator::HostFrame;
 use limiter_ebpf::net::{packet::Packet, parse};
 
 use crate::cases::random::mutant;

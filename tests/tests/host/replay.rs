@@ -4,8 +4,8 @@ use std::{net::IpAddr, path::Path, time::Duration};
 
 use limiter::{
     config::Config,
-    guard::sources::Sources,
-    replay::{Replay, Report},
+    lists::configured::Sources,
+    sim::replay::{Replay, Report},
 };
 use limiter_tests::{
     packet::Packet,

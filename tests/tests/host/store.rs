@@ -1,8 +1,8 @@
 use std::{fs, path::Path};
 
-use limiter::{
-    guard::entries::Kind,
-    store::{Change, Store, WallTime},
+use limiter::lists::{
+    entries::Kind,
+    stored::{Change, Store, WallTime},
 };
 
 use crate::cases::rig::source;

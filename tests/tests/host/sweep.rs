@@ -5,7 +5,7 @@ use std::time::Duration;
 use limiter::{
     compile,
     config::Config,
-    simulator::{HostFrame, Simulator},
+    sim::simulator::{HostFrame, Simulator},
 };
 use limiter_ebpf::base::time::{Moment, Nanos};
 

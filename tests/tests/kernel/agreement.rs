@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use limiter::{
     compile::{
-        self, Layout, ListInput, Target, Words,
+        self, ListInput, Target, Words,
         lists::{BulkList, Listed},
     },
     config::Config,
-    simulator::{HostFrame, Simulator},
+    sim::simulator::{HostFrame, Simulator},
+    state::layout::Layout,
 };
 use limiter_ebpf::abi::{
     policy::{Bank, Listing},

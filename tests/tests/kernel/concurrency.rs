@@ -92,7 +92,7 @@ fn a_refusal_on_one_cpu_takes_nothing_from_the_other() {
 
 #[test]
 fn on_the_real_clocks_two_cpus_get_no_more_than_the_burst_and_the_rate() {
-    let tick = limiter::kernel::Clocks::tick();
+    let tick = limiter::linux::bpf::Clocks::tick();
     for (keys, slack) in [("clock = 'fine'", Duration::ZERO), ("", 2 * tick), ("per = 'total'", 2 * tick)] {
         let mut rig = two_cpus(&[]);
         rig.target = Target { tick, manual_clock: false, ..rig.target };

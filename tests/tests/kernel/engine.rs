@@ -8,11 +8,13 @@ use std::{
 
 use aya::{TestRun, TestRunOptions};
 use limiter::{
-    compile::{Compiled, Layout, Words},
-    host::requirements,
-    instance::Instance,
-    kernel::{self, Kernel, ListMap, ManualClock},
-    totals::Totals,
+    compile::{Compiled, Words},
+    linux::{
+        bpf::{self, Kernel, ListMap, ManualClock},
+        host::requirements,
+        instance::Instance,
+    },
+    state::{layout::Layout, totals::Totals},
 };
 use limiter_ebpf::{
     abi::{
@@ -99,6 +101,6 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        kernel::detach(&self.pins).unwrap();
+        bpf::detach(&self.pins).unwrap();
     }
 }

@@ -99,7 +99,7 @@ fn folders_interfaces_comments_lists_and_the_store_may_hold_them() -> Result<()>
     lab.limiter.write(&format!("{hostile}/list"), &format!("198.51.100.1 # {hostile}\n192.0.2.0/24"))?;
     let text = format!("# \u{202e}\u{9b}\nmetrics = '127.0.0.1:9640'\nblock_files = 'list'\n{}", ten_a_day());
     lab.limiter.write(&format!("{hostile}/{CONFIG}"), &text)?;
-    limiter::instance::private_folder(&lab.limiter.store())?;
+    limiter::files::private_folder(&lab.limiter.store())?;
     let block =
         serde_json::json!({"add": {"kind": "block", "ranges": ["198.51.100.1"], "reason": hostile, "forced": false}});
     fs::write(lab.limiter.store().join("store.jsonl"), format!("{{\"version\":1}}\n{block}\n"))?;

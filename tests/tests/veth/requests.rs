@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use limiter::text::is_disruptive;
+use limiter::types::text::is_disruptive;
 use limiter_fuzz::{config::RULES, control::requests, mutation::mutant};
 use limiter_tests::{instance::CONFIG, network::DEVICE, process::Signal};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};

@@ -31,9 +31,11 @@ use super::{
     status,
 };
 use crate::{
-    instance::Instance,
-    protocol::{Done, Request, Row},
-    status::Status,
+    api::{
+        protocol::{Done, Request, Row},
+        status::Status,
+    },
+    linux::instance::Instance,
 };
 
 const TURN: Duration = Duration::from_secs(1);

@@ -9,7 +9,7 @@ use ratatui::{
 };
 
 use super::view::{Pane, SOURCE_COLUMNS, View, time_left};
-use crate::text::{grouped, printable, short};
+use crate::types::text::{grouped, printable, short};
 
 const KEYS: [(&str, &str); 7] = [
     ("↑↓", "select"),

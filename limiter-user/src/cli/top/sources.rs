@@ -16,9 +16,9 @@ use limiter_ebpf::{
 use serde::Serialize;
 
 use crate::{
-    config::AddressRange,
-    heavy::{Heavy, Source},
-    protocol::{Batch, samples},
+    api::protocol::{Batch, samples},
+    sim::heavy::{Heavy, Source},
+    types::addresses::AddressRange,
 };
 
 /// Rates are taken over this many turns, which are a second each on the screen.

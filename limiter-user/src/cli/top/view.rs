@@ -10,12 +10,14 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use super::{News, Snapshot, sources::SourceRow};
 use crate::{
+    api::protocol::{Addition, Request, Row},
     cli::status::limit,
-    config::AddressRange,
-    guard::entries::Kind,
-    host::protected::ssh_clients,
-    protocol::{Addition, Request, Row},
-    text::{printable, seconds, short},
+    linux::host::protected::ssh_clients,
+    lists::entries::Kind,
+    types::{
+        addresses::AddressRange,
+        text::{printable, seconds, short},
+    },
 };
 
 pub const SOURCE_COLUMNS: [&str; 6] = ["SOURCE", "TRAFFIC", "DROPPED BY", "PASSED/s", "DROPPED/s", "DROPPED"];

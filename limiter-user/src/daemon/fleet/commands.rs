@@ -5,11 +5,11 @@ use tokio::sync::oneshot;
 
 use super::Member;
 use crate::{
+    api::protocol::{Done, FleetHost, Roster},
     config::fleet::published,
     daemon::Daemon,
     fleet::{RulesVersion, StoreTime, lease::Subject, plan::FleetState, session::Session},
-    protocol::{Done, FleetHost, Roster},
-    text::counted,
+    types::text::counted,
 };
 
 /// Another host's round can get in first, five times a second.

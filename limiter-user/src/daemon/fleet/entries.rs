@@ -13,8 +13,8 @@ use limiter_ebpf::{
 };
 
 use crate::{
+    bans,
     compile::lists::FOR_EVER,
-    config::{AddressRange, units::LONGEST},
     daemon::{Daemon, change::Next, list_state::ClockMap},
     fleet::{
         Label, StoreTime,
@@ -22,12 +22,15 @@ use crate::{
         replica::{Author, DenyEntry, Key, MAX_RECORDS, Record, Target},
         session::{Outgoing, Update},
     },
-    guard::{
-        bans,
+    lists::{
         entries::{Edit, Kind, Owner, Terms},
+        stored::Change,
     },
-    store::Change,
-    text::{grouped, seconds},
+    types::{
+        addresses::AddressRange,
+        text::{grouped, seconds},
+        units::LONGEST,
+    },
 };
 
 /// The most records that are sent in one beat.

@@ -16,8 +16,7 @@ use crate::{
         link::{Host, Link},
         session::{Outgoing, Update},
     },
-    instance::Instance,
-    kernel::Arena,
+    linux::{bpf::Arena, instance::Instance},
 };
 
 pub enum Message {

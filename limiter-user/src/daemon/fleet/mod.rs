@@ -9,8 +9,13 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result};
 
+pub use self::{
+    entries::Note,
+    member::{Member, Message, message},
+};
 use super::{Daemon, change::Next};
 use crate::{
+    api::status::{FleetStatus, Status},
     fleet::{
         Label, RulesVersion,
         copy::Identity,
@@ -18,14 +23,8 @@ use crate::{
         lease::Report,
         session::{Outgoing, Update},
     },
-    status::{FleetStatus, Status},
-    text::{counted, quoted},
-    totals::Totals,
-};
-
-pub use self::{
-    entries::Note,
-    member::{Member, Message, message},
+    state::totals::Totals,
+    types::text::{counted, quoted},
 };
 
 impl Daemon {

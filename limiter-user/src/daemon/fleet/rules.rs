@@ -7,8 +7,8 @@ use crate::{
     config::{Rule, fleet::published},
     daemon::{Daemon, change::Next, rules::Running},
     fleet::{RulesVersion, copy::CacheRecord, holder::Holder},
-    guard::sources::Sources,
-    text::counted,
+    lists::configured::Sources,
+    types::text::counted,
 };
 
 fn rules_of(rules_version: &RulesVersion) -> Result<Vec<Rule>> {

@@ -11,7 +11,7 @@ use limiter::{
         lease::{Report, Standing},
         plan::{FleetState, MemberState},
     },
-    simulator::{HostFrame, Simulator},
+    sim::simulator::{HostFrame, Simulator},
 };
 use limiter_ebpf::base::time::{Moment, Nanos};
 

@@ -1,0 +1,232 @@
+//! The control socket's messages: one line of JSON each way, for each connection. A stream then goes on.
+
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+
+use limiter_ebpf::abi::sample::Sample;
+use serde::{Deserialize, Serialize};
+
+use super::{status::FleetStatus, why::Question};
+use crate::{
+    breakers::{
+        breaker::{Calls, State},
+        degrade::Level,
+    },
+    config::edit::Keys,
+    lists::entries::Kind,
+    types::addresses::AddressRange,
+};
+
+/// Room for the largest list, given on standard input.
+pub const MAX_REQUEST_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Request {
+    /// Answered with [`crate::api::status::Status`].
+    Status,
+    /// Answered with the text.
+    Config,
+    /// Answered with a [`Page`].
+    List {
+        all: bool,
+        from: Cursor,
+    },
+    /// Answered with [`Row`]s: up to this many bans, and as many blocks from commands.
+    Sanctions {
+        most: usize,
+    },
+    /// Answered with [`crate::sim::why::Answer`].
+    Why(Question),
+    /// Answered with [`Roster`].
+    Roster,
+
+    /// Answered with nothing, and then with a line for each [`Event`].
+    Events {
+        recent: usize,
+    },
+    /// Answered with nothing, and then with [`Batch`]es.
+    Samples {
+        frames: bool,
+    },
+
+    // These are answered with `Done`.
+    Set {
+        name: String,
+        keys: Keys,
+        lasting: Option<Duration>,
+    },
+    Unset {
+        name: String,
+        lasting: Option<Duration>,
+    },
+    /// With no state or level, back to automatic.
+    Breaker {
+        name: String,
+        state: Option<State>,
+        lasting: Option<Duration>,
+    },
+    Degrade {
+        level: Option<Level>,
+        lasting: Option<Duration>,
+    },
+    Report {
+        name: String,
+        calls: Calls,
+    },
+    Publish {
+        text: String,
+    },
+    Forget {
+        hosts: Vec<String>,
+    },
+    Reload,
+    Detach,
+    Add(Addition),
+    Remove {
+        kind: Kind,
+        ranges: Vec<AddressRange>,
+        owner: Option<String>,
+    },
+}
+
+/// A `block` or an `allow`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Addition {
+    pub kind: Kind,
+    pub ranges: Vec<AddressRange>,
+    /// Further entries, each of which ends after a time of its own.
+    #[serde(default)]
+    pub timed: Vec<(AddressRange, Duration)>,
+    pub lasting: Option<Duration>,
+    pub owner: Option<String>,
+    pub reason: Option<String>,
+    pub force: bool,
+    /// Where the person who typed the command is logged in from.
+    pub ssh_clients: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Response<T> {
+    Ok(T),
+    Error(String),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Done {
+    pub message: String,
+    pub warnings: Vec<String>,
+}
+
+impl Done {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), warnings: Vec::new() }
+    }
+}
+
+/// Where `limiter list` goes on. It is asked for a page at a time, so that neither side holds millions of rows.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Cursor {
+    /// The bans, the would-be bans, the allows and the blocks by command, the configuration's, and then each file.
+    pub section: usize,
+    /// The last range that was sent, in the first four, and how many rows were in the rest.
+    pub after: Option<AddressRange>,
+    pub offset: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub rows: Vec<Row>,
+    pub next: Option<Cursor>,
+    /// Changes when the files are read again.
+    pub reloads: u64,
+}
+
+/// One line of `limiter list`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    /// `allow`, `block`, `ban`, or `would-ban` for a rule that only observes.
+    pub kind: String,
+    /// None for a row that stands for a whole large file.
+    pub address: Option<AddressRange>,
+    pub entries: usize,
+    /// `command`, `configuration`, `FILE:LINE` or `rule NAME`. In a fleet, `on HOST` may follow.
+    pub origin: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+    pub reason: Option<String>,
+    /// Seconds left, and the time in RFC 3339.
+    pub expires_in: Option<f64>,
+    pub expires_at: Option<String>,
+}
+
+/// What `limiter fleet status` reports.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Roster {
+    pub fleet: FleetStatus,
+    pub hosts: Vec<FleetHost>,
+    /// Hosts that have not come back since the store lost its data.
+    pub missing: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FleetHost {
+    pub name: String,
+    pub this: bool,
+    pub silent: bool,
+    /// Seconds ago.
+    pub last_seen: f64,
+    /// Of the published rules, or zero, and why it is not the latest.
+    pub version: u32,
+    pub problem: Option<String>,
+    /// By rule, its part of each total.
+    pub shares: BTreeMap<String, f64>,
+    /// The sources, or other keys, whose limits it shares with the other hosts.
+    pub heavy_keys: usize,
+}
+
+/// One line of `limiter events`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    /// In RFC 3339.
+    pub time: String,
+    pub kind: String,
+    /// The address, rule, breaker or file.
+    pub subject: String,
+    pub message: String,
+}
+
+/// The line before a run of [`samples`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Batch {
+    pub bytes: usize,
+    /// The reader fell behind, and batches before this one were lost.
+    pub gap: bool,
+    /// What to add to a sample's time, wrapping, for nanoseconds since 1970.
+    pub epoch: u64,
+    /// By number, those that the samples name: `rule NAME` or `service NAME`.
+    pub refusers: BTreeMap<u32, String>,
+    pub interfaces: Vec<Tap>,
+}
+
+impl Batch {
+    pub fn refuser(&self, sample: &Sample) -> Option<&str> {
+        self.refusers.get(&sample.refuser()?.number()).map(String::as_str)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tap {
+    pub index: u32,
+    pub name: String,
+    /// Its frames start at the IP header.
+    pub bare: bool,
+}
+
+/// Each sample of a batch, with what was captured of its frame.
+pub fn samples(mut records: &[u8]) -> impl Iterator<Item = (Sample, &[u8])> {
+    std::iter::from_fn(move || {
+        let sample: Sample = bytemuck::pod_read_unaligned(records.split_off(..size_of::<Sample>())?);
+        Some((sample, records.split_off(..sample.captured as usize)?))
+    })
+}

@@ -1,0 +1,211 @@
+//! What `limiter status` reports. Its JSON form is part of the interface.
+
+use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
+
+use limiter_ebpf::{abi::verdict::Reason, collections::set::WAYS};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    breakers::degrade::Level,
+    config::Config,
+    state::{
+        layout::Layout,
+        totals::{Count, Totals},
+    },
+};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub passed: Count,
+    pub dropped: Count,
+    pub passed_per_second: Count,
+    pub dropped_per_second: Count,
+    pub reasons: BTreeMap<String, Count>,
+    pub interfaces: Vec<InterfaceStatus>,
+    pub rules: Vec<RuleStatus>,
+    pub lists: ListStatus,
+    /// The list files that could not be read when the daemon started.
+    #[serde(default)]
+    pub failed_lists: Vec<FailedList>,
+    pub services: Vec<BreakerStatus>,
+    pub dependencies: Vec<BreakerStatus>,
+    pub degrade: DegradeStatus,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FleetStatus {
+    pub name: String,
+    pub store: String,
+    pub connected: bool,
+    pub error: Option<String>,
+    /// The number of hosts, when this one last heard.
+    pub size: u16,
+    /// Of the published rules in force, or zero, and why it is not the latest.
+    pub version: u32,
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InterfaceStatus {
+    pub name: String,
+    /// `native`, `generic`, or `detached` while the interface is gone.
+    pub mode: String,
+    /// Why it is not native.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleStatus {
+    pub name: String,
+    #[serde(rename = "match")]
+    pub scope: String,
+    /// The next four, in words.
+    pub limit: String,
+    pub rate: String,
+    pub algorithm: String,
+    pub burst: Option<u64>,
+    pub per: Vec<String>,
+    pub action: String,
+    pub passed: Count,
+    pub limited: Count,
+    pub passed_per_second: Count,
+    pub limited_per_second: Count,
+    pub table: TableStatus,
+    /// Seconds until a `set --for` undoes itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_in: Option<f64>,
+    /// It is one of the fleet's rules.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub published: bool,
+    /// This host's part of a fleet's total.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct TableStatus {
+    pub slots: u32,
+    /// Active entries that were evicted from the table.
+    pub evicted: u64,
+    pub evicted_per_second: u64,
+    /// Times that an offender's report had to wait for room in the queue to the daemon.
+    pub reports_delayed: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListStatus {
+    pub allows: usize,
+    pub blocks: usize,
+    pub bans: usize,
+    /// Offenders that went unbanned for want of room.
+    pub bans_refused: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FailedList {
+    pub file: String,
+    pub error: String,
+    /// Its last good copy is in force. Otherwise it is left out.
+    pub uses_copy: bool,
+}
+
+impl fmt::Display for FailedList {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let outcome = if self.uses_copy { "its last good copy is in force" } else { "it is left out" };
+        write!(formatter, "list {} failed to load, so {outcome} until a reload: {}", self.file, self.error)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct BreakerStatus {
+    pub name: String,
+    /// `closed`, `open` or `half-open`. For a dependency, that of the address which is best off.
+    pub state: String,
+    pub cause: String,
+    /// Seconds until it is next half open, or until a command ends.
+    pub expires_in: Option<f64>,
+    pub shed: bool,
+    /// Packets to a service, or calls to a dependency.
+    pub refused: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<AddressStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AddressStatus {
+    pub address: Option<SocketAddr>,
+    pub state: String,
+    pub cause: String,
+    pub expires_in: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DegradeStatus {
+    pub level: Level,
+    pub cause: String,
+}
+
+/// The counters now, and a moment ago for the rates.
+#[derive(Clone, Copy, Debug)]
+pub struct Reading<'a> {
+    pub now: &'a Totals,
+    pub before: &'a Totals,
+    pub elapsed: Duration,
+}
+
+impl Reading<'_> {
+    fn per_second(&self, amount: u64) -> u64 {
+        if self.elapsed.is_zero() { 0 } else { (amount as f64 / self.elapsed.as_secs_f64()).round() as u64 }
+    }
+
+    fn rate(&self, count: Count) -> Count {
+        Count { packets: self.per_second(count.packets), bytes: self.per_second(count.bytes) }
+    }
+}
+
+impl Status {
+    /// The part that comes from the rules and the counters.
+    pub fn new(config: &Config, layout: &Layout, reading: Reading) -> Self {
+        let Reading { now, before, .. } = reading;
+        let rules = config.rules.iter().filter_map(|rule| {
+            let place = layout.rules.get(&rule.name)?;
+            let (total, recent) =
+                (now.rule(place.id).since(place.baseline), now.rule(place.id).since(before.rule(place.id)));
+            Some(RuleStatus {
+                name: rule.name.clone(),
+                scope: rule.scope.summary(),
+                limit: rule.limit.to_string(),
+                rate: rule.limit.rate.to_string(),
+                algorithm: rule.limit.algorithm.name().into(),
+                burst: rule.limit.algorithm.burst(),
+                per: rule.limit.per.names().into_iter().map(Into::into).collect(),
+                action: rule.action.name().into(),
+                passed: total.passed,
+                limited: total.limited,
+                passed_per_second: reading.rate(recent.passed),
+                limited_per_second: reading.rate(recent.limited),
+                table: TableStatus {
+                    slots: place.tables[0].sets * WAYS,
+                    evicted: total.evicted,
+                    evicted_per_second: reading.per_second(recent.evicted),
+                    reports_delayed: total.unreported,
+                },
+                expires_in: None,
+                published: rule.published.is_some(),
+                share: None,
+            })
+        });
+        Self {
+            passed: now.passed(),
+            dropped: now.dropped(),
+            passed_per_second: reading.rate(now.passed().since(before.passed())),
+            dropped_per_second: reading.rate(now.dropped().since(before.dropped())),
+            reasons: Reason::ALL.iter().map(|&reason| (reason.name().into(), now.reason(reason))).collect(),
+            rules: rules.collect(),
+            ..Self::default()
+        }
+    }
+}

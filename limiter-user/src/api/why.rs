@@ -1,0 +1,54 @@
+//! The question and the answer of `limiter why`.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Question {
+    pub source: IpAddr,
+    /// As in a rule's `match`. With none, a packet is tried for each kind of traffic that the rules name.
+    pub traffic: Option<String>,
+    pub destination: Option<IpAddr>,
+    /// Of the IP packet.
+    pub length: u16,
+    /// A TCP packet belongs to an open connection, and so is no SYN.
+    pub established: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Answer {
+    pub source: IpAddr,
+    /// `drop` if any of the packets would be dropped, else `pass`.
+    pub verdict: String,
+    pub packets: Vec<Fate>,
+    /// Kinds of traffic that the rules name and that were left out.
+    pub untried: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fate {
+    pub traffic: String,
+    pub destination: IpAddr,
+    /// `pass` or `drop`.
+    pub verdict: String,
+    /// As in `status`.
+    pub reason: String,
+    /// The rule that refuses it.
+    pub rule: Option<String>,
+    /// In words: the list, ban or rule that decides.
+    pub because: String,
+    pub rules: Vec<Allowance>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Allowance {
+    pub name: String,
+    pub limit: String,
+    pub action: String,
+    /// What could be sent at once, now and after a long rest.
+    pub left: u64,
+    pub of: u64,
+    /// `packets`, `connections` or `bytes`.
+    pub unit: String,
+}

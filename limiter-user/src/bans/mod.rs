@@ -1,0 +1,136 @@
+//! Who is banned, for how long, and who is on probation.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+    sync::Arc,
+    time::Duration,
+};
+
+use limiter_ebpf::{abi::bans::MAX_BANS, base::time::Nanos};
+
+use crate::{config::BanTerms, types::addresses::AddressRange};
+
+/// The most sources that are remembered once their bans have ended.
+const MAX_ON_PROBATION: usize = MAX_BANS as usize;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub rule: Arc<str>,
+    pub length: Duration,
+    pub until: Nanos,
+    /// When good behaviour will have wiped the record clean.
+    pub forgotten: Nanos,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BanOutcome {
+    Banned(Record),
+    /// The report was on its way when the ban began.
+    AlreadyBanned,
+    NoRoom,
+}
+
+#[derive(Debug, Default)]
+pub struct Bans {
+    records: BTreeMap<AddressRange, Record>,
+    /// Each record is in one of these, under the time at which it leaves it.
+    active: BTreeSet<(Nanos, AddressRange)>,
+    on_probation: BTreeSet<(Nanos, AddressRange)>,
+    /// How many of those serving have each prefix length, by kind of source.
+    lengths: [BTreeMap<u8, usize>; 3],
+}
+
+impl Bans {
+    /// A repeat doubles the last ban. Each spell of good behaviour, twice as long as that ban or as `within`, halves
+    /// it again.
+    pub fn ban(&mut self, range: AddressRange, rule: &Arc<str>, terms: &BanTerms, now: Nanos) -> BanOutcome {
+        let spell = |length: Duration| 2 * length.max(terms.within);
+        let length = match self.records.get(&range) {
+            Some(last) if last.until > now => return BanOutcome::AlreadyBanned,
+            Some(last) => {
+                let spells = now.since(last.until).div_duration_f64(spell(last.length)) as i32;
+                (2 * last.length).mul_f64(0.5f64.powi(spells)).clamp(terms.first, terms.max)
+            }
+            None => terms.first,
+        };
+        if self.active.len() >= MAX_BANS as usize {
+            return BanOutcome::NoRoom;
+        }
+        let until = now.after(length);
+        let spells = 1 + length.div_duration_f64(terms.first).log2().ceil() as u32;
+        let record = Record { rule: rule.clone(), length, until, forgotten: until.after(spell(length) * spells) };
+        self.restore(range, record.clone());
+        BanOutcome::Banned(record)
+    }
+
+    /// Takes a record as it was stored. It counts as serving until the next [`Self::release`].
+    pub fn restore(&mut self, range: AddressRange, record: Record) {
+        self.unban(&range);
+        self.active.insert((record.until, range));
+        self.records.insert(range, record);
+        *self.lengths[range.source_kind().index()].entry(range.length().unwrap_or(0)).or_default() += 1;
+    }
+
+    /// Ends a ban, and wipes its record.
+    pub fn unban(&mut self, range: &AddressRange) {
+        if let Some(record) = self.records.remove(range) {
+            self.on_probation.remove(&(record.forgotten, *range));
+            self.stop_serving(record.until, *range);
+        }
+    }
+
+    fn stop_serving(&mut self, until: Nanos, range: AddressRange) {
+        if self.active.remove(&(until, range)) {
+            let lengths = &mut self.lengths[range.source_kind().index()];
+            lengths.entry(range.length().unwrap_or(0)).and_modify(|count| *count -= 1);
+            lengths.retain(|_, count| *count > 0);
+        }
+    }
+
+    /// Puts one source whose ban has run out on probation, and names it.
+    pub fn release(&mut self, now: Nanos) -> Option<AddressRange> {
+        while let Some(&(forgotten, range)) = self.on_probation.first()
+            && (forgotten <= now || self.on_probation.len() > MAX_ON_PROBATION)
+        {
+            self.unban(&range);
+        }
+        let &(until, range) = self.active.first().filter(|(until, _)| *until <= now)?;
+        self.stop_serving(until, range);
+        self.on_probation.insert((self.records[&range].forgotten, range));
+        Some(range)
+    }
+
+    pub fn get(&self, range: &AddressRange) -> Option<&Record> {
+        self.records.get(range)
+    }
+
+    pub fn active(&self) -> usize {
+        self.active.len()
+    }
+
+    pub fn lengths(&self) -> [BTreeSet<u8>; 3] {
+        self.lengths.each_ref().map(|lengths| lengths.keys().copied().collect())
+    }
+
+    /// Those serving and those on probation.
+    pub fn records(&self) -> impl Iterator<Item = (AddressRange, &Record)> {
+        self.records.iter().map(|(&range, record)| (range, record))
+    }
+
+    /// Those that come after a range.
+    pub fn records_after(&self, range: Option<AddressRange>) -> impl Iterator<Item = (AddressRange, &Record)> {
+        let start = range.map_or(Bound::Unbounded, Bound::Excluded);
+        self.records.range((start, Bound::Unbounded)).map(|(&range, record)| (range, record))
+    }
+
+    /// The records that share an address with `range`.
+    pub fn overlapping(&self, range: AddressRange) -> Vec<(AddressRange, &Record)> {
+        let start = AddressRange { last: range.first, ..range };
+        let inside = self.records.range(start..).take_while(|(other, _)| other.overlaps(&range));
+        let around = (0..=128).map(|length| AddressRange::prefix(range.family, range.first, length));
+        let around =
+            around.filter(|other| other.first < range.first).filter_map(|other| self.records.get_key_value(&other));
+        around.chain(inside).map(|(&range, record)| (range, record)).collect()
+    }
+}

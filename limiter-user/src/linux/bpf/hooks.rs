@@ -1,0 +1,166 @@
+//! Keeps a pair of programs first in line at the traffic-control hooks of some interfaces.
+//!
+//! They are pinned tcx links where the kernel has those, since tcx programs run before every filter and may end the
+//! hook. Before Linux 6.6 they are filters of a `clsact` qdisc. Either kind outlives a killed daemon, and passes each
+//! packet on to whatever comes next.
+
+use std::{
+    fs,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow};
+use aya::{
+    Ebpf,
+    maps::MapData,
+    programs::{
+        SchedClassifier, TcAttachType,
+        tc::{NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle, qdisc_add_clsact},
+    },
+};
+
+use super::{
+    links, program,
+    sys::{Link, tcx_programs},
+};
+use crate::linux::host::{Interface, filters};
+
+const PROGRAMS: [(&str, TcAttachType); 2] =
+    [("limiter_ingress", TcAttachType::Ingress), ("limiter_egress", TcAttachType::Egress)];
+const PREFIX: &str = "hook-";
+/// A pin that says that there may be filters to remove.
+const MARKER: &str = "hooks";
+/// First, since a filter before these could end the search.
+const PRIORITY: u16 = 1;
+
+pub struct Hooks {
+    object: Ebpf,
+    pins: PathBuf,
+    pub interfaces: Vec<u32>,
+}
+
+impl Hooks {
+    /// Loads the programs of `object`. Nothing is attached before [`Self::attach`]. `marker` is any map.
+    pub fn load(mut object: Ebpf, pins: &Path, interfaces: Vec<u32>, marker: &MapData) -> Result<Self> {
+        for (name, _) in PROGRAMS {
+            classifier(&mut object, name)?.load().map_err(program::refusal)?;
+        }
+        marker.pin(pins.join(MARKER))?;
+        Ok(Self { object, pins: pins.into(), interfaces })
+    }
+
+    /// Attaches each program wherever it is missing or has been overtaken, and gives the names of those interfaces.
+    pub fn attach(&mut self) -> Result<Vec<String>> {
+        let mut changed = Vec::new();
+        for &index in &self.interfaces {
+            for (name, side) in PROGRAMS {
+                let program = classifier(&mut self.object, name)?;
+                let attached = match tcx_programs(index, side) {
+                    Ok(running) => attach_link(program, &self.pins, index, side, &running),
+                    Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                        attach_filter(program, &self.pins, index, side)
+                    }
+                    Err(error) => Err(error.into()),
+                };
+                // One that has just been deleted needs no hook.
+                if !matches!(attached, Ok(false))
+                    && let Some(Interface { name, .. }) = Interface::by_index(index)?
+                {
+                    attached.with_context(|| format!("cannot hook the calls to dependencies on {name}"))?;
+                    changed.push(name);
+                }
+            }
+        }
+        changed.dedup();
+        Ok(changed)
+    }
+}
+
+impl Drop for Hooks {
+    fn drop(&mut self) {
+        _ = remove_all(&self.pins).inspect_err(|error| log::warn!("{error:#}"));
+    }
+}
+
+fn classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
+    Ok(object.program_mut(name).context("the BPF object is out of date")?.try_into()?)
+}
+
+/// Says whether anything had to be done. `running` are the programs at the hook.
+fn attach_link(
+    program: &SchedClassifier,
+    pins: &Path,
+    index: u32,
+    side: TcAttachType,
+    running: &[u32],
+) -> Result<bool> {
+    let own = program.info()?.id();
+    // Two instances would overtake each other for ever.
+    let is_first = |place: usize| place == 0 || running[..place].iter().all(|&id| is_another_instance(pins, id));
+    if running.iter().position(|&id| id == own).is_some_and(is_first) {
+        return Ok(false);
+    }
+    let pin = pins.join(format!("{PREFIX}{index}-{side:?}").to_lowercase());
+    if let Ok(old) = Link::open(&pin) {
+        old.detach()?;
+        fs::remove_file(&pin)?;
+    }
+    // If its pin alone was removed, the kernel is still taking it off, and the next call succeeds.
+    Link::create_tcx(program.fd()?.as_fd(), index, side)?.pin(&pin)?;
+    Ok(true)
+}
+
+fn is_another_instance(pins: &Path, program: u32) -> bool {
+    let instances = pins.parent().and_then(|all| fs::read_dir(all).ok()).into_iter().flatten().flatten();
+    let mut links = instances.flat_map(|instance| links::pinned(&instance.path(), PREFIX).unwrap_or_default());
+    links.any(|(_, link)| matches!(link.attachment(), Ok(Some((_, id))) if id == program))
+}
+
+/// Tells one instance's filters from another's.
+fn handle(pins: &Path) -> u32 {
+    crc32fast::hash(pins.as_os_str().as_encoded_bytes()) | 1
+}
+
+fn attach_filter(program: &mut SchedClassifier, pins: &Path, index: u32, side: TcAttachType) -> Result<bool> {
+    if filters::exists(index, side == TcAttachType::Egress, PRIORITY, handle(pins))? {
+        return Ok(false);
+    }
+    let Interface { name, .. } = Interface::by_index(index)?.context("it is gone")?;
+    // It may have one already. If it could not get one, the next step says so.
+    _ = qdisc_add_clsact(&name);
+    let options = NlOptions { priority: PRIORITY, handle: handle(pins).into(), classid: None };
+    let id = program.attach_with_options(&name, side, TcAttachOptions::Netlink(options)).map_err(|error| {
+        anyhow!(
+            "{error}\n  fix: it needs a clsact qdisc, not an ingress one, and no other kind of filter at priority 1 \
+             (tc qdisc show dev {name})"
+        )
+    })?;
+    // The link holds only numbers, and to drop it would detach the filter.
+    std::mem::forget(program.take_link(id)?);
+    Ok(true)
+}
+
+/// Takes off an instance's links and filters, whichever daemon attached them.
+pub fn remove_all(pins: &Path) -> Result<()> {
+    for (pin, link) in links::pinned(pins, PREFIX)? {
+        link.detach().with_context(|| format!("cannot detach {}", pin.display()))?;
+        fs::remove_file(pin)?;
+    }
+    if pins.join(MARKER).exists() {
+        for interface in Interface::all()? {
+            for (_, side) in PROGRAMS {
+                // To drop a link is to detach it.
+                drop(SchedClassifierLink::attached(
+                    &interface.name,
+                    side,
+                    PRIORITY,
+                    TcHandle::from(handle(pins)),
+                    None,
+                ));
+            }
+        }
+        fs::remove_file(pins.join(MARKER))?;
+    }
+    Ok(())
+}

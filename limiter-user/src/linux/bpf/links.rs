@@ -1,0 +1,190 @@
+//! Which interfaces run the program.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use super::{entry::Entry, pins, sys::Link};
+use crate::linux::host::{
+    Framing, Interface, Mode,
+    advice::{self, Finding, Level},
+    device::Device,
+};
+
+pub const PREFIX: &str = "link-";
+
+#[derive(Debug)]
+pub struct Attachment {
+    pub index: u32,
+    pub mode: Mode,
+    /// Why it fell back to generic mode.
+    pub note: Option<String>,
+    /// The id of its program. That is the entry program, unless a version without one has left the link.
+    program: u32,
+    link: Link,
+    pin: PathBuf,
+}
+
+impl Attachment {
+    fn remove(&self) -> Result<()> {
+        self.link.detach().context("cannot detach the program")?;
+        // `detach` may have swept the folder already.
+        _ = fs::remove_file(&self.pin);
+        Ok(())
+    }
+
+    /// Whether its interface still exists.
+    fn is_live(&self) -> bool {
+        self.link.attachment().is_ok_and(|attachment| attachment.is_some())
+    }
+}
+
+/// The links that are pinned in `folder` under names that start with `prefix`, with their paths.
+pub fn pinned(folder: &Path, prefix: &str) -> Result<Vec<(PathBuf, Link)>> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.with_context(|| format!("cannot read {}", folder.display()))?,
+    };
+    let links = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
+    let open =
+        |pin: PathBuf| Ok((pin.clone(), Link::open(&pin).with_context(|| format!("cannot open {}", pin.display()))?));
+    links.map(|entry| open(entry.path())).collect()
+}
+
+#[derive(Debug)]
+pub struct Links {
+    folder: PathBuf,
+    pub attached: Vec<Attachment>,
+}
+
+impl Links {
+    /// Takes over what an earlier daemon left attached, and gives the id of the newest pipeline among that
+    /// whose state is pinned.
+    pub fn adopt(folder: &Path, entry: &Entry) -> Result<(Self, Option<u32>)> {
+        let (mut attached, mut newest) = (Vec::new(), None);
+        for (pin, link) in pinned(folder, PREFIX)? {
+            let Some((index, program)) = link.attachment()? else {
+                fs::remove_file(&pin)?;
+                continue;
+            };
+            let here = Interface::by_index(index)?.and_then(|interface| interface.program);
+            let Some((mode, _)) = here.filter(|&(_, id)| id == program) else {
+                bail!(
+                    "this instance is still in force in another network namespace\n  \
+                     fix: give this one a name of its own with --instance\n   or: remove that one with `detach`"
+                );
+            };
+            let pipeline = if program == entry.id { entry.pipeline() } else { Some(program) };
+            newest = newest.max(pipeline.map(|pipeline| (pins::folder(folder, pipeline).exists(), pipeline)));
+            attached.push(Attachment { index, mode, note: None, program, link, pin });
+        }
+        Ok((Self { folder: folder.into(), attached }, newest.map(|(_, program)| program)))
+    }
+
+    pub fn any_runs(&self, entry: &Entry) -> bool {
+        self.attached.iter().any(|attachment| attachment.program == entry.id)
+    }
+
+    /// Forgets the links whose interfaces have been deleted.
+    pub fn prune(&mut self) {
+        for gone in self.attached.extract_if(.., |attachment| !attachment.is_live()) {
+            _ = fs::remove_file(gone.pin);
+        }
+    }
+
+    /// Has just these interfaces run the entry program, and calls `commit` once all that is likely to fail is done.
+    /// After a failure, the same interfaces are limited as before.
+    pub fn switch(
+        &mut self,
+        entry: &mut Entry,
+        wanted: &[Interface],
+        mode: Option<Mode>,
+        commit: impl FnOnce(&mut Entry) -> Result<()>,
+    ) -> Result<()> {
+        self.prune();
+        let old = self.attached.len();
+        let stays = |attachment: &Attachment| wanted.iter().any(|interface| interface.index == attachment.index);
+        let attempt = || {
+            for interface in wanted {
+                match self.attached.iter().find(|attachment| attachment.index == interface.index) {
+                    None => self.attached.push(attach(&self.folder, entry, interface, mode)?),
+                    Some(attachment) if mode.is_none_or(|mode| mode == attachment.mode) => {}
+                    Some(Attachment { mode, .. }) => bail!(
+                        "{} is still limited in {mode} mode, and a change of mode leaves a gap\n  \
+                         fix: run `detach` first\n   or: use --mode {mode}",
+                        interface.name
+                    ),
+                }
+            }
+            for attachment in self.attached.iter_mut().filter(|own| stays(own) && own.program != entry.id) {
+                attachment.link.update(entry.descriptor()).context("the driver refused the new program")?;
+                attachment.program = entry.id;
+            }
+            commit(entry)
+        };
+        if let Err(error) = attempt() {
+            self.attached.drain(old..).for_each(|attachment| _ = attachment.remove());
+            return Err(error);
+        }
+        for leaving in self.attached.extract_if(.., |attachment| !stays(attachment)) {
+            _ = leaving.remove().inspect_err(|error| log::warn!("{error:#}"));
+        }
+        Ok(())
+    }
+}
+
+fn attach(folder: &Path, entry: &Entry, interface: &Interface, wanted: Option<Mode>) -> Result<Attachment> {
+    let program = entry.descriptor();
+    let &Interface { ref name, index, framing, .. } = interface;
+    let findings = advice::examine(interface, &Device::read(name));
+    let occupant = advice::program(interface).map(|(finding, _)| finding);
+    if let Some(failure) = findings.iter().chain(&occupant).find(|finding| finding.level == Level::Failure) {
+        bail!(failure.in_full());
+    }
+
+    let native = match wanted {
+        Some(Mode::Generic) => None,
+        // A tun device takes a native program, but would not run it on every packet.
+        _ if framing == Framing::Bare => Some(Err(io::ErrorKind::Unsupported.into())),
+        _ => Some(Link::create(program, index, Mode::Native)),
+    };
+    let (link, mode, note) = match native.map(|link| link.map_err(|error| refusal(name, &findings, &error))) {
+        Some(Ok(link)) => (link, Mode::Native, None),
+        Some(Err((why, fixes))) if wanted == Some(Mode::Native) => {
+            let fixes = if fixes.is_empty() { String::new() } else { fixes.join("\n  and: ") + "\n   or: " };
+            bail!(
+                "{name} cannot run XDP in native mode: {why}\n  fix: {fixes}limiter run {name} --mode generic   (slower)"
+            )
+        }
+        fallback => {
+            let link = Link::create(program, index, Mode::Generic);
+            let link = link.map_err(|error| anyhow!("cannot attach to {name}: {}", refusal(name, &[], &error).0))?;
+            let note = fallback.and_then(Result::err).map(|(why, fixes)| [vec![why], fixes].concat().join("; fix: "));
+            (link, Mode::Generic, note)
+        }
+    };
+    let pin = folder.join(format!("{PREFIX}{index}"));
+    link.pin(&pin).with_context(|| format!("cannot pin {}", pin.display()))?;
+    Ok(Attachment { index, mode, note, program: entry.id, link, pin })
+}
+
+/// Drivers answer with a bare error number, so the likely causes are those that `doctor` would give.
+fn refusal(name: &str, findings: &[Finding], error: &io::Error) -> (String, Vec<String>) {
+    let causes: Vec<_> = findings.iter().filter(|finding| finding.level != Level::Ok).collect();
+    match error.raw_os_error() {
+        Some(libc::EBUSY | libc::EEXIST) => {
+            ("it, or a device above or below it, runs another XDP program".into(), Vec::new())
+        }
+        _ if causes.is_empty() => {
+            let fix = format!("look in `dmesg` for the reason, or try a lower MTU or fewer queues (ethtool -L {name})");
+            (format!("its driver answered \"{error}\""), vec![fix])
+        }
+        _ => {
+            let why: Vec<_> = causes.iter().map(|cause| cause.message.as_str()).collect();
+            (why.join("; "), causes.iter().filter_map(|cause| cause.fix.clone()).collect())
+        }
+    }
+}

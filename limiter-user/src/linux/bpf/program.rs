@@ -1,0 +1,136 @@
+//! Loading the BPF object, with a policy's settings and the daemon's maps.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Ebpf, EbpfLoader, TestRun, TestRunOptions, VerifierLogLevel,
+    maps::MapData,
+    programs::{ProgramError, Xdp},
+};
+use limiter_ebpf::{
+    abi::settings::Settings,
+    base::time::{Moment, Nanos},
+};
+use object::{Object, ObjectSection, SectionKind};
+
+use super::relocations;
+use crate::{
+    files::private_folder,
+    linux::host::{advice::Level, requirements},
+};
+
+/// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
+const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/limiter.o");
+const MAPS: [&str; 10] =
+    ["PIPELINE", "LIST", "COUNTERS", "BANS", "OFFENCES", "SAMPLES", "GATES", "CALLEES", "HANDSHAKES", "AYA_LOGS"];
+
+/// aya takes existing maps only by their pins, so each load passes them through a folder.
+pub struct Loader {
+    /// Kept, because making one parses the whole of the kernel's BTF.
+    aya: EbpfLoader<'static>,
+    stage: PathBuf,
+}
+
+impl Loader {
+    pub fn new(stage: PathBuf) -> Self {
+        let mut aya = EbpfLoader::new();
+        aya.btf(None).verifier_log_level(VerifierLogLevel::default());
+        for name in MAPS {
+            aya.map_pin_path(name, stage.join(name));
+        }
+        Self { aya, stage }
+    }
+
+    /// Where the last load's maps are pinned, each under its name in the object.
+    pub fn stage(&self) -> &Path {
+        &self.stage
+    }
+
+    /// A map that is not given is made as the object declares it.
+    pub fn load(&mut self, settings: &Settings, maps: &[(&str, &MapData)]) -> Result<Ebpf> {
+        _ = fs::remove_dir_all(&self.stage);
+        private_folder(&self.stage)?;
+        for (name, map) in maps {
+            map.pin(self.stage.join(name))?;
+        }
+        // aya could set them, but only from data that lives as long as the loader.
+        let file = object::File::parse(OBJECT).ok().context("the BPF object is damaged")?;
+        let section = file.section_by_name(".rodata.settings").and_then(|section| section.file_range());
+        let (start, _) = section
+            .filter(|&(_, size)| size == size_of::<Settings>() as u64)
+            .context("the BPF object is out of date")?;
+        let mut words = vec![0u64; OBJECT.len().div_ceil(8)];
+        let object = &mut bytemuck::cast_slice_mut(&mut words)[..OBJECT.len()];
+        object.copy_from_slice(OBJECT);
+        object[start as usize..][..size_of::<Settings>()].copy_from_slice(bytemuck::bytes_of(settings));
+        let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
+        for (start, size) in code.filter_map(|section| section.file_range()) {
+            relocations::fill(
+                bytemuck::cast_slice_mut(&mut object[start as usize..][..size as usize]),
+                settings.features,
+                maps,
+            )?;
+        }
+        self.aya
+            .load(object)
+            .context("the kernel refused the BPF object; in a container, limiter needs the host's root")
+    }
+}
+
+/// Has the kernel verify one program of a loaded object.
+pub fn verify<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
+    let program: &mut Xdp = object.program_mut(name).context("the BPF object is out of date")?.try_into()?;
+    let started = Instant::now();
+    let loaded = program.load();
+    if let Some(count) = program.info().ok().and_then(|info| info.verified_instruction_count()) {
+        log::debug!("the verifier followed {count} instructions of {name} in {:.1?}", started.elapsed());
+    }
+    loaded.map(|()| program).map_err(refusal)
+}
+
+/// The end of the verifier's log, which is where it says why.
+pub fn refusal(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
+    let log = verifier_log.to_string();
+    let last: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(24)).collect();
+    let findings = [requirements::btf(), requirements::jit()];
+    let causes = findings.iter().filter(|finding| finding.level != Level::Ok);
+    let causes: String = causes.map(|cause| format!("\nthe likely cause: {}", cause.in_full())).collect();
+    anyhow::anyhow!("the kernel's verifier refused the program: {io_error}\n{}{causes}", last.join("\n"))
+}
+
+/// The kernel's clocks, followed from one reading of them.
+#[derive(Clone, Copy, Debug)]
+pub struct Clocks {
+    pub tick: Duration,
+    read: Moment,
+    at: Instant,
+}
+
+impl Clocks {
+    /// The coarse clock's resolution is the length of a tick.
+    pub fn tick() -> Duration {
+        Duration::from_nanos(rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse).tv_nsec as u64)
+    }
+
+    pub fn read(object: &mut Ebpf) -> Result<Self> {
+        let mut frame = [0; 64];
+        let options = TestRunOptions { data_in: Some(&[0; 64]), data_out: Some(&mut frame), ..TestRunOptions::new() };
+        verify(object, "limiter_clocks")?.test_run(options).context("cannot read the kernel's clocks")?;
+        Ok(Self {
+            tick: Self::tick(),
+            read: bytemuck::pod_read_unaligned(&frame[..size_of::<Moment>()]),
+            at: Instant::now(),
+        })
+    }
+
+    pub fn now(&self) -> Moment {
+        let advanced = |Nanos(reading)| Nanos(reading + self.at.elapsed().as_nanos() as u64);
+        Moment { coarse: advanced(self.read.coarse), fine: advanced(self.read.fine) }
+    }
+}

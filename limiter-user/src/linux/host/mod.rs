@@ -1,0 +1,21 @@
+//! What this host is like: its interfaces, its own addresses, and whether it can run the program.
+
+pub mod advice;
+pub mod answers;
+pub mod cpu;
+pub mod device;
+mod dhcp;
+mod drivers;
+pub mod filters;
+mod interface;
+mod netlink;
+mod nexthops;
+pub mod protected;
+pub mod requirements;
+pub mod sockets;
+pub mod sshd;
+
+pub use self::{
+    interface::{Framing, Interface, Mode, addresses},
+    netlink::changes,
+};

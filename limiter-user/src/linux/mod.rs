@@ -1,0 +1,5 @@
+//! Everything that asks the kernel: BPF, the network, and the files of an instance.
+
+pub mod bpf;
+pub mod host;
+pub mod instance;

@@ -1,0 +1,138 @@
+//! The output of `ipset save`.
+
+use super::{Fault, List, cell};
+use crate::types::{addresses::AddressRange, text::quoted};
+
+/// The options of a member that say nothing about what is blocked.
+const IGNORED: [&str; 5] = ["packets", "bytes", "skbmark", "skbprio", "skbqueue"];
+
+#[derive(Default)]
+struct Set<'a> {
+    name: &'a str,
+    /// What its members have unless they say otherwise.
+    timeout: u32,
+    netmask: Option<&'a str>,
+}
+
+struct Member<'a> {
+    line: usize,
+    set: &'a str,
+    range: AddressRange,
+    comment: &'a str,
+    timeout: u32,
+    /// It takes its addresses out of the wider members.
+    nomatch: bool,
+}
+
+#[derive(Default)]
+pub struct Dump<'a> {
+    sets: Vec<Set<'a>>,
+    members: Vec<Member<'a>>,
+}
+
+fn seconds(word: Option<&str>) -> Result<u32, String> {
+    word.and_then(|word| word.parse().ok()).ok_or_else(|| "`timeout` needs a number of seconds".into())
+}
+
+impl<'a> Dump<'a> {
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    /// `None` for a line that is not ipset's.
+    pub fn line(&mut self, number: usize, line: &'a str) -> Option<Result<(), String>> {
+        let (verb, rest) = line.split_once(char::is_whitespace).filter(|_| line.starts_with(['a', 'c', 'f']))?;
+        let (rest, comment) = rest.split_once(" comment \"").unwrap_or((rest, ""));
+        let (comment, after) = comment.split_once('"').unwrap_or((comment, ""));
+        let mut words = rest.split_whitespace().chain(after.split_whitespace());
+        let name = words.next()?;
+        match verb {
+            "create" if rest.contains(':') => Some(self.create(name, &words.collect::<Vec<_>>())),
+            "flush" if words.next().is_none() && !cell::is_address_like(name) => Some(Ok(())),
+            "add" => Some(self.add(number, name, comment, words)),
+            _ => None,
+        }
+    }
+
+    fn create(&mut self, name: &'a str, words: &[&'a str]) -> Result<(), String> {
+        let option = |key| words.iter().position(|word| *word == key).map(|place| words.get(place + 1).copied());
+        let timeout = option("timeout").map_or(Ok(0), seconds)?;
+        self.sets.push(Set { name, timeout, netmask: option("netmask").flatten() });
+        Ok(())
+    }
+
+    fn add(
+        &mut self,
+        line: usize,
+        set: &'a str,
+        comment: &'a str,
+        mut words: impl Iterator<Item = &'a str>,
+    ) -> Result<(), String> {
+        let known = self.sets.iter().rev().find(|known| known.name == set);
+        let entry = words.next().ok_or("`add` needs a set and an address")?;
+        if entry.contains(',') {
+            return Err(format!("{} has a port or the like, and a block would cover the whole address", quoted(entry)));
+        }
+        let range = match known.and_then(|set| set.netmask).filter(|_| !entry.contains(['/', '-'])) {
+            Some(mask) => cell::parse(&format!("{entry}/{mask}"))?,
+            None => cell::parse(entry)?,
+        };
+        let mut member =
+            Member { line, set, range, comment, timeout: known.map_or(0, |set| set.timeout), nomatch: false };
+        while let Some(word) = words.next() {
+            match word {
+                "timeout" => member.timeout = seconds(words.next())?,
+                "nomatch" => member.nomatch = true,
+                "-exist" | "-!" => {}
+                "comment" => member.comment = words.next().unwrap_or(""),
+                _ if IGNORED.contains(&word) => _ = words.next(),
+                _ => return Err(format!("{} is not an option of an ipset member", quoted(word))),
+            }
+        }
+        self.members.push(member);
+        Ok(())
+    }
+
+    pub fn finish(self, list: &mut List) -> Result<(), Fault> {
+        self.require_one_list()?;
+        let mut holes: Vec<_> =
+            self.members.iter().filter(|member| member.nomatch).map(|member| member.range).collect();
+        holes.sort_unstable();
+        for Member { line, range, comment, timeout, .. } in self.members.iter().filter(|member| !member.nomatch) {
+            let from = holes.partition_point(|hole| (hole.family, hole.first) < (range.family, range.first));
+            // The most specific member decides, so only the holes inside this one count.
+            let inside =
+                holes[from..].iter().take_while(|hole| hole.overlaps(range)).filter(|hole| range.contains(hole));
+            for part in range.without(inside) {
+                list.add(*line, part, comment, *timeout).map_err(|why| (*line, why))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A set has one family, so a list is one set, or two such as `bad` and `bad6`. Others may be allowlists.
+    fn require_one_list(&self) -> Result<(), Fault> {
+        let stem = |name: &str| {
+            let letters: String = name.to_lowercase().chars().filter(|c| !"46-_.".contains(*c)).collect();
+            ["ipv", "inet", "ip", "v"].iter().fold(letters, |letters, word| letters.replace(word, ""))
+        };
+        let mut sets: Vec<&Member> = Vec::new();
+        for member in &self.members {
+            if sets.len() < 10 && sets.iter().all(|first| first.set != member.set) {
+                sets.push(member);
+            }
+        }
+        match sets[..] {
+            [] | [_] => Ok(()),
+            [one, other] if one.range.family != other.range.family && stem(one.set) == stem(other.set) => Ok(()),
+            [first, second, ..] => {
+                let names: Vec<_> = sets.iter().map(|member| quoted(member.set)).collect();
+                let fix = format!("save just one, as with `ipset save {}`", quoted(first.set));
+                Err((
+                    second.line,
+                    format!("it holds the sets {}, which may have different uses; {fix}", names.join(", ")),
+                ))
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Lists of addresses, as feeds publish them and as tools and spreadsheets save them.
+//!
+//! A file gives exactly the entries that it holds, or an error with a line. Whatever could be an address, a mask or
+//! the end of a range is either part of an entry, inside a comment or a remark, or the cause of that error.
+
+mod cell;
+pub mod coverage;
+mod ipset;
+mod lines;
+mod table;
+
+use std::{
+    io::Read,
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::{
+    files::{self, pipe},
+    types::{
+        addresses::AddressRange,
+        text::{grouped, printable},
+    },
+};
+
+/// The most entries in all lists together.
+pub const MAX_ENTRIES: usize = 16_000_000;
+pub const MAX_BYTES: u64 = 1 << 30;
+/// How much is tried before the rest is read, so that what is no list at all is refused at once.
+const HEAD_BYTES: u64 = 256 << 10;
+const MAX_REMARK: usize = 200;
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    range: AddressRange,
+    line: u32,
+    /// Where its remark ends in the list's text of remarks.
+    remark_end: u32,
+    /// Seconds from when the list was read, or zero for an entry that stays.
+    timeout: u32,
+}
+
+/// An entry, as others see it.
+#[derive(Clone, Copy, Debug)]
+pub struct Item<'a> {
+    pub range: AddressRange,
+    pub line: u32,
+    /// It may be empty.
+    pub remark: &'a str,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct List {
+    pub path: PathBuf,
+    /// The checksum of its text.
+    pub checksum: u32,
+    entries: Vec<Entry>,
+    remarks: String,
+}
+
+/// What is wrong, and on which line.
+type Fault = (usize, String);
+
+fn located(path: &Path, (line, why): Fault) -> anyhow::Error {
+    anyhow!("{}: line {line}: {why}", path.display())
+}
+
+impl List {
+    pub fn read(path: &Path) -> Result<Self> {
+        let open = || {
+            let file = pipe::open_at_once(path)?;
+            let metadata = file.metadata()?;
+            // The daemon would wait on its writer, at every reload.
+            ensure!(!metadata.file_type().is_fifo(), "it is a pipe\n  fix: save the list to a file, or use `block -`");
+            ensure!(metadata.len() <= MAX_BYTES, "it is larger than the limit of {} MiB", MAX_BYTES >> 20);
+            Ok(file)
+        };
+        Self::read_from(path, open().with_context(|| format!("cannot read {}", path.display()))?)
+    }
+
+    /// `path` names the input in messages.
+    pub fn read_from(path: &Path, mut input: impl Read) -> Result<Self> {
+        let failure = || format!("cannot read {}", path.display());
+        let mut head = Vec::new();
+        input.by_ref().take(HEAD_BYTES).read_to_end(&mut head).with_context(failure)?;
+        if head.len() as u64 == HEAD_BYTES {
+            let text = files::read_text(head.as_slice(), HEAD_BYTES)?;
+            // A fault near the end may come of the cut.
+            let sure = lines::split(&text).count().div_ceil(2);
+            if let Some(fault) = lines::read(&text, &mut Self::default()).err().filter(|&(line, _)| line <= sure) {
+                return Err(located(path, fault));
+            }
+        }
+        Self::parse(path, &files::read_text(head.as_slice().chain(input), MAX_BYTES).with_context(failure)?)
+    }
+
+    pub fn parse(path: &Path, text: &str) -> Result<Self> {
+        let mut list = Self { path: path.into(), checksum: crc32fast::hash(text.as_bytes()), ..Self::default() };
+        lines::read(text, &mut list)
+            .and_then(|doubt| doubt.map_or(Ok(()), Err))
+            .map_err(|fault| located(path, fault))?;
+        list.entries.shrink_to_fit();
+        Ok(list)
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn ranges(&self) -> impl Iterator<Item = AddressRange> {
+        self.entries.iter().map(|entry| entry.range)
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Item<'_>> {
+        self.entries_from(0)
+    }
+
+    pub fn entries_from(&self, first: usize) -> impl Iterator<Item = Item<'_>> {
+        (first..self.len()).map(|index| {
+            let Entry { range, line, remark_end, timeout } = self.entries[index];
+            let start = index.checked_sub(1).map_or(0, |before| self.entries[before].remark_end);
+            let timeout = (timeout != 0).then(|| Duration::from_secs(timeout.into()));
+            Item { range, line, remark: &self.remarks[start as usize..remark_end as usize], timeout }
+        })
+    }
+
+    fn add(&mut self, line: usize, range: AddressRange, remark: &str, timeout: u32) -> Result<(), String> {
+        if self.entries.len() == MAX_ENTRIES {
+            return Err(format!("lists can hold {} entries", grouped(MAX_ENTRIES as u64)));
+        }
+        let room =
+            self.entries.try_reserve(1).and_then(|()| self.remarks.try_reserve(3 * remark.len().min(MAX_REMARK)));
+        room.map_err(|_| "out of memory")?;
+        if !remark.is_empty() {
+            self.remarks += &printable(&remark[..remark.floor_char_boundary(MAX_REMARK)]).replace('\n', " ");
+        }
+        self.entries.push(Entry { range, line: line as u32, remark_end: self.remarks.len() as u32, timeout });
+        Ok(())
+    }
+}

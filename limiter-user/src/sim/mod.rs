@@ -1,0 +1,6 @@
+//! The packet path on the host, for `replay`, `why` and the tests.
+
+pub mod heavy;
+pub mod replay;
+pub mod simulator;
+pub mod why;

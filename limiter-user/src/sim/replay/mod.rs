@@ -1,0 +1,303 @@
+//! Runs a capture through the packet path at its recorded times.
+
+mod copies;
+mod file;
+mod link;
+mod rates;
+
+use std::{collections::BTreeSet, io::Read, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use limiter_ebpf::{
+    abi::{
+        bans::{Ban, BanIndex},
+        features::Features,
+        policy::Bank,
+        verdict::{Reason, RuleId},
+    },
+    base::time::Nanos,
+    collections::hash::{Prefix, Secret},
+    env::Env,
+    net::{
+        packet::{Packet, Selector},
+        parse,
+    },
+    stages::limits::Limit,
+};
+use serde::Serialize;
+
+use self::{
+    copies::{Copies, Seen},
+    file::Record,
+    link::{Captured, Shape},
+    rates::Rates,
+};
+use super::{
+    heavy::{Heavy, Source},
+    simulator::Simulator,
+    why,
+};
+use crate::{
+    api::status::{ListStatus, Reading, Status},
+    bans::{BanOutcome, Bans},
+    compile::{self, ListInput, Target, lists::BulkList},
+    config::{Action, Config, Problem, Rule},
+    lists::{configured::Sources, entries::Kind},
+    state::{layout::Layout, totals::Totals},
+    types::{addresses::AddressRange, random, units::DAY},
+};
+
+/// The day of the first packet is moved to this long after the clocks' zero, as on a host that has been up a while.
+const UPTIME: Duration = Duration::from_secs(200 * DAY.as_secs());
+/// A packet that claims to be later than this after the first is taken to come then.
+const LONGEST: Duration = Duration::from_secs(100 * 365 * DAY.as_secs());
+/// The keys that all rules together, and that any one, keep count of in a window. The latter stay in the cache.
+const KEYS: usize = 1 << 22;
+const KEYS_OF_A_RULE: usize = 14_000;
+/// How much of two packets is compared: an IPv6 header, and a TCP header with its checksum.
+const COMPARED: usize = 60;
+
+#[derive(Serialize)]
+pub struct Report {
+    /// Its rates are averages over the capture, and its bans are all that were made.
+    #[serde(flatten)]
+    pub status: Status,
+    pub capture: Capture,
+    pub rates: Vec<RuleRates>,
+    /// Those with the most packets dropped, and then the heaviest.
+    pub sources: Vec<SourceReport>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Capture {
+    pub packets: u64,
+    pub seconds: f64,
+    /// These three kinds are not judged: sent by the capturing host, for another destination, or cut before the ports.
+    pub outgoing: u64,
+    pub elsewhere: u64,
+    pub clipped: u64,
+    /// Nor are further copies of a packet, from the devices stacked above the one that it arrived on.
+    pub copies: u64,
+    /// Packets that are judged although they may be such copies, as the capture does not name its devices.
+    pub possible_copies: u64,
+    /// Packets that were recorded more than a second before an earlier one, and are taken to come with it.
+    pub out_of_order: u64,
+    /// Why the end of the file was not read.
+    pub damage: Option<String>,
+}
+
+/// What was offered to a rule in one window by one source, or by whatever else the rule counts by.
+#[derive(Serialize)]
+pub struct RuleRates {
+    pub rule: String,
+    /// The rule's period, or one if that is shorter.
+    pub window_seconds: f64,
+    pub unit: &'static str,
+    pub peak: u64,
+    pub p99: u64,
+    pub estimated: bool,
+}
+
+#[derive(Serialize)]
+pub struct SourceReport {
+    pub address: AddressRange,
+    pub passed: u64,
+    pub dropped: u64,
+    /// The rule, or else the reason, of its last drop.
+    pub dropped_by: Option<String>,
+    /// It was forgotten for a while, so the counts may be too low.
+    pub estimated: bool,
+}
+
+struct Tracked<'a> {
+    rule: &'a Rule,
+    name: Arc<str>,
+    rates: Rates,
+}
+
+pub struct Replay<'a> {
+    config: &'a Config,
+    /// If there are any, the only destinations that are judged.
+    destinations: &'a [AddressRange],
+    simulator: Simulator,
+    /// By number.
+    rules: Vec<Tracked<'a>>,
+    bans: Bans,
+    secret: Secret,
+    lists: ListStatus,
+    sources: Heavy<Option<(Reason, Option<RuleId>)>>,
+    capture: Capture,
+    copies: Copies,
+    /// The times of the first packet and of the latest, and the midnight before the first.
+    span: Option<[Duration; 3]>,
+}
+
+impl<'a> Replay<'a> {
+    pub fn new(config: &'a Config, lists: &Sources, destinations: &'a [AddressRange]) -> Result<Self, Problem> {
+        let bulk = BulkList::new(lists.listed(&BTreeSet::new(), Nanos(0).after(UPTIME + DAY)).collect());
+        let input = ListInput { bulk: bulk.trie, ban_secret: Secret::new(random::secret()), ..ListInput::default() };
+        // A capture shows neither a service's health nor its sockets.
+        let rules_alone = Config { services: Vec::new(), ..config.clone() };
+        let compiled = compile::compile(&rules_alone, &input, &Target::default(), &Layout::default(), Bank::FIRST)?;
+        let room = (KEYS / config.rules.len().max(1)).min(KEYS_OF_A_RULE);
+        let track = |rule: &'a Rule| Tracked {
+            rule,
+            name: rule.name.as_str().into(),
+            rates: Rates::new(window(rule).as_nanos() as u64, room),
+        };
+        let mut rules: Vec<_> = config.rules.iter().map(track).collect();
+        // A first layout numbers its rules from zero.
+        rules.sort_by_key(|tracked| compiled.layout.rules[&*tracked.name].id);
+        let [allows, blocks] = Kind::BOTH.map(|kind| lists.len(kind));
+        Ok(Self {
+            config,
+            destinations,
+            simulator: Simulator::new(compiled, bulk.words),
+            rules,
+            bans: Bans::default(),
+            secret: input.ban_secret,
+            lists: ListStatus { allows, blocks, ..ListStatus::default() },
+            sources: Heavy::default(),
+            capture: Capture::default(),
+            copies: Copies::default(),
+            span: None,
+        })
+    }
+
+    /// Reads a whole capture, and reports on up to `most_sources`.
+    pub fn run(mut self, input: impl Read, most_sources: usize) -> Result<Report> {
+        let mut scratch = Vec::new();
+        self.capture.damage = file::read(input, |record| self.take(&record, &mut scratch))?;
+        Ok(self.report(most_sources))
+    }
+
+    fn take(&mut self, record: &Record, scratch: &mut Vec<u8>) -> Result<()> {
+        let midnight = || Duration::from_secs(record.time.as_secs() / DAY.as_secs() * DAY.as_secs());
+        let [_, latest, midnight] = self.span.get_or_insert_with(|| [record.time, record.time, midnight()]);
+        self.capture.packets += 1;
+        self.capture.out_of_order += u64::from(latest.saturating_sub(record.time).as_secs() > 0);
+        *latest = record.time.max(*latest);
+        let time = UPTIME + (*latest - *midnight).min(LONGEST);
+        match link::frame(record, scratch)? {
+            Shape::Frame(captured) => self.judge(time, captured),
+            Shape::Outgoing => self.capture.outgoing += 1,
+            Shape::Clipped => self.capture.clipped += 1,
+        }
+        Ok(())
+    }
+
+    fn judge(&mut self, time: Duration, Captured { mut frame, kept, device }: Captured) {
+        let mut packet = Packet::blank();
+        let parsed = parse::any(&frame, &mut packet);
+        // VLAN tags and padding differ from one device to the next.
+        let ip = parsed.and(parse::network_header(&frame)).map_or(0, |(_, offset)| offset);
+        let start = frame.bytes[..kept].get(ip..).unwrap_or_default();
+        match self.copies.see(device, time, &start[..start.len().min(packet.length as usize).min(COMPARED)]) {
+            Seen::First => {}
+            Seen::Perhaps => self.capture.possible_copies += 1,
+            Seen::OnAnotherDevice => return self.capture.copies += 1,
+        }
+        let clipped = kept < frame.length
+            && match parsed {
+                Ok(()) => kept < usize::from(packet.transport) + needed(packet.selector),
+                Err(unparsed) => !Reason::from(unparsed).passes(),
+            };
+        if clipped {
+            self.capture.clipped += 1;
+            return;
+        }
+        let destination = || AddressRange::from(packet.destination.ip(packet.family));
+        if !self.destinations.is_empty() && !self.destinations.iter().any(|range| range.contains(&destination())) {
+            self.capture.elsewhere += 1;
+            return;
+        }
+
+        let verdict = self.simulator.judge(time, &mut frame);
+        if parsed.is_err() {
+            return;
+        }
+        let dropped = !verdict.reason.passes();
+        let last = self.sources.count(Source::new(packet.family, packet.source), dropped, 1);
+        if dropped {
+            *last = Some((verdict.reason, verdict.refuser()));
+        }
+        let now = self.simulator.fine_now();
+        // What the lists decide is no guide to a limit.
+        if !matches!(verdict.reason, Reason::Allowed | Reason::Blocked | Reason::Unmatched) {
+            for id in why::matches(&self.simulator, &packet) {
+                let Some((rule, limit)) = self.simulator.rule(id).zip(Limit::new(&self.simulator, id)) else {
+                    continue;
+                };
+                self.rules[id.number() as usize].rates.count(now.0, limit.key(&packet), rule.amount(&packet));
+            }
+        }
+        if self.simulator.has(Features::STRIKES) {
+            self.ban_offenders(now);
+        }
+    }
+
+    /// As the daemon does, but with no delay.
+    fn ban_offenders(&mut self, now: Nanos) {
+        let key = |range: AddressRange| {
+            BanIndex::key(&self.secret, &Prefix::new(range.family, range.length().unwrap_or(0)), range.first)
+        };
+        for offence in self.simulator.offences() {
+            while let Some(range) = self.bans.release(now) {
+                self.simulator.set_ban(key(range), None);
+            }
+            let Tracked { rule, name, .. } = &self.rules[offence.rule.number() as usize];
+            let Some(terms) = rule.ban.filter(|_| rule.action != Action::Observe) else { continue };
+            let range = AddressRange::source(offence.family, offence.source, rule.limit.prefixes);
+            match self.bans.ban(range, name, &terms, now) {
+                BanOutcome::Banned(record) => {
+                    let ban = Ban::new(record.until, rule.scope.named(&self.config.management));
+                    self.simulator.set_ban(key(range), Some(ban));
+                    self.lists.bans += 1;
+                }
+                BanOutcome::NoRoom => self.lists.bans_refused += 1,
+                BanOutcome::AlreadyBanned => {}
+            }
+        }
+    }
+
+    fn report(self, most_sources: usize) -> Report {
+        let elapsed = self.span.map(|[first, latest, _]| latest - first).unwrap_or_default();
+        let reading = Reading { now: &self.simulator.totals(), before: &Totals::default(), elapsed };
+        let status =
+            Status { lists: self.lists, ..Status::new(self.config, &self.simulator.compiled().layout, reading) };
+        let top = self.sources.top(most_sources, |tally| (tally.dropped, tally.passed));
+        let sources = top.into_iter().map(|(source, tally)| SourceReport {
+            address: source.range(),
+            passed: tally.passed,
+            dropped: tally.dropped,
+            dropped_by: tally.more.map(|(reason, refuser)| match refuser {
+                Some(id) => format!("rule {}", self.rules[id.number() as usize].name),
+                None => reason.name().into(),
+            }),
+            estimated: tally.slack > 0,
+        });
+        let sources = sources.collect();
+        let mut rules = self.rules;
+        rules.sort_by_key(|tracked| tracked.rule.span.as_ref().map(|span| span.start));
+        let rates = rules.into_iter().map(|Tracked { rule, rates, .. }| {
+            let rates::Summary { peak, p99, estimated } = rates.finish();
+            let (window_seconds, unit) = (window(rule).as_secs_f64(), why::unit(&rule.limit));
+            RuleRates { rule: rule.name.clone(), window_seconds, unit, peak, p99, estimated }
+        });
+        let capture = Capture { seconds: elapsed.as_secs_f64(), ..self.capture };
+        Report { status, capture, rates: rates.collect(), sources }
+    }
+}
+
+fn window(rule: &Rule) -> Duration {
+    rule.limit.rate.period.max(Duration::from_secs(1))
+}
+
+/// How much of its transport header decides a packet's fate: up to the port of UDP, or the flags of TCP.
+fn needed(selector: Selector) -> usize {
+    match selector {
+        _ if selector < Selector::tcp(0) => 4,
+        _ if selector < Selector::portless(0) => 14,
+        _ => 0,
+    }
+}

@@ -1,0 +1,214 @@
+//! The packet path on the host: the source that XDP runs, over vectors and a clock that the caller sets.
+
+use std::{
+    cell::{Cell, RefCell},
+    time::Duration,
+};
+
+use bytemuck::Zeroable;
+use limiter_ebpf::{
+    abi::{
+        bans::{Ban, Offence},
+        counters::Page,
+        policy::PolicyWords,
+        rule::CompiledRule,
+        settings::Settings,
+        state::Shared,
+        verdict::{RuleId, Verdict},
+    },
+    algorithms::window::Rings,
+    base::{
+        time::{Moment, Nanos},
+        word::CacheLine,
+    },
+    collections::table::Memory,
+    env::{Context, Env},
+    net::frame::{self, Frame, Header},
+    pipeline::{self, HostEnv},
+};
+use rustc_hash::FxHashMap;
+
+use crate::{
+    compile::{Compiled, Words},
+    state::totals::Totals,
+};
+
+/// A frame in memory.
+#[derive(Debug)]
+pub struct HostFrame<'a> {
+    /// As much of it as is at hand. After a rejection, the reset.
+    pub bytes: &'a mut [u8],
+    /// Its length on the wire.
+    pub length: usize,
+    /// It starts at the IP header.
+    pub bare: bool,
+}
+
+impl<'a> HostFrame<'a> {
+    pub fn ethernet(bytes: &'a mut [u8]) -> Self {
+        Self { length: bytes.len(), bytes, bare: false }
+    }
+}
+
+impl Frame for HostFrame<'_> {
+    fn linear<T: Header>(&self, offset: usize) -> Option<&T> {
+        frame::within(self.bytes, offset)
+    }
+
+    fn has_linear(&self, length: usize) -> bool {
+        length <= self.length
+    }
+
+    fn length(&self) -> usize {
+        self.length
+    }
+
+    fn is_bare(&self) -> bool {
+        self.bare
+    }
+
+    fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()> {
+        *self.bytes.get_mut(offset..)?.first_chunk_mut()? = *bytes;
+        Some(())
+    }
+
+    fn truncate(&mut self, length: usize) -> Option<()> {
+        self.length = length;
+        Some(())
+    }
+}
+
+impl Context for HostFrame<'_> {}
+
+pub struct Simulator {
+    compiled: Compiled,
+    list: Words,
+    arena: Vec<CacheLine>,
+    shared: Shared,
+    pages: RefCell<Vec<Page>>,
+    now: Cell<Nanos>,
+    bans: FxHashMap<u64, Ban>,
+    offences: RefCell<Vec<Offence>>,
+}
+
+impl Simulator {
+    /// `list` holds the words of the bulk list that `compiled` was given, if any.
+    pub fn new(compiled: Compiled, list: Words) -> Self {
+        Self {
+            arena: arena(&compiled),
+            compiled,
+            list,
+            shared: Shared::default(),
+            pages: RefCell::new(vec![Page::zeroed(); Page::COUNT as usize]),
+            now: Cell::default(),
+            bans: FxHashMap::default(),
+            offences: RefCell::default(),
+        }
+    }
+
+    pub fn compiled(&self) -> &Compiled {
+        &self.compiled
+    }
+
+    /// Goes over to a policy that was compiled to follow the present one. `list` replaces the bulk list.
+    pub fn change(&mut self, mut next: Compiled, list: Option<Words>) {
+        next.layout.start_counting(&self.compiled.layout, &self.totals());
+        if let Some(list) = list {
+            self.list = list;
+        }
+        let fresh = next.moves.new_arena.then(|| arena(&next));
+        let now = Moment { coarse: self.coarse_now(), fine: self.fine_now() };
+        let to = fresh.as_ref().unwrap_or(&self.arena);
+        next.migration(&self.compiled.layout).run(&self.arena, to, now).reconcile(&self.arena, to, || now);
+        if let Some(fresh) = fresh {
+            self.arena = fresh;
+        }
+        self.compiled = next;
+    }
+
+    /// Decides on a frame that arrives at `time`.
+    pub fn judge(&self, time: Duration, frame: &mut impl Context) -> Verdict {
+        self.now.set(Nanos(time.as_nanos() as u64));
+        pipeline::run(self, frame)
+    }
+
+    pub fn arena(&self) -> &[CacheLine] {
+        &self.arena
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.pages.borrow().iter().map(std::slice::from_ref).collect()
+    }
+
+    /// The offences reported since the last call.
+    pub fn offences(&self) -> Vec<Offence> {
+        self.offences.take()
+    }
+
+    pub fn set_ban(&mut self, key: u64, ban: Option<Ban>) {
+        match ban {
+            Some(ban) => self.bans.insert(key, ban),
+            None => self.bans.remove(&key),
+        };
+    }
+}
+
+fn arena(compiled: &Compiled) -> Vec<CacheLine> {
+    (0..compiled.layout.lines).map(|_| CacheLine::default()).collect()
+}
+
+impl Rings for Simulator {}
+
+impl HostEnv for Simulator {}
+
+impl Memory for Simulator {
+    fn line(&self, index: u32) -> Option<&CacheLine> {
+        self.arena.get(index as usize)
+    }
+}
+
+impl PolicyWords for Simulator {
+    fn policy(&self, index: u32) -> Option<u64> {
+        if index == 0 { Some(self.compiled.bank.start.into()) } else { self.compiled.policy.get(index) }
+    }
+}
+
+impl Env for Simulator {
+    fn settings(&self) -> &Settings {
+        &self.compiled.settings
+    }
+
+    fn coarse_now(&self) -> Nanos {
+        let Nanos(now) = self.now.get();
+        Nanos(now - now.checked_rem(self.settings().tick).unwrap_or(0))
+    }
+
+    fn fine_now(&self) -> Nanos {
+        self.now.get()
+    }
+
+    fn bulk_list(&self, index: u32) -> Option<u64> {
+        self.list.get(index)
+    }
+
+    fn rule(&self, id: RuleId) -> Option<&CompiledRule> {
+        self.compiled.rules.get(id.number() as usize)
+    }
+
+    fn shared(&self) -> &Shared {
+        &self.shared
+    }
+
+    fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R> {
+        self.pages.borrow_mut().get_mut(page as usize).map(change)
+    }
+
+    fn ban(&self, key: u64) -> Option<Ban> {
+        self.bans.get(&key).copied()
+    }
+
+    fn report(&self, offence: &Offence) -> bool {
+        self.offences.borrow_mut().push(*offence);
+        true
+    }
+}

@@ -1,0 +1,10 @@
+//! The daemon's side of the state that it shares with the program. Only this module knows where each rule's state lies,
+//! and it reads that through the types of [`limiter_ebpf::abi::state`].
+
+pub mod account;
+pub mod delta;
+pub mod layout;
+pub mod migrate;
+mod sweep;
+pub mod totals;
+pub mod units;
