@@ -2,7 +2,7 @@
 
 use std::{sync::LazyLock, time::Duration};
 
-use limiter::{config::Config, lists::configured::Sources, sim::replay::Replay};
+use limiter::{config::Config, lists::configured::ConfiguredLists, sim::replay::Replay};
 use limiter_tests::pcap::{ETHERNET, Pcap};
 use pcap_file::{
     DataLink,
@@ -54,7 +54,7 @@ fn seeds() -> Vec<Vec<u8>> {
 
 fn check(input: &[u8]) -> bool {
     static CONFIG: LazyLock<Config> = LazyLock::new(|| Config::parse(POLICY).unwrap());
-    let Ok(report) = Replay::new(&CONFIG, &Sources::default(), &[]).unwrap().run(input, usize::MAX) else {
+    let Ok(report) = Replay::new(&CONFIG, &ConfiguredLists::default(), &[]).unwrap().run(input, usize::MAX) else {
         return false;
     };
     let (capture, status) = (&report.capture, &report.status);

@@ -38,21 +38,21 @@ fn check(input: &[u8]) -> bool {
     for request in &requests {
         let line = serde_json::to_string(request).unwrap();
         assert_eq!(serde_json::to_string(&serde_json::from_str::<Request>(&line).unwrap()).unwrap(), line);
-        let mut change = |name, keys, lasting| {
-            edit(&mut rules.get_or_insert_with(|| load(RULES.as_bytes())).0, name, keys, lasting);
+        let mut change = |name, keys, duration| {
+            edit(&mut rules.get_or_insert_with(|| load(RULES.as_bytes())).0, name, keys, duration);
         };
         match request {
-            Request::Set { name, keys, lasting } => change(name, Some(keys), *lasting),
-            Request::Unset { name, lasting } => change(name, None, *lasting),
-            Request::Add(addition) => {
-                let until = addition.lasting.map_or(Nanos(u64::MAX), |lasting| NOW.after(lasting));
-                assert!(until >= NOW && addition.lasting.is_none_or(|lasting| !seconds(lasting).is_empty()));
+            Request::Set { name, keys, duration } => change(name, Some(keys), *duration),
+            Request::Unset { name, duration } => change(name, None, *duration),
+            Request::AddEntries(addition) => {
+                let until = addition.duration.map_or(Nanos(u64::MAX), |duration| NOW.after(duration));
+                assert!(until >= NOW && addition.duration.is_none_or(|duration| !seconds(duration).is_empty()));
                 let edit = Edit::Put(Terms { until, reason: None, forced: false, owner: Owner::default() }.into());
                 entries.set(addition.kind, addition.ranges.iter().map(|&range| (range, edit.clone())));
                 assert_eq!(entries.count(addition.kind, NOW), entries.iter(addition.kind, NOW).count());
                 BulkList::new(entries.recent(NOW));
             }
-            Request::Remove { kind, ranges, .. } => {
+            Request::RemoveEntries { kind, ranges, .. } => {
                 entries.set(*kind, ranges.iter().map(|&range| (range, Edit::Remove(None))));
                 assert!(ranges.iter().all(|range| entries.get(*kind, range, NOW).next().is_none()));
             }
@@ -82,8 +82,8 @@ fn check(input: &[u8]) -> bool {
 }
 
 /// A change is refused in one line and perhaps a fix, or is in force, saved in a form that loads, and touches no other rule.
-fn edit(running: &mut Running, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) {
-    let (next, save) = match running.edited(name, keys, lasting) {
+fn edit(running: &mut Running, name: &str, keys: Option<&Keys>, duration: Option<Duration>) {
+    let (next, save) = match running.edited(name, keys, duration) {
         Ok((next, _)) if sends_packets(&next.config).is_err() => return,
         Ok(edited) => edited,
         Err(error) => return format!("{error:#}").splitn(2, "\n  fix: ").for_each(assert_one_safe_line),
@@ -97,7 +97,7 @@ fn edit(running: &mut Running, name: &str, keys: Option<&Keys>, lasting: Option<
     };
     assert_eq!(others(&next.config), others(&running.config));
     prints_itself(&next);
-    assert_eq!(save.is_some(), lasting.is_none());
+    assert_eq!(save.is_some(), duration.is_none());
     if let Some(save) = save {
         fs::write(save.path, save.after).unwrap();
         assert_eq!(meaning(&next.reloaded().unwrap().config), meaning(&next.config));

@@ -66,7 +66,7 @@ fn check(input: &[u8]) -> bool {
 
 /// On both sides of both ends of each range, the packet path agrees with a plain search.
 fn blocks_just_these(ranges: &[AddressRange]) {
-    let bulk = BulkList::new(ranges.iter().map(|&range| Listed::lasting(range, Listing::BLOCK)).collect());
+    let bulk = BulkList::new(ranges.iter().map(|&range| Listed::permanent(range, Listing::BLOCK)).collect());
     let (config, lists) = (Config::parse("").unwrap(), ListInput { bulk: bulk.trie, ..ListInput::default() });
     let compiled = compile::compile(&config, &lists, &compile::Target::default(), &Layout::default(), Bank::FIRST);
     let simulator = Simulator::new(compiled.unwrap(), bulk.words);

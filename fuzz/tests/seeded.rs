@@ -38,5 +38,5 @@ fn a_capture_is_refused_or_each_packet_is_counted_once() {
 
 #[test]
 fn a_request_is_refused_or_changes_only_what_it_names() {
-    run(&control::TARGET, 1500, &[br#"{"set":{"name":"dns","keys":[["name",["other"]]],"lasting":null}}"#]);
+    run(&control::TARGET, 1500, &[br#"{"set":{"name":"dns","keys":[["name",["other"]]],"duration":null}}"#]);
 }

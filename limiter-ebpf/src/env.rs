@@ -3,13 +3,13 @@
 use crate::{
     abi::{
         bans::{Ban, Offence},
-        counters::{Page, RuleCounters},
+        counters::{CounterPage, RuleCounters},
         features::Features,
         gate::{Gate, check_bit},
         policy::{PolicyWords, Step},
         rule::CompiledRule,
         settings::Settings,
-        state::Shared,
+        state::GlobalState,
         verdict::{RuleId, Verdict},
     },
     algorithms::{share::Share, window::Rings},
@@ -41,14 +41,14 @@ pub trait Env: Rings + PolicyWords {
     /// Gives a word of the bulk list.
     fn bulk_list(&self, index: u32) -> Option<u64>;
     fn rule(&self, id: RuleId) -> Option<&CompiledRule>;
-    fn shared(&self) -> &Shared;
+    fn shared(&self) -> &GlobalState;
 
     /// Lends a page of this CPU's counters.
-    fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R>;
+    fn counters<R>(&self, page: u32, change: impl FnOnce(&mut CounterPage) -> R) -> Option<R>;
 
     #[inline(always)]
     fn rule_counters<R>(&self, id: RuleId, change: impl FnOnce(&mut RuleCounters) -> R) -> Option<R> {
-        self.counters(Page::of(id), |page| change(page.rule(id)))
+        self.counters(CounterPage::of(id), |page| change(page.rule(id)))
     }
 
     /// Gives the gate of a breaker. Without one, a service refuses nothing.

@@ -53,11 +53,11 @@ impl<E: HostEnv> Subprograms for E {
     }
 
     fn charge(&self, packet: &Packet, id: RuleId, share: Share) -> Option<bool> {
-        limits::Limit::new(self, id)?.charge(packet, share)
+        limits::RuleView::new(self, id)?.charge(packet, share)
     }
 
     fn refund(&self, packet: &Packet, id: RuleId, share: Share) {
-        limits::Limit::new(self, id).and_then(|limit| limit.refund(packet, share));
+        limits::RuleView::new(self, id).and_then(|limit| limit.refund(packet, share));
     }
 
     fn strike(&self, packet: &Packet, id: RuleId) {

@@ -6,12 +6,12 @@ use super::verdict::{Reason, RuleId};
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Count {
+pub struct Counter {
     pub packets: u64,
     pub bytes: u64,
 }
 
-impl Count {
+impl Counter {
     #[inline(always)]
     pub fn record(&mut self, length: u32) {
         self.packets += 1;
@@ -23,8 +23,8 @@ impl Count {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct RuleCounters {
-    pub passed: Count,
-    pub limited: Count,
+    pub passed: Counter,
+    pub limited: Counter,
     /// Active entries that were evicted from the table.
     pub evicted: u64,
     /// Offences that did not fit in the queue to the daemon.
@@ -44,12 +44,12 @@ pub struct Prefetched {
 /// Every page counts reasons too, so that one lookup serves both of a packet's counters. Their sum is the total.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Page {
-    pub reasons: [Count; Reason::COUNT],
-    pub rules: [RuleCounters; Page::RULES as usize],
+pub struct CounterPage {
+    pub reasons: [Counter; Reason::COUNT],
+    pub rules: [RuleCounters; CounterPage::RULES as usize],
 }
 
-impl Page {
+impl CounterPage {
     pub const RULES: u32 = 64;
     pub const COUNT: u32 = RuleId::COUNT / Self::RULES;
 
@@ -60,7 +60,7 @@ impl Page {
     }
 
     #[inline(always)]
-    pub fn reason(&mut self, reason: Reason) -> &mut Count {
+    pub fn reason(&mut self, reason: Reason) -> &mut Counter {
         &mut self.reasons[reason as usize]
     }
 

@@ -4,7 +4,7 @@
 //! around any call. So the arrays that every packet reads are maps with one long value, like a program's global data.
 //! The object has a placeholder wherever it needs the address or the length of one, which the daemon relocates.
 
-use super::{rule::CompiledRule, state::Shared};
+use super::{rule::CompiledRule, state::GlobalState};
 use crate::base::word::CacheLine;
 
 /// The kernel adds no more than this to a pointer.
@@ -37,6 +37,6 @@ pub const RULES: DirectMap = DirectMap::new::<CompiledRule>("RULES", 1);
 pub const STATE: DirectMap = DirectMap::new::<CacheLine>("ARENA", 2);
 pub const STATE_PAIRS: DirectMap = DirectMap::new::<[u64; 2]>(STATE.name, 3);
 pub const STATE_WORDS: DirectMap = DirectMap::new::<u64>(STATE.name, 4);
-pub const SHARED: DirectMap = DirectMap::new::<Shared>("SHARED", 5);
+pub const SHARED: DirectMap = DirectMap::new::<GlobalState>("SHARED", 5);
 pub const BAN_FILTER: DirectMap = DirectMap::new::<u64>("BAN_FILTER", 6);
 pub const ALL: [DirectMap; 7] = [POLICY, RULES, STATE, STATE_PAIRS, STATE_WORDS, SHARED, BAN_FILTER];

@@ -3,7 +3,7 @@
 use super::verdict::RuleId;
 use crate::base::{
     time::Nanos,
-    word::{Word, Words},
+    word::{AtomicWords, Word},
 };
 
 /// The most addresses of all dependencies together. Their gates follow those of the services, which go by number.
@@ -30,7 +30,7 @@ pub struct Gate {
 }
 
 // SAFETY: it is a `repr(C)` struct of words.
-unsafe impl Words for Gate {}
+unsafe impl AtomicWords for Gate {}
 
 impl Gate {
     /// Says whether a new call may go through.

@@ -14,7 +14,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::verdict::RuleId;
 use crate::{
-    collections::trie::{self, Entry},
+    collections::trie::{self, TrieEntry},
     net::{
         address::{Address, Family},
         packet::Selector,
@@ -95,7 +95,7 @@ impl Policy {
             return Some(0);
         }
         let root = words.policy(self.0.wrapping_add(trie.roots() + family.index() as u32))?;
-        trie::find(Entry(root), depth, family, address, |index| words.policy(index))
+        trie::find(TrieEntry(root), depth, family, address, |index| words.policy(index))
     }
 }
 

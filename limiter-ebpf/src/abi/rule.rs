@@ -32,7 +32,7 @@ pub struct CompiledRule {
     /// What a CPU takes from a total in advance, in the bucket's units, so that CPUs seldom write to it.
     pub prefetch: u64,
     pub warmup: Warmup,
-    pub fleet: Fleet,
+    pub fleet: CompiledFleet,
     pub shed: Shed,
     /// What counts as one source for fair shedding.
     pub stats_prefix: ByKind<Prefix>,
@@ -41,7 +41,7 @@ pub struct CompiledRule {
     /// The window that counts each offender's refusals.
     pub strikes: Meter,
     /// A service has only this and its features.
-    pub service: Service,
+    pub service: CompiledService,
     pub padding: [u64; 2],
 }
 
@@ -80,7 +80,7 @@ impl Meter {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Service {
+pub struct CompiledService {
     /// This has a bit for each management range that the service names, and bit 0 for the other ports.
     pub covers: u64,
     pub bulkhead: Bulkhead,
@@ -89,7 +89,7 @@ pub struct Service {
 /// A rule's part in a limit that a fleet holds together.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Fleet {
+pub struct CompiledFleet {
     /// This applies where the daemon has written no lease.
     pub unleased: LeasedShare,
     /// The table of what each key has offered since the daemon last looked. A total has none.

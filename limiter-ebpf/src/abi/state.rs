@@ -18,7 +18,7 @@ use crate::{
     algorithms::{gcra::Bucket, warmup::Warmth},
     base::{
         time::Nanos,
-        word::{Word, Words},
+        word::{AtomicWords, Word},
     },
     collections::{
         set::{EvictionScore, Slot},
@@ -35,7 +35,7 @@ pub const RESETS_PER_SECOND: u64 = 1000;
 /// The state that belongs to no rule.
 #[repr(C)]
 #[derive(Clone, Debug, Default)]
-pub struct Shared {
+pub struct GlobalState {
     pub too_big: Budget<TOO_BIG_PER_SECOND>,
     pub resets: Budget<RESETS_PER_SECOND>,
     /// The budget of messages to the log.
@@ -49,7 +49,7 @@ pub struct Shared {
 }
 
 // SAFETY: it is a `repr(C)` struct of words.
-unsafe impl Words for Shared {}
+unsafe impl AtomicWords for GlobalState {}
 
 /// A token bucket with a fixed rate, which holds a second's worth.
 #[repr(transparent)]
@@ -82,7 +82,7 @@ pub struct RuleHeader {
 }
 
 // SAFETY: it is a `repr(C)` struct of words.
-unsafe impl Words for RuleHeader {}
+unsafe impl AtomicWords for RuleHeader {}
 
 /// What a fleet keeps for one key of a rule.
 #[derive(Clone, Copy, Debug)]

@@ -10,7 +10,7 @@ use crate::{
     base::{
         time::Nanos,
         verifier::{reloaded, untracked},
-        word::{CacheLine, Word, Words, after},
+        word::{AtomicWords, CacheLine, Word, after},
     },
     collections::{
         hash::Prefix,
@@ -81,7 +81,7 @@ impl Connection {
 
 /// The line before the table.
 #[repr(C)]
-struct Header {
+struct BulkheadHeader {
     /// The number of slots that are taken.
     taken: Word,
     /// The next sweep starts at this slot, and not before this time.
@@ -90,7 +90,7 @@ struct Header {
 }
 
 // SAFETY: it is a `repr(C)` struct of words.
-unsafe impl Words for Header {}
+unsafe impl AtomicWords for BulkheadHeader {}
 
 /// The caps of one service. Each slot of its table has a tag for its key, and a line of side words for the connection.
 #[repr(C)]
@@ -160,7 +160,7 @@ impl Bulkhead {
     }
 
     #[inline(always)]
-    fn header<'a>(&self, memory: &'a (impl Memory + ?Sized)) -> Option<&'a Header> {
+    fn header<'a>(&self, memory: &'a (impl Memory + ?Sized)) -> Option<&'a BulkheadHeader> {
         Some(memory.line(self.table.first.wrapping_sub(1))?.view())
     }
 
@@ -183,27 +183,27 @@ impl Bulkhead {
 
     /// Starts to check a connection at `now`. The lowest bit of that time says whether it came with a SYN cookie.
     #[inline(always)]
-    pub fn check<S: Sockets>(&self, sockets: S, fingerprint: Fingerprint, now: Nanos) -> Check<'_, S> {
-        Check { bulkhead: self, sockets, fingerprint, now }
+    pub fn check<S: Sockets>(&self, sockets: S, fingerprint: Fingerprint, now: Nanos) -> CapCheck<'_, S> {
+        CapCheck { bulkhead: self, sockets, fingerprint, now }
     }
 }
 
 /// One connection before the caps. Each loop's body captures just this, which keeps its closure small on the stack.
-pub struct Check<'a, S> {
+pub struct CapCheck<'a, S> {
     bulkhead: &'a Bulkhead,
     sockets: S,
     fingerprint: Fingerprint,
     now: Nanos,
 }
 
-impl<S: Sockets> Check<'_, S> {
+impl<S: Sockets> CapCheck<'_, S> {
     #[inline(always)]
     fn tag(&self, slot: u32) -> Option<&Word> {
         self.bulkhead.tag(&self.sockets, slot)
     }
 
     #[inline(always)]
-    fn header(&self) -> Option<&Header> {
+    fn header(&self) -> Option<&BulkheadHeader> {
         self.bulkhead.header(&self.sockets)
     }
 

@@ -66,11 +66,11 @@ impl Word {
 /// # Safety
 ///
 /// The type is `repr(C)` and made of [`Word`]s alone.
-pub unsafe trait Words {}
+pub unsafe trait AtomicWords {}
 // SAFETY: it is one word.
-unsafe impl Words for Word {}
+unsafe impl AtomicWords for Word {}
 // SAFETY: it is an array of words.
-unsafe impl Words for CacheLine {}
+unsafe impl AtomicWords for CacheLine {}
 
 /// One cache line of the state, the memory that holds what every rule has counted.
 #[repr(C)]
@@ -82,7 +82,7 @@ impl CacheLine {
 
     /// Views the first words of the line as a `T`.
     #[inline(always)]
-    pub fn view<T: Words>(&self) -> &T {
+    pub fn view<T: AtomicWords>(&self) -> &T {
         const { assert!(size_of::<T>() <= size_of::<Self>()) };
         // SAFETY: both types are words alone, and the line has enough of them.
         unsafe { &*core::ptr::from_ref(self).cast() }

@@ -21,9 +21,9 @@ use crate::{
 /// ```
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Entry(pub u64);
+pub struct TrieEntry(pub u64);
 
-impl Entry {
+impl TrieEntry {
     const NODE: u64 = 1;
     const LEAF: u64 = 2;
 
@@ -60,10 +60,10 @@ impl Entry {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Trie {
     /// The root for each family.
-    pub roots: [Entry; 2],
+    pub roots: [TrieEntry; 2],
     /// For each family, nothing or a node whose children are single bits, set where a range lies. It spares most
     /// addresses a trip into a trie that is too large for the cache.
-    pub filters: [Entry; 2],
+    pub filters: [TrieEntry; 2],
     /// This is one more than the most nodes on a path, and zero for an empty trie.
     pub depth: u64,
 }
@@ -88,7 +88,7 @@ impl Trie {
 /// Gives the value of the range that holds `address`, or zero.
 #[inline(always)]
 pub fn find(
-    root: Entry,
+    root: TrieEntry,
     depth: u32,
     family: Family,
     address: &Address,
@@ -96,12 +96,12 @@ pub fn find(
 ) -> Option<u32> {
     let mut entry = root;
     for _ in counter(1, depth.min(MAX_DEPTH)) {
-        if entry.0 & Entry::NODE == 0 {
+        if entry.0 & TrieEntry::NODE == 0 {
             break;
         }
-        entry = Entry(word(entry.target().wrapping_add(entry.choice(address)))?);
+        entry = TrieEntry(word(entry.target().wrapping_add(entry.choice(address)))?);
     }
-    if entry.0 & Entry::LEAF != 0 {
+    if entry.0 & TrieEntry::LEAF != 0 {
         let bound = |index: u32| word(entry.target().wrapping_add(index));
         let outside = if family == Family::V4 {
             let bounds = bound(0)?;

@@ -2,7 +2,7 @@
 
 use crate::{
     abi::{
-        counters::Page,
+        counters::CounterPage,
         verdict::{Action, Reason, Verdict},
     },
     env::Env,
@@ -18,11 +18,11 @@ pub fn run(env: &impl Env, packet: &Packet, verdict: Verdict) {
             env.counters(0, |page| page.reason(Reason::Unmatched).record(length))
         }
         (_, None) => env.counters(0, |page| page.reason(verdict.reason).record(length)),
-        (Action::Pass, Some(id)) => env.counters(Page::of(id), |page| {
+        (Action::Pass, Some(id)) => env.counters(CounterPage::of(id), |page| {
             page.reason(Reason::WithinLimits).record(length);
             page.rule(id).passed.record(length);
         }),
-        (_, Some(id)) => env.counters(Page::of(id), |page| {
+        (_, Some(id)) => env.counters(CounterPage::of(id), |page| {
             page.rule(id).limited.record(length);
             page.reason(verdict.reason).record(length);
         }),

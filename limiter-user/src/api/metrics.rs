@@ -11,9 +11,9 @@ use crate::{state::totals::Count, types::text::is_disruptive};
 
 const BREAKER_STATES: [&str; 3] = ["closed", "open", "half-open"];
 
-struct Page(String);
+struct Exposition(String);
 
-impl Page {
+impl Exposition {
     /// A name that ends in `_total` makes a counter, and any other a gauge.
     fn family<'a, const N: usize>(
         &mut self,
@@ -44,7 +44,7 @@ impl Page {
 }
 
 pub fn render(status: &Status) -> String {
-    let mut page = Page(String::new());
+    let mut page = Exposition(String::new());
     page.family("build_info", "The version that is running.", ["version"], [([env!("CARGO_PKG_VERSION")], 1)]);
     traffic(&mut page, status, ["packets", "Packets"], |count| count.packets);
     traffic(&mut page, status, ["bytes", "Bytes of IP length"], |count| count.bytes);
@@ -114,7 +114,7 @@ pub fn render(status: &Status) -> String {
     page.0
 }
 
-fn traffic(page: &mut Page, status: &Status, [unit, what]: [&str; 2], amount: fn(Count) -> u64) {
+fn traffic(page: &mut Exposition, status: &Status, [unit, what]: [&str; 2], amount: fn(Count) -> u64) {
     let reasons = Reason::ALL.iter().map(|reason| {
         let name = reason.name();
         let verdict = if reason.passes() { "passed" } else { "dropped" };

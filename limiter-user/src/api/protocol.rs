@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{status::FleetStatus, why::Question};
 use crate::{
     breakers::{
-        breaker::{Calls, State},
+        breaker::{BreakerState, Calls},
         degrade::Level,
     },
     config::edit::Keys,
@@ -26,13 +26,13 @@ pub enum Request {
     Status,
     /// Answered with the text.
     Config,
-    /// Answered with a [`Page`].
+    /// Answered with a [`RowPage`].
     List {
         all: bool,
         from: Cursor,
     },
     /// Answered with [`Row`]s: up to this many bans, and as many blocks from commands.
-    Sanctions {
+    Denied {
         most: usize,
     },
     /// Answered with [`crate::sim::why::Answer`].
@@ -53,21 +53,21 @@ pub enum Request {
     Set {
         name: String,
         keys: Keys,
-        lasting: Option<Duration>,
+        duration: Option<Duration>,
     },
     Unset {
         name: String,
-        lasting: Option<Duration>,
+        duration: Option<Duration>,
     },
     /// With no state or level, back to automatic.
     Breaker {
         name: String,
-        state: Option<State>,
-        lasting: Option<Duration>,
+        state: Option<BreakerState>,
+        duration: Option<Duration>,
     },
     Degrade {
         level: Option<Level>,
-        lasting: Option<Duration>,
+        duration: Option<Duration>,
     },
     Report {
         name: String,
@@ -81,8 +81,8 @@ pub enum Request {
     },
     Reload,
     Detach,
-    Add(Addition),
-    Remove {
+    AddEntries(Addition),
+    RemoveEntries {
         kind: Kind,
         ranges: Vec<AddressRange>,
         owner: Option<String>,
@@ -97,7 +97,7 @@ pub struct Addition {
     /// Further entries, each of which ends after a time of its own.
     #[serde(default)]
     pub timed: Vec<(AddressRange, Duration)>,
-    pub lasting: Option<Duration>,
+    pub duration: Option<Duration>,
     pub owner: Option<String>,
     pub reason: Option<String>,
     pub force: bool,
@@ -135,7 +135,7 @@ pub struct Cursor {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Page {
+pub struct RowPage {
     pub rows: Vec<Row>,
     pub next: Option<Cursor>,
     /// Changes when the files are read again.

@@ -15,7 +15,7 @@ use crate::{config::BanTerms, types::addresses::AddressRange};
 const MAX_ON_PROBATION: usize = MAX_BANS as usize;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Record {
+pub struct BanRecord {
     pub rule: Arc<str>,
     pub length: Duration,
     pub until: Nanos,
@@ -25,7 +25,7 @@ pub struct Record {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BanOutcome {
-    Banned(Record),
+    Banned(BanRecord),
     /// The report was on its way when the ban began.
     AlreadyBanned,
     NoRoom,
@@ -33,7 +33,7 @@ pub enum BanOutcome {
 
 #[derive(Debug, Default)]
 pub struct Bans {
-    records: BTreeMap<AddressRange, Record>,
+    records: BTreeMap<AddressRange, BanRecord>,
     /// Each record is in one of these, under the time at which it leaves it.
     active: BTreeSet<(Nanos, AddressRange)>,
     on_probation: BTreeSet<(Nanos, AddressRange)>,
@@ -59,13 +59,13 @@ impl Bans {
         }
         let until = now.after(length);
         let spells = 1 + length.div_duration_f64(terms.first).log2().ceil() as u32;
-        let record = Record { rule: rule.clone(), length, until, forgotten: until.after(spell(length) * spells) };
+        let record = BanRecord { rule: rule.clone(), length, until, forgotten: until.after(spell(length) * spells) };
         self.restore(range, record.clone());
         BanOutcome::Banned(record)
     }
 
     /// Takes a record as it was stored. It counts as serving until the next [`Self::release`].
-    pub fn restore(&mut self, range: AddressRange, record: Record) {
+    pub fn restore(&mut self, range: AddressRange, record: BanRecord) {
         self.unban(&range);
         self.active.insert((record.until, range));
         self.records.insert(range, record);
@@ -101,7 +101,7 @@ impl Bans {
         Some(range)
     }
 
-    pub fn get(&self, range: &AddressRange) -> Option<&Record> {
+    pub fn get(&self, range: &AddressRange) -> Option<&BanRecord> {
         self.records.get(range)
     }
 
@@ -114,18 +114,18 @@ impl Bans {
     }
 
     /// Those serving and those on probation.
-    pub fn records(&self) -> impl Iterator<Item = (AddressRange, &Record)> {
+    pub fn records(&self) -> impl Iterator<Item = (AddressRange, &BanRecord)> {
         self.records.iter().map(|(&range, record)| (range, record))
     }
 
     /// Those that come after a range.
-    pub fn records_after(&self, range: Option<AddressRange>) -> impl Iterator<Item = (AddressRange, &Record)> {
+    pub fn records_after(&self, range: Option<AddressRange>) -> impl Iterator<Item = (AddressRange, &BanRecord)> {
         let start = range.map_or(Bound::Unbounded, Bound::Excluded);
         self.records.range((start, Bound::Unbounded)).map(|(&range, record)| (range, record))
     }
 
     /// The records that share an address with `range`.
-    pub fn overlapping(&self, range: AddressRange) -> Vec<(AddressRange, &Record)> {
+    pub fn overlapping(&self, range: AddressRange) -> Vec<(AddressRange, &BanRecord)> {
         let start = AddressRange { last: range.first, ..range };
         let inside = self.records.range(start..).take_while(|(other, _)| other.overlaps(&range));
         let around = (0..=128).map(|length| AddressRange::prefix(range.family, range.first, length));

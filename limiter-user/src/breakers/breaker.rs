@@ -47,13 +47,13 @@ pub enum Signal {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum State {
+pub enum BreakerState {
     Closed,
     Open,
     HalfOpen,
 }
 
-impl fmt::Display for State {
+impl fmt::Display for BreakerState {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(["closed", "open", "half-open"][*self as usize])
     }
@@ -93,7 +93,7 @@ impl fmt::Display for Cause {
 #[derive(Clone, Debug)]
 pub struct Breaker {
     pub terms: BreakerTerms,
-    state: State,
+    state: BreakerState,
     cause: Cause,
     /// When being open, or a command, ends.
     until: Option<Nanos>,
@@ -105,10 +105,17 @@ pub struct Breaker {
 
 impl Breaker {
     pub fn new(terms: BreakerTerms) -> Self {
-        Self { terms, state: State::Closed, cause: Cause::Start, until: None, opened: None, calls: Default::default() }
+        Self {
+            terms,
+            state: BreakerState::Closed,
+            cause: Cause::Start,
+            until: None,
+            opened: None,
+            calls: Default::default(),
+        }
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> BreakerState {
         self.state
     }
 
@@ -122,22 +129,22 @@ impl Breaker {
 
     /// Whether a signal has a failure that still counts, or its successes could close the breaker.
     pub fn heeds(&self, signal: Signal) -> bool {
-        self.state == State::HalfOpen || self.calls[signal as usize].iter().any(|(_, calls)| calls.bad() > 0)
+        self.state == BreakerState::HalfOpen || self.calls[signal as usize].iter().any(|(_, calls)| calls.bad() > 0)
     }
 
-    fn enter(&mut self, state: State, cause: Cause, until: Option<Nanos>) -> bool {
+    fn enter(&mut self, state: BreakerState, cause: Cause, until: Option<Nanos>) -> bool {
         (self.state, self.cause, self.until, self.calls) = (state, cause, until, Default::default());
-        if state == State::Closed {
+        if state == BreakerState::Closed {
             self.opened = None;
         }
         true
     }
 
     /// Holds it open or closed whatever the outcomes, or with none gives it back to them, closed.
-    pub fn command(&mut self, state: Option<State>, until: Option<Nanos>) -> bool {
+    pub fn command(&mut self, state: Option<BreakerState>, until: Option<Nanos>) -> bool {
         match state {
             Some(state) => self.enter(state, Cause::Command, until),
-            None => self.cause == Cause::Command && self.enter(State::Closed, Cause::CommandOver, None),
+            None => self.cause == Cause::Command && self.enter(BreakerState::Closed, Cause::CommandOver, None),
         }
     }
 
@@ -145,17 +152,17 @@ impl Breaker {
     pub fn advance(&mut self, now: Nanos) -> bool {
         match self.until {
             Some(until) if until <= now && self.cause == Cause::Command => self.command(None, None),
-            Some(until) if until <= now => self.enter(State::HalfOpen, Cause::OpenTimeOver, None),
+            Some(until) if until <= now => self.enter(BreakerState::HalfOpen, Cause::OpenTimeOver, None),
             _ => false,
         }
     }
 
     /// Takes a batch of outcomes, and judges after the whole of it.
     pub fn record(&mut self, signal: Signal, batch: Calls, now: Nanos) -> bool {
-        if self.state == State::Open || self.cause == Cause::Command || batch.total() == 0 {
+        if self.state == BreakerState::Open || self.cause == Cause::Command || batch.total() == 0 {
             return false;
         }
-        let (terms, on_trial) = (self.terms, self.state == State::HalfOpen);
+        let (terms, on_trial) = (self.terms, self.state == BreakerState::HalfOpen);
         let log = &mut self.calls[signal as usize];
         log.retain(|&(time, _)| on_trial || now.since(time) < terms.window);
         match log.back_mut() {
@@ -172,14 +179,14 @@ impl Breaker {
             let tripped_by =
                 self.opened.map_or(signal, |(_, first)| if signal.sees_answers() { signal } else { first });
             self.opened = Some((length, tripped_by));
-            return self.enter(State::Open, Cause::Calls(signal, calls), Some(now.after(length)));
+            return self.enter(BreakerState::Open, Cause::Calls(signal, calls), Some(now.after(length)));
         }
         let clears =
             on_trial && (signal.sees_answers() || self.opened.is_some_and(|(_, tripped_by)| tripped_by == signal));
         if on_trial {
             self.calls[signal as usize].clear();
         }
-        clears && self.enter(State::Closed, Cause::Calls(signal, calls), None)
+        clears && self.enter(BreakerState::Closed, Cause::Calls(signal, calls), None)
     }
 }
 

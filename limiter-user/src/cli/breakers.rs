@@ -4,23 +4,23 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, ValueEnum};
 
-use super::flags::lasting;
+use super::flags::duration;
 use crate::{
     api::protocol::Request,
     breakers::{
-        breaker::{Calls, State},
+        breaker::{BreakerState, Calls},
         degrade::Level,
     },
 };
 
 #[derive(Debug, Args)]
-pub struct Breaker {
+pub struct BreakerArgs {
     /// A service, a dependency, or one address of a dependency
     name: String,
     position: Position,
     /// Go back to `auto` after this long
-    #[arg(long = "for", value_name = "DURATION", value_parser = lasting)]
-    lasting: Option<Duration>,
+    #[arg(long = "for", value_name = "DURATION", value_parser = duration)]
+    duration: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -34,16 +34,16 @@ enum Position {
     Auto,
 }
 
-impl Breaker {
+impl BreakerArgs {
     pub fn request(self) -> Request {
-        let state = [Some(State::Open), Some(State::Closed), None][self.position as usize];
-        Request::Breaker { name: self.name, state, lasting: self.lasting }
+        let state = [Some(BreakerState::Open), Some(BreakerState::Closed), None][self.position as usize];
+        Request::Breaker { name: self.name, state, duration: self.duration }
     }
 }
 
 #[derive(Debug, Args)]
 #[command(group = ArgGroup::new("calls").required(true).multiple(true))]
-pub struct Report {
+pub struct ReportArgs {
     /// A service, a dependency, or one address of a dependency
     name: String,
     /// Calls that succeeded in time
@@ -57,7 +57,7 @@ pub struct Report {
     slow: Option<u64>,
 }
 
-impl Report {
+impl ReportArgs {
     pub fn request(self) -> Request {
         let [ok, failed, slow] = [self.ok, self.failed, self.slow].map(Option::unwrap_or_default);
         Request::Report { name: self.name, calls: Calls { ok, failed, slow } }
@@ -68,8 +68,8 @@ impl Report {
 pub struct Degrade {
     level: Setting,
     /// Go back to `auto` after this long
-    #[arg(long = "for", value_name = "DURATION", value_parser = lasting)]
-    lasting: Option<Duration>,
+    #[arg(long = "for", value_name = "DURATION", value_parser = duration)]
+    duration: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -87,6 +87,6 @@ enum Setting {
 impl Degrade {
     pub fn request(self) -> Request {
         let level = [Some(Level::Low), Some(Level::Normal), Some(Level::Off), None][self.level as usize];
-        Request::Degrade { level, lasting: self.lasting }
+        Request::Degrade { level, duration: self.duration }
     }
 }

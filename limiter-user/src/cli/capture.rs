@@ -28,7 +28,7 @@ use pcap_file::{
 
 use super::{
     client::Client,
-    flags::{Misuse, lasting},
+    flags::{Misuse, duration},
     interrupt,
     output::{Closed, Output},
 };
@@ -41,7 +41,7 @@ use crate::{
 #[command(after_help = "Each packet's reason is its comment, which Wireshark shows. In a flood the packets are a \
     random sample, and the comment says how many each stands for.\n\n\
     Example:\n  sudo limiter capture -w - | tcpdump -nr -")]
-pub struct Capture {
+pub struct CaptureArgs {
     /// Where to write; `-` for standard output
     #[arg(long, short, value_name = "FILE")]
     write: PathBuf,
@@ -49,8 +49,8 @@ pub struct Capture {
     #[arg(long, short, default_value_t = 10_000, value_parser = clap::value_parser!(u64).range(1..))]
     count: u64,
     /// Stop after this long
-    #[arg(long = "for", value_name = "DURATION", value_parser = lasting)]
-    lasting: Option<Duration>,
+    #[arg(long = "for", value_name = "DURATION", value_parser = duration)]
+    duration: Option<Duration>,
     /// Keep this much of each frame
     #[arg(long, short, value_name = "BYTES", default_value_t = MAX_CAPTURED)]
     #[arg(value_parser = clap::value_parser!(u32).range(14..=i64::from(MAX_CAPTURED)))]
@@ -60,7 +60,7 @@ pub struct Capture {
     rule: Option<String>,
 }
 
-impl Capture {
+impl CaptureArgs {
     pub fn run(self, client: Client, output: Output) -> Result<()> {
         let piped = self.write == Path::new("-");
         if piped && io::stdout().is_terminal() {
@@ -97,7 +97,7 @@ impl Capture {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => bail!(Closed),
                 result => result.with_context(failure)?,
             }
-            if written == self.count || interrupted() || self.lasting.is_some_and(|time| started.elapsed() >= time) {
+            if written == self.count || interrupted() || self.duration.is_some_and(|time| started.elapsed() >= time) {
                 break;
             }
         }

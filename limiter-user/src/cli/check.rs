@@ -11,16 +11,16 @@ use crate::{
     config::{Config, DEFAULT_FILE, MAX_FILE_BYTES, Problem},
     files,
     linux::host,
-    lists::{configured::Sources, entries::Kind},
+    lists::{configured::ConfiguredLists, entries::Kind},
 };
 
 #[derive(Debug, Args)]
-pub struct Check {
+pub struct CheckArgs {
     #[arg(default_value = DEFAULT_FILE)]
     file: PathBuf,
 }
 
-impl Check {
+impl CheckArgs {
     /// The interfaces are not looked for, since the file may be meant for another host.
     pub fn run(self) -> Result<Done> {
         let (config, sources) = load(&self.file)?;
@@ -34,11 +34,11 @@ impl Check {
 }
 
 /// A configuration that is known to compile, and its lists.
-pub fn load(file: &Path) -> Result<(Config, Sources)> {
+pub fn load(file: &Path) -> Result<(Config, ConfiguredLists)> {
     let text = files::read(file, MAX_FILE_BYTES)?;
     let located = |problem: Problem| problem.in_file(file.display(), &text);
     let config = Config::parse(&text).map_err(located)?;
     compile::alone(&config, &Target::default()).map_err(located)?;
-    let sources = Sources::read(&config, file.parent().unwrap_or(Path::new("")))?;
+    let sources = ConfiguredLists::read(&config, file.parent().unwrap_or(Path::new("")))?;
     Ok((config, sources))
 }

@@ -9,7 +9,7 @@ use crate::{
     linux::{
         host::{
             Interface, Mode,
-            advice::{self, Finding, Level},
+            advice::{self, Finding, Severity},
             answers,
             device::Device,
             requirements,
@@ -29,7 +29,7 @@ pub struct Doctor {
 }
 
 #[derive(Serialize)]
-struct Check {
+struct SubjectFinding {
     /// `host`, or an interface.
     subject: String,
     #[serde(flatten)]
@@ -44,19 +44,19 @@ impl Doctor {
         if !named {
             interfaces = all.iter().filter(|interface| !interface.is_loopback()).cloned().collect();
         }
-        let mut checks = Vec::from(host().map(|finding| Check { subject: "host".into(), finding }));
+        let mut checks = Vec::from(host().map(|finding| SubjectFinding { subject: "host".into(), finding }));
         for interface in &interfaces {
             let device = Device::read(&interface.name);
             let findings = advice::examine(interface, &device);
-            let expected = if findings[0].level == Level::Ok { Mode::Native } else { Mode::Generic };
+            let expected = if findings[0].level == Severity::Ok { Mode::Native } else { Mode::Generic };
             let answers = answers::examine(interface, &device, &all, interface.program.map_or(expected, |it| it.0));
             checks.extend(findings.into_iter().chain([answers, program(interface)]).map(|mut finding| {
                 // Nobody may want to limit this one.
-                finding.level = finding.level.min(if named { Level::Failure } else { Level::Warning });
-                Check { subject: interface.name.clone(), finding }
+                finding.level = finding.level.min(if named { Severity::Failure } else { Severity::Warning });
+                SubjectFinding { subject: interface.name.clone(), finding }
             }));
         }
-        let failures = checks.iter().filter(|check| check.finding.level == Level::Failure).count();
+        let failures = checks.iter().filter(|check| check.finding.level == Severity::Failure).count();
         output.report(&serde_json::json!({ "ok": failures == 0, "checks": checks }), |_| render(&checks))?;
         ensure!(failures == 0, "{} failed", counted(failures, "check"));
         Ok(())
@@ -96,11 +96,11 @@ fn program(interface: &Interface) -> Finding {
     }
 }
 
-fn render(checks: &[Check]) -> String {
+fn render(checks: &[SubjectFinding]) -> String {
     let mut lines = Vec::new();
     for group in checks.chunk_by(|a, b| a.subject == b.subject) {
         lines.push(group[0].subject.clone());
-        for Check { finding, .. } in group {
+        for SubjectFinding { finding, .. } in group {
             let level = ["ok", "WARN", "FAIL"][finding.level as usize];
             let text = finding.in_full().replace('\n', "\n                  ");
             lines.push(format!("  {level:<4}  {:<10}  {text}", finding.check));

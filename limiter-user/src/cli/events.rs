@@ -7,13 +7,13 @@ use super::{client::Client, output::Output};
 use crate::api::protocol::{Event, Request};
 
 #[derive(Debug, Args)]
-pub struct Events {
+pub struct EventsArgs {
     /// Begin with this many past events; the daemon remembers 1,000
     #[arg(long, short = 'n', value_name = "COUNT", default_value_t = 0)]
     recent: usize,
 }
 
-impl Events {
+impl EventsArgs {
     pub fn run(self, client: Client, output: Output) -> Result<()> {
         let mut stream = client.follow(&Request::Events { recent: self.recent })?;
         loop {

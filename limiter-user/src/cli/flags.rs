@@ -19,7 +19,7 @@ impl fmt::Display for Misuse {
 impl std::error::Error for Misuse {}
 
 /// The value of `--for`.
-pub fn lasting(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     units::duration(Duration::from_millis(1)..=units::LONGEST)(text)
 }
 

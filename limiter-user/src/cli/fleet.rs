@@ -22,13 +22,13 @@ use crate::{
 };
 
 #[derive(Debug, Args)]
-pub struct Fleet {
+pub struct FleetArgs {
     #[command(subcommand)]
-    verb: Option<Verb>,
+    verb: Option<FleetVerb>,
 }
 
 #[derive(Debug, Subcommand)]
-enum Verb {
+enum FleetVerb {
     /// Show each host, its version of the rules, its shares and when it was last seen
     Status,
     /// Validate a file of rules, and publish it in place of the fleet's rules
@@ -40,12 +40,12 @@ enum Verb {
     },
 }
 
-impl Fleet {
+impl FleetArgs {
     pub fn run(self, client: Client, output: Output) -> Result<()> {
-        let request = match self.verb.unwrap_or(Verb::Status) {
-            Verb::Status => return output.report(&client.call(&Request::Roster)?, render),
-            Verb::Forget { hosts } => Request::Forget { hosts },
-            Verb::Apply { file } => {
+        let request = match self.verb.unwrap_or(FleetVerb::Status) {
+            FleetVerb::Status => return output.report(&client.call(&Request::Roster)?, render),
+            FleetVerb::Forget { hosts } => Request::Forget { hosts },
+            FleetVerb::Apply { file } => {
                 let text = files::read(&file, MAX_PUBLISHED_BYTES)?;
                 let located = |problem: Problem| problem.in_file(file.display(), &text);
                 published(&text).map_err(located)?;

@@ -7,11 +7,11 @@ use clap::Args;
 
 use super::{
     client::Client,
-    flags::{Misuse, lasting},
-    output::{self, Output, Table},
+    flags::{Misuse, duration},
+    output::{self, Output, TextTable},
 };
 use crate::{
-    api::protocol::{Addition, Cursor, Page, Request, Row},
+    api::protocol::{Addition, Cursor, Request, Row, RowPage},
     config::{DEFAULT_MAX_COVERAGE, section::words},
     linux::host::protected::ssh_clients,
     lists::{
@@ -32,12 +32,12 @@ pub struct Addresses {
 }
 
 /// Entries, and those that bring a timeout of their own.
-type Entries = (Vec<AddressRange>, Vec<(AddressRange, Duration)>);
+type EntryArgs = (Vec<AddressRange>, Vec<(AddressRange, Duration)>);
 
 impl Addresses {
     /// `max_coverage` is for a list on standard input, which is likely to be a download.
-    fn entries(self, max_coverage: f64) -> Result<Entries> {
-        let (mut ranges, mut timed) = Entries::default();
+    fn entries(self, max_coverage: f64) -> Result<EntryArgs> {
+        let (mut ranges, mut timed) = EntryArgs::default();
         for argument in self.addresses {
             if argument == "-" {
                 let list = List::read_from(Path::new("standard input"), io::stdin())?;
@@ -58,7 +58,7 @@ impl Addresses {
     pub fn removal(self, kind: Kind, owner: Option<String>) -> Result<Request> {
         let (mut ranges, timed) = self.entries(1.0)?;
         ranges.extend(timed.into_iter().map(|(range, _)| range));
-        Ok(Request::Remove { kind, ranges, owner })
+        Ok(Request::RemoveEntries { kind, ranges, owner })
     }
 }
 
@@ -82,8 +82,8 @@ pub struct Allow {
     #[command(flatten)]
     addresses: Addresses,
     /// End it after this long [default: never]
-    #[arg(long = "for", value_name = "DURATION", value_parser = lasting)]
-    lasting: Option<Duration>,
+    #[arg(long = "for", value_name = "DURATION", value_parser = duration)]
+    duration: Option<Duration>,
     /// A remark for `list`
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
@@ -91,9 +91,18 @@ pub struct Allow {
 
 impl Allow {
     pub fn request(self, kind: Kind, force: bool, owner: Option<String>) -> Result<Request> {
-        let Self { addresses, lasting, reason } = self;
+        let Self { addresses, duration, reason } = self;
         let (ranges, timed) = addresses.entries(if force { 1.0 } else { DEFAULT_MAX_COVERAGE })?;
-        Ok(Request::Add(Addition { kind, ranges, timed, lasting, owner, reason, force, ssh_clients: ssh_clients() }))
+        Ok(Request::AddEntries(Addition {
+            kind,
+            ranges,
+            timed,
+            duration,
+            owner,
+            reason,
+            force,
+            ssh_clients: ssh_clients(),
+        }))
     }
 }
 
@@ -116,18 +125,18 @@ impl Block {
 }
 
 #[derive(Debug, Args)]
-pub struct Show {
+pub struct ListArgs {
     /// Show every entry of the large files too
     #[arg(long)]
     all: bool,
 }
 
-impl Show {
+impl ListArgs {
     pub fn run(self, client: Client, output: Output) -> Result<()> {
-        let (mut table, mut printed) = (Table::new(5), 0);
+        let (mut table, mut printed) = (TextTable::new(5), 0);
         let (mut next, mut reloads) = (Some(Cursor::default()), None);
         while let Some(from) = next {
-            let page: Page = client.call(&Request::List { all: self.all, from })?;
+            let page: RowPage = client.call(&Request::List { all: self.all, from })?;
             ensure!(
                 *reloads.get_or_insert(page.reloads) == page.reloads,
                 "the lists were reloaded meanwhile; list them again"

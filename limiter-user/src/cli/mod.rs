@@ -60,15 +60,15 @@ enum Verb {
     /// Run the daemon, in the foreground
     Run(run::Run),
     /// Show interfaces, rules, counters and current rates
-    Status(status::Show),
+    Status(status::StatusArgs),
     /// Create or change a rule, live
-    Set(set::Set),
+    Set(set::SetArgs),
     /// Remove a rule, live
     Unset(set::Unset),
     /// Apply the configuration file, whole or not at all
     Reload,
     /// Validate a configuration file and its lists; needs no root
-    Check(check::Check),
+    Check(check::CheckArgs),
     /// Print the running configuration, in a form that loads again
     Config,
     /// Remove everything from the kernel, and stop the daemon if there is one
@@ -82,25 +82,25 @@ enum Verb {
     /// Remove an allowlist entry
     Disallow(lists::Addresses),
     /// Show allows, blocks and bans, with where each came from and the time left
-    List(lists::Show),
+    List(lists::ListArgs),
     /// Watch rates, rules, the heaviest sources, bans and breakers, live
     Top(top::Top),
     /// Hold a circuit breaker open or closed, or give it back to its outcomes
-    Breaker(breakers::Breaker),
+    Breaker(breakers::BreakerArgs),
     /// Tell a circuit breaker how calls have ended
-    Report(breakers::Report),
+    Report(breakers::ReportArgs),
     /// Shed the services of low priority, or all but the critical ones
     Degrade(breakers::Degrade),
     /// Show the hosts that share limits with this one, or publish rules to them
-    Fleet(fleet::Fleet),
+    Fleet(fleet::FleetArgs),
     /// Say what would happen to a packet now, what decides it, and the allowance left
     Why(why::Why),
     /// Follow bans, breaker changes, reloads and other changes
-    Events(events::Events),
+    Events(events::EventsArgs),
     /// Write a sample of the dropped packets, with each one's reason, as pcapng
-    Capture(capture::Capture),
+    Capture(capture::CaptureArgs),
     /// Run a packet capture through a configuration, and report what it would drop; needs no root
-    Replay(replay::Replay),
+    Replay(replay::ReplayArgs),
     /// Check this host and its interfaces, and print the fix for each problem
     Doctor(doctor::Doctor),
     /// Print the script that completes commands in a shell
@@ -130,7 +130,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(Arguments { instance, json, watch, verb }: Arguments) -> Result<()> {
     let (client, output) = (Client(&instance), Output { json });
-    let done = match verb.unwrap_or(Verb::Status(status::Show { watch })) {
+    let done = match verb.unwrap_or(Verb::Status(status::StatusArgs { watch })) {
         Verb::Run(run) => return run.run(&instance),
         Verb::Status(show) => return show.run(client, output),
         Verb::List(show) => return show.run(client, output),

@@ -55,13 +55,13 @@ pub fn write(text: &str) -> Result<()> {
 /// Columns with no rules between them, which can be printed a part at a time. A column never narrows.
 ///
 /// comfy-table takes more than a kilobyte for each row, and `list --all` can have millions.
-pub struct Table<const N: usize> {
+pub struct TextTable<const N: usize> {
     widths: [usize; N],
     /// The columns from this one on are set to the right.
     numbers: usize,
 }
 
-impl<const N: usize> Table<N> {
+impl<const N: usize> TextTable<N> {
     pub fn new(numbers: usize) -> Self {
         Self { widths: [0; N], numbers }
     }
@@ -84,9 +84,9 @@ impl<const N: usize> Table<N> {
     }
 }
 
-/// A whole [`Table`], without its last line end.
+/// A whole [`TextTable`], without its last line end.
 pub fn table<const N: usize>(header: [&str; N], numbers: usize, rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let mut text = Table::new(numbers).lines(std::iter::once(header.map(String::from)).chain(rows));
+    let mut text = TextTable::new(numbers).lines(std::iter::once(header.map(String::from)).chain(rows));
     text.pop();
     text
 }

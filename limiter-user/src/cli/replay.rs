@@ -19,7 +19,7 @@ use super::{
 use crate::{
     config::DEFAULT_FILE,
     files::pipe,
-    sim::replay::{self, Capture, Report},
+    sim::replay::{self, CaptureSummary, ReplayReport},
     types::{
         addresses::AddressRange,
         text::{counted, grouped, printable, seconds},
@@ -29,7 +29,7 @@ use crate::{
 #[derive(Debug, Args)]
 #[command(after_help = "XDP sees only what arrives, so capture with `-Q in` or `-i any`, or give --to.\n\n\
     Example:\n  sudo tcpdump -i eth0 -Q in -s 128 -w day.pcap\n  limiter replay day.pcap --config new.toml")]
-pub struct Replay {
+pub struct ReplayArgs {
     /// A pcap or pcapng file; `-` reads standard input
     #[arg(value_name = "FILE")]
     capture: PathBuf,
@@ -44,7 +44,7 @@ pub struct Replay {
     sources: usize,
 }
 
-impl Replay {
+impl ReplayArgs {
     pub fn run(self, output: Output) -> Result<()> {
         let (config, lists) = check::load(&self.config)?;
         let replay = replay::Replay::new(&config, &lists, &self.to)?;
@@ -67,7 +67,7 @@ impl Replay {
     }
 }
 
-fn warnings(capture: &Capture) -> Vec<String> {
+fn warnings(capture: &CaptureSummary) -> Vec<String> {
     let packets = |count: u64| (count > 0).then(|| counted(count as usize, "packet"));
     let all = [
         capture.damage.as_ref().map(|damage| format!("{damage}; this is the result up to there")),
@@ -85,8 +85,8 @@ fn warnings(capture: &Capture) -> Vec<String> {
     all.into_iter().flatten().collect()
 }
 
-fn render(report: &Report) -> String {
-    let Report { status, capture, rates, sources } = report;
+fn render(report: &ReplayReport) -> String {
+    let ReplayReport { status, capture, rates, sources } = report;
     let mut head = format!("{} in {:.3} s", counted(capture.packets as usize, "packet"), capture.seconds);
     for (count, what) in [
         (capture.outgoing, "outgoing"),

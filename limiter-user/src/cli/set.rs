@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::flags::{Misuse, lasting};
+use super::flags::{Misuse, duration};
 use crate::{api::protocol::Request, config::edit::Keys};
 
 #[derive(Debug, Args)]
 #[command(after_help = "Keys that are not given stay as they are. The rule is saved to the configuration file.\n\n\
     Example:\n  sudo limiter set dns --match udp/53 --rate 100/s")]
-pub struct Set {
+pub struct SetArgs {
     #[command(flatten)]
     rule: Unset,
     #[command(flatten)]
@@ -23,22 +23,22 @@ pub struct Unset {
     /// The rule's name
     name: String,
     /// Do not save the change, and undo it after this long
-    #[arg(long = "for", value_name = "DURATION", value_parser = lasting)]
-    lasting: Option<Duration>,
+    #[arg(long = "for", value_name = "DURATION", value_parser = duration)]
+    duration: Option<Duration>,
 }
 
-impl Set {
+impl SetArgs {
     pub fn request(self) -> Result<Request> {
         ensure!(
             self.keys != Keys::default(),
             Misuse("there is nothing to set\n  fix: give a rule flag, such as --rate 100/s".into())
         );
-        Ok(Request::Set { name: self.rule.name, keys: self.keys, lasting: self.rule.lasting })
+        Ok(Request::Set { name: self.rule.name, keys: self.keys, duration: self.rule.duration })
     }
 }
 
 impl Unset {
     pub fn request(self) -> Request {
-        Request::Unset { name: self.name, lasting: self.lasting }
+        Request::Unset { name: self.name, duration: self.duration }
     }
 }

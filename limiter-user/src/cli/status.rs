@@ -23,13 +23,13 @@ use crate::{
 };
 
 #[derive(Debug, Args)]
-pub struct Show {
+pub struct StatusArgs {
     /// Repeat every second
     #[arg(long, short)]
     pub watch: bool,
 }
 
-impl Show {
+impl StatusArgs {
     pub fn run(self, client: Client, output: Output) -> Result<()> {
         loop {
             let status: Status = client.call(&Request::Status)?;

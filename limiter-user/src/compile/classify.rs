@@ -33,7 +33,7 @@ use crate::{
 const MAX_WORDS: usize = 8 << 20;
 
 /// A service or a rule, in the order in which a packet meets them.
-pub struct Member<'a> {
+pub struct Matcher<'a> {
     pub id: RuleId,
     pub kind: LinkKind,
     features: Features,
@@ -47,7 +47,7 @@ pub struct Member<'a> {
 const EVERYTHING: RangeInclusive<Selector> = Selector(0)..=Selector(Selector::COUNT - 1);
 const SYNS: RangeInclusive<Selector> = Selector::syn(0)..=Selector::syn(u16::MAX);
 
-impl<'a> Member<'a> {
+impl<'a> Matcher<'a> {
     pub fn rule(Rule { name, span, scope, limit, .. }: &'a Rule, features: Features) -> Self {
         let concerns = vec![if limit.connections { SYNS } else { EVERYTHING }];
         let kind = if Features::INLINE.contains(features) { LinkKind::Inline } else { LinkKind::Other };
@@ -83,16 +83,16 @@ pub struct Classifier {
     pub services: u32,
 }
 
-pub fn build(members: &[Member], management: &[Traffic], start: u32) -> Result<Classifier, Problem> {
+pub fn build(members: &[Matcher], management: &[Traffic], start: u32) -> Result<Classifier, Problem> {
     let mut words = Words { start, words: vec![Step::END.0; Bank::HEADER as usize] };
     let destinations = Classes::new(&mut words, members, |scope| (&scope.to, &[]));
     let sources = Classes::new(&mut words, members, |scope| (&scope.from, &scope.except));
     let (source_trie, destination_trie) = (sources.trie, destinations.trie);
     let sides = [destinations, sources];
-    let mut builder = Builder { members, words, sides: &sides, known: Default::default(), depth: 0, services: 0 };
+    let mut builder = StepBuilder { members, words, sides: &sides, known: Default::default(), depth: 0, services: 0 };
 
     let mut marks = Vec::new();
-    for (index, Member { scope, concerns, .. }) in members.iter().enumerate() {
+    for (index, Matcher { scope, concerns, .. }) in members.iter().enumerate() {
         let mut ranges: Vec<_> = scope.traffic.iter().flat_map(selectors).collect();
         ranges.extend(scope.traffic.is_empty().then_some(EVERYTHING));
         let pairs = ranges.iter().flat_map(|range| concerns.iter().map(move |concern| (range, concern)));
@@ -146,9 +146,9 @@ fn selectors(traffic: &Traffic) -> Vec<RangeInclusive<Selector>> {
 
 /// A bit for each member.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Set(Vec<u64>);
+struct MemberSet(Vec<u64>);
 
-impl Set {
+impl MemberSet {
     fn of(included: impl ExactSizeIterator<Item = bool>) -> Self {
         let mut set = Self(vec![0; included.len().div_ceil(64)]);
         included.enumerate().for_each(|(member, on)| set.put(member, on));
@@ -178,12 +178,12 @@ struct Mark {
 }
 
 /// Calls `run` for each stretch in which the matching members stay the same, from zero upwards.
-fn sweep(marks: Vec<Mark>, mut scores: Vec<i64>, mut run: impl FnMut(u128, u128, &Set)) {
+fn sweep(marks: Vec<Mark>, mut scores: Vec<i64>, mut run: impl FnMut(u128, u128, &MemberSet)) {
     let ends = |mark: &Mark| [(Some(mark.first), mark.weight), (mark.last.checked_add(1), -mark.weight)];
     let edges = |mark: Mark| ends(&mark).into_iter().filter_map(move |(at, by)| Some((at?, mark.member, by)));
     let mut edges: Vec<_> = marks.into_iter().flat_map(edges).collect();
     edges.sort_unstable();
-    let mut set = Set::of(scores.iter().map(|&score| score > 0));
+    let mut set = MemberSet::of(scores.iter().map(|&score| score > 0));
     let mut here = 0;
     for (at, member, by) in edges {
         if at > here {
@@ -199,17 +199,17 @@ fn sweep(marks: Vec<Mark>, mut scores: Vec<i64>, mut run: impl FnMut(u128, u128,
 /// The classes of source or of destination addresses. Class 0 is every address that no rule names.
 struct Classes {
     trie: Trie,
-    matching: Vec<Set>,
+    matching: Vec<MemberSet>,
     /// The members that name an address on this side.
-    choosy: Set,
+    choosy: MemberSet,
 }
 
 impl Classes {
     /// `named` gives the addresses that a scope takes in, and those that it leaves out.
-    fn new(words: &mut Words, members: &[Member], named: fn(&Scope) -> (&[AddressRange], &[AddressRange])) -> Self {
+    fn new(words: &mut Words, members: &[Matcher], named: fn(&Scope) -> (&[AddressRange], &[AddressRange])) -> Self {
         let named: Vec<_> = members.iter().map(|member| named(member.scope)).collect();
         let open = named.iter().map(|(included, _)| included.is_empty());
-        let mut matching = vec![Set::of(open.clone())];
+        let mut matching = vec![MemberSet::of(open.clone())];
         let mut numbers = FxHashMap::from_iter([(matching[0].clone(), 0)]);
         let spans = Family::BOTH.map(|family| {
             let mut marks = Vec::new();
@@ -237,32 +237,32 @@ impl Classes {
             });
             spans
         });
-        let choosy = Set::of(named.iter().map(|(included, excluded)| included.len() + excluded.len() > 0));
+        let choosy = MemberSet::of(named.iter().map(|(included, excluded)| included.len() + excluded.len() > 0));
         Self { trie: trie::build(words, &spans), matching, choosy }
     }
 }
 
-struct Builder<'a> {
-    members: &'a [Member<'a>],
+struct StepBuilder<'a> {
+    members: &'a [Matcher<'a>],
     words: Words,
     /// Destinations, then sources.
     sides: &'a [Classes; 2],
     /// The steps made so far: before each side, and after both.
-    known: [FxHashMap<Set, Step>; 3],
+    known: [FxHashMap<MemberSet, Step>; 3],
     depth: u32,
     services: u32,
 }
 
-impl Builder<'_> {
+impl StepBuilder<'_> {
     /// The step for a packet that may match `set`, and that has been told apart by `side` of the sides.
-    fn step(&mut self, set: Set, side: usize) -> Result<Step, Problem> {
+    fn step(&mut self, set: MemberSet, side: usize) -> Result<Step, Problem> {
         if let Some(&step) = self.known[side].get(&set) {
             return Ok(step);
         }
         let step = match self.sides.get(side) {
             None => self.list(&set)?,
             Some(classes) if classes.trie.depth == 0 || set.and(&classes.choosy).all(|word| word == 0) => {
-                self.step(Set(set.and(&classes.matching[0]).collect()), side + 1)?
+                self.step(MemberSet(set.and(&classes.matching[0]).collect()), side + 1)?
             }
             Some(classes) => Step::by([Side::Destination, Side::Source][side], self.table(&set, classes, side)?),
         };
@@ -270,7 +270,7 @@ impl Builder<'_> {
         Ok(step)
     }
 
-    fn table(&mut self, set: &Set, classes: &Classes, side: usize) -> Result<u32, Problem> {
+    fn table(&mut self, set: &MemberSet, classes: &Classes, side: usize) -> Result<u32, Problem> {
         let table = self.words.zeroes(classes.matching.len());
         if self.words.words.len() > MAX_WORDS {
             let why = "the rules' ports, sources and destinations combine in too many ways for 64 MiB of tables";
@@ -281,12 +281,13 @@ impl Builder<'_> {
         }
         // Where each rule has its own port, a set has few members, and so only a word or two can differ.
         let used: Vec<_> = (0..set.0.len()).filter(|&index| set.0[index] != 0).collect();
-        let alike = |a: &Set, b: &Set| used.iter().all(|&index| (a.0[index] ^ b.0[index]) & set.0[index] == 0);
-        let mut previous: Option<(&Set, Step)> = None;
+        let alike =
+            |a: &MemberSet, b: &MemberSet| used.iter().all(|&index| (a.0[index] ^ b.0[index]) & set.0[index] == 0);
+        let mut previous: Option<(&MemberSet, Step)> = None;
         for (place, class) in (table..).zip(&classes.matching) {
             let step = match previous {
                 Some((before, step)) if alike(before, class) => step,
-                _ => self.step(Set(set.and(class).collect()), side + 1)?,
+                _ => self.step(MemberSet(set.and(class).collect()), side + 1)?,
             };
             previous = Some((class, step));
             self.words.set(place, step.0);
@@ -294,7 +295,7 @@ impl Builder<'_> {
         Ok(table)
     }
 
-    fn list(&mut self, set: &Set) -> Result<Step, Problem> {
+    fn list(&mut self, set: &MemberSet) -> Result<Step, Problem> {
         let members: Vec<_> = set.members().map(|index| &self.members[index]).collect();
         let (services, rules) = members.split_at(members.partition_point(|member| member.kind == LinkKind::Service));
         for (noun, some, most) in [("services", services, MAX_SERVICES_MATCHED), ("rules", rules, MAX_RULES_MATCHED)] {

@@ -28,7 +28,7 @@ pub struct Listed {
 }
 
 impl Listed {
-    pub fn lasting(range: AddressRange, kind: u32) -> Self {
+    pub fn permanent(range: AddressRange, kind: u32) -> Self {
         Self { range, kind, until: FOR_EVER }
     }
 }
@@ -54,11 +54,11 @@ pub fn build(words: &mut Words, mut entries: Vec<Listed>) -> Trie {
     entries.sort_unstable_by_key(|entry| Reverse((entry.range.family, entry.range.first)));
     let mut records: FxHashMap<Deadlines, u32> = FxHashMap::default();
     let mut value = |deadlines: Deadlines| {
-        let lasting = (0..).zip(deadlines).map(|(kind, until)| u32::from(until == FOR_EVER.0) << kind).sum::<u32>();
+        let permanent = (0..).zip(deadlines).map(|(kind, until)| u32::from(until == FOR_EVER.0) << kind).sum::<u32>();
         let timed = deadlines.map(|until| if until == FOR_EVER.0 { 0 } else { until });
         let record =
             if timed == Deadlines::default() { 0 } else { *records.entry(timed).or_insert_with(|| words.push(timed)) };
-        record << Listing::KINDS | lasting
+        record << Listing::KINDS | permanent
     };
     // Memory goes back as the entries are used up, so a large list is not held twice.
     let mut next = |family| {

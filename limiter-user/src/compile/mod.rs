@@ -28,7 +28,7 @@ use limiter_ebpf::{
     net::address::SourceKind,
 };
 
-use self::{classify::Member, lists::Listed};
+use self::{classify::Matcher, lists::Listed};
 use crate::{
     config::{Config, Problem, Rule},
     state::{
@@ -129,11 +129,11 @@ pub fn compile(
     ordered.sort_by_key(|rule| breadth(rule));
     let services = config.services.iter().map(|own| {
         let compiled = service::compile(own, &config.management);
-        (service::request(own, &compiled), compiled, Member::service(own))
+        (service::request(own, &compiled), compiled, Matcher::service(own))
     });
     let limits = ordered.into_iter().map(|own| {
         let compiled = rule::compile(own, target);
-        let member = Member::rule(own, compiled.features);
+        let member = Matcher::rule(own, compiled.features);
         (tables::request(own, &compiled, config.memory), compiled, member)
     });
     let (requests, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
@@ -151,7 +151,7 @@ pub fn compile(
     let classifier = classify::build(&members, &config.management, bank.start)?;
     let mut policy = classifier.words;
 
-    let protected = lists.protected.iter().map(|&range| Listed::lasting(range, Listing::ALLOW));
+    let protected = lists.protected.iter().map(|&range| Listed::permanent(range, Listing::ALLOW));
     let tries = [
         (TrieId::Recent, lists::build(&mut policy, lists.recent.clone())),
         (TrieId::Protected, lists::build(&mut policy, protected.collect())),

@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use limiter_ebpf::{
     abi::{
         features::Features,
-        rule::{CompiledRule, Fleet, LeasedShare, Meter},
+        rule::{CompiledFleet, CompiledRule, LeasedShare, Meter},
     },
     algorithms::{
         fair_share::{self, Shed},
@@ -22,7 +22,7 @@ use limiter_ebpf::{
 
 use super::Target;
 use crate::{
-    config::{self, Action, Algorithm, BanTerms, FULL_PACKET, HOST_PREFIXES, Limit, Rule},
+    config::{self, Algorithm, BanTerms, FULL_PACKET, HOST_PREFIXES, Limit, Rule, RuleAction},
     types::{
         addresses::bits,
         units::{Rate, Unit},
@@ -55,11 +55,11 @@ pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
         (Features::WINDOW, meter.is_window()),
         (Features::WARMUP, limit.warmup.is_some()),
         (Features::SHEDDING, sheds),
-        (Features::FAIRNESS, sheds && limit.shed == Some(config::Shed::Fair)),
+        (Features::FAIRNESS, sheds && limit.shed == Some(config::ShedMode::Fair)),
         (Features::PREFETCH, prefetch != 0),
         (Features::FLEET, limit.fleet),
-        (Features::OBSERVE, rule.action == Action::Observe),
-        (Features::RESET, rule.action == Action::Reject),
+        (Features::OBSERVE, rule.action == RuleAction::Observe),
+        (Features::RESET, rule.action == RuleAction::Reject),
         (Features::STRIKES, rule.ban.is_some()),
     ]);
     CompiledRule {
@@ -164,7 +164,7 @@ fn prefetch(limit: &Limit, bucket: &Bucket, target: &Target) -> u64 {
 
 /// A rule is busy while it sees two thirds of its cold rate, or more.
 fn warmup(limit: &Limit) -> Warmup {
-    let Some(config::Warmup { length, cold_factor }) = limit.warmup else { return Warmup::default() };
+    let Some(config::WarmupTerms { length, cold_factor }) = limit.warmup else { return Warmup::default() };
     let credit = |amount| limit.rate.nanos_for(amount) * cold_factor * 1.5;
     let hold = (length / 4).min(Duration::from_secs(1)).as_nanos() as u64;
     Warmup {
@@ -176,13 +176,13 @@ fn warmup(limit: &Limit) -> Warmup {
 }
 
 /// A key has its whole limit until it is found to be heavy on several hosts. Two seconds' worth shows that it is.
-fn fleet(limit: &Limit, target: &Target) -> Fleet {
+fn fleet(limit: &Limit, target: &Target) -> CompiledFleet {
     if !limit.fleet {
-        return Fleet::zeroed();
+        return CompiledFleet::zeroed();
     }
     let share = if limit.per.is_total() { target.fleet_share } else { Share::WHOLE };
     let enough = (2.0 * limit.rate.per_second()) as u64 + 64 * amount(limit.rate, FULL_PACKET);
-    Fleet { unleased: LeasedShare::new(share, share), demand: Default::default(), enough }
+    CompiledFleet { unleased: LeasedShare::new(share, share), demand: Default::default(), enough }
 }
 
 /// The shedding zone is 64 ms of the rate or 16 packets, whichever is more, and must fit in the limit's own burst.

@@ -11,7 +11,7 @@ use super::rule::{SMALL_PACKET, interval};
 use crate::{
     config::Rule,
     state::{
-        layout::{KEY_VERSION, LINE_BYTES, Place, Shape, TableRequest},
+        layout::{KEY_VERSION, LINE_BYTES, Placement, TableRequest, TableShape},
         units::Units,
     },
 };
@@ -38,10 +38,10 @@ pub fn request(rule: &Rule, compiled: &CompiledRule, memory: u64) -> TableReques
 
 /// The tables that a rule would like. No table's slots take more than a sixteenth of the memory, and with their side
 /// words no more than a fifth.
-fn wanted_tables(rule: &Rule, compiled: &CompiledRule, memory: u64) -> [Shape; 3] {
+fn wanted_tables(rule: &Rule, compiled: &CompiledRule, memory: u64) -> [TableShape; 3] {
     let shape = |sets: u64, side_words: u32| {
         let most = (memory / 16).min(memory / 5 * 2 / u64::from(2 + side_words)) / LINE_BYTES;
-        Shape { sets: if sets == 0 { 0 } else { 1 << (sets.saturating_mul(2) - 1).min(most).ilog2() }, side_words }
+        TableShape { sets: if sets == 0 { 0 } else { 1 << (sets.saturating_mul(2) - 1).min(most).ilog2() }, side_words }
     };
     // With more than the usual memory, every table is larger.
     let scaled = |sets: u32| u64::from(sets) * (memory >> 26).max(1);
@@ -62,7 +62,7 @@ fn wanted_tables(rule: &Rule, compiled: &CompiledRule, memory: u64) -> [Shape; 3
     ]
 }
 
-pub fn install(place: &Place, rule: &mut CompiledRule) {
+pub fn install(place: &Placement, rule: &mut CompiledRule) {
     let [limit, source_stats, strikes, demand] = place.tables();
     // A table with room for any flood is full only of debts that would be paid within a tick or so. Two packets
     // of a large burst are then not worth a second cache line.

@@ -1,7 +1,7 @@
 //! Builds the trie that [`limiter_ebpf::collections::trie`] reads.
 
 use limiter_ebpf::{
-    collections::trie::{Entry, Trie},
+    collections::trie::{Trie, TrieEntry},
     net::address::{Address, Family},
 };
 
@@ -35,7 +35,7 @@ pub fn append(spans: &mut Vec<Span>, span: Span) {
 pub fn build(words: &mut Words, spans: &[Vec<Span>; 2]) -> Trie {
     let mut trie = Trie::default();
     for (family, spans) in Family::BOTH.into_iter().zip(spans).filter(|(_, spans)| !spans.is_empty()) {
-        let mut builder = Builder { words, family, depth: 1 };
+        let mut builder = TrieBuilder { words, family, depth: 1 };
         trie.roots[family.index()] = builder.entry(spans, Cell { first: 0, last: u128::MAX, exact: true }, 1);
         trie.filters[family.index()] = builder.filter(spans);
         trie.depth = trie.depth.max(builder.depth);
@@ -86,14 +86,14 @@ impl Cut {
     }
 }
 
-struct Builder<'a> {
+struct TrieBuilder<'a> {
     words: &'a mut Words,
     family: Family,
     depth: u64,
 }
 
-impl Builder<'_> {
-    fn entry(&mut self, spans: &[Span], cell: Cell, depth: u64) -> Entry {
+impl TrieBuilder<'_> {
+    fn entry(&mut self, spans: &[Span], cell: Cell, depth: u64) -> TrieEntry {
         self.depth = self.depth.max(depth);
         if let [span] = spans {
             return self.leaf(span, cell);
@@ -120,25 +120,25 @@ impl Builder<'_> {
             next = index + 1;
             rest = &rest[inside.iter().take_while(|span| *cut.children(span).end() < next).count()..];
         }
-        Entry::node(table, cut.shift, cut.bits)
+        TrieEntry::node(table, cut.shift, cut.bits)
     }
 
-    fn leaf(&mut self, &Span { first, last, value }: &Span, cell: Cell) -> Entry {
+    fn leaf(&mut self, &Span { first, last, value }: &Span, cell: Cell) -> TrieEntry {
         if cell.exact && first.bits() <= cell.first && cell.last <= last.bits() {
-            return Entry::value(value);
+            return TrieEntry::value(value);
         }
         let bounds = match self.family {
             Family::V4 => self.words.push([first.high | last.high >> 32]),
             _ => self.words.push([first.high, first.low, last.high, last.low]),
         };
-        Entry::leaf(bounds, value)
+        TrieEntry::leaf(bounds, value)
     }
 
     /// None for a small trie, or where it would let most addresses through anyway.
-    fn filter(&mut self, spans: &[Span]) -> Entry {
+    fn filter(&mut self, spans: &[Span]) -> TrieEntry {
         let root_bits = spans.len().next_power_of_two().ilog2();
         if root_bits <= CACHED_BITS {
-            return Entry::default();
+            return TrieEntry::default();
         }
         let everything = Cell { first: 0, last: u128::MAX, exact: true };
         let cut = Cut::new(self.family, spans, everything, (root_bits + FILTER_BITS.0).min(FILTER_BITS.1));
@@ -147,8 +147,8 @@ impl Builder<'_> {
             bits[index / 64] |= 1 << (index % 64);
         }
         if bits.iter().map(|word| word.count_ones()).sum::<u32>() > 1 << cut.bits >> 1 {
-            return Entry::default();
+            return TrieEntry::default();
         }
-        Entry::node(self.words.push(bits), cut.shift, cut.bits)
+        TrieEntry::node(self.words.push(bits), cut.shift, cut.bits)
     }
 }

@@ -28,8 +28,8 @@ pub struct Limit {
     /// Only SYNs count.
     pub connections: bool,
     /// For a limit that sources share.
-    pub shed: Option<Shed>,
-    pub warmup: Option<Warmup>,
+    pub shed: Option<ShedMode>,
+    pub warmup: Option<WarmupTerms>,
     /// The user asked for the fine clock.
     pub fine_clock: bool,
     /// The hosts of a fleet hold it together.
@@ -107,13 +107,13 @@ impl Per {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Shed {
+pub enum ShedMode {
     Fair,
     Random,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Warmup {
+pub struct WarmupTerms {
     pub length: Duration,
     pub cold_factor: f64,
 }
@@ -135,14 +135,14 @@ impl Limit {
         if connections && rate.unit == Unit::Bytes {
             return Err(section.problem("count", "connections cannot be counted in bytes; give a rate like 100/s"));
         }
-        let shed = section.get("shed", keyword(&[("fair", Shed::Fair), ("random", Shed::Random)]))?;
+        let shed = section.get("shed", keyword(&[("fair", ShedMode::Fair), ("random", ShedMode::Random)]))?;
         Ok(Self {
             rate,
             algorithm: algorithm(section, rate)?,
             per,
             prefixes: [prefix("ipv4_prefix", 32, defaults[0])?, prefix("ipv6_prefix", 128, defaults[1])?],
             connections,
-            shed: (!per.source).then(|| shed.unwrap_or(Shed::Fair)),
+            shed: (!per.source).then(|| shed.unwrap_or(ShedMode::Fair)),
             warmup: warmup(section, rate)?,
             fine_clock: section.get("clock", keyword(&[("auto", false), ("fine", true)]))? == Some(true),
             fleet: section.get("scope", keyword(&[("host", false), ("fleet", true)]))? == Some(true),
@@ -206,7 +206,7 @@ fn algorithm(section: &Section, rate: Rate) -> Result<Algorithm, Problem> {
     Ok(algorithm)
 }
 
-fn warmup(section: &Section, rate: Rate) -> Result<Option<Warmup>, Problem> {
+fn warmup(section: &Section, rate: Rate) -> Result<Option<WarmupTerms>, Problem> {
     let cold_factor = section.get("cold_factor", |text| {
         let factor = text.parse().ok().filter(|factor| (1.0..=100.0).contains(factor));
         factor.ok_or_else(|| "expected a number from 1 to 100".to_owned())
@@ -218,5 +218,5 @@ fn warmup(section: &Section, rate: Rate) -> Result<Option<Warmup>, Problem> {
     if rate.nanos_for(packet) > DAY.as_nanos() as f64 {
         return Err(section.problem("warmup", "a rate below one packet a day cannot warm up"));
     }
-    Ok(Some(Warmup { length, cold_factor: cold_factor.unwrap_or(3.0) }))
+    Ok(Some(WarmupTerms { length, cold_factor: cold_factor.unwrap_or(3.0) }))
 }

@@ -20,11 +20,11 @@ use self::section::{Section, label, path};
 use crate::types::{Parsed, addresses::AddressRange, text::quoted, units};
 
 pub use self::{
-    limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, Shed, Warmup},
+    limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, ShedMode, WarmupTerms},
     problem::Problem,
-    rule::{Action, BanTerms, Rule},
+    rule::{BanTerms, Rule, RuleAction},
     scope::Scope,
-    service::{BreakerTerms, Check, Dependency, Health, Priority, Service, Triggers},
+    service::{BreakerTerms, Dependency, Health, HealthCheck, Priority, Service, Triggers},
     traffic::{Protocol, Traffic},
 };
 

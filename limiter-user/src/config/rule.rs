@@ -36,7 +36,7 @@ pub struct Rule {
     pub name: String,
     pub scope: Scope,
     pub limit: Limit,
-    pub action: Action,
+    pub action: RuleAction,
     pub ban: Option<BanTerms>,
     /// Its name in the fleet's rules, if it is one of those.
     pub published: Option<String>,
@@ -46,15 +46,16 @@ pub struct Rule {
 
 /// In the order in which otherwise equal rules are asked: a dry run first, so that it sees all the traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Action {
+pub enum RuleAction {
     Observe,
     Reject,
     Drop,
 }
 
-const ACTIONS: [(&str, Action); 3] = [("observe", Action::Observe), ("reject", Action::Reject), ("drop", Action::Drop)];
+const ACTIONS: [(&str, RuleAction); 3] =
+    [("observe", RuleAction::Observe), ("reject", RuleAction::Reject), ("drop", RuleAction::Drop)];
 
-impl Action {
+impl RuleAction {
     pub fn name(self) -> &'static str {
         ACTIONS[self as usize].0
     }
@@ -76,7 +77,7 @@ impl Rule {
             name: section.require("name", "\"dns\"", label(64))?,
             scope: Scope::read(section)?,
             limit: Limit::read(section)?,
-            action: section.get("action", keyword(&ACTIONS))?.unwrap_or(Action::Drop),
+            action: section.get("action", keyword(&ACTIONS))?.unwrap_or(RuleAction::Drop),
             ban: section
                 .section("ban", &["after", "within", "for", "max"])?
                 .as_ref()

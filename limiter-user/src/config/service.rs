@@ -67,14 +67,14 @@ pub struct Dependency {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Health {
-    pub check: Option<Check>,
+    pub check: Option<HealthCheck>,
     pub breaker: BreakerTerms,
     /// Either key is written, so the user wants the breaker to open by itself.
     pub watched: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Check {
+pub struct HealthCheck {
     /// A name, or an address with no brackets.
     pub host: String,
     pub port: u16,
@@ -214,7 +214,7 @@ impl Dependency {
 
     /// Where to check one of the addresses. A URL that names a host, or any one of the addresses, stands for each of
     /// them in turn. One with another address is checked as it is, on behalf of all.
-    pub fn check_target(&self, check: &Check, address: SocketAddr) -> SocketAddr {
+    pub fn check_target(&self, check: &HealthCheck, address: SocketAddr) -> SocketAddr {
         let named = check.host.parse::<IpAddr>().ok();
         match named.filter(|named| self.addresses.iter().all(|own| own.ip() != *named)) {
             Some(other) => SocketAddr::new(other, check.port),
@@ -231,13 +231,13 @@ impl Health {
         let check = section.section("check", &["url", "every", "timeout"])?;
         Ok(Self {
             watched: breaker.is_some() || check.is_some(),
-            check: check.as_ref().map(Check::read).transpose()?,
+            check: check.as_ref().map(HealthCheck::read).transpose()?,
             breaker: breaker.as_ref().map(BreakerTerms::read).transpose()?.unwrap_or_default(),
         })
     }
 }
 
-impl Check {
+impl HealthCheck {
     fn read(section: &Section) -> Result<Self, Problem> {
         let (host, port, path) = section.require("url", "\"http://127.0.0.1:8080/health\"", |text| {
             let wrong =

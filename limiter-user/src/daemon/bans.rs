@@ -11,9 +11,9 @@ use limiter_ebpf::{
 
 use super::{Daemon, events::Events, fleet::Note, list_state::ClockMap};
 use crate::{
-    bans::{BanOutcome, Bans, Record},
-    config::{Action, BanTerms, Config},
-    fleet::replica::Target,
+    bans::{BanOutcome, BanRecord, Bans},
+    config::{BanTerms, Config, RuleAction},
+    fleet::replica::DenyTarget,
     linux::bpf::Kernel,
     state::layout::Layout,
     types::{
@@ -81,7 +81,7 @@ impl BanManager {
             let covered = rule.scope.named(&config.management);
             management.extend((covered != 0).then(|| (name.clone(), covered)));
             let policy =
-                BanPolicy { name, terms, prefixes: rule.limit.prefixes, observes: rule.action == Action::Observe };
+                BanPolicy { name, terms, prefixes: rule.limit.prefixes, observes: rule.action == RuleAction::Observe };
             self.policies.extend(layout.rules.get(&rule.name).map(|place| (place.id, policy)));
         }
         self.is_written &= std::mem::replace(&mut self.management, management) == self.management;
@@ -96,9 +96,9 @@ impl BanManager {
     }
 
     /// Starts or ends a ban in the kernel.
-    pub fn write(&self, kernel: &mut Kernel, range: AddressRange, record: Option<&Record>) -> Result<()> {
+    pub fn write(&self, kernel: &mut Kernel, range: AddressRange, record: Option<&BanRecord>) -> Result<()> {
         let key = BanIndex::key(&self.secret, &Prefix::new(range.family, range.length().unwrap_or(0)), range.first);
-        let covered = |record: &Record| self.management.get(&record.rule).copied();
+        let covered = |record: &BanRecord| self.management.get(&record.rule).copied();
         kernel.bans()?.set(key, record.map(|record| Ban::new(record.until, covered(record).unwrap_or(0))))
     }
 
@@ -150,7 +150,7 @@ impl Daemon {
                     continue;
                 }
                 changes.push(clock_map.ban(range, &record));
-                banned.push(Target::Ban(range));
+                banned.push(DenyTarget::Ban(range));
             }
             ban_manager.passed += 1;
             let (kind, verb) = if policy.observes { ("would-ban", "would ban") } else { ("ban", "banned") };

@@ -10,7 +10,7 @@ use crate::{
     compile::lists::BulkList,
     linux::bpf::ListMap,
     lists::{
-        configured::Sources,
+        configured::ConfiguredLists,
         entries::{Kind, MAX_RECENT},
     },
     types::addresses::AddressRange,
@@ -27,7 +27,7 @@ pub struct Bulk {
 }
 
 /// Small files join the recent entries instead, which saves each packet a lookup and each reload a new program.
-pub fn is_small(sources: &Sources) -> bool {
+pub fn is_small(sources: &ConfiguredLists) -> bool {
     Kind::BOTH.map(|kind| sources.len(kind)).iter().sum::<usize>() <= MAX_RECENT
 }
 
@@ -35,7 +35,7 @@ impl Daemon {
     /// The bulk list for these files and connected subnets, with a new map unless the one in force will do.
     pub(super) fn build_bulk(
         &mut self,
-        sources: &Arc<Sources>,
+        sources: &Arc<ConfiguredLists>,
         subnets: BTreeSet<AddressRange>,
     ) -> Result<(Bulk, Option<ListMap>)> {
         let (now, entries_version, current) = (self.now(), self.list_state.entries.bulk_version(), self.bulk.clone());

@@ -23,9 +23,9 @@ use super::{
 use crate::{
     api::status::InterfaceStatus,
     compile::{self, ListInput, Target},
-    fleet::holder::Shared,
-    linux::bpf::{self, Arena, ListMap},
-    lists::{configured::Sources, entries::Kind, protected::Protected},
+    fleet::holder::FleetRule,
+    linux::bpf::{self, ListMap, StateMemory},
+    lists::{configured::ConfiguredLists, entries::Kind, protected::Protected},
     state::layout::Layout,
 };
 
@@ -33,7 +33,7 @@ use crate::{
 #[derive(Default)]
 pub struct Next<'a> {
     pub running: Option<Running>,
-    pub sources: Option<Arc<Sources>>,
+    pub sources: Option<Arc<ConfiguredLists>>,
     pub save: Save<'a>,
 }
 
@@ -47,7 +47,7 @@ struct Prepared {
     bindings: Bindings,
     metrics: Option<TcpListener>,
     /// In a fleet, the rules that it shares and their state.
-    shared: Option<(Vec<Shared>, Arena)>,
+    shared: Option<(Vec<FleetRule>, StateMemory)>,
     new_caps: NewCaps,
 }
 
@@ -109,8 +109,8 @@ impl Daemon {
         if self.reloads == 0 {
             self.ban_manager.configure(config, &Layout::default(), &self.list_state.bans, &mut self.kernel)?;
         }
-        let arena = self.fleet.as_ref().map(|_| policy.arena()).transpose()?;
-        let shared = arena.map(|arena| (Shared::all(config, policy.compiled()), arena));
+        let memory = self.fleet.as_ref().map(|_| policy.memory()).transpose()?;
+        let shared = memory.map(|memory| (FleetRule::all(config, policy.compiled()), memory));
         // Only a file brings dependencies. A hook that cannot follow the routes holds up no other change.
         if next.sources.is_some() {
             match health::exits(config, &interfaces).and_then(|exits| self.kernel.hook(&exits)) {
@@ -132,8 +132,8 @@ impl Daemon {
         }
         (self.protected, self.bulk) = (built.protected, built.bulk);
         self.endpoint.serve(self.running.config.metrics, prepared.metrics);
-        if let (Some(member), Some((rules, arena))) = (&mut self.fleet, prepared.shared) {
-            member.follow(rules, arena);
+        if let (Some(member), Some((rules, memory))) = (&mut self.fleet, prepared.shared) {
+            member.follow(rules, memory);
         }
         self.bindings.replace(prepared.bindings);
         let now = self.bindings.status(self.kernel.attachments());

@@ -19,7 +19,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::config::Check;
+use crate::config::HealthCheck;
 
 /// The most of an answer that is read.
 const MAX_ANSWER: u64 = 64 << 10;
@@ -59,7 +59,7 @@ impl Drop for Pass<'_> {
 }
 
 /// Gives when the check began. Without a `target`, each address of the check's host is tried in turn.
-pub async fn run(check: &Check, target: Option<SocketAddr>, gates: &[Gate]) -> (Instant, Outcome) {
+pub async fn run(check: &HealthCheck, target: Option<SocketAddr>, gates: &[Gate]) -> (Instant, Outcome) {
     let turn = Arc::new(SOCKETS.clone().acquire_owned().await.expect("it is never closed"));
     let targets = match target {
         Some(target) => Ok(vec![target]),
@@ -87,7 +87,12 @@ fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(EMFILE | ENFILE | ENOMEM | ENOBUFS | ENOSPC | EADDRINUSE))
 }
 
-async fn ask(check: &Check, target: SocketAddr, gates: &[Gate], turn: Arc<OwnedSemaphorePermit>) -> io::Result<bool> {
+async fn ask(
+    check: &HealthCheck,
+    target: SocketAddr,
+    gates: &[Gate],
+    turn: Arc<OwnedSemaphorePermit>,
+) -> io::Result<bool> {
     let (socket, any) = match target {
         SocketAddr::V4(_) => (TcpSocket::new_v4()?, IpAddr::from(Ipv4Addr::UNSPECIFIED)),
         SocketAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into()),

@@ -18,7 +18,7 @@ use limiter_ebpf::{
 use super::checks::{self, Outcome};
 use crate::{
     breakers::{
-        breaker::{Breaker, Calls, Signal, State},
+        breaker::{Breaker, BreakerState, Calls, Signal},
         degrade::Level,
     },
     config::{Config, Health, Priority},
@@ -37,12 +37,12 @@ const HELD_UP: Duration = Duration::from_millis(500);
 
 /// A service, or one address of a dependency.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Subject {
+pub struct BreakerId {
     pub name: String,
     pub address: Option<SocketAddr>,
 }
 
-impl std::fmt::Display for Subject {
+impl std::fmt::Display for BreakerId {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self.address {
             None => write!(formatter, "service {}", quoted(&self.name)),
@@ -68,12 +68,12 @@ pub struct Circuit {
 }
 
 /// With when the check began.
-type Checked = (Subject, (Instant, Outcome));
+type Checked = (BreakerId, (Instant, Outcome));
 
 pub struct Circuits {
-    pub all: BTreeMap<Subject, Circuit>,
+    pub all: BTreeMap<BreakerId, Circuit>,
     /// Those that have entered a state since the daemon last asked.
-    pub changed: Vec<Subject>,
+    pub changed: Vec<BreakerId>,
     gates: Gates,
     /// When time last passed here, and when the daemon last came back from being held up.
     advanced: Instant,
@@ -109,14 +109,14 @@ impl Circuits {
     pub fn follow(&mut self, config: &Config, layout: &Layout) {
         let services = config.services.iter().filter_map(|service| {
             let (subject, gate) =
-                (Subject { name: service.name.clone(), address: None }, layout.rules.get(&service.key())?.id);
+                (BreakerId { name: service.name.clone(), address: None }, layout.rules.get(&service.key())?.id);
             Some((subject, &service.health, service.priority, None, Some(gate)))
         });
         let dependencies = config.dependencies.iter().flat_map(|dependency| {
             dependency.addresses.iter().map(move |&address| {
                 let target = dependency.health.check.as_ref().map(|check| dependency.check_target(check, address));
                 (
-                    Subject { name: dependency.name.clone(), address: Some(address) },
+                    BreakerId { name: dependency.name.clone(), address: Some(address) },
                     &dependency.health,
                     Priority::Critical,
                     target,
@@ -155,7 +155,7 @@ impl Circuits {
     }
 
     /// Changes one breaker, and notes it if that made it enter a state.
-    pub fn change(&mut self, subject: &Subject, change: impl FnOnce(&mut Breaker) -> bool) {
+    pub fn change(&mut self, subject: &BreakerId, change: impl FnOnce(&mut Breaker) -> bool) {
         if let Some(circuit) = self.all.get_mut(subject)
             && change(&mut circuit.breaker)
         {
@@ -221,14 +221,14 @@ impl Circuits {
             let (gate, terms) = (&self.gates[circuit.gate as usize], circuit.breaker.terms);
             match circuit.breaker.state() {
                 // Probes that never come to an outcome are given again, or it would stay half open for ever.
-                State::HalfOpen if now.since(circuit.granted) >= terms.window.max(terms.open) => {
+                BreakerState::HalfOpen if now.since(circuit.granted) >= terms.window.max(terms.open) => {
                     circuit.granted = now;
                     gate.probes.set(terms.probes);
                 }
-                State::HalfOpen => {}
-                State::Open | State::Closed => gate.probes.set(0),
+                BreakerState::HalfOpen => {}
+                BreakerState::Open | BreakerState::Closed => gate.probes.set(0),
             }
-            gate.guarded_until.set(if circuit.breaker.state() == State::Closed {
+            gate.guarded_until.set(if circuit.breaker.state() == BreakerState::Closed {
                 0
             } else {
                 lease(circuit.breaker.until())

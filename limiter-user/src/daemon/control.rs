@@ -37,12 +37,12 @@ pub struct Call {
     pub caller: Caller,
 }
 
-pub struct Caller(UnixStream, Place);
+pub struct Caller(UnixStream, Permit);
 
 /// One of the [`MAX_CLIENTS`], held from the connection to the end of the answer.
-struct Place(OwnedSemaphorePermit);
+struct Permit(OwnedSemaphorePermit);
 
-impl Place {
+impl Permit {
     /// Waits on the client, unless it stalls.
     async fn wait<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let (mut work, started) = (pin!(work), Instant::now());
@@ -112,7 +112,7 @@ pub fn listen(path: &Path, calls: mpsc::Sender<Call>) -> Result<()> {
             };
             let calls = calls.clone();
             tokio::spawn(async move {
-                let place = Place(place);
+                let place = Permit(place);
                 match read(&mut stream, &place).await {
                     Ok(request) => _ = calls.send(Call { request, caller: Caller(stream, place) }).await,
                     Err(error) => Caller(stream, place).answer::<()>(Err(error)).await,
@@ -123,7 +123,7 @@ pub fn listen(path: &Path, calls: mpsc::Sender<Call>) -> Result<()> {
     Ok(())
 }
 
-async fn read(stream: &mut UnixStream, place: &Place) -> Result<Request> {
+async fn read(stream: &mut UnixStream, place: &Permit) -> Result<Request> {
     // The socket's mode and folder say the same. This holds even if someone loosens those.
     let user = stream.peer_cred()?.uid();
     ensure!(user == 0 || user == rustix::process::geteuid().as_raw(), "permission denied\n  fix: run it with sudo");

@@ -21,7 +21,7 @@ impl Request {
             Self::Status
                 | Self::Config
                 | Self::Why(_)
-                | Self::Sanctions { .. }
+                | Self::Denied { .. }
                 | Self::Events { .. }
                 | Self::Breaker { .. }
                 | Self::Report { .. }
@@ -37,25 +37,25 @@ impl Daemon {
             Request::Status => return send(caller, self.status()),
             Request::Config => return send(caller, self.running.printed()),
             Request::List { all, from } => return send(caller, Ok(self.list(all, from))),
-            Request::Sanctions { most } => return send(caller, Ok(self.sanctions(most))),
+            Request::Denied { most } => return send(caller, Ok(self.denied(most))),
             Request::Why(question) => return send(caller, self.why(&question)),
             Request::Events { recent } => return self.events.follow(caller, recent),
             Request::Samples { frames } => return self.watch(caller, frames),
-            Request::Breaker { name, state, lasting } => {
-                return send(caller, self.command_breaker(&name, state, lasting));
+            Request::Breaker { name, state, duration } => {
+                return send(caller, self.command_breaker(&name, state, duration));
             }
             Request::Report { name, calls } => return send(caller, self.report(&name, calls)),
-            Request::Degrade { level, lasting } => {
-                ("degrade", level.map_or("auto".into(), |level| level.to_string()), self.degrade(level, lasting))
+            Request::Degrade { level, duration } => {
+                ("degrade", level.map_or("auto".into(), |level| level.to_string()), self.degrade(level, duration))
             }
             Request::Roster => return send_later(caller, self.roster()),
             Request::Publish { text } => return send_later(caller, self.publish(text)),
             Request::Forget { hosts } => return send_later(caller, self.forget(hosts)),
             Request::Reload => return send(caller, self.reload_with_event()),
-            Request::Set { name, keys, lasting } => ("rule", name.clone(), self.edit(&name, Some(&keys), lasting)),
-            Request::Unset { name, lasting } => ("rule", name.clone(), self.edit(&name, None, lasting)),
-            Request::Add(addition) => (addition.kind.name(), describe(&addition.ranges), self.add(addition)),
-            Request::Remove { kind, ranges, owner } => (
+            Request::Set { name, keys, duration } => ("rule", name.clone(), self.edit(&name, Some(&keys), duration)),
+            Request::Unset { name, duration } => ("rule", name.clone(), self.edit(&name, None, duration)),
+            Request::AddEntries(addition) => (addition.kind.name(), describe(&addition.ranges), self.add(addition)),
+            Request::RemoveEntries { kind, ranges, owner } => (
                 if kind == Kind::Block { "unblock" } else { "disallow" },
                 describe(&ranges),
                 self.remove(kind, ranges, owner),

@@ -12,14 +12,14 @@ use limiter_ebpf::{
     algorithms::bulkhead::Bulkhead,
 };
 
-use super::{Daemon, circuits::Subject};
+use super::{Daemon, circuits::BreakerId};
 use crate::{
     api::{
         protocol::Done,
         status::{AddressStatus, BreakerStatus, DegradeStatus, Status},
     },
     breakers::{
-        breaker::{Breaker, Calls, Signal, State},
+        breaker::{Breaker, BreakerState, Calls, Signal},
         degrade::{Degrader, Level, Load},
     },
     config::{Config, Triggers},
@@ -128,7 +128,7 @@ impl Daemon {
         else {
             return Ok(());
         };
-        let closed = self.circuits.all.values().filter(|circuit| circuit.breaker.state() == State::Closed);
+        let closed = self.circuits.all.values().filter(|circuit| circuit.breaker.state() == BreakerState::Closed);
         let load = Load {
             cpu: cpu.zip(earlier_cpu).and_then(|(now, earlier)| now.busy_since(earlier)),
             latency: closed.filter_map(|circuit| circuit.latency).max(),
@@ -176,7 +176,7 @@ impl Daemon {
             let place = |listener: &Listener| (listener.address.port(), listener.address.is_ipv4());
             let is_full =
                 own().any(|full| full.is_full && own().all(|other| other.is_full || place(other) != place(full)));
-            self.circuits.change(&Subject { name: service.name.clone(), address: None }, |breaker| {
+            self.circuits.change(&BreakerId { name: service.name.clone(), address: None }, |breaker| {
                 // A queue with room counts only after a full one, or a quiet hour would hide a hang for seconds.
                 (is_full || breaker.heeds(Signal::AcceptQueue))
                     && breaker.record(Signal::AcceptQueue, if is_full { Calls::FAILED } else { Calls::OK }, now)
@@ -196,8 +196,10 @@ impl Daemon {
                 &subject.name,
                 format_args!("{subject} is {}{time}: {}", breaker.state(), breaker.cause()),
             );
-            let recovered =
-                config.services.iter().find(|service| service.name == subject.name && breaker.state() == State::Closed);
+            let recovered = config
+                .services
+                .iter()
+                .find(|service| service.name == subject.name && breaker.state() == BreakerState::Closed);
             let warming = config.rules.iter().filter(|rule| rule.limit.warmup.is_some());
             for rule in
                 warming.filter(|rule| recovered.is_some_and(|service| service.scope.shares_traffic(&rule.scope)))
@@ -216,7 +218,7 @@ impl Daemon {
     }
 
     /// The breakers that a name stands for: a service, each address of a dependency, or one such address.
-    fn subjects(&self, name: &str) -> Result<Vec<Subject>> {
+    fn subjects(&self, name: &str) -> Result<Vec<BreakerId>> {
         let all = || self.circuits.all.keys();
         let named: Vec<_> = all()
             .filter(|subject| subject.name == name || subject.address.is_some_and(|own| name.parse() == Ok(own)))
@@ -247,10 +249,10 @@ impl Daemon {
     pub(super) fn command_breaker(
         &mut self,
         name: &str,
-        state: Option<State>,
-        lasting: Option<Duration>,
+        state: Option<BreakerState>,
+        duration: Option<Duration>,
     ) -> Result<Done> {
-        let until = lasting.map(|lasting| self.now().after(lasting));
+        let until = duration.map(|duration| self.now().after(duration));
         self.change_breakers(name, |breaker| breaker.command(state, until))
     }
 
@@ -259,8 +261,8 @@ impl Daemon {
         self.change_breakers(name, |breaker| breaker.record(Signal::Reports, calls, now))
     }
 
-    pub(super) fn degrade(&mut self, level: Option<Level>, lasting: Option<Duration>) -> Result<Done> {
-        let until = lasting.map(|lasting| self.now().after(lasting));
+    pub(super) fn degrade(&mut self, level: Option<Level>, duration: Option<Duration>) -> Result<Done> {
+        let until = duration.map(|duration| self.now().after(duration));
         self.monitor.degrader.command(level, until);
         self.settle()?;
         Ok(Done::new(self.degradation()))
@@ -270,7 +272,7 @@ impl Daemon {
         let (now, config, degrader) = (self.now(), &self.running.config, &self.monitor.degrader);
         status.degrade = DegradeStatus { level: degrader.level(), cause: degrader.cause().into() };
         let of = |name: &str, address| {
-            let circuit = self.circuits.all.get(&Subject { name: name.into(), address })?;
+            let circuit = self.circuits.all.get(&BreakerId { name: name.into(), address })?;
             let breaker = &circuit.breaker;
             let status = AddressStatus {
                 address,

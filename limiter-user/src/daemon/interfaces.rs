@@ -7,7 +7,7 @@ use crate::{
     api::status::InterfaceStatus,
     linux::{
         bpf::Attachment,
-        host::{Interface, advice::Level, answers, device::Device},
+        host::{Interface, advice::Severity, answers, device::Device},
     },
     types::text::quoted,
 };
@@ -121,7 +121,7 @@ impl Daemon {
             let interface = all.iter().find(|interface| interface.index == link.index)?;
             Some(answers::examine(interface, &Device::read(&interface.name), &all, link.mode))
         });
-        let told = findings.filter(|finding| finding.level != Level::Ok || finding.unverified);
+        let told = findings.filter(|finding| finding.level != Severity::Ok || finding.unverified);
         let before = std::mem::replace(&mut self.answer_warnings, told.map(|finding| finding.in_full()).collect());
         self.answer_warnings.iter().filter(|text| !before.contains(text)).for_each(|text| log::warn!("{text}"));
         Ok(())

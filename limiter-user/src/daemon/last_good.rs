@@ -12,7 +12,7 @@ use crate::{
     api::status::FailedList,
     files::{self, private_folder},
     lists::{
-        configured::Sources,
+        configured::ConfiguredLists,
         file::{List, MAX_BYTES},
     },
 };
@@ -35,9 +35,9 @@ impl LastGood {
     }
 
     /// Reads a configuration's lists. One that fails is replaced by its copy, or else left out.
-    pub fn read(&self, running: &Running, list_state: &ListState) -> Result<(Sources, Vec<FailedList>)> {
+    pub fn read(&self, running: &Running, list_state: &ListState) -> Result<(ConfiguredLists, Vec<FailedList>)> {
         let mut failed = Vec::new();
-        let sources = Sources::read_with(&running.config, running.folder(), |path, check| {
+        let sources = ConfiguredLists::read_with(&running.config, running.folder(), |path, check| {
             let error =
                 match List::read(path).and_then(check).and_then(|list| list_state.check_list(&list).map(|()| list)) {
                     Ok(list) => return Ok(Some(list)),
@@ -54,7 +54,7 @@ impl LastGood {
 
     /// Copies the lists that have just come into force, unless they have been before, and removes all other copies
     /// but those of the `failed` ones.
-    pub fn keep(&self, sources: &Sources, failed: &[FailedList]) -> Result<()> {
+    pub fn keep(&self, sources: &ConfiguredLists, failed: &[FailedList]) -> Result<()> {
         let mut kept: Vec<_> = failed.iter().map(|list| stem(list.file.as_ref())).collect();
         for (_, list) in &sources.files {
             let name = format!("{}{:08x}", stem(&list.path), list.checksum);

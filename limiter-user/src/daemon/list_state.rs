@@ -11,10 +11,10 @@ use limiter_ebpf::base::time::Nanos;
 
 use crate::{
     api::status::FailedList,
-    bans::{Bans, Record},
+    bans::{BanRecord, Bans},
     compile::lists::FOR_EVER,
     lists::{
-        configured::Sources,
+        configured::ConfiguredLists,
         entries::{Edit, Entries, Kind, Terms},
         file::List,
         stored::{Change, Store, WallTime},
@@ -57,7 +57,7 @@ impl ClockMap {
         }
     }
 
-    pub fn ban(self, range: AddressRange, record: &Record) -> Change {
+    pub fn ban(self, range: AddressRange, record: &BanRecord) -> Change {
         let (until, forgotten) = (self.wall(record.until), self.wall(record.forgotten));
         Change::Ban {
             range,
@@ -89,16 +89,16 @@ impl ListState {
                 let edit = Edit::Put(Terms { until, reason, forced, owner }.into());
                 ranges.into_iter().for_each(|range| _ = entries.restore(kind, range, &edit));
             }
-            Change::Remove { kind, ranges, pardons, owner } => {
+            Change::Remove { kind, ranges, unbans, owner } => {
                 let edit = Edit::Remove(owner);
                 ranges.into_iter().for_each(|range| _ = entries.restore(kind, range, &edit));
-                pardons.iter().for_each(|range| bans.unban(range));
+                unbans.iter().for_each(|range| bans.unban(range));
             }
             Change::Ban { range, rule, length_ms, until, forgotten } => {
                 let (until, forgotten) = (clock_map.coarse(until), clock_map.coarse(forgotten));
                 bans.restore(
                     range,
-                    Record { rule: rule.into(), length: Duration::from_millis(length_ms), until, forgotten },
+                    BanRecord { rule: rule.into(), length: Duration::from_millis(length_ms), until, forgotten },
                 );
             }
             Change::Lists(paths) => filled_lists = paths,
@@ -121,7 +121,7 @@ impl ListState {
     }
 
     /// Remembers which lists have entries. One that has `failed` keeps what it had.
-    pub fn note_lists(&mut self, sources: &Sources, failed: &[FailedList]) -> Result<()> {
+    pub fn note_lists(&mut self, sources: &ConfiguredLists, failed: &[FailedList]) -> Result<()> {
         let filled =
             sources.files.iter().map(|(_, list)| list).filter(|list| !list.is_empty() && list.path.to_str().is_some());
         let is_left_out = |path: &&PathBuf| failed.iter().any(|list| !list.uses_copy && Path::new(&list.file) == *path);

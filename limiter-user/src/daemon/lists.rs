@@ -9,7 +9,7 @@ use crate::{
     api::protocol::{Addition, Done},
     compile::lists::FOR_EVER,
     config::section::label,
-    fleet::replica::Target,
+    fleet::replica::DenyTarget,
     lists::{
         entries::{Edit, Kind, Owner, Terms},
         file::MAX_ENTRIES,
@@ -41,10 +41,10 @@ fn owner(name: Option<String>) -> Result<Owner> {
 
 impl Daemon {
     pub(super) fn add(&mut self, addition: Addition) -> Result<Done> {
-        let Addition { kind, mut ranges, timed, lasting, owner: name, reason, force, ssh_clients } = addition;
+        let Addition { kind, mut ranges, timed, duration, owner: name, reason, force, ssh_clients } = addition;
         // By how long they last.
         let mut groups: BTreeMap<Duration, Vec<_>> = BTreeMap::new();
-        let longest = lasting.map_or(Duration::MAX, |lasting| lasting.min(LONGEST));
+        let longest = duration.map_or(Duration::MAX, |duration| duration.min(LONGEST));
         timed
             .iter()
             .for_each(|&(range, timeout)| groups.entry(timeout.min(longest).min(LONGEST)).or_default().push(range));
@@ -74,7 +74,7 @@ impl Daemon {
 
         let clock_map = ClockMap::new(self.now());
         let verb = if kind == Kind::Block { "blocked" } else { "allowed" };
-        let time = lasting.map(|lasting| format!(" for {}", seconds(lasting))).unwrap_or_default();
+        let time = duration.map(|duration| format!(" for {}", seconds(duration))).unwrap_or_default();
         let mut done = Done::new(format!("{verb} {}{time}", describe(&ranges)));
         if let (Kind::Block, [range]) = (kind, ranges.as_slice()) {
             let allowed = self.covering(Kind::Allow, |allow| allow.overlaps(range));
@@ -83,8 +83,8 @@ impl Daemon {
         }
 
         let (mut edits, mut stored, mut shortened) = (Vec::new(), Vec::new(), Vec::new());
-        for (lasting, ranges) in groups.into_iter().filter(|(_, ranges)| !ranges.is_empty()) {
-            let until = if lasting == Duration::MAX { FOR_EVER } else { clock_map.now.after(lasting) };
+        for (duration, ranges) in groups.into_iter().filter(|(_, ranges)| !ranges.is_empty()) {
+            let until = if duration == Duration::MAX { FOR_EVER } else { clock_map.now.after(duration) };
             let terms = Arc::new(Terms { until, reason: reason.clone(), forced: force, owner: owner.clone() });
             let before =
                 |range| Some((range, self.list_state.entries.of_owner(kind, &range, &owner, clock_map.now)?.until));
@@ -105,7 +105,8 @@ impl Daemon {
                 .push(format!("this replaces a longer {} of {range}, which had {left}{more}{hint}", kind.name()));
         }
         self.change_entries(kind, edits, &stored)?;
-        done.warnings.extend(self.tell_fleet(shared.into_iter().map(Target::Block).collect(), Note::Made(owner.name)));
+        done.warnings
+            .extend(self.tell_fleet(shared.into_iter().map(DenyTarget::Block).collect(), Note::Made(owner.name)));
         Ok(done)
     }
 
@@ -113,30 +114,30 @@ impl Daemon {
     pub(super) fn remove(&mut self, kind: Kind, mut ranges: Vec<AddressRange>, name: Option<String>) -> Result<Done> {
         let (now, owner) = (self.now(), name.map(|name| owner(Some(name))).transpose()?);
         let asked: Vec<_> = ranges.iter().copied().take(CHECKED).collect();
-        let (mut pardons, mut lifted) = (Vec::new(), Vec::new());
+        let (mut unbans, mut lifted) = (Vec::new(), Vec::new());
         let ends_bans = kind == Kind::Block && owner.is_none();
         for (range, record) in
             ranges.iter().filter(|_| ends_bans).flat_map(|&range| self.list_state.bans.overlapping(range))
         {
-            pardons.push(range);
+            unbans.push(range);
             lifted.extend((record.until > now).then_some(range));
         }
         let goes = |terms: &Terms| owner.as_ref().is_none_or(|owner| terms.owner == *owner);
         ranges.retain(|range| self.list_state.entries.get(kind, range, now).any(goes));
-        let change = Change::Remove { kind, ranges: ranges.clone(), pardons: pardons.clone(), owner: owner.clone() };
+        let change = Change::Remove { kind, ranges: ranges.clone(), unbans: unbans.clone(), owner: owner.clone() };
         if !ranges.is_empty() {
             self.change_entries(
                 kind,
                 ranges.iter().map(|&range| (range, Edit::Remove(owner.clone()))).collect(),
                 &[change],
             )?;
-        } else if !pardons.is_empty() {
+        } else if !unbans.is_empty() {
             self.list_state.store.commit(&[change])?;
         }
-        let unblocked = ranges.iter().filter(|_| kind == Kind::Block).copied().map(Target::Block);
+        let unblocked = ranges.iter().filter(|_| kind == Kind::Block).copied().map(DenyTarget::Block);
         let note = owner.clone().map_or(Note::LiftedAll, |owner| Note::Lifted(owner.name));
-        let untold = self.tell_fleet(unblocked.chain(pardons.iter().copied().map(Target::Ban)).collect(), note);
-        for range in pardons {
+        let untold = self.tell_fleet(unblocked.chain(unbans.iter().copied().map(DenyTarget::Ban)).collect(), note);
+        for range in unbans {
             self.list_state.bans.unban(&range);
             self.ban_manager.write(&mut self.kernel, range, None)?;
         }
@@ -173,7 +174,7 @@ impl Daemon {
         let commands = self.list_state.entries.iter(kind, self.now()).filter(|(range, _)| test(range));
         let origin = |(range, Terms { owner, .. }): (AddressRange, &Terms)| {
             let name = owner.name.as_deref().map(|name| format!(" of owner {}", quoted(name))).unwrap_or_default();
-            (range, format!("a command{name}{}", self.elsewhere(Target::Block(range), Some(owner))))
+            (range, format!("a command{name}{}", self.elsewhere(DenyTarget::Block(range), Some(owner))))
         };
         commands.map(origin).chain(self.sources.find(kind, test)).next()
     }

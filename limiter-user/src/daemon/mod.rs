@@ -48,10 +48,10 @@ use self::{
     interfaces::Bindings,
     last_good::LastGood,
     list_state::ListState,
-    rates::Samples,
+    rates::Rates,
     rules::Running,
     save::Save,
-    scrapes::Endpoint,
+    scrapes::MetricsServer,
     watch::Watchers,
 };
 use crate::{
@@ -66,7 +66,7 @@ use crate::{
         instance::Instance,
     },
     lists::{
-        configured::Sources,
+        configured::ConfiguredLists,
         entries::Kind,
         protected::{Protected, Role},
     },
@@ -82,7 +82,7 @@ pub struct Daemon {
     instance: Instance,
     mode: Option<Mode>,
     running: Running,
-    sources: Arc<Sources>,
+    sources: Arc<ConfiguredLists>,
     /// How many times a file and its lists have come into force.
     reloads: u64,
     failed_lists: Vec<FailedList>,
@@ -100,10 +100,10 @@ pub struct Daemon {
     unfinished: Option<NewCaps>,
     inputs: Inputs,
     kernel: Kernel,
-    samples: Samples,
+    samples: Rates,
     events: Events,
     watchers: Watchers,
-    endpoint: Endpoint,
+    endpoint: MetricsServer,
     circuits: Circuits,
     monitor: LoadMonitor,
     fleet: Option<Member>,
@@ -115,7 +115,7 @@ impl Daemon {
         instance: &Instance,
         running: Running,
         mode: Option<Mode>,
-        endpoint: Endpoint,
+        endpoint: MetricsServer,
         channels: Channels,
     ) -> Result<Self> {
         let mut kernel = Kernel::open(&instance.pins())?;
@@ -140,7 +140,7 @@ impl Daemon {
             bulk: Bulk::default(),
             unfinished: None,
             inputs: Inputs::new(channels, &kernel)?,
-            samples: Samples::new(kernel.totals()?),
+            samples: Rates::new(kernel.totals()?),
             events: Events::new(),
             watchers: Watchers::new(),
             endpoint,
@@ -171,7 +171,7 @@ impl Daemon {
     }
 
     /// Makes a change that brings new lists, and gives the warnings about them.
-    fn apply_lists(&mut self, running: Running, sources: Sources) -> Result<Vec<String>> {
+    fn apply_lists(&mut self, running: Running, sources: ConfiguredLists) -> Result<Vec<String>> {
         let running = running.with_ssh_ports(self.sshd.ports())?.unwrap_or(running);
         let next = Next { running: Some(running), sources: Some(sources.into()), ..Next::default() };
         self.apply(next).inspect_err(|_| _ = self.follow_routes())?;
@@ -189,7 +189,7 @@ impl Daemon {
         self.follow_interfaces()?;
         let running = self.running.reloaded()?;
         let (config, folder) = (running.config.clone(), running.folder().to_owned());
-        let sources = self.in_background(move || Sources::read(&config, &folder))??;
+        let sources = self.in_background(move || ConfiguredLists::read(&config, &folder))??;
         sources.files.iter().try_for_each(|(_, list)| self.list_state.check_list(list))?;
         let warnings = self.apply_file(running, sources)?;
         Ok(Done { message: format!("reloaded: {}", self.sources.summary(&self.running.config)), warnings })
@@ -208,15 +208,15 @@ impl Daemon {
     }
 
     /// `set`, or with no keys `unset`.
-    fn edit(&mut self, name: &str, keys: Option<&Keys>, lasting: Option<Duration>) -> Result<Done> {
-        let (running, edit) = self.running.edited(name, keys, lasting)?;
+    fn edit(&mut self, name: &str, keys: Option<&Keys>, duration: Option<Duration>) -> Result<Done> {
+        let (running, edit) = self.running.edited(name, keys, duration)?;
         let save = edit.as_ref().map_or(Save::Nothing, Save::File);
         self.apply(Next { running: Some(running), save, ..Next::default() })?;
 
         let rule = self.running.config.rules.iter().find(|rule| rule.name == bare(name));
         let what = rule.map_or("removed".into(), |rule| format!("{} at {}", rule.scope.summary(), rule.limit));
-        let kept = match (lasting, &edit) {
-            (Some(lasting), _) => format!("for {}", seconds(lasting)),
+        let kept = match (duration, &edit) {
+            (Some(duration), _) => format!("for {}", seconds(duration)),
             (None, Some(edit)) if !edit.changes_file() => format!("as {} already says", edit.path.display()),
             (None, Some(edit)) => format!("saved to {}", edit.path.display()),
             (None, None) => "not saved, as the daemon has no configuration file".into(),

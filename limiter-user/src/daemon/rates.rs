@@ -5,9 +5,9 @@ use std::time::Instant;
 use crate::{api::status::Reading, state::totals::Totals};
 
 /// The last two, a second apart. A rate is taken from the older, so over one to two seconds.
-pub struct Samples([(Instant, Totals); 2]);
+pub struct Rates([(Instant, Totals); 2]);
 
-impl Samples {
+impl Rates {
     pub fn new(totals: Totals) -> Self {
         Self([(Instant::now(), totals.clone()), (Instant::now(), totals)])
     }

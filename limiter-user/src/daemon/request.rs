@@ -19,7 +19,7 @@ pub async fn line(stream: &mut UnixStream) -> Result<Vec<u8>> {
         if (&mut reader).take(STEP as u64).read_until(b'\n', &mut line).await? == 0 || line.ends_with(b"\n") {
             return Ok(line);
         }
-        let is_list = line.starts_with(br#"{"add""#) || line.starts_with(br#"{"remove""#);
+        let is_list = line.starts_with(br#"{"add_entries""#) || line.starts_with(br#"{"remove_entries""#);
         let most = if is_list { MAX_REQUEST_BYTES } else { MAX_PLAIN_BYTES };
         ensure!((line.len() as u64) < most, "the request is larger than the limit of {} MiB", most >> 20);
     }

@@ -6,10 +6,10 @@ use limiter_ebpf::base::time::Nanos;
 
 use super::{Daemon, list_state::ClockMap};
 use crate::{
-    api::protocol::{Cursor, Page, Row},
+    api::protocol::{Cursor, Row, RowPage},
     bans::Bans,
     compile::lists::FOR_EVER,
-    fleet::replica::Target,
+    fleet::replica::DenyTarget,
     lists::{
         entries::{Kind, Owner},
         file::Item,
@@ -36,12 +36,12 @@ fn ending(row: Row, until: Nanos, clock_map: ClockMap) -> Row {
 }
 
 impl Daemon {
-    pub(super) fn list(&self, all: bool, mut from: Cursor) -> Page {
+    pub(super) fn list(&self, all: bool, mut from: Cursor) -> RowPage {
         let (clock_map, mut rows) = (ClockMap::new(self.now()), Vec::<Row>::new());
         let page = |mut rows: Vec<Row>, next| {
             // A file keeps the entries whose timeouts have run out.
             rows.retain(|row| row.expires_in != Some(0.0));
-            Page { rows, next, reloads: self.reloads }
+            RowPage { rows, next, reloads: self.reloads }
         };
         while let Some(section) = self.section(all, from, clock_map) {
             let start = rows.len();
@@ -90,7 +90,7 @@ impl Daemon {
     }
 
     /// Up to `most` of the bans, and as many of the blocks that commands made.
-    pub(super) fn sanctions(&self, most: usize) -> Vec<Row> {
+    pub(super) fn denied(&self, most: usize) -> Vec<Row> {
         let clock_map = ClockMap::new(self.now());
         let bans = self.ban_rows("ban", &self.list_state.bans, None, clock_map).take(most);
         bans.chain(self.command_rows(Kind::Block, None, clock_map).take(most)).collect()
@@ -104,7 +104,7 @@ impl Daemon {
         clock_map: ClockMap,
     ) -> impl Iterator<Item = Row> {
         bans.records_after(after).filter(move |(_, record)| record.until > clock_map.now).map(move |(range, record)| {
-            let origin = format!("rule {}{}", record.rule, self.elsewhere(Target::Ban(range), None));
+            let origin = format!("rule {}{}", record.rule, self.elsewhere(DenyTarget::Ban(range), None));
             ending(row(kind, Some(range), origin, None), record.until, clock_map)
         })
     }
@@ -112,7 +112,7 @@ impl Daemon {
     fn command_rows(&self, kind: Kind, after: Option<AddressRange>, clock_map: ClockMap) -> impl Iterator<Item = Row> {
         self.list_state.entries.after(kind, after, clock_map.now).map(move |(range, terms)| {
             let host = if kind == Kind::Block {
-                self.elsewhere(Target::Block(range), Some(&terms.owner))
+                self.elsewhere(DenyTarget::Block(range), Some(&terms.owner))
             } else {
                 String::new()
             };
@@ -121,7 +121,7 @@ impl Daemon {
         })
     }
 
-    pub(super) fn elsewhere(&self, target: Target, owner: Option<&Owner>) -> String {
+    pub(super) fn elsewhere(&self, target: DenyTarget, owner: Option<&Owner>) -> String {
         self.author(target, owner).map(|host| format!(" on {host}")).unwrap_or_default()
     }
 }

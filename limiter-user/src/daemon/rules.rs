@@ -49,7 +49,7 @@ pub struct Running {
     pub config: Config,
     origin: Origin,
     /// The text without the overrides, and with them.
-    lasting: String,
+    permanent: String,
     text: String,
     overrides: BTreeMap<String, Override>,
 }
@@ -110,10 +110,10 @@ impl Running {
         Ok(Self::new(origin, text, overrides)?)
     }
 
-    fn new(origin: Origin, lasting: String, overrides: BTreeMap<String, Override>) -> Result<Self, Problem> {
-        let mut text = lasting.clone();
+    fn new(origin: Origin, permanent: String, overrides: BTreeMap<String, Override>) -> Result<Self, Problem> {
+        let mut text = permanent.clone();
         if !overrides.is_empty() {
-            let mut document = document(&lasting)?;
+            let mut document = document(&permanent)?;
             overrides
                 .iter()
                 .for_each(|(name, Override { rule, .. })| edit::change(&mut document, name, None, rule.as_ref()));
@@ -128,7 +128,7 @@ impl Running {
         if config.fleet.is_some() {
             config.adopt(&origin.published)?;
         }
-        Ok(Self { config, origin, lasting, text, overrides })
+        Ok(Self { config, origin, permanent, text, overrides })
     }
 
     /// With these as the fleet's rules.
@@ -138,7 +138,7 @@ impl Running {
         }
         Self::new(
             Origin { published: rules.into(), ..self.origin.clone() },
-            self.lasting.clone(),
+            self.permanent.clone(),
             self.overrides.clone(),
         )
     }
@@ -149,23 +149,23 @@ impl Running {
         if !self.config.finds_management || ssh_ports == self.origin.ssh_ports {
             return Ok(None);
         }
-        Self::new(Origin { ssh_ports, ..self.origin.clone() }, self.lasting.clone(), self.overrides.clone()).map(Some)
+        Self::new(Origin { ssh_ports, ..self.origin.clone() }, self.permanent.clone(), self.overrides.clone()).map(Some)
     }
 
-    /// Lays `keys` over the rule as it runs, or with none removes it. A lasting change is laid over the saved rule
+    /// Lays `keys` over the rule as it runs, or with none removes it. A permanent change is laid over the saved rule
     /// too, and what was set for a while still undoes itself. Only a rule that was never saved is saved whole.
     pub fn edited(
         &self,
         name: &str,
         keys: Option<&Keys>,
-        lasting: Option<Duration>,
+        duration: Option<Duration>,
     ) -> Result<(Self, Option<FileEdit>)> {
         let name = &*bare(name);
         ensure!(keys.is_none_or(|keys| keys.0.iter().all(|(key, _)| key != "name")), "a rule cannot be renamed");
         if self.config.rules.iter().any(|rule| rule.name == name && rule.published.is_some()) {
             bail!("rule {} is the fleet's\n  fix: change it in the fleet's file, and run `fleet apply`", quoted(name));
         }
-        let saved = edit::rule(&mut document(&self.lasting)?, name);
+        let saved = edit::rule(&mut document(&self.permanent)?, name);
         let current = self.overrides.get(name).and_then(|change| change.rule.clone()).or_else(|| saved.clone());
         // A mistyped name must not make a rule on all traffic.
         let names_traffic = |keys: &Keys| keys.0.iter().any(|(key, values)| key == "match" && values != &[""]);
@@ -178,10 +178,10 @@ impl Running {
         let rule = keys.map(|keys| keys.over(name, current.as_ref()));
 
         let (mut origin, mut overrides) = (self.origin.clone(), self.overrides.clone());
-        if let Some(lasting) = lasting {
-            let until = Instant::now().checked_add(lasting).context("that is too long a time")?;
+        if let Some(duration) = duration {
+            let until = Instant::now().checked_add(duration).context("that is too long a time")?;
             overrides.insert(name.into(), Override { rule, until });
-            return Ok((Self::new(origin, self.lasting.clone(), overrides)?, None));
+            return Ok((Self::new(origin, self.permanent.clone(), overrides)?, None));
         }
         let temporary = overrides.remove(name).filter(|change| change.rule.is_some());
         let running = rule;
@@ -192,11 +192,11 @@ impl Running {
         }
         // Once the flags' rule is saved, the file speaks for it.
         let flags = if name == FLAG_RULE { std::mem::take(&mut origin.flags) } else { Keys::default() };
-        let next = Self::new(origin, changed(&self.lasting, name, saved.as_ref(), rule.as_ref())?, overrides)?;
+        let next = Self::new(origin, changed(&self.permanent, name, saved.as_ref(), rule.as_ref())?, overrides)?;
         let save = |path: &PathBuf| {
             let file = Editable::read(path, MAX_FILE_BYTES)?;
-            let mut text = next.lasting.clone();
-            if file.text != self.lasting {
+            let mut text = next.permanent.clone();
+            if file.text != self.permanent {
                 let old = saved.as_ref().filter(|_| flags == Keys::default());
                 let located = |problem: Problem, text: &str| {
                     problem.in_file(path.display(), text).context("the change cannot be saved")
@@ -223,12 +223,12 @@ impl Running {
     pub fn expired(&self, now: Instant) -> Result<(Self, Vec<String>)> {
         let (kept, gone): (BTreeMap<_, _>, _) =
             self.overrides.clone().into_iter().partition(|(_, change)| change.until > now);
-        Ok((Self::new(self.origin.clone(), self.lasting.clone(), kept)?, gone.into_keys().collect()))
+        Ok((Self::new(self.origin.clone(), self.permanent.clone(), kept)?, gone.into_keys().collect()))
     }
 
     /// The configuration that will be left when every override has run out, if that is another.
     pub fn without_overrides(&self) -> Option<Result<Config, Problem>> {
-        (!self.overrides.is_empty()).then(|| Config::parse(&self.lasting))
+        (!self.overrides.is_empty()).then(|| Config::parse(&self.permanent))
     }
 
     /// What list files are relative to.

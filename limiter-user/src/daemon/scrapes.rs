@@ -26,7 +26,7 @@ const TIME_TO_READ: Duration = Duration::from_secs(10);
 /// A scrape that waits for the status.
 pub type Scrape = oneshot::Sender<Status>;
 
-pub struct Endpoint {
+pub struct MetricsServer {
     scrapes: mpsc::Sender<Scrape>,
     serving: Option<(SocketAddr, JoinHandle<()>)>,
     /// Until the first configuration is in force, its address may still be on its way, as at boot.
@@ -35,7 +35,7 @@ pub struct Endpoint {
     awaited: Option<SocketAddr>,
 }
 
-impl Endpoint {
+impl MetricsServer {
     pub fn new(scrapes: mpsc::Sender<Scrape>) -> Self {
         Self { scrapes, serving: None, starting: true, awaited: None }
     }

@@ -22,7 +22,7 @@ use super::{
     inputs::{Channels, Input, notify, pause, readable, until_readable, wait},
     memory,
     rules::Running,
-    scrapes::Endpoint,
+    scrapes::MetricsServer,
     watch,
 };
 use crate::{
@@ -42,7 +42,7 @@ enum Ending {
 }
 
 /// What the loop wakes for. All but an [`Input`] can start a change, and so wait while one is being built.
-enum Event {
+enum Wakeup {
     Input(Input),
     Stop,
     HandOver,
@@ -107,7 +107,7 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
 
     let ((scrape_sender, scrapes), (call_sender, calls)) = (mpsc::channel(1), mpsc::channel(control::MAX_CLIENTS));
     let channels = Channels { runtime: runtime.clone(), calls, scrapes };
-    let mut daemon = Daemon::start(instance, running, mode, Endpoint::new(scrape_sender), channels)?;
+    let mut daemon = Daemon::start(instance, running, mode, MetricsServer::new(scrape_sender), channels)?;
     log::info!("running with {}", daemon.sources.summary(&daemon.running.config));
     control::listen(&instance.socket(), call_sender)?;
     memory::release();
@@ -121,45 +121,45 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
         let (has_health, is_sampling) = (daemon.has_health(), daemon.kernel.is_sampling());
         let event = wait(runtime, async {
             if let Some(call) = daemon.inputs.take_postponed() {
-                return Event::Input(Input::Call(call));
+                return Wakeup::Input(Input::Call(call));
             }
             tokio::select! {
-                input = daemon.inputs.next(has_health) => Event::Input(input),
-                _ = interrupt.recv() => Event::Stop,
-                _ = terminate.recv() => Event::Stop,
-                _ = hand_over.recv() => Event::HandOver,
-                _ = hang_up.recv() => Event::Reload,
-                Some(message) = fleet::message(&mut daemon.fleet) => Event::Fleet(message),
-                () = pause(next_samples), if is_sampling => Event::SamplesDue,
-                () = async { pause(next_host).await; until_readable(&host_changes).await } => Event::HostChanged,
-                () = pause(expiry.unwrap_or(next_expiry)), if expiry.is_some() => Event::OverrideExpired,
+                input = daemon.inputs.next(has_health) => Wakeup::Input(input),
+                _ = interrupt.recv() => Wakeup::Stop,
+                _ = terminate.recv() => Wakeup::Stop,
+                _ = hand_over.recv() => Wakeup::HandOver,
+                _ = hang_up.recv() => Wakeup::Reload,
+                Some(message) = fleet::message(&mut daemon.fleet) => Wakeup::Fleet(message),
+                () = pause(next_samples), if is_sampling => Wakeup::SamplesDue,
+                () = async { pause(next_host).await; until_readable(&host_changes).await } => Wakeup::HostChanged,
+                () = pause(expiry.unwrap_or(next_expiry)), if expiry.is_some() => Wakeup::OverrideExpired,
             }
         });
         let outcome = match event {
-            Event::Stop => break None,
-            Event::Input(Input::Call(Call { request: Request::Detach, caller })) => break Some(caller),
-            Event::HandOver => return daemon.list_state.store.sync().map(|()| Ending::HandOver),
-            Event::Reload => {
+            Wakeup::Stop => break None,
+            Wakeup::Input(Input::Call(Call { request: Request::Detach, caller })) => break Some(caller),
+            Wakeup::HandOver => return daemon.list_state.store.sync().map(|()| Ending::HandOver),
+            Wakeup::Reload => {
                 _ = daemon.reload_with_event().inspect_err(|error| log::error!("the running rules stay: {error:#}"));
                 Ok(())
             }
-            Event::Input(Input::Second) => {
+            Wakeup::Input(Input::Second) => {
                 daemon.serve(Input::Second);
                 let changed =
                     daemon.is_guarded() && std::mem::replace(&mut servers, protected::named_in_files()) != servers;
                 daemon.tick().and(if changed { daemon.follow_host().map(drop) } else { Ok(()) })
             }
-            Event::Input(input) => {
+            Wakeup::Input(input) => {
                 daemon.serve(input);
                 Ok(())
             }
-            Event::Fleet(message) => daemon.handle_fleet(message),
-            Event::SamplesDue => {
+            Wakeup::Fleet(message) => daemon.handle_fleet(message),
+            Wakeup::SamplesDue => {
                 let passed = daemon.pass_samples();
                 next_samples = Instant::now() + if passed.is_ok() { watch::PAUSE } else { Duration::from_secs(1) };
                 passed
             }
-            Event::HostChanged => {
+            Wakeup::HostChanged => {
                 while rustix::io::read(host_changes.get_ref(), &mut [0; 1]).is_ok() {}
                 let started = Instant::now();
                 let followed = daemon.follow_host();
@@ -169,7 +169,7 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
                 }
                 followed.map(drop)
             }
-            Event::OverrideExpired => {
+            Wakeup::OverrideExpired => {
                 daemon.expire_overrides().inspect_err(|_| next_expiry = Instant::now() + Duration::from_secs(1))
             }
         };

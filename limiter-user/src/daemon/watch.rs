@@ -73,7 +73,7 @@ impl Daemon {
         let [passes, frames] = [sources, frames].map(|feed| u16::from(feed.receiver_count() > 0));
         let watched = self.watchers.count() > 0;
         let until = if watched { self.now().after(LEASE) } else { Nanos(0) };
-        self.kernel.order_samples(SampleRequest { budget: *budget, passes, frames }, until)?;
+        self.kernel.request_samples(SampleRequest { budget: *budget, passes, frames }, until)?;
         if watched != self.kernel.is_sampling() {
             self.apply(Next::default())?;
         }

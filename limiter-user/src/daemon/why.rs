@@ -14,7 +14,7 @@ use limiter_ebpf::{
 use super::Daemon;
 use crate::{
     api::why::{Allowance, Answer, Fate, Question},
-    breakers::breaker::State,
+    breakers::breaker::BreakerState,
     compile::lists::FOR_EVER,
     config::{Protocol, Rule, Traffic},
     linux::{bpf::Live, host},
@@ -137,7 +137,7 @@ impl Daemon {
     fn service_refusal(&self, id: RuleId) -> Option<String> {
         let (subject, circuit) = self.circuits.all.iter().find(|(_, circuit)| circuit.gate == id.number())?;
         Some(match circuit.breaker.state() {
-            State::Closed => format!("{subject} is shed"),
+            BreakerState::Closed => format!("{subject} is shed"),
             state => format!("{subject} is {state}: {}", circuit.breaker.cause()),
         })
     }

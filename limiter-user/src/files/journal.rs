@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     private_folder,
-    wall_clock::{self, Setting},
+    wall_clock::{self, ClockSetting},
 };
 use crate::files;
 
@@ -30,11 +30,11 @@ const VERSION: u32 = 1;
 const REST: u32 = 20;
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Header {
+struct JournalHeader {
     version: u32,
     /// Of the wall clock by which the lines that follow were written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    clock: Option<Setting>,
+    clock: Option<ClockSetting>,
 }
 
 #[derive(Debug)]
@@ -45,13 +45,13 @@ pub struct Journal<C> {
     /// Where the last whole line ends.
     length: u64,
     /// That length, and `clock`, before the last write.
-    previous: (u64, Option<Setting>),
+    previous: (u64, Option<ClockSetting>),
     /// That length when the file was last written whole.
     compacted: u64,
     unsynced: bool,
     changes: PhantomData<C>,
     /// As the last header has it.
-    clock: Option<Setting>,
+    clock: Option<ClockSetting>,
     /// The file lacks something that is in force, is damaged, or has times by a clock that has since been set.
     outdated: bool,
     next_rewrite: Instant,
@@ -84,7 +84,7 @@ impl<C: Serialize + DeserializeOwned> Journal<C> {
         };
         // After a reboot, all that is known is that the last write is not in the future.
         let written = reader.get_ref().metadata().and_then(|file| file.modified()).with_context(context)?;
-        let (now, rewound) = (Setting::now(), written.duration_since(SystemTime::now()).unwrap_or(Duration::ZERO));
+        let (now, rewound) = (ClockSetting::now(), written.duration_since(SystemTime::now()).unwrap_or(Duration::ZERO));
         let unknown = wall_clock::jump(-(rewound.as_millis() as i64));
         let mut shift = unknown;
         let (mut line, mut length, mut damaged) = (Vec::new(), 0, Vec::new());
@@ -97,7 +97,7 @@ impl<C: Serialize + DeserializeOwned> Journal<C> {
             if let Ok(change) = serde_json::from_slice(&line) {
                 replay(change, shift);
                 store.outdated |= shift != 0;
-            } else if let Ok(Header { version, clock }) = serde_json::from_slice(&line) {
+            } else if let Ok(JournalHeader { version, clock }) = serde_json::from_slice(&line) {
                 let path = store.path.display();
                 ensure!(
                     version <= VERSION,
@@ -151,8 +151,8 @@ impl<C: Serialize + DeserializeOwned> Journal<C> {
             self.rewrite([])?;
             self.outdated = outdated;
         }
-        let clock = Setting::now().filter(|now| self.clock.as_ref().and_then(|then| now.since(then)) != Some(0));
-        let header = clock.is_some().then(|| Header { version: VERSION, clock: clock.clone() });
+        let clock = ClockSetting::now().filter(|now| self.clock.as_ref().and_then(|then| now.since(then)) != Some(0));
+        let header = clock.is_some().then(|| JournalHeader { version: VERSION, clock: clock.clone() });
         let bytes = [lines(header), lines(changes)].concat();
         let mut attempt = || {
             let file = match &mut self.file {
@@ -200,8 +200,8 @@ impl<C: Serialize + DeserializeOwned> Journal<C> {
 
     /// Replaces the file with one that holds just these changes.
     pub fn rewrite(&mut self, changes: impl IntoIterator<Item = C>) -> Result<()> {
-        let (started, clock) = (Instant::now(), Setting::now());
-        let bytes = [lines([Header { version: VERSION, clock: clock.clone() }]), lines(changes)].concat();
+        let (started, clock) = (Instant::now(), ClockSetting::now());
+        let bytes = [lines([JournalHeader { version: VERSION, clock: clock.clone() }]), lines(changes)].concat();
         let folder = self.path.parent().context("the store is in a folder")?;
         let written = private_folder(folder).and_then(|()| files::replace(&self.path, &bytes));
         self.outdated |= self.length != 0;

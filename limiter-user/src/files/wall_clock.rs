@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// The wall clock, against one that nobody can set.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Setting {
+pub struct ClockSetting {
     /// Names that other clock: the boot, and the time namespace.
     boot: String,
     /// When it began, in milliseconds since 1970.
@@ -19,7 +19,7 @@ pub fn jump(milliseconds: i64) -> i64 {
     if milliseconds.unsigned_abs() > 2000 { milliseconds } else { 0 }
 }
 
-impl Setting {
+impl ClockSetting {
     /// `None` without /proc.
     pub fn now() -> Option<Self> {
         let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;

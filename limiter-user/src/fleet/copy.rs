@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Label, RulesVersion,
-    lease::Standing,
-    replica::{Author, Record, Replica, Target},
+    lease::Membership,
+    replica::{Author, DenyTarget, Record, Replica},
 };
 use crate::{files::journal::Journal, types::random};
 
@@ -19,7 +19,8 @@ pub struct Identity {
     /// Drawn at random, since machines may share a name.
     pub id: String,
     pub host: Label,
-    pub standing: Option<Standing>,
+    #[serde(rename = "standing")]
+    pub membership: Option<Membership>,
     /// It has told the others that it is gone, so they do not wait for it.
     pub left: bool,
 }
@@ -37,7 +38,7 @@ pub enum CacheRecord {
     Rules(RulesVersion),
     Record(Record),
     Pending {
-        target: Target,
+        target: DenyTarget,
         lifted: bool,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         author: Option<Author>,
@@ -63,8 +64,8 @@ impl LocalCache {
             CacheRecord::Pending { target, lifted, author } => replica.note((target, author), lifted),
         })?;
         // A disk that was cloned for a host of another name is no member yet.
-        let standing = known.as_ref().and_then(|known| known.standing);
-        let fresh = Identity { id: Identity::draw_id(), host, standing, left: true };
+        let membership = known.as_ref().and_then(|known| known.membership);
+        let fresh = Identity { id: Identity::draw_id(), host, membership, left: true };
         Ok(Self {
             identity: known.filter(|known| known.host == fresh.host).unwrap_or(fresh),
             rules_version,
@@ -75,11 +76,11 @@ impl LocalCache {
 
     /// A host that has never reached the store knows of no other.
     pub fn part(&self) -> Share {
-        self.identity.standing.map_or(Share::WHOLE, |standing| standing.part)
+        self.identity.membership.map_or(Share::WHOLE, |membership| membership.part)
     }
 
     pub fn hosts(&self) -> u16 {
-        self.identity.standing.map_or(1, |standing| standing.hosts)
+        self.identity.membership.map_or(1, |membership| membership.hosts)
     }
 
     pub fn identify(&mut self, identity: Identity) -> Result<()> {

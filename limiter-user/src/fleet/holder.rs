@@ -41,7 +41,7 @@ const LINGER: Duration = Duration::from_secs(30);
 
 /// A rule with `scope = "fleet"`.
 #[derive(Clone, Debug)]
-pub struct Shared {
+pub struct FleetRule {
     /// What every host calls it.
     name: Label,
     number: u32,
@@ -49,7 +49,7 @@ pub struct Shared {
     rule: CompiledRule,
 }
 
-impl Shared {
+impl FleetRule {
     pub fn all(config: &Config, compiled: &Compiled) -> Vec<Self> {
         let shared = config.rules.iter().filter(|rule| rule.limit.fleet).map(|rule| {
             let name = rule.published.as_ref().map_or_else(|| rule.name.clone(), |name| format!("{PREFIX}{name}"));
@@ -72,8 +72,8 @@ impl Shared {
 
 /// The packet path's state at one moment.
 #[derive(Clone, Copy)]
-pub struct Reading<'a> {
-    pub arena: &'a [CacheLine],
+pub struct StateReading<'a> {
+    pub memory: &'a [CacheLine],
     pub totals: &'a Totals,
     pub now: Moment,
 }
@@ -103,7 +103,7 @@ struct Asked {
 #[derive(Debug)]
 pub struct Holder {
     /// By number.
-    rules: BTreeMap<u32, Shared>,
+    rules: BTreeMap<u32, FleetRule>,
     memos: BTreeMap<Subject, Memo>,
     asked: Option<Asked>,
     polled: Nanos,
@@ -117,7 +117,7 @@ impl Holder {
     }
 
     /// Takes up the rules of a new policy.
-    pub fn follow(&mut self, rules: Vec<Shared>) {
+    pub fn follow(&mut self, rules: Vec<FleetRule>) {
         self.rules = rules.into_iter().map(|shared| (shared.number, shared)).collect();
     }
 
@@ -127,7 +127,7 @@ impl Holder {
     }
 
     /// Takes up `grant` if it answers the report that is out, and says whether it did.
-    pub fn accept(&mut self, grant: &Grant, reading: Reading) -> bool {
+    pub fn accept(&mut self, grant: &Grant, reading: StateReading) -> bool {
         let timely = |asked: &mut Asked| asked.number == grant.number && reading.now.coarse < asked.time.after(LEASE);
         let Some(asked) = self.asked.take_if(timely) else { return false };
         for (subject, &lease) in asked.subjects.iter().zip(&grant.leases) {
@@ -136,7 +136,7 @@ impl Holder {
                 .map(|account| account.take_up(lease.share, lease.fallback, lease.tokens));
             self.memos.entry(subject.clone()).and_modify(|memo| memo.freed = freed.unwrap_or_default());
         }
-        for header in self.rules.values().filter_map(|shared| shared.rule.header(reading.arena)) {
+        for header in self.rules.values().filter_map(|shared| shared.rule.header(reading.memory)) {
             header.leases_until.set(asked.time.after(LEASE).0);
         }
         self.renewed = asked.time;
@@ -144,12 +144,12 @@ impl Holder {
     }
 
     /// The claims of report `number`, unless the last one may still be answered.
-    pub fn claim(&mut self, number: u64, hosts: u16, reading: Reading) -> Option<Vec<Claim>> {
+    pub fn claim(&mut self, number: u64, hosts: u16, reading: StateReading) -> Option<Vec<Claim>> {
         let time = reading.now.coarse;
         if self.asked.as_ref().is_some_and(|asked| time < asked.time.after(LEASE)) {
             return None;
         }
-        self.survey(hosts, reading);
+        self.measure(hosts, reading);
         let claims = self.memos.iter().filter_map(|(subject, memo)| {
             let account = self.account(subject, reading)?;
             let (demand, held, fallback) = (Share::of_fraction(memo.demand), account.held(), account.fallback());
@@ -162,38 +162,38 @@ impl Holder {
     }
 
     /// Once a second. Without the store, it lets go of keys that have gone quiet, and in time takes the fallbacks.
-    pub fn tick(&mut self, hosts: u16, reading: Reading) {
+    pub fn tick(&mut self, hosts: u16, reading: StateReading) {
         if reading.now.coarse.since(self.renewed) < ALONE {
             return;
         }
-        self.survey(hosts, reading);
+        self.measure(hosts, reading);
         for account in self.memos.keys().filter_map(|subject| self.account(subject, reading)) {
             account.take_up(account.fallback(), account.fallback(), Share::NONE);
         }
     }
 
     /// The share of each total, by the number of its rule.
-    pub fn shares<'a>(&'a self, reading: Reading<'a>) -> impl Iterator<Item = (u32, Share)> {
+    pub fn shares<'a>(&'a self, reading: StateReading<'a>) -> impl Iterator<Item = (u32, Share)> {
         let totals = self.rules.values().filter(|shared| shared.rule.fleet.demand.sets == 0);
         totals.map(move |shared| (shared.number, account(shared, None, reading).share()))
     }
 
-    fn account<'a>(&'a self, subject: &Subject, reading: Reading<'a>) -> Option<Account<'a>> {
+    fn account<'a>(&'a self, subject: &Subject, reading: StateReading<'a>) -> Option<Account<'a>> {
         let memo = self.memos.get(subject)?;
         let shared = self.rules.get(&memo.number)?;
         let demand = &shared.rule.fleet.demand;
         match subject {
             Subject::Total(name) => (*name == shared.name && demand.sets == 0).then(|| account(shared, None, reading)),
             Subject::Key(_) if demand.sets <= 1 => None,
-            Subject::Key(_) => Some(account(shared, Some(demand.lookup(reading.arena, memo.key)?), reading)),
+            Subject::Key(_) => Some(account(shared, Some(demand.lookup(reading.memory, memo.key)?), reading)),
         }
     }
 
     /// Measures the demand since the last measurement, and chooses the keys to hold.
-    fn survey(&mut self, hosts: u16, reading: Reading) {
+    fn measure(&mut self, hosts: u16, reading: StateReading) {
         let elapsed = reading.now.coarse.since(std::mem::replace(&mut self.polled, reading.now.coarse));
         let before = std::mem::take(&mut self.memos);
-        let noted = |subject: &Subject, shared: &Shared, key, load| {
+        let noted = |subject: &Subject, shared: &FleetRule, key, load| {
             let old = before.get(subject).filter(|old| old.number == shared.number);
             let demand = f64::midpoint(load, old.map_or(load, |old| old.load));
             Memo { number: shared.number, key, load, demand, ..old.copied().unwrap_or_default() }
@@ -215,8 +215,8 @@ impl Holder {
                 self.memos.insert(subject.clone(), Memo { offered: Some(offered), ..noted(&subject, shared, 0, load) });
             }
             let salt = shared.salt();
-            for slot in demand.slots(reading.arena).filter(|slot| slot.state.get() != 0) {
-                let Some(record) = shared.rule.demand_record(reading.arena, &slot) else { continue };
+            for slot in demand.slots(reading.memory).filter(|slot| slot.state.get() != 0) {
+                let Some(record) = shared.rule.demand_record(reading.memory, &slot) else { continue };
                 let (count, name) = (record.count.get(), record.name.get());
                 let (subject, load) = (Subject::Key(name ^ salt), shared.load(count & !DemandRecord::LEASED, elapsed));
                 let is_held = count & DemandRecord::LEASED != 0;
@@ -250,13 +250,17 @@ impl Holder {
 }
 
 /// The total of a rule, or the key that has this slot in its table of demand.
-fn account<'a>(shared: &'a Shared, slot: Option<Slot<'a>>, Reading { arena, now, .. }: Reading<'a>) -> Account<'a> {
+fn account<'a>(
+    shared: &'a FleetRule,
+    slot: Option<Slot<'a>>,
+    StateReading { memory, now, .. }: StateReading<'a>,
+) -> Account<'a> {
     let rule = &shared.rule;
-    let (key, holding) = match slot {
-        None => (0, &arena[rule.header as usize].view::<RuleHeader>().share),
+    let (key, leased) = match slot {
+        None => (0, &memory[rule.header as usize].view::<RuleHeader>().share),
         Some(slot) => {
-            (slot.key.get() & !FLAGS, rule.demand_record(arena, &slot).expect("a slot has its side words").share)
+            (slot.key.get() & !FLAGS, rule.demand_record(memory, &slot).expect("a slot has its side words").share)
         }
     };
-    Account { rule, arena, now, key, holding }
+    Account { rule, memory, now, key, leased }
 }

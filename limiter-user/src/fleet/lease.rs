@@ -49,7 +49,8 @@ pub struct Report {
     pub time: StoreTime,
     pub host: Label,
     /// The fleet as the host last knew it, unless it has left since.
-    pub standing: Option<Standing>,
+    #[serde(rename = "standing")]
+    pub membership: Option<Membership>,
     /// The version of the published rules that it runs, and why that is not the latest.
     pub version: u32,
     pub problem: Option<Label>,
@@ -57,7 +58,7 @@ pub struct Report {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct Membership {
     /// Changes when the store has lost its data.
     pub epoch: u64,
     pub hosts: u16,
@@ -83,7 +84,8 @@ pub struct Grant {
     pub number: u64,
     /// The [`super::plan::Plan::age`] at which it was made.
     pub age: Duration,
-    pub standing: Standing,
+    #[serde(rename = "standing")]
+    pub membership: Membership,
     /// One for each claim.
     pub leases: Vec<Lease>,
 }

@@ -21,12 +21,12 @@ const HURRIED: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(2);
 /// How long a daemon that stops waits for its shares to be given back.
-const FAREWELL: Duration = Duration::from_secs(1);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the thread needs of its host.
 pub trait Host: Send + 'static {
     /// Hands the host an update, and gives what it has to send. It gives `None` if the host no longer listens.
-    fn trade(&mut self, update: Update) -> Option<Outgoing>;
+    fn exchange(&mut self, update: Update) -> Option<Outgoing>;
     /// The thread is about to connect to one of these.
     fn locate(&mut self, addresses: Vec<IpAddr>);
     /// The store cannot be used, for this reason.
@@ -75,7 +75,7 @@ impl Link {
     /// Gives the host's shares back, and says whether the store took them. The host must have stopped trading.
     pub fn leave(self) -> bool {
         let (done, outcome) = mpsc::channel();
-        self.0.send(Command::Leave(done)).is_ok() && outcome.recv_timeout(FAREWELL).is_ok()
+        self.0.send(Command::Leave(done)).is_ok() && outcome.recv_timeout(LEAVE_TIMEOUT).is_ok()
     }
 }
 
@@ -136,7 +136,7 @@ fn run(access: &Access, mut id: String, mut host: impl Host, commands: &Receiver
 fn beat(session: &mut Session, host: &mut impl Host) -> Result<bool> {
     let update = session.poll()?;
     let (now, has_turn) = (update.now(), update.has_turn);
-    let Some(outgoing) = host.trade(update) else { return Ok(false) };
+    let Some(outgoing) = host.exchange(update) else { return Ok(false) };
     session.send(&outgoing, now)?;
     if has_turn {
         session.revise(FleetState::settle)?;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     StoreTime,
-    lease::{Claim, FORGOTTEN, Grant, Lease, Report, SILENT, Standing, Subject, parts},
+    lease::{Claim, FORGOTTEN, Grant, Lease, Membership, Report, SILENT, Subject, parts},
 };
 
 /// What is spread evenly whatever the demand, so that no host is shut: a 64th.
@@ -78,7 +78,7 @@ struct Party<'a> {
     claim: &'a Claim,
     presence: Presence,
     /// The most that it may be using, and falling back to.
-    holding: Share,
+    leased: Share,
     fallback: Share,
     /// Where its answer goes, if it awaits one.
     answer: Option<&'a mut Lease>,
@@ -98,7 +98,7 @@ impl FleetState {
         plan.age = plan.age.saturating_add(now.since(std::mem::replace(&mut plan.time, now)).min(LONGEST_STEP));
         self.members.retain(|_, member| member.unheard(plan) < FORGOTTEN);
         let newcomers = self.members.values().filter(|member| is_new || member.grant.is_none());
-        let standings = newcomers.filter_map(|member| member.report.standing);
+        let standings = newcomers.filter_map(|member| member.report.membership);
         for before in standings.filter(|before| is_new || before.epoch != self.epoch) {
             (plan.expected, plan.returned) = (plan.expected.max(before.hosts), plan.returned.saturating_add(1));
         }
@@ -107,11 +107,12 @@ impl FleetState {
         let hosts = self.members.len() + missing;
         let vacant = Share::of_fraction(missing as f64 / f64::from(self.plan.expected.max(1)));
         let silent = self.members.values().filter(|member| member.is_silent(now));
-        let kept =
-            silent.clone().map(|member| member.grant.as_ref().map_or(Share::WHOLE / hosts, |last| last.standing.part));
+        let kept = silent
+            .clone()
+            .map(|member| member.grant.as_ref().map_or(Share::WHOLE / hosts, |last| last.membership.part));
         let live = self.members.len() - silent.count();
         let part = room(kept.sum::<Share>() + vacant, live, hosts) / live;
-        let standing = Standing { epoch: self.epoch, hosts: hosts.try_into().unwrap_or(u16::MAX), part };
+        let membership = Membership { epoch: self.epoch, hosts: hosts.try_into().unwrap_or(u16::MAX), part };
 
         let mut subjects: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for member in self.members.values_mut() {
@@ -124,15 +125,15 @@ impl FleetState {
             let MemberState { report, grant } = member;
             if awaits {
                 let leases = vec![Lease::default(); report.claims.len()];
-                *grant = Some(Grant { number: report.number, age, standing, leases });
+                *grant = Some(Grant { number: report.number, age, membership, leases });
             }
             for (claim, lease) in report.claims.iter().zip(grant.iter_mut().flat_map(|grant| &mut grant.leases)) {
-                let (holding, mut fallback) = (claim.held.max(lease.share), claim.fallback.max(lease.fallback));
+                let (leased, mut fallback) = (claim.held.max(lease.share), claim.fallback.max(lease.fallback));
                 // Else a source that moves from a dead host to another would find its whole limit kept there.
                 if matches!(claim.subject, Subject::Key(_)) {
                     fallback = fallback.min(Share::WHOLE / hosts);
                 }
-                let party = Party { claim, presence, holding, fallback, answer: awaits.then_some(lease) };
+                let party = Party { claim, presence, leased, fallback, answer: awaits.then_some(lease) };
                 subjects.entry(&claim.subject).or_default().push(party);
             }
         }
@@ -170,13 +171,13 @@ fn room(kept: Share, live: usize, hosts: usize) -> Share {
 fn divide(parties: Vec<Party>, (missing, vacant): (usize, Share), frozen: bool, mut pool: Share) -> Share {
     let hosts = parties.len() + missing;
     let (live, silent): (Vec<_>, Vec<_>) = parties.into_iter().partition(|party| party.presence == Presence::Live);
-    let lasting = room(silent.iter().map(|party| party.fallback).sum::<Share>() + vacant, live.len(), hosts);
+    let duration = room(silent.iter().map(|party| party.fallback).sum::<Share>() + vacant, live.len(), hosts);
     let quiet = silent.iter().filter(|party| party.presence == Presence::Quiet);
-    let room = lasting - quiet.map(|party| party.holding - party.fallback).sum();
-    let fallback = lasting / live.len();
+    let room = duration - quiet.map(|party| party.leased - party.fallback).sum();
+    let fallback = duration / live.len();
 
     let targets = level(room, &live.iter().map(|party| party.claim.demand).collect::<Vec<_>>());
-    let mut free = if frozen { Share::NONE } else { room - live.iter().map(|party| party.holding).sum() };
+    let mut free = if frozen { Share::NONE } else { room - live.iter().map(|party| party.leased).sum() };
     pool = pool + live.iter().filter(|party| party.answer.is_some()).map(|party| party.claim.freed).sum();
     for (Party { claim, answer, .. }, target) in live.into_iter().zip(targets) {
         let Some(answer) = answer else { continue };

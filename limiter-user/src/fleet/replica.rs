@@ -28,12 +28,12 @@ const WIDEST: [u8; 2] = [8, 16];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Target {
+pub enum DenyTarget {
     Block(AddressRange),
     Ban(AddressRange),
 }
 
-impl Target {
+impl DenyTarget {
     pub fn can_travel(self) -> bool {
         let (Self::Block(range) | Self::Ban(range)) = self;
         let narrow =
@@ -61,13 +61,13 @@ pub struct Author {
 }
 
 /// What a record replaces.
-pub type Key = (Target, Option<Author>);
+pub type Key = (DenyTarget, Option<Author>);
 
 /// They are ordered as they replace each other.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Record {
     pub time: StoreTime,
-    pub target: Target,
+    pub target: DenyTarget,
     /// None for a lift.
     #[serde(rename = "sanction")]
     pub entry: Option<DenyEntry>,
@@ -99,13 +99,13 @@ pub struct Replica {
 }
 
 /// The entries of a map for one target, that with no author first.
-fn of_target<T>(map: &BTreeMap<Key, T>, target: Target) -> impl Iterator<Item = (&Key, &T)> {
+fn of_target<T>(map: &BTreeMap<Key, T>, target: DenyTarget) -> impl Iterator<Item = (&Key, &T)> {
     map.range((target, None)..).take_while(move |((other, _), _)| *other == target)
 }
 
 impl Replica {
     /// The latest record of each author.
-    pub fn get(&self, target: Target) -> impl Iterator<Item = &Record> {
+    pub fn get(&self, target: DenyTarget) -> impl Iterator<Item = &Record> {
         of_target(&self.records, target).map(|(_, record)| record)
     }
 

@@ -87,7 +87,7 @@ pub struct Outgoing {
 
 /// How far a connection has read.
 #[derive(Default)]
-struct Cursor {
+struct SyncCursor {
     epoch: Option<u64>,
     changes: u64,
     entry: String,
@@ -101,7 +101,7 @@ pub struct Session {
     connection: Connection,
     prefix: String,
     pub id: String,
-    cursor: Cursor,
+    cursor: SyncCursor,
     /// The numbers of this connection's latest reports, and of the answers under its id that are to none of them.
     reported: VecDeque<u64>,
     strange_answers: BTreeSet<u64>,
@@ -137,7 +137,7 @@ impl Session {
             connection,
             prefix: format!("limiter:{{{}}}:", access.fleet),
             id: id.into(),
-            cursor: Cursor::default(),
+            cursor: SyncCursor::default(),
             reported: VecDeque::new(),
             strange_answers: BTreeSet::new(),
         })
@@ -234,7 +234,7 @@ impl Session {
             .xrevrange_count(self.key("log"), "+", "-", 1)
             .query(&mut self.connection)?;
         let entry = last.ids.into_iter().next().map_or_else(|| "0".into(), |last| last.id);
-        self.cursor = Cursor { epoch: Some(epoch), changes, entry, marker: Some(marker), ..Cursor::default() };
+        self.cursor = SyncCursor { epoch: Some(epoch), changes, entry, marker: Some(marker), ..SyncCursor::default() };
 
         let (mut texts, mut place) = (Vec::new(), 0u64);
         for _ in 0..4 * MAX_RECORDS / PAGE {

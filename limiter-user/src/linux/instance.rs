@@ -19,7 +19,7 @@ use crate::files::private_folder;
 
 pub const BPF_FILE_SYSTEM: &str = "/sys/fs/bpf";
 pub const RUNTIME: &str = "/run/limiter";
-const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Instance(String);
@@ -59,7 +59,7 @@ impl Instance {
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(Some(Lock(file))),
-                Err(TryLockError::WouldBlock) if started.elapsed() > LOCK_PATIENCE || self.answers() => {
+                Err(TryLockError::WouldBlock) if started.elapsed() > LOCK_TIMEOUT || self.answers() => {
                     return Ok(None);
                 }
                 Err(TryLockError::WouldBlock) => {}

@@ -24,20 +24,20 @@ const MAX_WARNINGS: usize = 20;
 const INLINE: &str = "the configuration";
 
 #[derive(Debug)]
-pub struct Sources {
+pub struct ConfiguredLists {
     pub inline: Vec<(Kind, AddressRange)>,
     pub files: Vec<(Kind, List)>,
     /// The timeouts of entries run from then.
     read_at: Instant,
 }
 
-impl Default for Sources {
+impl Default for ConfiguredLists {
     fn default() -> Self {
         Self { inline: Vec::new(), files: Vec::new(), read_at: Instant::now() }
     }
 }
 
-impl Sources {
+impl ConfiguredLists {
     /// Reads the files of a configuration that lies in `folder`.
     pub fn read(config: &Config, folder: &Path) -> Result<Self> {
         Self::read_with(config, folder, |path, check| List::read(path).and_then(check).map(Some))
@@ -108,7 +108,7 @@ impl Sources {
                 whole.into_iter().chain(parts).map(move |range| Listed { range, kind, until: deadline(&item) })
             })
         });
-        self.inline.iter().map(|&(kind, range)| Listed::lasting(range, kind.listing(false))).chain(files)
+        self.inline.iter().map(|&(kind, range)| Listed::permanent(range, kind.listing(false))).chain(files)
     }
 
     /// Those of `subnets` that a file's block covers whole.

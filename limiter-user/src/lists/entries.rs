@@ -89,7 +89,7 @@ pub struct Entries {
 
 /// A change that can still be taken back.
 #[derive(Debug)]
-pub struct Change {
+pub struct Undo {
     kind: Kind,
     before: Vec<(AddressRange, Owners)>,
     recent: BTreeSet<(Kind, AddressRange)>,
@@ -97,9 +97,9 @@ pub struct Change {
 }
 
 impl Entries {
-    pub fn set(&mut self, kind: Kind, edits: impl IntoIterator<Item = (AddressRange, Edit)>) -> Change {
+    pub fn set(&mut self, kind: Kind, edits: impl IntoIterator<Item = (AddressRange, Edit)>) -> Undo {
         let mut change =
-            Change { kind, before: Vec::new(), recent: self.recent.clone(), bulk_version: self.bulk_version };
+            Undo { kind, before: Vec::new(), recent: self.recent.clone(), bulk_version: self.bulk_version };
         let mut overflows = false;
         for (range, edit) in edits {
             let old = self.restore(kind, range, &edit);
@@ -155,7 +155,7 @@ impl Entries {
         self.len(kind) - self.deadlines[kind as usize].range(..=now).map(|(_, count)| count).sum::<usize>()
     }
 
-    pub fn undo(&mut self, change: Change) {
+    pub fn undo(&mut self, change: Undo) {
         for (range, old) in change.before.into_iter().rev() {
             self.put(change.kind, range, old);
         }

@@ -27,7 +27,8 @@ pub enum Change {
     Remove {
         kind: Kind,
         ranges: Vec<AddressRange>,
-        pardons: Vec<AddressRange>,
+        #[serde(rename = "pardons")]
+        unbans: Vec<AddressRange>,
         /// With none, the entries of every owner go.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         owner: Option<Owner>,

@@ -9,11 +9,11 @@ use bytemuck::Zeroable;
 use limiter_ebpf::{
     abi::{
         bans::{Ban, Offence},
-        counters::Page,
+        counters::CounterPage,
         policy::PolicyWords,
         rule::CompiledRule,
         settings::Settings,
-        state::Shared,
+        state::GlobalState,
         verdict::{RuleId, Verdict},
     },
     algorithms::window::Rings,
@@ -83,9 +83,9 @@ impl Context for HostFrame<'_> {}
 pub struct Simulator {
     compiled: Compiled,
     list: Words,
-    arena: Vec<CacheLine>,
-    shared: Shared,
-    pages: RefCell<Vec<Page>>,
+    memory: Vec<CacheLine>,
+    shared: GlobalState,
+    pages: RefCell<Vec<CounterPage>>,
     now: Cell<Nanos>,
     bans: FxHashMap<u64, Ban>,
     offences: RefCell<Vec<Offence>>,
@@ -95,11 +95,11 @@ impl Simulator {
     /// `list` holds the words of the bulk list that `compiled` was given, if any.
     pub fn new(compiled: Compiled, list: Words) -> Self {
         Self {
-            arena: arena(&compiled),
+            memory: memory(&compiled),
             compiled,
             list,
-            shared: Shared::default(),
-            pages: RefCell::new(vec![Page::zeroed(); Page::COUNT as usize]),
+            shared: GlobalState::default(),
+            pages: RefCell::new(vec![CounterPage::zeroed(); CounterPage::COUNT as usize]),
             now: Cell::default(),
             bans: FxHashMap::default(),
             offences: RefCell::default(),
@@ -116,12 +116,12 @@ impl Simulator {
         if let Some(list) = list {
             self.list = list;
         }
-        let fresh = next.moves.new_arena.then(|| arena(&next));
+        let fresh = next.moves.new_map.then(|| memory(&next));
         let now = Moment { coarse: self.coarse_now(), fine: self.fine_now() };
-        let to = fresh.as_ref().unwrap_or(&self.arena);
-        next.migration(&self.compiled.layout).run(&self.arena, to, now).reconcile(&self.arena, to, || now);
+        let to = fresh.as_ref().unwrap_or(&self.memory);
+        next.migration(&self.compiled.layout).run(&self.memory, to, now).reconcile(&self.memory, to, || now);
         if let Some(fresh) = fresh {
-            self.arena = fresh;
+            self.memory = fresh;
         }
         self.compiled = next;
     }
@@ -132,8 +132,8 @@ impl Simulator {
         pipeline::run(self, frame)
     }
 
-    pub fn arena(&self) -> &[CacheLine] {
-        &self.arena
+    pub fn memory(&self) -> &[CacheLine] {
+        &self.memory
     }
 
     pub fn totals(&self) -> Totals {
@@ -153,7 +153,7 @@ impl Simulator {
     }
 }
 
-fn arena(compiled: &Compiled) -> Vec<CacheLine> {
+fn memory(compiled: &Compiled) -> Vec<CacheLine> {
     (0..compiled.layout.lines).map(|_| CacheLine::default()).collect()
 }
 
@@ -163,7 +163,7 @@ impl HostEnv for Simulator {}
 
 impl Memory for Simulator {
     fn line(&self, index: u32) -> Option<&CacheLine> {
-        self.arena.get(index as usize)
+        self.memory.get(index as usize)
     }
 }
 
@@ -195,11 +195,11 @@ impl Env for Simulator {
         self.compiled.rules.get(id.number() as usize)
     }
 
-    fn shared(&self) -> &Shared {
+    fn shared(&self) -> &GlobalState {
         &self.shared
     }
 
-    fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R> {
+    fn counters<R>(&self, page: u32, change: impl FnOnce(&mut CounterPage) -> R) -> Option<R> {
         self.pages.borrow_mut().get_mut(page as usize).map(change)
     }
 

@@ -67,7 +67,7 @@ pub fn matches<'a>(env: &'a impl Env, packet: &Packet) -> impl Iterator<Item = R
 
 /// Gives what the packet's key has left of a rule, and what it has when it owes nothing.
 pub fn allowance(env: &impl HostEnv, id: RuleId, packet: &Packet) -> Option<(u64, u64)> {
-    limits::Limit::new(env, id)?.allowance(packet, env.fleet_share(packet, id, false)?)
+    limits::RuleView::new(env, id)?.allowance(packet, env.fleet_share(packet, id, false)?)
 }
 
 /// What a limit counts.

@@ -15,32 +15,32 @@ use limiter_ebpf::{
 
 pub struct Account<'a> {
     pub rule: &'a CompiledRule,
-    pub arena: &'a [CacheLine],
+    pub memory: &'a [CacheLine],
     pub now: Moment,
     /// In the rule's tables.
     pub key: u64,
-    pub holding: &'a Word,
+    pub leased: &'a Word,
 }
 
 impl Account<'_> {
-    fn holding(&self) -> LeasedShare {
-        LeasedShare(self.holding.get()).or(self.rule.fleet.unleased)
+    fn leased(&self) -> LeasedShare {
+        LeasedShare(self.leased.get()).or(self.rule.fleet.unleased)
     }
 
     pub fn has_lapsed(&self) -> bool {
-        self.rule.header(self.arena).is_none_or(|header| self.now.coarse.0 >= header.leases_until.get())
+        self.rule.header(self.memory).is_none_or(|header| self.now.coarse.0 >= header.leases_until.get())
     }
 
     pub fn share(&self) -> Share {
-        self.holding().share(self.has_lapsed())
+        self.leased().share(self.has_lapsed())
     }
 
     pub fn fallback(&self) -> Share {
-        self.holding().fallback()
+        self.leased().fallback()
     }
 
     fn slot(&self) -> Option<Slot<'_>> {
-        self.rule.meter.table.lookup(self.arena, self.key)
+        self.rule.meter.table.lookup(self.memory, self.key)
     }
 
     /// How much of the fleet's whole burst or window it has used.
@@ -72,7 +72,7 @@ impl Account<'_> {
     /// its tokens, or a flooder that moves from host to host would find a fresh burst at each.
     pub fn take_up(&self, share: Share, fallback: Share, tokens: Share) -> Share {
         let (old, new) = (self.share().fraction(), share.at_least_some().fraction());
-        self.holding.set(LeasedShare::new(share, fallback).0);
+        self.leased.set(LeasedShare::new(share, fallback).0);
         let (bucket, time) = (&self.rule.meter.bucket, self.now.on(self.rule.clock()));
         let Some(slot) = self.slot().filter(|_| old != new) else { return Share::NONE };
         if self.rule.meter.window.cell != 0 {
@@ -94,7 +94,7 @@ impl Account<'_> {
     fn ease_pacer(&self, slot: &Slot, relief: f64) {
         let pacer = &self.rule.shed.pacer;
         if let Some(state) =
-            self.rule.pacer(self.arena, slot).filter(|_| self.rule.features.contains(Features::SHEDDING))
+            self.rule.pacer(self.memory, slot).filter(|_| self.rule.features.contains(Features::SHEDDING))
         {
             let level = pacer.debt(state.get(), pacer.score(self.now.on(self.rule.clock())).now);
             state.add(level.min((relief * pacer.cost as f64) as u64).wrapping_neg());

@@ -47,7 +47,7 @@ impl MigrationDelta {
 
 fn charge(
     [old, new]: [&Timed; 2],
-    arena: &[CacheLine],
+    memory: &[CacheLine],
     [old_key, before]: Pair,
     [key, after]: Pair,
     now: Moment,
@@ -66,7 +66,7 @@ fn charge(
     let gained = (gained * u128::from(new.unit())).div_ceil(old.unit().into()).min(most.into()) as u64;
 
     let score = new.score(now);
-    let slot = table.lookup_or_insert(arena, key & !FLAGS, score.now)?;
+    let slot = table.lookup_or_insert(memory, key & !FLAGS, score.now)?;
     let present = slot.state.get();
     let start = match (new.meter.is_window(), old.reads_like(new)) {
         (true, true) => after & window.step.wrapping_neg(),

@@ -1,4 +1,4 @@
-//! Shares out the arena, and keeps an untouched rule where it was.
+//! Shares out the state map, and keeps an untouched rule where it was.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -15,21 +15,21 @@ use crate::{config::Problem, types::random};
 /// Goes up when a packet is given another key or a state word another form. It is part of each rule's meaning.
 pub const KEY_VERSION: u32 = 2;
 pub const LINE_BYTES: u64 = size_of::<CacheLine>() as u64;
-/// Room for a few rules to come, since to grow the arena is to copy it.
-const FIRST_ARENA: u64 = 9 << 20;
+/// Room for a few rules to come, since to grow the state map is to copy it.
+const FIRST_SIZE: u64 = 9 << 20;
 const DEMAND_SETS: u32 = 4096;
 const MIN_SETS: u32 = 16;
 
-/// Where each rule's state is. It is pinned beside the arena, so its fields belong to the pinned layout's version.
+/// Where each rule's state is. It is pinned beside the state map, so its fields belong to the pinned layout's version.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
-    /// The size of the arena.
+    /// The size of the state map.
     pub lines: u32,
-    pub rules: BTreeMap<String, Place>,
+    pub rules: BTreeMap<String, Placement>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Place {
+pub struct Placement {
     pub id: u32,
     /// What the state means. Under another meaning it is converted, or starts afresh if the keys have changed too.
     pub meaning: String,
@@ -38,7 +38,7 @@ pub struct Place {
     pub units: Option<Units>,
     pub first: u32,
     /// The shapes of three tables: the limit's, that of source statistics, and that of strikes.
-    pub tables: [Shape; 3],
+    pub tables: [TableShape; 3],
     /// A table of each key's demand follows those, for the fleet.
     #[serde(default)]
     pub counts_demand: bool,
@@ -48,35 +48,35 @@ pub struct Place {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shape {
+pub struct TableShape {
     pub sets: u32,
     pub side_words: u32,
 }
 
-impl Shape {
+impl TableShape {
     fn lines(self) -> u32 {
         self.sets + (self.sets * WAYS * self.side_words).div_ceil(CacheLine::WORDS)
     }
 }
 
-fn with_demand([limit, source_stats, strikes]: [Shape; 3], counts_demand: bool) -> [Shape; 4] {
+fn with_demand([limit, source_stats, strikes]: [TableShape; 3], counts_demand: bool) -> [TableShape; 4] {
     let sets = if counts_demand { limit.sets.min(DEMAND_SETS) } else { 0 };
-    [limit, source_stats, strikes, Shape { sets, side_words: DemandRecord::SIDE_WORDS }]
+    [limit, source_stats, strikes, TableShape { sets, side_words: DemandRecord::SIDE_WORDS }]
 }
 
 /// A rule's first line holds its warmth and its share, and a service's its count of connections.
-fn lines(tables: [Shape; 3], counts_demand: bool) -> u32 {
-    1 + with_demand(tables, counts_demand).into_iter().map(Shape::lines).sum::<u32>()
+fn lines(tables: [TableShape; 3], counts_demand: bool) -> u32 {
+    1 + with_demand(tables, counts_demand).into_iter().map(TableShape::lines).sum::<u32>()
 }
 
-impl Place {
+impl Placement {
     pub fn lines(&self) -> std::ops::Range<usize> {
         self.first as usize..(self.first + lines(self.tables, self.counts_demand)) as usize
     }
 
     pub fn tables(&self) -> [Table; 4] {
         let mut next = self.first + 1;
-        with_demand(self.tables, self.counts_demand).map(|shape @ Shape { sets, side_words }| {
+        with_demand(self.tables, self.counts_demand).map(|shape @ TableShape { sets, side_words }| {
             let first = next;
             next += shape.lines();
             let side = (first + sets) * CacheLine::WORDS;
@@ -85,13 +85,13 @@ impl Place {
     }
 }
 
-/// A rule or a service, as the arena sees it.
+/// A rule or a service, as the state map sees it.
 pub struct TableRequest {
     pub name: String,
     pub meaning: String,
     pub units: Option<Units>,
     /// The tables that it would like.
-    pub tables: [Shape; 3],
+    pub tables: [TableShape; 3],
     pub counts_demand: bool,
     pub can_shrink: bool,
 }
@@ -121,16 +121,16 @@ fn shrink(all: &mut [TableRequest], memory: u64) -> Result<(), Problem> {
     }
 }
 
-/// What must happen to the arena before a new layout is used.
+/// What must happen to the state map before a new layout is used.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Moves {
-    /// The old arena has no room, so there is a new one.
-    pub new_arena: bool,
+    /// The old state map has no room, so there is a new one.
+    pub new_map: bool,
     /// The rules that have a new place, and whether they bring their state along.
     pub rules: Vec<(String, bool)>,
 }
 
-/// Places `requests`. In an arena that stays, nothing new overlaps anything in `old`, which is still in use.
+/// Places `requests`. In an state map that stays, nothing new overlaps anything in `old`, which is still in use.
 pub fn plan(mut requests: Vec<TableRequest>, memory: u64, old: &Layout) -> Result<(Layout, Moves), Problem> {
     let memory = memory.min(direct_maps::MAX_BYTES);
     shrink(&mut requests, memory)?;
@@ -151,7 +151,9 @@ pub fn plan(mut requests: Vec<TableRequest>, memory: u64, old: &Layout) -> Resul
         let related = same.or(before.filter(|before| units.is_some() && keys(&before.units) == keys(&units)));
         let (first, secret) = related.map_or_else(|| (0, random::secret()), |before| (before.first, before.secret));
         let baseline = before.map(|before| before.baseline).unwrap_or_default();
-        layout.rules.insert(name.clone(), Place { id, meaning, units, first, tables, counts_demand, secret, baseline });
+        layout
+            .rules
+            .insert(name.clone(), Placement { id, meaning, units, first, tables, counts_demand, secret, baseline });
         let list = if same.is_some_and(|same| same.tables == tables) { &mut staying } else { &mut moves.rules };
         list.push((name, related.is_some()));
     }
@@ -166,7 +168,7 @@ pub fn plan(mut requests: Vec<TableRequest>, memory: u64, old: &Layout) -> Resul
     };
     let fits = moves.rules.iter().all(|(name, _)| fit(name).is_some());
     if !fits || old.lines == 0 || u64::from(old.lines) * LINE_BYTES > memory {
-        moves.new_arena = true;
+        moves.new_map = true;
         moves.rules.append(&mut staying);
         layout.pack(memory);
     }
@@ -174,7 +176,7 @@ pub fn plan(mut requests: Vec<TableRequest>, memory: u64, old: &Layout) -> Resul
 }
 
 fn gaps(layout: &Layout) -> Vec<std::ops::Range<usize>> {
-    let mut taken: Vec<_> = layout.rules.values().map(Place::lines).collect();
+    let mut taken: Vec<_> = layout.rules.values().map(Placement::lines).collect();
     taken.sort_unstable_by_key(|range| range.start);
     let starts = std::iter::once(0).chain(taken.iter().map(|range| range.end));
     let ends = taken.iter().map(|range| range.start).chain([layout.lines as usize]);
@@ -182,7 +184,7 @@ fn gaps(layout: &Layout) -> Vec<std::ops::Range<usize>> {
 }
 
 impl Layout {
-    /// Lays the rules end to end in a new arena, with room to change any one of them.
+    /// Lays the rules end to end in a new state map, with room to change any one of them.
     fn pack(&mut self, memory: u64) {
         let (mut end, mut largest) = (0, 0);
         for place in self.rules.values_mut() {
@@ -191,6 +193,6 @@ impl Layout {
             largest = largest.max(end - place.first);
         }
         let spare = if self.rules.len() > 1 { largest.max(end / 8) } else { 0 };
-        self.lines = (u64::from(end + spare).max(FIRST_ARENA / LINE_BYTES)).min(memory / LINE_BYTES) as u32;
+        self.lines = (u64::from(end + spare).max(FIRST_SIZE / LINE_BYTES)).min(memory / LINE_BYTES) as u32;
     }
 }

@@ -20,7 +20,7 @@ use limiter_ebpf::{
 
 use super::{
     delta::{Copied, MigrationDelta, Pair},
-    layout::{Layout, Moves, Place},
+    layout::{Layout, Moves, Placement},
     totals::Totals,
     units::Timed,
 };
@@ -44,12 +44,12 @@ pub struct Migration<'a> {
 }
 
 impl Migration<'_> {
-    /// Readies the places of the rules that move. `from` and `to` are the old and new arenas, which may be the same.
+    /// Readies the places of the rules that move. `from` and `to` are the old and new state maps, which may be the same.
     pub fn run(&self, from: &[CacheLine], to: &[CacheLine], now: Moment) -> MigrationDelta {
         let mut delta = MigrationDelta::default();
         for (name, keeps_state) in &self.moves.rules {
             let place = &self.layout.rules[name];
-            if !self.moves.new_arena {
+            if !self.moves.new_map {
                 words(&to[place.lines()]).for_each(|word| word.set(0));
             }
             let Some(before) = self.old.rules.get(name).filter(|_| *keeps_state) else { continue };
@@ -64,10 +64,10 @@ impl Migration<'_> {
     }
 }
 
-type Located<'a> = (&'a Place, &'a [CacheLine]);
+type Located<'a> = (&'a Placement, &'a [CacheLine]);
 
-fn snapshot(table: &Table, arena: &[CacheLine]) -> Vec<Pair> {
-    table.slots(arena).map(|slot| [slot.key.get(), slot.state.get()]).collect()
+fn snapshot(table: &Table, memory: &[CacheLine]) -> Vec<Pair> {
+    table.slots(memory).map(|slot| [slot.key.get(), slot.state.get()]).collect()
 }
 
 /// Copies the state of a rule or a service that has not changed.

@@ -12,7 +12,7 @@ use super::layout::Layout;
 
 impl Layout {
     /// Sets each state that owes nothing to the present, at which it still owes nothing.
-    pub fn sweep(&self, arena: &[CacheLine], now: impl Fn() -> Moment) {
+    pub fn sweep(&self, memory: &[CacheLine], now: impl Fn() -> Moment) {
         for place in self.rules.values() {
             let [limit, source_stats, strikes, _] = place.tables();
             let Some([meter, counter]) = place.units.as_ref().and_then(|units| units.meters([limit, strikes])) else {
@@ -26,7 +26,7 @@ impl Layout {
                 (strikes, counter.score(now)),
             ];
             for (table, score) in tables {
-                let used = table.slots(arena).filter(|slot| slot.key.get() | slot.state.get() != 0 || table.sets == 1);
+                let used = table.slots(memory).filter(|slot| slot.key.get() | slot.state.get() != 0 || table.sets == 1);
                 used.for_each(|Slot { state, .. }| {
                     let old = state.get();
                     _ = is_past(old, &score) && state.compare_exchange(old, score.now);

@@ -1,7 +1,7 @@
 //! The counters, summed over CPUs.
 
 use limiter_ebpf::abi::{
-    counters::{self, Page},
+    counters::{self, CounterPage},
     verdict::Reason,
 };
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ pub struct Count {
 }
 
 impl Count {
-    fn add(&mut self, other: counters::Count) {
+    fn add(&mut self, other: counters::Counter) {
         self.packets += other.packets;
         self.bytes += other.bytes;
     }
@@ -77,11 +77,11 @@ impl Totals {
 }
 
 /// From each page in turn, as every CPU has it.
-impl<P: AsRef<[Page]>> FromIterator<P> for Totals {
+impl<P: AsRef<[CounterPage]>> FromIterator<P> for Totals {
     fn from_iter<I: IntoIterator<Item = P>>(pages: I) -> Self {
         let mut totals = Self::default();
         for copies in pages {
-            let mut rules = [RuleTotals::default(); Page::RULES as usize];
+            let mut rules = [RuleTotals::default(); CounterPage::RULES as usize];
             for page in copies.as_ref() {
                 totals.reasons.iter_mut().zip(page.reasons).for_each(|(sum, count)| sum.add(count));
                 for (sum, counters) in rules.iter_mut().zip(&page.rules) {

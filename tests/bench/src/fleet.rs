@@ -119,7 +119,7 @@ struct Simulated {
 }
 
 impl Host for Simulated {
-    fn trade(&mut self, update: Update) -> Option<Outgoing> {
+    fn exchange(&mut self, update: Update) -> Option<Outgoing> {
         match (&update.grant, self.asked) {
             (Some(grant), Some((number, _))) if grant.number == number => {
                 self.answers.fetch_add(1, Relaxed);
@@ -132,9 +132,10 @@ impl Host for Simulated {
             _ => {}
         }
         let (number, _) = *self.asked.insert((fastrand::u64(..), Instant::now()));
-        let (host, standing) = (Label::new("edge-000.example.net"), update.grant.as_ref().map(|grant| grant.standing));
+        let (host, membership) =
+            (Label::new("edge-000.example.net"), update.grant.as_ref().map(|grant| grant.membership));
         let claims = self.claims.clone();
-        let report = Report { number, time: update.now(), host, standing, version: 1, problem: None, claims };
+        let report = Report { number, time: update.now(), host, membership, version: 1, problem: None, claims };
         Some(Outgoing { report: Some(report), ..Outgoing::default() })
     }
 

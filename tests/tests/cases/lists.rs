@@ -22,7 +22,7 @@ fn deadline(time: Duration) -> Nanos {
 }
 
 fn listed(range: &str, kind: u32) -> Listed {
-    Listed::lasting(range.parse().unwrap(), kind)
+    Listed::permanent(range.parse().unwrap(), kind)
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn nested_entries_with_deadlines_agree_with_a_plain_search() {
 #[test]
 fn a_list_large_enough_for_a_filter_holds_just_its_entries() {
     let mut rig = Rig::new(&[]);
-    let bulk = BulkList::new((0..40_000).map(|n| Listed::lasting(source(n * 97).into(), Listing::BLOCK)).collect());
+    let bulk = BulkList::new((0..40_000).map(|n| Listed::permanent(source(n * 97).into(), Listing::BLOCK)).collect());
     assert_ne!(bulk.trie.filters[0].0, 0);
     rig.lists.bulk = bulk.trie;
     rig.apply(Some(bulk.words));

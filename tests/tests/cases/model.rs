@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use limiter::{
-    config::{Action, Algorithm, Config, Protocol, Rule},
+    config::{Algorithm, Config, Protocol, Rule, RuleAction},
     types::{addresses::AddressRange, units::Unit},
 };
 
@@ -114,7 +114,7 @@ fn random_rules_and_traffic_agree_with_the_model() {
                 if !fits && model.rule.limit.shed.is_some() {
                     model.was_full.insert(key);
                 }
-                let enforces = model.rule.action != Action::Observe;
+                let enforces = model.rule.action != RuleAction::Observe;
                 fits_all &= fits || !enforces;
                 may_shed |= enforces && model.was_full.contains(&key);
                 if passed && fits {

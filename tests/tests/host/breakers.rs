@@ -2,8 +2,9 @@ use std::time::Duration;
 
 use limiter::{
     breakers::breaker::{
-        Breaker, Calls, Signal,
-        State::{self, Closed, HalfOpen, Open},
+        Breaker,
+        BreakerState::{self, Closed, HalfOpen, Open},
+        Calls, Signal,
     },
     config::BreakerTerms,
 };
@@ -19,13 +20,13 @@ fn calls(letters: &str) -> Calls {
 }
 
 /// The state after these calls, one at a time: `S` succeeds, `F` fails and `L` is late.
-fn told(breaker: &mut Breaker, signal: Signal, letters: &str, second: u64) -> State {
+fn told(breaker: &mut Breaker, signal: Signal, letters: &str, second: u64) -> BreakerState {
     breaker.advance(at(second));
     letters.chars().for_each(|letter| _ = breaker.record(signal, calls(&letter.to_string()), at(second)));
     breaker.state()
 }
 
-fn after(breaker: &mut Breaker, letters: &str, second: u64) -> State {
+fn after(breaker: &mut Breaker, letters: &str, second: u64) -> BreakerState {
     told(breaker, Signal::Reports, letters, second)
 }
 

@@ -16,13 +16,13 @@ use limiter_ebpf::{
 use crate::cases::rig::source;
 
 struct Host {
-    arena: Vec<CacheLine>,
+    memory: Vec<CacheLine>,
     open: RefCell<HashSet<[u64; 5]>>,
 }
 
 impl Memory for &Host {
     fn line(&self, index: u32) -> Option<&CacheLine> {
-        self.arena.get(index as usize)
+        self.memory.get(index as usize)
     }
 }
 
@@ -46,7 +46,7 @@ fn a_connection_is_admitted_just_when_the_kernel_holds_fewer_than_the_caps() {
         let compiled = compile::alone(&config, &Target::default()).unwrap();
         let bulkhead = compiled.rules[0].service.bulkhead;
         let host = Host {
-            arena: (0..compiled.layout.lines).map(|_| CacheLine::default()).collect(),
+            memory: (0..compiled.layout.lines).map(|_| CacheLine::default()).collect(),
             open: RefCell::default(),
         };
 

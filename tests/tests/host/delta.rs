@@ -15,7 +15,7 @@ use limiter_ebpf::{
 
 use crate::cases::rig::{Rig, from, ms, rules};
 
-/// Two policies with one rule, each over an arena of its own.
+/// Two policies with one rule, each over a state map of its own.
 struct Switch {
     old: Simulator,
     new: Simulator,
@@ -45,12 +45,12 @@ impl Switch {
         let old = Simulator::new(compiled("8MiB", rule, &Layout::default()), Words::default());
         assert_eq!(passed(&old, ms(0), 1, before), before);
         let new = Simulator::new(compiled("4MiB", rule, &old.compiled().layout), Words::default());
-        let delta = new.compiled().migration(&old.compiled().layout).run(old.arena(), new.arena(), moment(ms(0)));
+        let delta = new.compiled().migration(&old.compiled().layout).run(old.memory(), new.memory(), moment(ms(0)));
         Self { old, new, delta }
     }
 
     fn reconcile(&mut self, time: Duration) {
-        self.delta.reconcile(self.old.arena(), self.new.arena(), || moment(time));
+        self.delta.reconcile(self.old.memory(), self.new.memory(), || moment(time));
     }
 }
 

@@ -4,8 +4,8 @@ use std::{net::IpAddr, path::Path, time::Duration};
 
 use limiter::{
     config::Config,
-    lists::configured::Sources,
-    sim::replay::{Replay, Report},
+    lists::configured::ConfiguredLists,
+    sim::replay::{Replay, ReplayReport},
 };
 use limiter_tests::{
     packet::Packet,
@@ -14,12 +14,12 @@ use limiter_tests::{
 
 use crate::cases::rig::{from, ip, ms, rules, source};
 
-fn attempt(config: &str, file: &[u8]) -> anyhow::Result<Report> {
+fn attempt(config: &str, file: &[u8]) -> anyhow::Result<ReplayReport> {
     let config = Config::parse(config)?;
-    Replay::new(&config, &Sources::read(&config, Path::new(""))?, &[])?.run(file, 10)
+    Replay::new(&config, &ConfiguredLists::read(&config, Path::new(""))?, &[])?.run(file, 10)
 }
 
-fn replay(config: &str, packets: impl IntoIterator<Item = (Duration, Packet)>) -> Report {
+fn replay(config: &str, packets: impl IntoIterator<Item = (Duration, Packet)>) -> ReplayReport {
     let mut packets = Vec::from_iter(packets);
     packets.sort_by_key(|(time, _)| *time);
     let mut file = Pcap::new(ETHERNET, 128);
@@ -32,7 +32,7 @@ fn steady(packet: Packet, rate: u32, seconds: u32) -> impl Iterator<Item = (Dura
     (0..rate * seconds).map(move |n| (Duration::from_secs(n.into()) / rate, packet.clone()))
 }
 
-fn dropped_from(report: &Report, source: IpAddr) -> u64 {
+fn dropped_from(report: &ReplayReport, source: IpAddr) -> u64 {
     report.sources.iter().find(|row| row.address.contains(&source.into())).expect("a listed source").dropped
 }
 
@@ -73,7 +73,7 @@ fn ppp_is_read_in_each_of_its_framings() {
             let rest = [&[*protocol], &packet.bytes()[14..]].concat();
             [received].into_iter().chain(sent).for_each(|header| file.add(ms(0), &[header, &rest].concat()));
         }
-        let Report { status, capture, .. } = attempt(&config, &file.bytes).unwrap();
+        let ReplayReport { status, capture, .. } = attempt(&config, &file.bytes).unwrap();
         let outgoing = 10 * u64::from(sent.is_some());
         assert_eq!((status.passed.packets, status.dropped.packets, capture.outgoing), (4, 6, outgoing), "link {link}");
     }
@@ -90,7 +90,7 @@ fn what_cannot_be_judged_is_counted_and_a_cut_file_is_read_to_its_end() {
     for (time, direction) in [(5000, 0), (5000, 4), (0, 0), (5000, 0)] {
         file.add(ms(time), &[&[0, direction], &frame[..]].concat());
     }
-    let Report { status, capture, .. } = attempt(&config, &file.bytes[..file.bytes.len() - 1]).unwrap();
+    let ReplayReport { status, capture, .. } = attempt(&config, &file.bytes[..file.bytes.len() - 1]).unwrap();
     assert_eq!((capture.outgoing, capture.out_of_order, status.passed.packets, status.dropped.packets), (1, 1, 1, 1));
     assert!(capture.damage.unwrap().contains("middle of a packet"));
 

@@ -22,7 +22,7 @@ fn a_sweep_keeps_an_idle_bucket_from_wrapping_into_a_debt() {
         assert!(passes(wrap));
         if sweeps {
             let later = Nanos(0).after(wrap + Duration::from_secs(3600));
-            simulator.compiled().layout.sweep(simulator.arena(), || Moment { coarse: later, fine: later });
+            simulator.compiled().layout.sweep(simulator.memory(), || Moment { coarse: later, fine: later });
         }
         assert_eq!(passes(2 * wrap - Duration::from_secs(1)), sweeps);
     }

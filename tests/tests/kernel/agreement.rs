@@ -46,7 +46,7 @@ fn largest_policy() -> String {
 #[test]
 fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
     let frames = std::env::var("LIMITER_MUTANTS").map_or(30_000, |count| count.parse().unwrap());
-    let listed = |range: &str, kind| Listed::lasting(range.parse().unwrap(), kind);
+    let listed = |range: &str, kind| Listed::permanent(range.parse().unwrap(), kind);
     // Ranges that part at every third bit, for the deepest trie that there can be.
     let deep = (0..43).map(|step| format!("{}", std::net::Ipv6Addr::from_bits(1 << (3 * step))));
     let deep: Vec<_> = deep.map(|address| listed(&address, Listing::BLOCK)).collect();

@@ -8,14 +8,14 @@ use aya_ebpf::{
 use limiter_ebpf::{
     abi::{
         bans::{Ban, Offence},
-        counters::Page,
+        counters::CounterPage,
         direct_maps,
         features::Features,
         gate::Gate,
         policy::{Policy, PolicyWords, TrieId},
         rule::CompiledRule,
         settings::Settings,
-        state::Shared,
+        state::GlobalState,
         verdict::RuleId,
     },
     algorithms::window::{Rings, Window},
@@ -36,7 +36,7 @@ static mut SETTINGS: Settings = Settings::EMPTY;
 #[map]
 static LIST: Array<u64> = Array::with_max_entries(1, 0);
 #[map]
-static COUNTERS: PerCpuArray<Page> = PerCpuArray::with_max_entries(1, 0);
+static COUNTERS: PerCpuArray<CounterPage> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static GATES: Array<Gate> = Array::with_max_entries(1, 0);
 #[map]
@@ -207,12 +207,12 @@ impl<const COMPILED: u32> Env for Maps<COMPILED> {
     }
 
     #[inline(always)]
-    fn shared(&self) -> &Shared {
+    fn shared(&self) -> &GlobalState {
         first::<_, { direct_maps::SHARED.address }>()
     }
 
     #[inline(always)]
-    fn counters<R>(&self, page: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R> {
+    fn counters<R>(&self, page: u32, change: impl FnOnce(&mut CounterPage) -> R) -> Option<R> {
         // SAFETY: the page is this CPU's, XDP programs do not nest, and no caller borrows two pages at once.
         COUNTERS.get_ptr_mut(page).map(|page| change(unsafe { &mut *page }))
     }

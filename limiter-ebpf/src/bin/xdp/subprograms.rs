@@ -10,7 +10,7 @@ use limiter_ebpf::{
     net::packet::Packet,
     stages::{
         bans,
-        limits::{self, Limit},
+        limits::{self, RuleView},
     },
 };
 
@@ -75,14 +75,14 @@ extern "C" fn limiter_share(packet: *const Packet, id: u32, counts: u32) -> u64 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn limiter_charge(packet: *const Packet, id: u32, share: u64) -> u64 {
-    let charge = |packet| Limit::new(&MAPS, RuleId(id))?.charge(packet, Share::of_parts(share));
+    let charge = |packet| RuleView::new(&MAPS, RuleId(id))?.charge(packet, Share::of_parts(share));
     when(Features::CHAINS, packet).and_then(charge).map_or(NONE, u64::from)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn limiter_refund(packet: *const Packet, id: u32, share: u64) -> u32 {
-    let refund = |packet| Limit::new(&MAPS, RuleId(id))?.refund(packet, Share::of_parts(share));
+    let refund = |packet| RuleView::new(&MAPS, RuleId(id))?.refund(packet, Share::of_parts(share));
     when(Features::CHAINS, packet).and_then(refund).is_some().into()
 }
 

@@ -1,6 +1,6 @@
 //! Charges a packet to one rule, and takes that back.
 
-use super::limit::{Demand, Limit};
+use super::limit::{Demand, RuleView};
 use crate::base::verifier::{in_order, opaque};
 use crate::{
     abi::{counters::Prefetched, features::Features, rule::Meter},
@@ -13,7 +13,7 @@ use crate::{
 /// A table with fewer sets, as each of hundreds of rules has, is crowded by a thousand keys.
 const ROOMY_SETS: u32 = 2048;
 
-impl<E: Env, const COMPILED: u32> Limit<'_, E, COMPILED> {
+impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
     /// Uses up the packet's worth of the rule, or says that it does not fit.
     #[inline(always)]
     pub fn charge(&self, packet: &Packet, share: Share) -> Option<bool> {

@@ -3,11 +3,11 @@
 //! The daemon leases shares from the other hosts and writes them to the state. A lease that it does not renew falls back
 //! by itself, so the fleet's sum holds with the daemon dead.
 
-use super::limit::Limit;
+use super::limit::RuleView;
 use crate::{
     abi::{
         features::Features,
-        rule::{Fleet, LeasedShare},
+        rule::{CompiledFleet, LeasedShare},
         state::DemandRecord,
         verdict::RuleId,
     },
@@ -20,11 +20,11 @@ use crate::{
 /// Gives the share that applies to a packet. If `counts`, the packet adds to its key's demand.
 #[inline(always)]
 pub fn fleet_share(env: &impl Env, packet: &Packet, id: RuleId, counts: bool) -> Option<Share> {
-    let limit = Limit::new(env, id)?;
+    let limit = RuleView::new(env, id)?;
     if !limit.has(Features::FLEET) {
         return Some(Share::WHOLE);
     }
-    let (rule, Fleet { unleased, demand, enough }) = (limit.rule(), &limit.rule().fleet);
+    let (rule, CompiledFleet { unleased, demand, enough }) = (limit.rule(), &limit.rule().fleet);
     let leased = if demand.sets == 0 {
         rule.header(env)?.share.get()
     } else {

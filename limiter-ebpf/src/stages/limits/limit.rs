@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The code of its methods is compiled with only the [`Features`] whose bits are in `COMPILED`.
-pub struct Limit<'a, E, const COMPILED: u32 = { Features::all().bits() }> {
+pub struct RuleView<'a, E, const COMPILED: u32 = { Features::all().bits() }> {
     pub(super) env: &'a E,
     pub(super) id: RuleId,
     rule: &'a CompiledRule,
@@ -37,7 +37,7 @@ impl Demand {
     }
 }
 
-impl<'a, E: Env> Limit<'a, E> {
+impl<'a, E: Env> RuleView<'a, E> {
     #[inline(always)]
     pub fn new(env: &'a E, id: RuleId) -> Option<Self> {
         Some(Self { env, id, rule: env.rule(id)? })
@@ -45,8 +45,8 @@ impl<'a, E: Env> Limit<'a, E> {
 
     /// Gives a rule that needs no more than [`Features::INLINE`] the code that is compiled for those.
     #[inline(always)]
-    pub(super) fn inline(self) -> Limit<'a, E, { Features::INLINE.bits() }> {
-        Limit { env: self.env, id: self.id, rule: self.rule }
+    pub(super) fn inline(self) -> RuleView<'a, E, { Features::INLINE.bits() }> {
+        RuleView { env: self.env, id: self.id, rule: self.rule }
     }
 
     /// Gives what the packet's key has left, and what it has when it owes nothing. It may insert the key.
@@ -66,7 +66,7 @@ impl<'a, E: Env> Limit<'a, E> {
     }
 }
 
-impl<'a, E: Env, const COMPILED: u32> Limit<'a, E, COMPILED> {
+impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
     pub(super) const IS_INLINE: bool = COMPILED == Features::INLINE.bits();
 
     #[inline(always)]

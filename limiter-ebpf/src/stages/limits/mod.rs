@@ -9,7 +9,7 @@ mod shed;
 
 use core::convert::Infallible;
 
-pub use self::{fleet_share::fleet_share, limit::Limit, shed::shed_early};
+pub use self::{fleet_share::fleet_share, limit::RuleView, shed::shed_early};
 use super::{Flow, in_range};
 use crate::{
     abi::{
@@ -34,11 +34,11 @@ pub fn run(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Infalli
             break 'charge total;
         }
         if !env.has(Features::CHAINS) || first.is(LinkKind::Inline) {
-            let limit = in_range(Limit::new(env, id))?.inline();
+            let limit = in_range(RuleView::new(env, id))?.inline();
             if !in_range(limit.charge(packet, Share::WHOLE))? {
                 break 'charge id;
             }
-        } else if !first.is_last() || in_range(Limit::new(env, id))?.has(Features::OBSERVE) {
+        } else if !first.is_last() || in_range(RuleView::new(env, id))?.has(Features::OBSERVE) {
             break 'charge charge_all(env, packet, first)?;
         } else if !in_range(charge(env, packet, id))? {
             break 'charge id;
@@ -48,7 +48,7 @@ pub fn run(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Infalli
         }
         charge_all(env, packet, first)?
     };
-    let has = |feature| env.has(feature) && Limit::new(env, refuser).is_some_and(|limit| limit.has(feature));
+    let has = |feature| env.has(feature) && RuleView::new(env, refuser).is_some_and(|limit| limit.has(feature));
     if has(Features::STRIKES) {
         env.strike(packet, refuser);
     }
@@ -81,7 +81,7 @@ fn charge_all(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Rule
             // If it tracked the bits, the verifier would follow what comes next once for each of their values.
             charged = untracked(charged | (1 + paid) << position);
         } else {
-            let limit = in_range(Limit::new(env, id))?;
+            let limit = in_range(RuleView::new(env, id))?;
             if !limit.has(Features::OBSERVE) {
                 refuser = id.0.into();
                 break;

@@ -1,6 +1,6 @@
 //! Applies [`crate::algorithms::fair_share`] to a rule that is overloaded.
 
-use super::limit::{Demand, Limit};
+use super::limit::{Demand, RuleView};
 use crate::{
     abi::{
         features::Features,
@@ -16,7 +16,7 @@ use crate::{
 
 /// What a fair limit knows of a source, and the word that it is kept in.
 #[derive(Clone, Copy, Debug)]
-pub struct Source<'a> {
+pub struct SourceRecord<'a> {
     pub state: &'a Word,
     pub stats: SourceStats,
 }
@@ -32,13 +32,13 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
         let Some(next) = last.next(env) else { break };
         last = next;
     }
-    let total = Limit::new(env, last.rule()?)?;
+    let total = RuleView::new(env, last.rule()?)?;
     let now = total.now();
     let level = total.overload(&total.rule().meter.table.only(env)?, now).filter(|&level| level != 0)?;
     let mut step = first;
     for _ in counter(1, most) {
         let Some(next) = step.next(env) else { break };
-        if !Limit::new(env, step.rule()?)?.has_room(packet)? {
+        if !RuleView::new(env, step.rule()?)?.has_room(packet)? {
             return None;
         }
         step = next;
@@ -51,7 +51,7 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
     Some(total.id)
 }
 
-impl<'a, E: Env, const COMPILED: u32> Limit<'a, E, COMPILED> {
+impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
     /// Says whether a bucket with no warm-up or fleet share would admit the packet. It changes nothing.
     #[inline(always)]
     fn has_room(&self, packet: &Packet) -> Option<bool> {
@@ -74,7 +74,7 @@ impl<'a, E: Env, const COMPILED: u32> Limit<'a, E, COMPILED> {
 
     /// Finds the packet's source, if the limit is fair.
     #[inline(always)]
-    pub(super) fn source(&self, packet: &Packet, now: Nanos, overloaded: bool) -> Option<Option<Source<'a>>> {
+    pub(super) fn source(&self, packet: &Packet, now: Nanos, overloaded: bool) -> Option<Option<SourceRecord<'a>>> {
         if !self.has(Features::FAIRNESS) {
             return Some(None);
         }
@@ -88,12 +88,12 @@ impl<'a, E: Env, const COMPILED: u32> Limit<'a, E, COMPILED> {
             Some(slot) => table.untracked(env, slot)?.state,
             None => env.insert_or_evict(table, key, SourceStats::score(now).now).slot(env)?.state,
         };
-        Some(Some(Source { state, stats: SourceStats::recall(state.get(), SourceStats::score(now), overloaded) }))
+        Some(Some(SourceRecord { state, stats: SourceStats::recall(state.get(), SourceStats::score(now), overloaded) }))
     }
 
     /// Says whether an overloaded limit lets the packet by.
     #[inline(always)]
-    pub(super) fn spares(&self, source: Option<Source>, level: u64, demand: Demand) -> bool {
+    pub(super) fn spares(&self, source: Option<SourceRecord>, level: u64, demand: Demand) -> bool {
         let shed = &self.rule().shed;
         let reserve = match source {
             Some(source) => shed.fair_reserve(source.stats),

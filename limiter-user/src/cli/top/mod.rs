@@ -20,12 +20,12 @@ use ratatui::{
 use serde::Serialize;
 
 use self::{
-    sources::{SourceRow, Sources},
-    view::{Command, View},
+    sources::{SourceRow, SourceTable},
+    view::{KeyCommand, View},
 };
 use super::{
     client::{Client, Stream},
-    flags::lasting,
+    flags::duration,
     interrupt,
     output::{Output, table},
     status,
@@ -47,11 +47,11 @@ const SANCTIONS: usize = 1000;
     up, down  select\n  tab       go to the next table\n  s         sort sources by packets or by drops\n  \
     b, B      block the selected source for 10 minutes, or until it is unblocked\n  \
     u         unblock it, or lift its ban\n  q         quit\n\n\
-    Sources are counted while top runs. In a flood they are sampled, and ~ marks the estimates.")]
+    SourceTable are counted while top runs. In a flood they are sampled, and ~ marks the estimates.")]
 pub struct Top {
     /// With --json, or with no terminal: how long to watch for the one snapshot
-    #[arg(long = "for", value_name = "DURATION", value_parser = lasting, default_value = "2s")]
-    lasting: Duration,
+    #[arg(long = "for", value_name = "DURATION", value_parser = duration, default_value = "2s")]
+    duration: Duration,
 }
 
 #[derive(Default, Serialize)]
@@ -74,12 +74,12 @@ enum News {
 struct Feed<'a> {
     client: Client<'a>,
     stream: Stream,
-    sources: Sources,
+    sources: SourceTable,
 }
 
 impl<'a> Feed<'a> {
     fn open(client: Client<'a>) -> Result<Self> {
-        Ok(Self { client, stream: client.follow(&Request::Samples { frames: false })?, sources: Sources::new() })
+        Ok(Self { client, stream: client.follow(&Request::Samples { frames: false })?, sources: SourceTable::new() })
     }
 
     /// Watches for a while.
@@ -90,7 +90,7 @@ impl<'a> Feed<'a> {
             self.sources.add(&batch, &records);
         }
         let (sources, unlisted_per_second) = self.sources.turn();
-        let bans = self.client.call(&Request::Sanctions { most: SANCTIONS })?;
+        let bans = self.client.call(&Request::Denied { most: SANCTIONS })?;
         Ok(Snapshot { status: self.client.call(&Request::Status)?, sources, unlisted_per_second, bans })
     }
 }
@@ -98,7 +98,7 @@ impl<'a> Feed<'a> {
 impl Top {
     pub fn run(self, client: Client, output: Output) -> Result<()> {
         if output.json || !stdout().is_terminal() {
-            return output.report(&Feed::open(client)?.next(self.lasting)?, render);
+            return output.report(&Feed::open(client)?.next(self.duration)?, render);
         }
         let first = Snapshot { status: client.call(&Request::Status)?, ..Snapshot::default() };
         let mut terminal = ratatui::try_init().context("cannot use this terminal\n  fix: limiter top --json")?;
@@ -128,8 +128,8 @@ fn show(terminal: &mut DefaultTerminal, instance: &Instance, first: Snapshot) ->
             stale = true;
             let Event::Key(key) = event::read()? else { continue };
             match view.press(key) {
-                Some(Command::Quit) => break,
-                Some(Command::Send(request)) => {
+                Some(KeyCommand::Quit) => break,
+                Some(KeyCommand::Send(request)) => {
                     in_background(instance, &sender, move |client, news| {
                         _ = news.send(News::Outcome(client.call(&request)))
                     });

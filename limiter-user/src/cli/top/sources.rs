@@ -52,7 +52,7 @@ struct Detail {
     dropped_by: Option<Arc<str>>,
 }
 
-pub struct Sources {
+pub struct SourceTable {
     all: Heavy<Detail>,
     /// With the time at which each began. The last is being filled.
     turns: VecDeque<(Instant, Heavy<()>)>,
@@ -60,7 +60,7 @@ pub struct Sources {
     lossy: bool,
 }
 
-impl Sources {
+impl SourceTable {
     pub fn new() -> Self {
         Self { all: Heavy::default(), turns: [(Instant::now(), Heavy::default())].into(), lossy: false }
     }

@@ -34,7 +34,7 @@ pub enum Pane {
     Bans,
 }
 
-pub enum Command {
+pub enum KeyCommand {
     Quit,
     Send(Request),
 }
@@ -136,13 +136,13 @@ impl View {
         rows.iter().position(|row| Some(&row[0]) == self.selected[pane as usize].as_ref())
     }
 
-    pub fn press(&mut self, key: KeyEvent) -> Option<Command> {
+    pub fn press(&mut self, key: KeyEvent) -> Option<KeyCommand> {
         self.notice = None;
         match key.code {
-            KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Some(Command::Quit),
+            KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Some(KeyCommand::Quit),
             // Ctrl-B is tmux's prefix, and must not block anyone.
             _ if key.modifiers.intersects(KeyModifiers::CONTROL | KeyModifiers::ALT) => {}
-            KeyCode::Char('q') | KeyCode::Esc => return Some(Command::Quit),
+            KeyCode::Char('q') | KeyCode::Esc => return Some(KeyCommand::Quit),
             KeyCode::Down | KeyCode::Char('j') => self.step(1),
             KeyCode::Up | KeyCode::Char('k') => self.step(-1),
             KeyCode::PageDown => self.step(10),
@@ -158,7 +158,7 @@ impl View {
             KeyCode::Char('B') => return self.target().map(|range| block(range, None)),
             KeyCode::Char('u') => {
                 return self.target().map(|range| {
-                    Command::Send(Request::Remove { kind: Kind::Block, ranges: vec![range], owner: None })
+                    KeyCommand::Send(Request::RemoveEntries { kind: Kind::Block, ranges: vec![range], owner: None })
                 });
             }
             _ => {}
@@ -183,13 +183,13 @@ impl View {
     }
 }
 
-fn block(range: AddressRange, lasting: Option<Duration>) -> Command {
+fn block(range: AddressRange, duration: Option<Duration>) -> KeyCommand {
     let (reason, ssh_clients) = (Some("from top".into()), ssh_clients());
-    Command::Send(Request::Add(Addition {
+    KeyCommand::Send(Request::AddEntries(Addition {
         kind: Kind::Block,
         ranges: vec![range],
         timed: Vec::new(),
-        lasting,
+        duration,
         owner: Some("top".into()),
         reason,
         force: false,

@@ -19,7 +19,7 @@ use crate::{
     fleet::{
         Label, StoreTime,
         copy::CacheRecord,
-        replica::{Author, DenyEntry, Key, MAX_RECORDS, Record, Target},
+        replica::{Author, DenyEntry, DenyTarget, Key, MAX_RECORDS, Record},
         session::{Outgoing, Update},
     },
     lists::{
@@ -43,9 +43,9 @@ const SWEEP: Duration = Duration::from_secs(60);
 
 /// The store's clock and the kernel's at one moment. Deadlines cross between hosts as the time that is left.
 #[derive(Clone, Copy)]
-struct Clocks(StoreTime, Nanos);
+struct StoreClock(StoreTime, Nanos);
 
-impl Clocks {
+impl StoreClock {
     fn local(self, time: StoreTime) -> Nanos {
         self.1.after(time.since(self.0).min(LONGEST))
     }
@@ -81,7 +81,7 @@ impl Daemon {
     }
 
     /// Has changes made on this host sent to the others. Gives a warning if any will not reach them soon.
-    pub(in crate::daemon) fn tell_fleet(&mut self, targets: Vec<Target>, note: Note) -> Option<String> {
+    pub(in crate::daemon) fn tell_fleet(&mut self, targets: Vec<DenyTarget>, note: Note) -> Option<String> {
         let member = self.fleet.as_mut().filter(|_| !targets.is_empty())?;
         let host = Label::new(&member.copy.identity.id);
         let author = |owner: Option<String>| Some(Author { host, owner: owner.as_deref().map(Label::new) });
@@ -98,7 +98,7 @@ impl Daemon {
         let saved = member.copy.store.append(&lines);
         member.link.iter().for_each(|(link, _)| link.hurry());
 
-        let wide = wide.first().filter(|_| !lifted).map(|(Target::Block(range) | Target::Ban(range))| {
+        let wide = wide.first().filter(|_| !lifted).map(|(DenyTarget::Block(range) | DenyTarget::Ban(range))| {
             format!("{range} stays on this host: a fleet shares nothing wider than a /8, or a /16 in IPv6")
         });
         let late = member.outage.as_ref().map(|why| format!("the other hosts will hear of this later: {why}"));
@@ -106,7 +106,7 @@ impl Daemon {
     }
 
     /// The other host on which an owner's block was made, or the longest ban.
-    pub(in crate::daemon) fn author(&self, target: Target, owner: Option<&Owner>) -> Option<&Label> {
+    pub(in crate::daemon) fn author(&self, target: DenyTarget, owner: Option<&Owner>) -> Option<&Label> {
         let copy = &self.fleet.as_ref()?.copy;
         let owner_of = |record: &Record| owner_of(record.author.as_ref(), &copy.identity.id);
         // The first release wrote no authors or owners, and told hosts apart by their names.
@@ -121,8 +121,8 @@ impl Daemon {
         (!is_own).then_some(&record.host)
     }
 
-    pub(super) fn trade_entries(&mut self, update: &mut Update, outgoing: &mut Outgoing) -> Result<()> {
-        let clocks @ Clocks(now, local) = Clocks(update.now(), self.now());
+    pub(super) fn exchange_entries(&mut self, update: &mut Update, outgoing: &mut Outgoing) -> Result<()> {
+        let clocks @ StoreClock(now, local) = StoreClock(update.now(), self.now());
         let Some(member) = &mut self.fleet else { return Ok(()) };
         let (replica, list_state) = (&mut member.copy.replica, &self.list_state);
         if now.since(member.swept) > SWEEP {
@@ -134,7 +134,7 @@ impl Daemon {
         // The first release noted a block with no author.
         let owner = |author: Option<&Author>| author.map(|it| owner_of(Some(it), &identity.id)).unwrap_or_default();
         let made = replica.record(BATCH, &identity.host, now, |(target, author)| match *target {
-            Target::Block(range) => list_state
+            DenyTarget::Block(range) => list_state
                 .entries
                 .of_owner(Kind::Block, &range, &owner(author.as_ref()), local)
                 .map(|terms| DenyEntry {
@@ -142,11 +142,13 @@ impl Daemon {
                     why: terms.reason.as_deref().map(Label::new),
                     probation: None,
                 }),
-            Target::Ban(range) => list_state.bans.get(&range).filter(|ban| ban.until > local).map(|ban| DenyEntry {
-                until: clocks.shared(ban.until),
-                why: Some(Label::new(&ban.rule)),
-                probation: Some((ban.length.as_millis() as u64, clocks.shared(ban.forgotten))),
-            }),
+            DenyTarget::Ban(range) => {
+                list_state.bans.get(&range).filter(|ban| ban.until > local).map(|ban| DenyEntry {
+                    until: clocks.shared(ban.until),
+                    why: Some(Label::new(&ban.rule)),
+                    probation: Some((ban.length.as_millis() as u64, clocks.shared(ban.forgotten))),
+                })
+            }
         });
         [outgoing.records, outgoing.outdated] = replica.outgoing(BATCH, &mut fastrand::Rng::new());
         outgoing.more = replica.has_more();
@@ -165,14 +167,14 @@ impl Daemon {
     }
 
     /// Puts other hosts' records in force. None is forced, so this host's own addresses and gateways are spared.
-    fn take_in(&mut self, records: &[Record], clocks: Clocks, changes: &mut Vec<Change>) -> Result<()> {
+    fn take_in(&mut self, records: &[Record], clocks: StoreClock, changes: &mut Vec<Change>) -> Result<()> {
         let clock_map = ClockMap::new(clocks.1);
         let lengths = self.ban_lengths();
         let mut blocks: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (number, record) in records.iter().enumerate() {
             let entry = record.entry.as_ref().filter(|entry| entry.until > clocks.0);
             let (kind, range) = match record.target {
-                Target::Block(range) => {
+                DenyTarget::Block(range) => {
                     let edits = self.block_edits(range, record, clocks);
                     if edits.is_empty() {
                         continue;
@@ -180,7 +182,7 @@ impl Daemon {
                     edits.into_iter().for_each(|edit| blocks.entry(edit).or_default().push(range));
                     (if entry.is_some() { "block" } else { "unblock" }, range)
                 }
-                Target::Ban(range) => {
+                DenyTarget::Ban(range) => {
                     let Some(change) = self.take_ban(range, record, clocks, clock_map) else { continue };
                     changes.push(change);
                     (if entry.is_some() { "ban" } else { "unban" }, range)
@@ -209,7 +211,7 @@ impl Daemon {
             }
             changes.push(match edit {
                 Edit::Put(terms) => clock_map.addition(Kind::Block, ranges, &terms),
-                Edit::Remove(owner) => Change::Remove { kind: Kind::Block, ranges, pardons: Vec::new(), owner },
+                Edit::Remove(owner) => Change::Remove { kind: Kind::Block, ranges, unbans: Vec::new(), owner },
             });
         }
         if many {
@@ -224,7 +226,7 @@ impl Daemon {
     }
 
     /// What a record that has just arrived does to the blocks of its range.
-    fn block_edits(&self, range: AddressRange, record: &Record, clocks: Clocks) -> Vec<Edit> {
+    fn block_edits(&self, range: AddressRange, record: &Record, clocks: StoreClock) -> Vec<Edit> {
         let Some(copy) = self.fleet.as_ref().map(|member| &member.copy) else { return Vec::new() };
         let owner = owner_of(record.author.as_ref(), &copy.identity.id);
         let entry = record.entry.as_ref().filter(|entry| entry.until > clocks.0);
@@ -259,7 +261,7 @@ impl Daemon {
         &mut self,
         range: AddressRange,
         record: &Record,
-        clocks: Clocks,
+        clocks: StoreClock,
         clock_map: ClockMap,
     ) -> Option<Change> {
         let copy = &self.fleet.as_ref()?.copy;
@@ -269,7 +271,7 @@ impl Daemon {
             self.list_state.bans.get(&range).filter(|_| !copy.replica.is_pending(&(record.target, Some(own))))?;
             self.list_state.bans.unban(&range);
             _ = self.ban_manager.write(&mut self.kernel, range, None);
-            return Some(Change::Remove { kind: Kind::Block, ranges: Vec::new(), pardons: vec![range], owner: None });
+            return Some(Change::Remove { kind: Kind::Block, ranges: Vec::new(), unbans: vec![range], owner: None });
         };
         if record.author.is_some()
             && self.list_state.bans.get(&range).is_some_and(|ban| ban.until >= clocks.local(*until))
@@ -277,7 +279,7 @@ impl Daemon {
             return None;
         }
         let (length, forgotten) = probation.filter(|_| *until > clocks.0)?;
-        let ban = bans::Record {
+        let ban = bans::BanRecord {
             rule: why.as_ref()?.as_str().into(),
             length: Duration::from_millis(length).clamp(Duration::from_millis(1), LONGEST),
             until: clocks.local(*until),

@@ -12,15 +12,15 @@ use crate::{
         Label, RulesVersion, StoreTime,
         access::Access,
         copy::{Identity, LocalCache},
-        holder::{Holder, Shared},
+        holder::{FleetRule, Holder},
         link::{Host, Link},
         session::{Outgoing, Update},
     },
-    linux::{bpf::Arena, instance::Instance},
+    linux::{bpf::StateMemory, instance::Instance},
 };
 
 pub enum Message {
-    Trade(Box<Update>, Sender<Outgoing>),
+    Exchange(Box<Update>, Sender<Outgoing>),
     Located(Vec<IpAddr>),
     Lost(String),
 }
@@ -29,9 +29,9 @@ pub enum Message {
 struct Mailbox(mpsc::UnboundedSender<Message>);
 
 impl Host for Mailbox {
-    fn trade(&mut self, update: Update) -> Option<Outgoing> {
+    fn exchange(&mut self, update: Update) -> Option<Outgoing> {
         let (reply, answer) = std::sync::mpsc::channel();
-        self.0.send(Message::Trade(update.into(), reply)).ok()?;
+        self.0.send(Message::Exchange(update.into(), reply)).ok()?;
         answer.recv().ok()
     }
 
@@ -49,7 +49,7 @@ pub struct Member {
     pub(super) copy: LocalCache,
     pub(super) holder: Holder,
     /// None until a policy is in force.
-    pub(super) arena: Option<Arena>,
+    pub(super) memory: Option<StateMemory>,
     pub(super) link: Option<(Link, mpsc::UnboundedReceiver<Message>)>,
     /// Where the store was last found. A ban there would cut the hosts off from its own lift.
     pub(super) store_addresses: Vec<IpAddr>,
@@ -79,7 +79,7 @@ impl Member {
             access,
             copy,
             holder,
-            arena: None,
+            memory: None,
             link: None,
             store_addresses: Vec::new(),
             outage,
@@ -109,9 +109,9 @@ impl Member {
     }
 
     /// Takes up the policy that has just been put in force.
-    pub fn follow(&mut self, rules: Vec<Shared>, arena: Arena) {
+    pub fn follow(&mut self, rules: Vec<FleetRule>, memory: StateMemory) {
         self.holder.follow(rules);
-        (self.arena, self.behind) = (Some(arena), false);
+        (self.memory, self.behind) = (Some(memory), false);
     }
 
     /// Gives its shares back to the others.

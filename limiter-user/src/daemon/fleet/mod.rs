@@ -19,7 +19,7 @@ use crate::{
     fleet::{
         Label, RulesVersion,
         copy::Identity,
-        holder::Reading,
+        holder::StateReading,
         lease::Report,
         session::{Outgoing, Update},
     },
@@ -45,7 +45,7 @@ impl Daemon {
                 }
                 Ok(())
             }
-            Message::Trade(mut update, reply) => {
+            Message::Exchange(mut update, reply) => {
                 if member.outage.take().is_some() {
                     let message = format!("joined fleet {name} at {}", member.access.url.address());
                     self.events.publish("fleet-joined", &member.access.fleet, message);
@@ -63,7 +63,7 @@ impl Daemon {
                 // Each part goes on, whatever has become of the others.
                 let mut outgoing = Outgoing::default();
                 let outcomes =
-                    [self.trade_entries(&mut update, &mut outgoing), self.trade_shares(&update, &mut outgoing)];
+                    [self.exchange_entries(&mut update, &mut outgoing), self.exchange_shares(&update, &mut outgoing)];
                 let own = self.fleet.as_ref().and_then(|member| member.copy.rules_version.as_ref());
                 outgoing.rules_version = own.filter(|own| own.time > update.rules_time).cloned();
                 _ = reply.send(outgoing);
@@ -72,13 +72,13 @@ impl Daemon {
         }
     }
 
-    fn trade_shares(&mut self, update: &Update, outgoing: &mut Outgoing) -> Result<()> {
+    fn exchange_shares(&mut self, update: &Update, outgoing: &mut Outgoing) -> Result<()> {
         let Some(member) = &mut self.fleet else { return Ok(()) };
-        let Some(arena) = &member.arena else { return Ok(()) };
-        let reading = Reading { arena, totals: &self.kernel.totals()?, now: self.kernel.now() };
+        let Some(memory) = &member.memory else { return Ok(()) };
+        let reading = StateReading { memory, totals: &self.kernel.totals()?, now: self.kernel.now() };
         let mut identity = member.copy.identity.clone();
         if let Some(grant) = update.grant.as_ref().filter(|grant| member.holder.accept(grant, reading)) {
-            (identity.standing, identity.left) = (Some(grant.standing), false);
+            (identity.membership, identity.left) = (Some(grant.membership), false);
         }
         if update.has_twin {
             log::warn!("another host has this one's id in the fleet, as after cloning a disk; this one takes a new id");
@@ -93,7 +93,7 @@ impl Daemon {
             number,
             time: update.now(),
             host: identity.host.clone(),
-            standing: identity.standing.filter(|_| !identity.left),
+            membership: identity.membership.filter(|_| !identity.left),
             version: member.version(),
             problem: member.refused.as_ref().map(|(_, why)| Label::new(why.lines().next().unwrap_or_default())),
             claims,
@@ -104,12 +104,12 @@ impl Daemon {
     /// Once a second.
     pub(super) fn tick_fleet(&mut self) -> Result<()> {
         let Some(member) = &mut self.fleet else { return Ok(()) };
-        if let Some(arena) = &member.arena {
-            let reading = Reading { arena, totals: &self.kernel.totals()?, now: self.kernel.now() };
+        if let Some(memory) = &member.memory {
+            let reading = StateReading { memory, totals: &self.kernel.totals()?, now: self.kernel.now() };
             member.holder.tick(member.copy.hosts(), reading);
         }
-        let tended = member.copy.tick().and(member.connect());
-        if member.behind { self.apply(Next::default()) } else { Ok(()) }.and(tended)
+        let ticked = member.copy.tick().and(member.connect());
+        if member.behind { self.apply(Next::default()) } else { Ok(()) }.and(ticked)
     }
 
     pub(super) fn fleet_status(&self, status: &mut Status, totals: &Totals) {
@@ -123,8 +123,9 @@ impl Daemon {
             version: member.version(),
             problem: member.refused.as_ref().map(|(_, why)| why.clone()),
         });
-        let Some(arena) = &member.arena else { return };
-        let shares: HashMap<_, _> = member.holder.shares(Reading { arena, totals, now: self.kernel.now() }).collect();
+        let Some(memory) = &member.memory else { return };
+        let shares: HashMap<_, _> =
+            member.holder.shares(StateReading { memory, totals, now: self.kernel.now() }).collect();
         for rule in &mut status.rules {
             let place = self.kernel.layout().rules.get(&rule.name);
             rule.share = place.and_then(|place| shares.get(&place.id)).map(|share| share.fraction());

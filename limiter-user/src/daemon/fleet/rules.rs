@@ -7,7 +7,7 @@ use crate::{
     config::{Rule, fleet::published},
     daemon::{Daemon, change::Next, rules::Running},
     fleet::{RulesVersion, copy::CacheRecord, holder::Holder},
-    lists::configured::Sources,
+    lists::configured::ConfiguredLists,
     types::text::counted,
 };
 
@@ -18,7 +18,7 @@ fn rules_of(rules_version: &RulesVersion) -> Result<Vec<Rule>> {
 
 impl Daemon {
     /// Puts a configuration file in force, and joins, changes or leaves a fleet as it says. Gives the warnings.
-    pub(in crate::daemon) fn apply_file(&mut self, running: Running, sources: Sources) -> Result<Vec<String>> {
+    pub(in crate::daemon) fn apply_file(&mut self, running: Running, sources: ConfiguredLists) -> Result<Vec<String>> {
         let terms = Member::terms(&running, &self.instance);
         if terms == self.fleet.as_ref().map(|member| (member.access.clone(), member.copy.identity.host.clone())) {
             let warnings = self.apply_lists(running, sources)?;

@@ -20,7 +20,7 @@ use crate::linux::host::Interface;
 
 type EndpointBytes = [u8; size_of::<Endpoint>()];
 
-pub struct Calls {
+pub struct CallMaps {
     hooks: Hooks,
     callees: HashMap<MapData, EndpointBytes, [u64; 2]>,
     handshakes: HashMap<MapData, u64, [u64; 2]>,
@@ -57,7 +57,7 @@ impl Kernel {
         hooks.attach()?;
         let (callees, handshakes) =
             (aya::maps::Map::HashMap(callees).try_into()?, aya::maps::Map::HashMap(handshakes).try_into()?);
-        self.calls = Some(Calls { hooks, callees, handshakes });
+        self.calls = Some(CallMaps { hooks, callees, handshakes });
         Ok(true)
     }
 
@@ -68,7 +68,7 @@ impl Kernel {
 
     /// Has the hooks watch just these addresses, each with its gate and the time at which a handshake is slow.
     pub fn set_callees(&mut self, all: impl Iterator<Item = (SocketAddr, u32, Duration)>) -> Result<()> {
-        let Some(Calls { callees, .. }) = &mut self.calls else { return Ok(()) };
+        let Some(CallMaps { callees, .. }) = &mut self.calls else { return Ok(()) };
         let entry = |(address, gate, slow): (SocketAddr, u32, Duration)| {
             let endpoint = Endpoint {
                 address: address.ip().into(),
@@ -87,7 +87,7 @@ impl Kernel {
     /// Takes out the handshakes that have waited as long as `limit` gives their gate.
     pub fn unanswered(&mut self, limit: impl Fn(u32) -> Duration) -> Vec<Handshake> {
         let now = self.now().fine;
-        let Some(Calls { handshakes, .. }) = &mut self.calls else { return Vec::new() };
+        let Some(CallMaps { handshakes, .. }) = &mut self.calls else { return Vec::new() };
         // The walk starts again when its last key has gone, so it needs a bound.
         let waiting = handshakes.iter().take(2 * MAX_HANDSHAKES as usize).flatten();
         let waited = |attempt| now.since(cast::<_, Attempt>(attempt).began);

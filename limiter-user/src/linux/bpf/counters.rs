@@ -8,7 +8,7 @@ use std::{os::fd::AsFd, path::Path, rc::Rc};
 use anyhow::{Result, ensure};
 use aya::maps::{Map, MapData, PerCpuArray};
 use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_PERCPU_ARRAY;
-use limiter_ebpf::abi::counters::Page;
+use limiter_ebpf::abi::counters::CounterPage;
 
 use super::maps;
 use crate::state::totals::Totals;
@@ -22,11 +22,11 @@ pub struct Counters(Vec<(u32, Rc<MapData>)>);
 
 impl Counters {
     pub fn open(folder: &Path) -> Result<Self> {
-        let earlier = (0..Page::COUNT.ilog2()).map(|power| folder.join(format!("{NAME}{}", 1 << power)));
+        let earlier = (0..CounterPage::COUNT.ilog2()).map(|power| folder.join(format!("{NAME}{}", 1 << power)));
         let open = |pin| {
             let map = MapData::from_pin(pin)?;
             let info = map.info()?;
-            ensure!(info.value_size() as usize == size_of::<Page>(), "{NAME} has another shape");
+            ensure!(info.value_size() as usize == size_of::<CounterPage>(), "{NAME} has another shape");
             Ok((info.max_entries(), Rc::new(map)))
         };
         earlier.filter(|pin| pin.exists()).chain([folder.join(NAME)]).map(open).collect::<Result<_>>().map(Self)
@@ -37,7 +37,7 @@ impl Counters {
         let grows = self.0.last().is_none_or(|&(room, _)| room < pages);
         if grows {
             let room = pages.next_power_of_two();
-            let map = maps::create::<u32, Page>("limiter_counts", BPF_MAP_TYPE_PERCPU_ARRAY, room as usize, 0)?;
+            let map = maps::create::<u32, CounterPage>("limiter_counts", BPF_MAP_TYPE_PERCPU_ARRAY, room as usize, 0)?;
             self.0.push((room, map.into()));
         }
         Ok(grows)
@@ -51,12 +51,12 @@ impl Counters {
 
     /// The sums of the first `pages` pages.
     pub fn totals(&self, pages: u32) -> Result<Totals> {
-        let mut copies = vec![Vec::<Page>::new(); pages as usize];
+        let mut copies = vec![Vec::<CounterPage>::new(); pages as usize];
         for (room, map) in &self.0 {
             let map = Map::PerCpuArray(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?);
-            let map = PerCpuArray::<_, [u8; size_of::<Page>()]>::try_from(map)?;
+            let map = PerCpuArray::<_, [u8; size_of::<CounterPage>()]>::try_from(map)?;
             for (page, copies) in (0..*room).zip(&mut copies) {
-                copies.extend(map.get(&page, 0)?.iter().map(|bytes| bytemuck::cast::<_, Page>(*bytes)));
+                copies.extend(map.get(&page, 0)?.iter().map(|bytes| bytemuck::cast::<_, CounterPage>(*bytes)));
             }
         }
         Ok(copies.into_iter().collect())

@@ -21,7 +21,7 @@ const PROGRAM_PIN: &str = "entry";
 /// The kernel empties a program array that is neither pinned nor open.
 const SLOT_PIN: &str = "pipeline";
 
-pub struct Entry {
+pub struct EntryProgram {
     pub id: u32,
     program: ProgramFd,
     slot: ProgramArray<MapData>,
@@ -29,7 +29,7 @@ pub struct Entry {
     slot_map: MapData,
 }
 
-impl Entry {
+impl EntryProgram {
     /// Opens the one that is pinned in `pins`, or else loads and pins that of `object`.
     pub fn open_or_load(pins: &Path, object: &mut Ebpf) -> Result<Self> {
         let (program_pin, slot_pin) = (pins.join(PROGRAM_PIN), pins.join(SLOT_PIN));

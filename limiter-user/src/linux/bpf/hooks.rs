@@ -22,7 +22,7 @@ use aya::{
 
 use super::{
     links, program,
-    sys::{Link, tcx_programs},
+    sys::{BpfLink, tcx_programs},
 };
 use crate::linux::host::{Interface, filters};
 
@@ -102,12 +102,12 @@ fn attach_link(
         return Ok(false);
     }
     let pin = pins.join(format!("{PREFIX}{index}-{side:?}").to_lowercase());
-    if let Ok(old) = Link::open(&pin) {
+    if let Ok(old) = BpfLink::open(&pin) {
         old.detach()?;
         fs::remove_file(&pin)?;
     }
     // If its pin alone was removed, the kernel is still taking it off, and the next call succeeds.
-    Link::create_tcx(program.fd()?.as_fd(), index, side)?.pin(&pin)?;
+    BpfLink::create_tcx(program.fd()?.as_fd(), index, side)?.pin(&pin)?;
     Ok(true)
 }
 

@@ -7,10 +7,10 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::{entry::Entry, pins, sys::Link};
+use super::{entry::EntryProgram, pins, sys::BpfLink};
 use crate::linux::host::{
     Framing, Interface, Mode,
-    advice::{self, Finding, Level},
+    advice::{self, Finding, Severity},
     device::Device,
 };
 
@@ -24,7 +24,7 @@ pub struct Attachment {
     pub note: Option<String>,
     /// The id of its program. That is the entry program, unless a version without one has left the link.
     program: u32,
-    link: Link,
+    link: BpfLink,
     pin: PathBuf,
 }
 
@@ -43,14 +43,15 @@ impl Attachment {
 }
 
 /// The links that are pinned in `folder` under names that start with `prefix`, with their paths.
-pub fn pinned(folder: &Path, prefix: &str) -> Result<Vec<(PathBuf, Link)>> {
+pub fn pinned(folder: &Path, prefix: &str) -> Result<Vec<(PathBuf, BpfLink)>> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries.with_context(|| format!("cannot read {}", folder.display()))?,
     };
     let links = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
-    let open =
-        |pin: PathBuf| Ok((pin.clone(), Link::open(&pin).with_context(|| format!("cannot open {}", pin.display()))?));
+    let open = |pin: PathBuf| {
+        Ok((pin.clone(), BpfLink::open(&pin).with_context(|| format!("cannot open {}", pin.display()))?))
+    };
     links.map(|entry| open(entry.path())).collect()
 }
 
@@ -63,7 +64,7 @@ pub struct Links {
 impl Links {
     /// Takes over what an earlier daemon left attached, and gives the id of the newest pipeline among that
     /// whose state is pinned.
-    pub fn adopt(folder: &Path, entry: &Entry) -> Result<(Self, Option<u32>)> {
+    pub fn adopt(folder: &Path, entry: &EntryProgram) -> Result<(Self, Option<u32>)> {
         let (mut attached, mut newest) = (Vec::new(), None);
         for (pin, link) in pinned(folder, PREFIX)? {
             let Some((index, program)) = link.attachment()? else {
@@ -84,7 +85,7 @@ impl Links {
         Ok((Self { folder: folder.into(), attached }, newest.map(|(_, program)| program)))
     }
 
-    pub fn any_runs(&self, entry: &Entry) -> bool {
+    pub fn any_runs(&self, entry: &EntryProgram) -> bool {
         self.attached.iter().any(|attachment| attachment.program == entry.id)
     }
 
@@ -99,10 +100,10 @@ impl Links {
     /// After a failure, the same interfaces are limited as before.
     pub fn switch(
         &mut self,
-        entry: &mut Entry,
+        entry: &mut EntryProgram,
         wanted: &[Interface],
         mode: Option<Mode>,
-        commit: impl FnOnce(&mut Entry) -> Result<()>,
+        commit: impl FnOnce(&mut EntryProgram) -> Result<()>,
     ) -> Result<()> {
         self.prune();
         let old = self.attached.len();
@@ -136,12 +137,12 @@ impl Links {
     }
 }
 
-fn attach(folder: &Path, entry: &Entry, interface: &Interface, wanted: Option<Mode>) -> Result<Attachment> {
+fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Option<Mode>) -> Result<Attachment> {
     let program = entry.descriptor();
     let &Interface { ref name, index, framing, .. } = interface;
     let findings = advice::examine(interface, &Device::read(name));
     let occupant = advice::program(interface).map(|(finding, _)| finding);
-    if let Some(failure) = findings.iter().chain(&occupant).find(|finding| finding.level == Level::Failure) {
+    if let Some(failure) = findings.iter().chain(&occupant).find(|finding| finding.level == Severity::Failure) {
         bail!(failure.in_full());
     }
 
@@ -149,7 +150,7 @@ fn attach(folder: &Path, entry: &Entry, interface: &Interface, wanted: Option<Mo
         Some(Mode::Generic) => None,
         // A tun device takes a native program, but would not run it on every packet.
         _ if framing == Framing::Bare => Some(Err(io::ErrorKind::Unsupported.into())),
-        _ => Some(Link::create(program, index, Mode::Native)),
+        _ => Some(BpfLink::create(program, index, Mode::Native)),
     };
     let (link, mode, note) = match native.map(|link| link.map_err(|error| refusal(name, &findings, &error))) {
         Some(Ok(link)) => (link, Mode::Native, None),
@@ -160,7 +161,7 @@ fn attach(folder: &Path, entry: &Entry, interface: &Interface, wanted: Option<Mo
             )
         }
         fallback => {
-            let link = Link::create(program, index, Mode::Generic);
+            let link = BpfLink::create(program, index, Mode::Generic);
             let link = link.map_err(|error| anyhow!("cannot attach to {name}: {}", refusal(name, &[], &error).0))?;
             let note = fallback.and_then(Result::err).map(|(why, fixes)| [vec![why], fixes].concat().join("; fix: "));
             (link, Mode::Generic, note)
@@ -173,7 +174,7 @@ fn attach(folder: &Path, entry: &Entry, interface: &Interface, wanted: Option<Mo
 
 /// Drivers answer with a bare error number, so the likely causes are those that `doctor` would give.
 fn refusal(name: &str, findings: &[Finding], error: &io::Error) -> (String, Vec<String>) {
-    let causes: Vec<_> = findings.iter().filter(|finding| finding.level != Level::Ok).collect();
+    let causes: Vec<_> = findings.iter().filter(|finding| finding.level != Severity::Ok).collect();
     match error.raw_os_error() {
         Some(libc::EBUSY | libc::EEXIST) => {
             ("it, or a device above or below it, runs another XDP program".into(), Vec::new())

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use aya::maps::MapData;
 use aya_obj::generated::{BPF_F_MMAPABLE, bpf_map_type};
 use bytemuck::Pod;
-use limiter_ebpf::base::word::Words;
+use limiter_ebpf::base::word::AtomicWords;
 use memmap2::{MmapOptions, MmapRaw};
 
 pub fn create<K, V>(name: &str, kind: bpf_map_type, entries: usize, flags: u32) -> Result<MapData> {
@@ -53,7 +53,7 @@ pub struct Mapped<V> {
     values: PhantomData<V>,
 }
 
-impl<V: Words> Mapped<V> {
+impl<V: AtomicWords> Mapped<V> {
     pub fn new(array: &MapData) -> Result<Self> {
         let info = array.info()?;
         let memory = map(array, info.max_entries() as usize * info.value_size() as usize)?;
@@ -61,7 +61,7 @@ impl<V: Words> Mapped<V> {
     }
 }
 
-impl<V: Words> Deref for Mapped<V> {
+impl<V: AtomicWords> Deref for Mapped<V> {
     type Target = [V];
 
     fn deref(&self) -> &[V] {

@@ -12,12 +12,12 @@ use limiter_ebpf::{
 };
 
 use super::{Kernel, maps::Mapped};
-use crate::state::layout::Place;
+use crate::state::layout::Placement;
 
 /// The state of every rule in force.
-pub type Arena = Mapped<CacheLine>;
+pub type StateMemory = Mapped<CacheLine>;
 
-/// The arena, with every connection in it taken to be open.
+/// The state, with every connection in it taken to be open.
 struct AllOpen<'a>(&'a [CacheLine]);
 
 impl Memory for AllOpen<'_> {
@@ -37,8 +37,8 @@ impl Sockets for AllOpen<'_> {
 }
 
 impl Kernel {
-    pub fn arena(&self) -> Result<Arena> {
-        Mapped::new(&self.state.arena)
+    pub fn memory(&self) -> Result<StateMemory> {
+        Mapped::new(&self.state.memory)
     }
 
     /// Counts connections, given as server and client, that were open before their caps came into force.
@@ -47,24 +47,24 @@ impl Kernel {
         bulkhead: &Bulkhead,
         all: impl Iterator<Item = (SocketAddr, SocketAddr)>,
     ) -> Result<()> {
-        let arena = self.arena()?;
+        let memory = self.memory()?;
         for (server, client) in all {
             let (family, from) = (Family::of(client.ip()), client.ip().into());
             let connection = Connection::new(family, from, server.ip().into(), [client.port(), server.port()]);
             let fingerprint = bulkhead.fingerprint(SourceKind::of(family, from), from, &connection);
-            bulkhead.check(AllOpen(&arena), fingerprint, Nanos(0)).insert(&connection);
+            bulkhead.check(AllOpen(&memory), fingerprint, Nanos(0)).insert(&connection);
         }
         Ok(())
     }
 
     /// See [`crate::state::layout::Layout::sweep`].
     pub fn sweep(&self) -> Result<()> {
-        self.arena().map(|arena| self.layout().sweep(&arena, || self.now()))
+        self.memory().map(|memory| self.layout().sweep(&memory, || self.now()))
     }
 
     /// Makes a rule with a warm-up cold.
-    pub fn reset_warmup(&self, place: &Place) -> Result<()> {
-        self.arena()?[place.first as usize].view::<RuleHeader>().warmth.reset();
+    pub fn reset_warmup(&self, place: &Placement) -> Result<()> {
+        self.memory()?[place.first as usize].view::<RuleHeader>().warmth.reset();
         Ok(())
     }
 }

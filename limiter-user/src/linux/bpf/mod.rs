@@ -38,12 +38,12 @@ use aya_log::EbpfLogger;
 use limiter_ebpf::{
     abi::{
         bans::Offence,
-        counters::Page,
+        counters::CounterPage,
         features::Features,
         gate::{GATES, Gate},
         policy::Bank,
         settings::Settings,
-        state::Shared,
+        state::GlobalState,
     },
     base::{
         time::{Moment, Nanos},
@@ -53,11 +53,11 @@ use limiter_ebpf::{
 
 use self::{
     banks::Banks,
-    calls::Calls,
-    entry::Entry,
+    calls::CallMaps,
+    entry::EntryProgram,
     links::Links,
     maps::Mapped,
-    pins::{Folder, Manifest, State},
+    pins::{Folder, Manifest, PinnedState},
     program::Loader,
     samples::Queue,
 };
@@ -71,7 +71,7 @@ use crate::{
     state::{delta::MigrationDelta, layout::Layout, totals::Totals},
 };
 
-pub use self::{bans::BanTable, links::Attachment, memory::Arena, probe::Live, program::Clocks};
+pub use self::{bans::BanTable, links::Attachment, memory::StateMemory, probe::Live, program::Clocks};
 
 /// The gate of each breaker. They belong to one daemon: the next starts with all closed.
 pub type Gates = Arc<Mapped<Gate>>;
@@ -80,9 +80,9 @@ pub struct Kernel {
     pins: PathBuf,
     loader: Loader,
     clocks: Clocks,
-    entry: Entry,
+    entry: EntryProgram,
     links: Links,
-    state: State,
+    state: PinnedState,
     list: Rc<MapData>,
     rings: [(&'static str, MapData); 2],
     offences: RingBuf<MapData>,
@@ -90,7 +90,7 @@ pub struct Kernel {
     /// Made when the first policy needs it.
     bans: Option<BanTable>,
     gates: (MapData, Gates),
-    calls: Option<Calls>,
+    calls: Option<CallMaps>,
     /// What this daemon last put in force.
     loaded: Option<Loaded>,
 }
@@ -108,7 +108,7 @@ pub struct Prepared {
     /// None if the policy is in the spare bank of the program in force.
     loaded: Option<Loaded>,
     compiled: Compiled,
-    state: State,
+    state: PinnedState,
     list: Rc<MapData>,
 }
 
@@ -117,8 +117,8 @@ impl Prepared {
         &self.compiled
     }
 
-    pub fn arena(&self) -> Result<Arena> {
-        Mapped::new(&self.state.arena)
+    pub fn memory(&self) -> Result<StateMemory> {
+        Mapped::new(&self.state.memory)
     }
 }
 
@@ -139,10 +139,10 @@ impl Kernel {
         private_folder(pins)?;
         let mut loader = Loader::new(pins.join("next"));
         let mut object = loader.load(&Settings { tick: Clocks::tick().as_nanos() as u64, ..Settings::EMPTY }, &[])?;
-        let entry = Entry::open_or_load(pins, &mut object)?;
+        let entry = EntryProgram::open_or_load(pins, &mut object)?;
         let (links, program) = Links::adopt(pins, &entry)?;
         let inherited = program.and_then(|program| {
-            let state = State::open(&pins::folder(pins, program));
+            let state = PinnedState::open(&pins::folder(pins, program));
             state
                 .inspect_err(|error| {
                     log::warn!("starting with fresh state, as the pinned state is not of this version: {error:#}")
@@ -159,7 +159,7 @@ impl Kernel {
             clocks: Clocks::read(&mut object)?,
             entry,
             links,
-            state: inherited.map_or_else(State::new, Ok)?,
+            state: inherited.map_or_else(PinnedState::new, Ok)?,
             list: maps::array::<u64>("limiter_list", 1)?.into(),
             rings: [ring("OFFENCES")?, ring("AYA_LOGS")?],
             offences: object.take_map("OFFENCES").context("the BPF object is out of date")?.try_into()?,
@@ -222,13 +222,14 @@ impl Kernel {
         }
 
         compiled.layout.start_counting(self.layout(), &self.totals()?);
-        let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(Page::RULES));
-        let mut state = State { manifest: Manifest { layout: compiled.layout.clone(), pages }, ..self.state.clone() };
-        if compiled.moves.new_arena {
-            state.arena = maps::direct::<CacheLine>("limiter_arena", compiled.layout.lines as usize)?.into();
+        let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(CounterPage::RULES));
+        let mut state =
+            PinnedState { manifest: Manifest { layout: compiled.layout.clone(), pages }, ..self.state.clone() };
+        if compiled.moves.new_map {
+            state.memory = maps::direct::<CacheLine>("limiter_state", compiled.layout.lines as usize)?.into();
         }
         let new_counters = state.counters.grow(pages)?;
-        let same_maps = list.is_none() && !compiled.moves.new_arena && !new_counters;
+        let same_maps = list.is_none() && !compiled.moves.new_map && !new_counters;
         let list = list.map_or_else(|| self.list.clone(), |ListMap(map)| map.into());
 
         if let Some(loaded) = &mut self.loaded
@@ -242,7 +243,7 @@ impl Kernel {
         Ok(Prepared { loaded: Some(self.load(&compiled, &state, &list)?), compiled, state, list })
     }
 
-    fn load(&mut self, compiled: &Compiled, state: &State, list: &MapData) -> Result<Loaded> {
+    fn load(&mut self, compiled: &Compiled, state: &PinnedState, list: &MapData) -> Result<Loaded> {
         let banks = Banks::new(compiled)?;
         if compiled.settings.features.contains(Features::BANS) {
             self.bans()?;
@@ -274,10 +275,10 @@ impl Kernel {
         let manual_clock = (compiled.settings.manual_clock != 0).then(|| self.manual_clock()).transpose()?;
         let clocks = self.clocks;
         let now = || manual_clock.as_ref().map_or_else(|| clocks.now(), ManualClock::now);
-        let moves = compiled.moves.rules.iter().any(|(_, keeps_state)| *keeps_state || !compiled.moves.new_arena);
-        let arenas =
-            moves.then(|| anyhow::Ok([Mapped::new(&self.state.arena)?, Mapped::new(&state.arena)?])).transpose()?;
-        let [from, to] = arenas.as_ref().map_or([&[][..]; 2], |[from, to]| [from, to]);
+        let moves = compiled.moves.rules.iter().any(|(_, keeps_state)| *keeps_state || !compiled.moves.new_map);
+        let memories =
+            moves.then(|| anyhow::Ok([Mapped::new(&self.state.memory)?, Mapped::new(&state.memory)?])).transpose()?;
+        let [from, to] = memories.as_ref().map_or([&[][..]; 2], |[from, to]| [from, to]);
         let mut delta =
             if moves { compiled.migration(self.layout()).run(from, to, now()) } else { MigrationDelta::default() };
         delta.reconcile(from, to, now);
@@ -339,7 +340,7 @@ impl Kernel {
 }
 
 /// Both clocks of a policy that was compiled with [`Target::manual_clock`].
-pub struct ManualClock(Mapped<Shared>);
+pub struct ManualClock(Mapped<GlobalState>);
 
 impl ManualClock {
     pub fn set(&self, time: Nanos) {

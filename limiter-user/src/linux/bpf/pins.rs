@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use limiter_ebpf::{
-    abi::{policy::Bank, state::Shared},
+    abi::{policy::Bank, state::GlobalState},
     base::word::{CacheLine, Word},
 };
 use serde::{Deserialize, Serialize};
@@ -39,9 +39,9 @@ pub struct Manifest {
 }
 
 #[derive(Clone)]
-pub struct State {
+pub struct PinnedState {
     pub manifest: Manifest,
-    pub arena: Rc<MapData>,
+    pub memory: Rc<MapData>,
     pub shared: Rc<MapData>,
     pub counters: Counters,
 }
@@ -80,12 +80,12 @@ fn manifest(folder: &Path, bank: u32) -> PathBuf {
     folder.join(format!("MANIFEST{bank}"))
 }
 
-impl State {
+impl PinnedState {
     pub fn new() -> Result<Self> {
         Ok(Self {
             manifest: Manifest::default(),
-            arena: maps::direct::<CacheLine>("limiter_arena", 1)?.into(),
-            shared: maps::array::<Shared>("limiter_shared", 1)?.into(),
+            memory: maps::direct::<CacheLine>("limiter_state", 1)?.into(),
+            shared: maps::array::<GlobalState>("limiter_shared", 1)?.into(),
             counters: Counters::default(),
         })
     }
@@ -108,15 +108,15 @@ impl State {
             Ok(Rc::new(map))
         };
         Ok(Self {
-            arena: open(PINNED[0], manifest.layout.lines as usize * size_of::<CacheLine>(), 1)?,
-            shared: open(PINNED[1], size_of::<Shared>(), 1)?,
+            memory: open(PINNED[0], manifest.layout.lines as usize * size_of::<CacheLine>(), 1)?,
+            shared: open(PINNED[1], size_of::<GlobalState>(), 1)?,
             counters: Counters::open(folder)?,
             manifest,
         })
     }
 
     pub fn maps(&self) -> impl Iterator<Item = (String, &MapData)> {
-        PINNED.map(String::from).into_iter().zip([&*self.arena, &self.shared]).chain(self.counters.maps())
+        PINNED.map(String::from).into_iter().zip([&*self.memory, &self.shared]).chain(self.counters.maps())
     }
 
     /// Pins the manifest of a bank that is not yet active.

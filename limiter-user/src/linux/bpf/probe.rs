@@ -7,12 +7,12 @@ use bytemuck::Zeroable;
 use limiter_ebpf::{
     abi::{
         bans::{Ban, Offence},
-        counters::Page,
+        counters::CounterPage,
         gate::Gate,
         policy::{MAX_SERVICES_MATCHED, PolicyWords},
         rule::CompiledRule,
         settings::Settings,
-        state::Shared,
+        state::GlobalState,
         verdict::RuleId,
     },
     algorithms::window::Rings,
@@ -35,8 +35,8 @@ pub struct Live<'a> {
     policy: Mapped<Word>,
     list: Mapped<Word>,
     rules: Vec<CompiledRule>,
-    arena: Mapped<CacheLine>,
-    shared: Mapped<Shared>,
+    memory: Mapped<CacheLine>,
+    shared: Mapped<GlobalState>,
     bans: Option<&'a BanTable>,
     kernel: &'a Kernel,
 }
@@ -46,7 +46,7 @@ pub struct Probe<'a> {
     live: &'a Live<'a>,
     now: Moment,
     copies: Vec<OnceCell<(u32, CacheLine)>>,
-    shared: Shared,
+    shared: GlobalState,
     gates: [OnceCell<Gate>; MAX_SERVICES_MATCHED as usize],
 }
 
@@ -59,7 +59,7 @@ impl Kernel {
             policy: Mapped::new(&loaded.banks.policy)?,
             list: Mapped::new(&self.list)?,
             rules: bytemuck::cast_slice(&rules).to_vec(),
-            arena: Mapped::new(&self.state.arena)?,
+            memory: Mapped::new(&self.state.memory)?,
             shared: Mapped::new(&self.state.shared)?,
             bans: self.bans.as_ref(),
             kernel: self,
@@ -85,7 +85,7 @@ impl HostEnv for Probe<'_> {}
 
 impl Memory for Probe<'_> {
     fn line(&self, index: u32) -> Option<&CacheLine> {
-        let live = self.live.arena.get(index as usize)?;
+        let live = self.live.memory.get(index as usize)?;
         let mut copies = self.copies.iter().map(|cell| cell.get_or_init(|| (index, live.clone())));
         copies.find(|(number, _)| *number == index).map(|(_, line)| line)
     }
@@ -118,12 +118,12 @@ impl Env for Probe<'_> {
         self.live.rules.get(id.0 as usize)
     }
 
-    fn shared(&self) -> &Shared {
+    fn shared(&self) -> &GlobalState {
         &self.shared
     }
 
-    fn counters<R>(&self, _: u32, change: impl FnOnce(&mut Page) -> R) -> Option<R> {
-        Some(change(&mut Page::zeroed()))
+    fn counters<R>(&self, _: u32, change: impl FnOnce(&mut CounterPage) -> R) -> Option<R> {
+        Some(change(&mut CounterPage::zeroed()))
     }
 
     fn gate(&self, index: u32) -> Option<&Gate> {

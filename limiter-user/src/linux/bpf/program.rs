@@ -21,7 +21,7 @@ use object::{Object, ObjectSection, SectionKind};
 use super::relocations;
 use crate::{
     files::private_folder,
-    linux::host::{advice::Level, requirements},
+    linux::host::{advice::Severity, requirements},
 };
 
 /// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
@@ -99,7 +99,7 @@ pub fn refusal(error: ProgramError) -> anyhow::Error {
     let log = verifier_log.to_string();
     let last: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(24)).collect();
     let findings = [requirements::btf(), requirements::jit()];
-    let causes = findings.iter().filter(|finding| finding.level != Level::Ok);
+    let causes = findings.iter().filter(|finding| finding.level != Severity::Ok);
     let causes: String = causes.map(|cause| format!("\nthe likely cause: {}", cause.in_full())).collect();
     anyhow::anyhow!("the kernel's verifier refused the program: {io_error}\n{}{causes}", last.join("\n"))
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
 use aya_obj::generated::bpf_map_type;
 use limiter_ebpf::{
-    abi::{sample::SampleRequest, state::Shared},
+    abi::{sample::SampleRequest, state::GlobalState},
     base::time::Nanos,
 };
 
@@ -38,8 +38,8 @@ impl Kernel {
     }
 
     /// Has such a program sample until a time on the coarse clock, so that it stops by itself if the daemon dies.
-    pub fn order_samples(&self, order: SampleRequest, until: Nanos) -> Result<()> {
-        let shared = Mapped::<Shared>::new(&self.state.shared).context("cannot ask for samples")?;
+    pub fn request_samples(&self, order: SampleRequest, until: Nanos) -> Result<()> {
+        let shared = Mapped::<GlobalState>::new(&self.state.shared).context("cannot ask for samples")?;
         shared[0].sample_request.set(bytemuck::cast(order));
         shared[0].sample_until.set(until.0);
         Ok(())

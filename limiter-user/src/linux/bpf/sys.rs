@@ -22,7 +22,7 @@ use rustix::thread::{MembarrierCommand, membarrier};
 use crate::linux::host::Mode;
 
 #[derive(Debug)]
-pub struct Link(OwnedFd);
+pub struct BpfLink(OwnedFd);
 
 /// Runs a command whose attributes start with `fields`. The kernel takes the rest to be zero.
 ///
@@ -35,7 +35,7 @@ unsafe fn bpf<T>(command: bpf_cmd, mut fields: T) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
-impl Link {
+impl BpfLink {
     pub fn create(program: BorrowedFd, interface: u32, mode: Mode) -> io::Result<Self> {
         let flags = if mode == Mode::Native { XDP_FLAGS_DRV_MODE } else { XDP_FLAGS_SKB_MODE };
         Self::attach(program, interface, bpf_attach_type::BPF_XDP, flags)

@@ -15,7 +15,7 @@ const GVE_MTU: u32 = 2032;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Level {
+pub enum Severity {
     Ok,
     /// limiter runs, but perhaps only in generic mode or without some feature.
     Warning,
@@ -25,17 +25,17 @@ pub enum Level {
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub check: &'static str,
-    pub level: Level,
+    pub level: Severity,
     pub message: String,
     pub fix: Option<String>,
-    /// It depends on something that cannot be seen from here, so it is worth telling even at [`Level::Ok`].
+    /// It depends on something that cannot be seen from here, so it is worth telling even at [`Severity::Ok`].
     #[serde(skip)]
     pub unverified: bool,
 }
 
 impl Finding {
     pub fn ok(check: &'static str, message: impl Into<String>) -> Self {
-        Self { check, level: Level::Ok, message: message.into(), fix: None, unverified: false }
+        Self { check, level: Severity::Ok, message: message.into(), fix: None, unverified: false }
     }
 
     pub fn note(check: &'static str, message: impl Into<String>) -> Self {
@@ -43,11 +43,11 @@ impl Finding {
     }
 
     pub fn warning(check: &'static str, message: impl Into<String>, fix: impl Into<Option<String>>) -> Self {
-        Self { level: Level::Warning, fix: fix.into(), ..Self::ok(check, message) }
+        Self { level: Severity::Warning, fix: fix.into(), ..Self::ok(check, message) }
     }
 
     pub fn failure(check: &'static str, message: impl Into<String>, fix: impl Into<Option<String>>) -> Self {
-        Self { level: Level::Failure, ..Self::warning(check, message, fix) }
+        Self { level: Severity::Failure, ..Self::warning(check, message, fix) }
     }
 
     /// The message, and the fix on a line of its own.

@@ -7,14 +7,14 @@ use crate::types::{addresses::AddressRange, text::quoted};
 const IGNORED: [&str; 5] = ["packets", "bytes", "skbmark", "skbprio", "skbqueue"];
 
 #[derive(Default)]
-struct Set<'a> {
+struct IpSet<'a> {
     name: &'a str,
     /// What its members have unless they say otherwise.
     timeout: u32,
     netmask: Option<&'a str>,
 }
 
-struct Member<'a> {
+struct IpSetMember<'a> {
     line: usize,
     set: &'a str,
     range: AddressRange,
@@ -26,8 +26,8 @@ struct Member<'a> {
 
 #[derive(Default)]
 pub struct Dump<'a> {
-    sets: Vec<Set<'a>>,
-    members: Vec<Member<'a>>,
+    sets: Vec<IpSet<'a>>,
+    members: Vec<IpSetMember<'a>>,
 }
 
 fn seconds(word: Option<&str>) -> Result<u32, String> {
@@ -57,7 +57,7 @@ impl<'a> Dump<'a> {
     fn create(&mut self, name: &'a str, words: &[&'a str]) -> Result<(), String> {
         let option = |key| words.iter().position(|word| *word == key).map(|place| words.get(place + 1).copied());
         let timeout = option("timeout").map_or(Ok(0), seconds)?;
-        self.sets.push(Set { name, timeout, netmask: option("netmask").flatten() });
+        self.sets.push(IpSet { name, timeout, netmask: option("netmask").flatten() });
         Ok(())
     }
 
@@ -78,7 +78,7 @@ impl<'a> Dump<'a> {
             None => cell::parse(entry)?,
         };
         let mut member =
-            Member { line, set, range, comment, timeout: known.map_or(0, |set| set.timeout), nomatch: false };
+            IpSetMember { line, set, range, comment, timeout: known.map_or(0, |set| set.timeout), nomatch: false };
         while let Some(word) = words.next() {
             match word {
                 "timeout" => member.timeout = seconds(words.next())?,
@@ -98,7 +98,7 @@ impl<'a> Dump<'a> {
         let mut holes: Vec<_> =
             self.members.iter().filter(|member| member.nomatch).map(|member| member.range).collect();
         holes.sort_unstable();
-        for Member { line, range, comment, timeout, .. } in self.members.iter().filter(|member| !member.nomatch) {
+        for IpSetMember { line, range, comment, timeout, .. } in self.members.iter().filter(|member| !member.nomatch) {
             let from = holes.partition_point(|hole| (hole.family, hole.first) < (range.family, range.first));
             // The most specific member decides, so only the holes inside this one count.
             let inside =
@@ -116,7 +116,7 @@ impl<'a> Dump<'a> {
             let letters: String = name.to_lowercase().chars().filter(|c| !"46-_.".contains(*c)).collect();
             ["ipv", "inet", "ip", "v"].iter().fold(letters, |letters, word| letters.replace(word, ""))
         };
-        let mut sets: Vec<&Member> = Vec::new();
+        let mut sets: Vec<&IpSetMember> = Vec::new();
         for member in &self.members {
             if sets.len() < 10 && sets.iter().all(|first| first.set != member.set) {
                 sets.push(member);

@@ -4,7 +4,7 @@ use super::{
     Fault, List,
     cell::{self, Numbers, find_address, is_separator},
     ipset::Dump,
-    table::{self, Header},
+    table::{self, ColumnNames},
 };
 use crate::types::{addresses::AddressRange, text::quoted};
 
@@ -47,7 +47,7 @@ pub fn read(text: &str, list: &mut List) -> Result<Option<Fault>, Fault> {
         };
         let Err(why) = read else { if list.is_empty() || title.is_empty() { continue } else { break } };
         let is_title = list.is_empty() && dump.is_empty() && !line.contains('\r') && find_address(line).is_none();
-        if let Some(header) = Header::of(line, &text[offset..]).filter(|_| is_title) {
+        if let Some(header) = ColumnNames::of(line, &text[offset..]).filter(|_| is_title) {
             return header.read(&text[offset..], number, list);
         }
         if is_title && is_former_comment(raw) {

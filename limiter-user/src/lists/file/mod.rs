@@ -34,7 +34,7 @@ const HEAD_BYTES: u64 = 256 << 10;
 const MAX_REMARK: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
-struct Entry {
+struct ListEntry {
     range: AddressRange,
     line: u32,
     /// Where its remark ends in the list's text of remarks.
@@ -58,7 +58,7 @@ pub struct List {
     pub path: PathBuf,
     /// The checksum of its text.
     pub checksum: u32,
-    entries: Vec<Entry>,
+    entries: Vec<ListEntry>,
     remarks: String,
 }
 
@@ -125,7 +125,7 @@ impl List {
 
     pub fn entries_from(&self, first: usize) -> impl Iterator<Item = Item<'_>> {
         (first..self.len()).map(|index| {
-            let Entry { range, line, remark_end, timeout } = self.entries[index];
+            let ListEntry { range, line, remark_end, timeout } = self.entries[index];
             let start = index.checked_sub(1).map_or(0, |before| self.entries[before].remark_end);
             let timeout = (timeout != 0).then(|| Duration::from_secs(timeout.into()));
             Item { range, line, remark: &self.remarks[start as usize..remark_end as usize], timeout }
@@ -142,7 +142,7 @@ impl List {
         if !remark.is_empty() {
             self.remarks += &printable(&remark[..remark.floor_char_boundary(MAX_REMARK)]).replace('\n', " ");
         }
-        self.entries.push(Entry { range, line: line as u32, remark_end: self.remarks.len() as u32, timeout });
+        self.entries.push(ListEntry { range, line: line as u32, remark_end: self.remarks.len() as u32, timeout });
         Ok(())
     }
 }

@@ -144,12 +144,12 @@ fn first_record(delimiter: u8, text: &str) -> Option<csv::StringRecord> {
     reader(delimiter, text).into_records().next()?.ok()
 }
 
-pub struct Header {
+pub struct ColumnNames {
     delimiter: u8,
     names: csv::StringRecord,
 }
 
-impl Header {
+impl ColumnNames {
     /// `line` as the header of `rest`: if it names a column of addresses, or stands above one with a name of its own.
     pub fn of(line: &str, rest: &str) -> Option<Self> {
         let next = lines::split(rest)

@@ -4,7 +4,7 @@ use std::{hash::BuildHasher, time::Duration};
 
 use rustc_hash::FxBuildHasher;
 
-use super::link::Device;
+use super::link::CaptureDevice;
 
 /// A packet climbs the stack in microseconds, so only those of other CPUs come between its copies.
 const REMEMBERED: usize = 32;
@@ -36,11 +36,11 @@ pub struct Copies {
 
 impl Copies {
     /// `bytes` are the start of the packet, without any link header.
-    pub fn see(&mut self, device: Device, time: Duration, bytes: &[u8]) -> Seen {
+    pub fn see(&mut self, device: CaptureDevice, time: Duration, bytes: &[u8]) -> Seen {
         let index = match device {
-            Device::Only => return Seen::First,
-            Device::Index(index) => Some(index),
-            Device::Unknown => None,
+            CaptureDevice::Only => return Seen::First,
+            CaptureDevice::Index(index) => Some(index),
+            CaptureDevice::Unknown => None,
         };
         let digest = FxBuildHasher.hash_one(bytes);
         let mut same = self.recent.iter_mut().filter(|seen| seen.digest == digest && time.abs_diff(seen.time) < SOON);

@@ -18,7 +18,7 @@ const BUFFER: usize = 1 << 20;
 /// In the flags of pcapng.
 const FLAGS_OUTGOING: u32 = 2;
 
-pub struct Record<'a> {
+pub struct PacketRecord<'a> {
     /// Since 1970.
     pub time: Duration,
     pub link: DataLink,
@@ -29,7 +29,7 @@ pub struct Record<'a> {
 }
 
 /// Calls `each` with every packet. If the file is cut short or damaged, gives what was wrong after the last good one.
-pub fn read(mut input: impl Read, mut each: impl FnMut(Record) -> Result<()>) -> Result<Option<String>> {
+pub fn read(mut input: impl Read, mut each: impl FnMut(PacketRecord) -> Result<()>) -> Result<Option<String>> {
     let mut magic = Vec::new();
     input.by_ref().take(4).read_to_end(&mut magic)?;
     let ended = Cell::new(false);
@@ -57,7 +57,7 @@ pub fn read(mut input: impl Read, mut each: impl FnMut(Record) -> Result<()>) ->
                     _ => continue,
                 };
                 let link = state.interfaces().get(interface as usize).ok_or_else(unknown)?.linktype;
-                each(Record { time, link, bytes, length: length as usize, outgoing })?;
+                each(PacketRecord { time, link, bytes, length: length as usize, outgoing })?;
             }
         }
         [0x1f, 0x8b, ..] => bail!("it is compressed\n  fix: zcat FILE | limiter replay -"),
@@ -74,7 +74,7 @@ pub fn read(mut input: impl Read, mut each: impl FnMut(Record) -> Result<()>) ->
                 let time =
                     Duration::from_nanos(u64::from(packet.ts_sec) * 1_000_000_000 + u64::from(packet.ts_frac) * unit);
                 let length = packet.orig_len as usize;
-                each(Record { time, link: header.datalink, bytes: &packet.data, length, outgoing: false })?;
+                each(PacketRecord { time, link: header.datalink, bytes: &packet.data, length, outgoing: false })?;
             }
         }
     }

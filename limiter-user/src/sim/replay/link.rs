@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use pcap_file::DataLink;
 
-use super::file::Record;
+use super::file::PacketRecord;
 use crate::sim::simulator::HostFrame;
 
 /// Zeroes that stand in for the rest of a header which the snap length cut.
@@ -12,7 +12,7 @@ const MAC_ADDRESSES: usize = 12;
 /// The packet type in Linux's cooked headers.
 const COOKED_OUTGOING: u8 = 4;
 
-pub enum Shape<'a> {
+pub enum Decoded<'a> {
     Frame(Captured<'a>),
     Outgoing,
     /// Cut off within its link header.
@@ -23,12 +23,12 @@ pub struct Captured<'a> {
     pub frame: HostFrame<'a>,
     /// How many of the frame's bytes were really captured.
     pub kept: usize,
-    pub device: Device,
+    pub device: CaptureDevice,
 }
 
 /// Where a packet was captured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Device {
+pub enum CaptureDevice {
     /// The capture is of one device.
     Only,
     /// It may be of several, and gives the index of each or does not.
@@ -41,12 +41,12 @@ struct LinkHeader {
     /// What it says follows it, unless that is an Ethernet header or the IP version tells.
     ether_type: Option<[u8; 2]>,
     outgoing: bool,
-    device: Device,
+    device: CaptureDevice,
 }
 
 impl LinkHeader {
     fn skip(length: usize) -> Self {
-        Self { length, ether_type: None, outgoing: false, device: Device::Only }
+        Self { length, ether_type: None, outgoing: false, device: CaptureDevice::Only }
     }
 
     /// `None` if the bytes end inside it.
@@ -59,10 +59,10 @@ impl LinkHeader {
         Ok(match link {
             DataLink::ETHERNET | DataLink::RAW | DataLink::IPV4 | DataLink::IPV6 => Some(Self::skip(0)),
             DataLink::NULL | DataLink::LOOP => (bytes.len() >= 4).then(|| Self::skip(4)),
-            DataLink::LINUX_SLL => cooked(16, 14, 1, Device::Unknown),
+            DataLink::LINUX_SLL => cooked(16, 14, 1, CaptureDevice::Unknown),
             DataLink::LINUX_SLL2 => {
                 let index = bytes.get(4..).and_then(<[u8]>::first_chunk);
-                index.and_then(|&index| cooked(20, 0, 10, Device::Index(u32::from_be_bytes(index))))
+                index.and_then(|&index| cooked(20, 0, 10, CaptureDevice::Index(u32::from_be_bytes(index))))
             }
             DataLink::PPP | DataLink::PPP_HDLC => Self::ppp(bytes, 0),
             // After the PPPoE session header.
@@ -94,10 +94,10 @@ impl LinkHeader {
     }
 }
 
-pub fn frame<'a>(record: &Record, scratch: &'a mut Vec<u8>) -> Result<Shape<'a>> {
-    let Some(header) = LinkHeader::read(record.link, record.bytes)? else { return Ok(Shape::Clipped) };
+pub fn frame<'a>(record: &PacketRecord, scratch: &'a mut Vec<u8>) -> Result<Decoded<'a>> {
+    let Some(header) = LinkHeader::read(record.link, record.bytes)? else { return Ok(Decoded::Clipped) };
     if record.outgoing || header.outgoing {
-        return Ok(Shape::Outgoing);
+        return Ok(Decoded::Outgoing);
     }
     scratch.clear();
     if let Some(ether_type) = header.ether_type {
@@ -109,5 +109,5 @@ pub fn frame<'a>(record: &Record, scratch: &'a mut Vec<u8>) -> Result<Shape<'a>>
     let kept = scratch.len();
     scratch.resize(length.min(kept + PADDING), 0);
     let bare = header.ether_type.is_none() && record.link != DataLink::ETHERNET;
-    Ok(Shape::Frame(Captured { frame: HostFrame { bytes: scratch, length, bare }, kept, device: header.device }))
+    Ok(Decoded::Frame(Captured { frame: HostFrame { bytes: scratch, length, bare }, kept, device: header.device }))
 }

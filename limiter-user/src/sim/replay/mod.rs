@@ -22,14 +22,14 @@ use limiter_ebpf::{
         packet::{Packet, Selector},
         parse,
     },
-    stages::limits::Limit,
+    stages::limits::RuleView,
 };
 use serde::Serialize;
 
 use self::{
     copies::{Copies, Seen},
-    file::Record,
-    link::{Captured, Shape},
+    file::PacketRecord,
+    link::{Captured, Decoded},
     rates::Rates,
 };
 use super::{
@@ -41,8 +41,8 @@ use crate::{
     api::status::{ListStatus, Reading, Status},
     bans::{BanOutcome, Bans},
     compile::{self, ListInput, Target, lists::BulkList},
-    config::{Action, Config, Problem, Rule},
-    lists::{configured::Sources, entries::Kind},
+    config::{Config, Problem, Rule, RuleAction},
+    lists::{configured::ConfiguredLists, entries::Kind},
     state::{layout::Layout, totals::Totals},
     types::{addresses::AddressRange, random, units::DAY},
 };
@@ -58,18 +58,18 @@ const KEYS_OF_A_RULE: usize = 14_000;
 const COMPARED: usize = 60;
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct ReplayReport {
     /// Its rates are averages over the capture, and its bans are all that were made.
     #[serde(flatten)]
     pub status: Status,
-    pub capture: Capture,
+    pub capture: CaptureSummary,
     pub rates: Vec<RuleRates>,
     /// Those with the most packets dropped, and then the heaviest.
     pub sources: Vec<SourceReport>,
 }
 
 #[derive(Default, Serialize)]
-pub struct Capture {
+pub struct CaptureSummary {
     pub packets: u64,
     pub seconds: f64,
     /// These three kinds are not judged: sent by the capturing host, for another destination, or cut before the ports.
@@ -126,14 +126,14 @@ pub struct Replay<'a> {
     secret: Secret,
     lists: ListStatus,
     sources: Heavy<Option<(Reason, Option<RuleId>)>>,
-    capture: Capture,
+    capture: CaptureSummary,
     copies: Copies,
     /// The times of the first packet and of the latest, and the midnight before the first.
     span: Option<[Duration; 3]>,
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(config: &'a Config, lists: &Sources, destinations: &'a [AddressRange]) -> Result<Self, Problem> {
+    pub fn new(config: &'a Config, lists: &ConfiguredLists, destinations: &'a [AddressRange]) -> Result<Self, Problem> {
         let bulk = BulkList::new(lists.listed(&BTreeSet::new(), Nanos(0).after(UPTIME + DAY)).collect());
         let input = ListInput { bulk: bulk.trie, ban_secret: Secret::new(random::secret()), ..ListInput::default() };
         // A capture shows neither a service's health nor its sockets.
@@ -158,20 +158,20 @@ impl<'a> Replay<'a> {
             secret: input.ban_secret,
             lists: ListStatus { allows, blocks, ..ListStatus::default() },
             sources: Heavy::default(),
-            capture: Capture::default(),
+            capture: CaptureSummary::default(),
             copies: Copies::default(),
             span: None,
         })
     }
 
     /// Reads a whole capture, and reports on up to `most_sources`.
-    pub fn run(mut self, input: impl Read, most_sources: usize) -> Result<Report> {
+    pub fn run(mut self, input: impl Read, most_sources: usize) -> Result<ReplayReport> {
         let mut scratch = Vec::new();
         self.capture.damage = file::read(input, |record| self.take(&record, &mut scratch))?;
         Ok(self.report(most_sources))
     }
 
-    fn take(&mut self, record: &Record, scratch: &mut Vec<u8>) -> Result<()> {
+    fn take(&mut self, record: &PacketRecord, scratch: &mut Vec<u8>) -> Result<()> {
         let midnight = || Duration::from_secs(record.time.as_secs() / DAY.as_secs() * DAY.as_secs());
         let [_, latest, midnight] = self.span.get_or_insert_with(|| [record.time, record.time, midnight()]);
         self.capture.packets += 1;
@@ -179,9 +179,9 @@ impl<'a> Replay<'a> {
         *latest = record.time.max(*latest);
         let time = UPTIME + (*latest - *midnight).min(LONGEST);
         match link::frame(record, scratch)? {
-            Shape::Frame(captured) => self.judge(time, captured),
-            Shape::Outgoing => self.capture.outgoing += 1,
-            Shape::Clipped => self.capture.clipped += 1,
+            Decoded::Frame(captured) => self.judge(time, captured),
+            Decoded::Outgoing => self.capture.outgoing += 1,
+            Decoded::Clipped => self.capture.clipped += 1,
         }
         Ok(())
     }
@@ -225,7 +225,7 @@ impl<'a> Replay<'a> {
         // What the lists decide is no guide to a limit.
         if !matches!(verdict.reason, Reason::Allowed | Reason::Blocked | Reason::Unmatched) {
             for id in why::matches(&self.simulator, &packet) {
-                let Some((rule, limit)) = self.simulator.rule(id).zip(Limit::new(&self.simulator, id)) else {
+                let Some((rule, limit)) = self.simulator.rule(id).zip(RuleView::new(&self.simulator, id)) else {
                     continue;
                 };
                 self.rules[id.number() as usize].rates.count(now.0, limit.key(&packet), rule.amount(&packet));
@@ -246,7 +246,7 @@ impl<'a> Replay<'a> {
                 self.simulator.set_ban(key(range), None);
             }
             let Tracked { rule, name, .. } = &self.rules[offence.rule.number() as usize];
-            let Some(terms) = rule.ban.filter(|_| rule.action != Action::Observe) else { continue };
+            let Some(terms) = rule.ban.filter(|_| rule.action != RuleAction::Observe) else { continue };
             let range = AddressRange::source(offence.family, offence.source, rule.limit.prefixes);
             match self.bans.ban(range, name, &terms, now) {
                 BanOutcome::Banned(record) => {
@@ -260,7 +260,7 @@ impl<'a> Replay<'a> {
         }
     }
 
-    fn report(self, most_sources: usize) -> Report {
+    fn report(self, most_sources: usize) -> ReplayReport {
         let elapsed = self.span.map(|[first, latest, _]| latest - first).unwrap_or_default();
         let reading = Reading { now: &self.simulator.totals(), before: &Totals::default(), elapsed };
         let status =
@@ -284,8 +284,8 @@ impl<'a> Replay<'a> {
             let (window_seconds, unit) = (window(rule).as_secs_f64(), why::unit(&rule.limit));
             RuleRates { rule: rule.name.clone(), window_seconds, unit, peak, p99, estimated }
         });
-        let capture = Capture { seconds: elapsed.as_secs_f64(), ..self.capture };
-        Report { status, capture, rates: rates.collect(), sources }
+        let capture = CaptureSummary { seconds: elapsed.as_secs_f64(), ..self.capture };
+        ReplayReport { status, capture, rates: rates.collect(), sources }
     }
 }
 

@@ -7,8 +7,8 @@ use limiter::{
     config::Config,
     fleet::{
         Label, StoreTime,
-        holder::{Holder, Reading, Shared},
-        lease::{Report, Standing},
+        holder::{FleetRule, Holder, StateReading},
+        lease::{Membership, Report},
         plan::{FleetState, MemberState},
     },
     sim::simulator::{HostFrame, Simulator},
@@ -20,7 +20,7 @@ use crate::cases::rig::{Rig, from, ms, rules};
 pub struct Host {
     simulator: Simulator,
     holder: Holder,
-    standing: Option<Standing>,
+    membership: Option<Membership>,
     /// How far its clock is from the others'.
     offset: Duration,
     pub reaches_store: bool,
@@ -51,10 +51,19 @@ impl Fleet {
             let compiled = compile::alone(&config, &Target { tick: ms(4), ..Target::default() }).unwrap();
             let offset = Rig::clock(ms(123_456_789 * number as u64));
             let mut holder = Holder::new(Nanos(0).after(offset));
-            holder.follow(Shared::all(&config, &compiled));
+            holder.follow(FleetRule::all(&config, &compiled));
             let simulator = Simulator::new(compiled, Words::default());
             let (reaches_store, has_daemon, was_cut_off) = (true, true, false);
-            Host { simulator, holder, standing: None, offset, reaches_store, has_daemon, was_cut_off, traffic: vec![] }
+            Host {
+                simulator,
+                holder,
+                membership: None,
+                offset,
+                reaches_store,
+                has_daemon,
+                was_cut_off,
+                traffic: vec![],
+            }
         };
         let (hosts, random) = ((0..hosts).map(host).collect(), fastrand::Rng::with_seed(1));
         let mut fleet = Self { hosts, state: FleetState::default(), now: 0, next_turn: 0, random };
@@ -86,7 +95,7 @@ impl Fleet {
     pub fn shares(&self) -> f64 {
         let share = |host: &Host| {
             let totals = host.simulator.totals();
-            let reading = Reading { arena: host.simulator.arena(), totals: &totals, now: host.moment(self.now) };
+            let reading = StateReading { memory: host.simulator.memory(), totals: &totals, now: host.moment(self.now) };
             host.holder.shares(reading).map(|(_, share)| share.fraction()).sum::<f64>()
         };
         self.hosts.iter().map(share).sum()
@@ -121,21 +130,21 @@ impl Fleet {
     fn beat(&mut self, index: usize) {
         let (time, id, host) = (self.store_time(), index.to_string(), &mut self.hosts[index]);
         let totals = host.simulator.totals();
-        let reading = Reading { arena: host.simulator.arena(), totals: &totals, now: host.moment(self.now) };
+        let reading = StateReading { memory: host.simulator.memory(), totals: &totals, now: host.moment(self.now) };
         if !host.reaches_store {
             host.was_cut_off = true;
-            return host.holder.tick(host.standing.map_or(1, |standing| standing.hosts), reading);
+            return host.holder.tick(host.membership.map_or(1, |membership| membership.hosts), reading);
         }
         let grant = self.state.members.get(&id).and_then(|member| member.grant.clone());
         if let Some(grant) = grant.as_ref().filter(|grant| host.holder.accept(grant, reading)) {
-            host.standing = Some(grant.standing);
+            host.membership = Some(grant.membership);
         }
         if std::mem::take(&mut host.was_cut_off) {
             host.holder.give_up();
         }
-        let (number, standing) = (self.random.u64(..), host.standing);
-        if let Some(claims) = host.holder.claim(number, standing.map_or(1, |standing| standing.hosts), reading) {
-            let report = Report { number, time, host: Label::new(&id), standing, version: 0, problem: None, claims };
+        let (number, membership) = (self.random.u64(..), host.membership);
+        if let Some(claims) = host.holder.claim(number, membership.map_or(1, |membership| membership.hosts), reading) {
+            let report = Report { number, time, host: Label::new(&id), membership, version: 0, problem: None, claims };
             self.state.members.insert(id, MemberState { report, grant });
         }
         if self.now >= self.next_turn {

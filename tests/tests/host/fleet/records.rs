@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use limiter::fleet::{
     Label, StoreTime,
     lease::Report,
-    replica::{Author, DenyEntry, Key, Record, Replica, Target},
+    replica::{Author, DenyEntry, DenyTarget, Key, Record, Replica},
 };
 
-fn target(text: &str) -> Target {
-    Target::Block(text.parse().unwrap())
+fn target(text: &str) -> DenyTarget {
+    DenyTarget::Block(text.parse().unwrap())
 }
 
 #[derive(Default)]
@@ -102,7 +102,7 @@ fn a_range_that_no_host_could_vouch_for_does_not_travel() {
     for (range, travels) in [("10.0.0.0/8", true), ("0.0.0.0/7", false), ("2001::/16", true), ("::/0", false)] {
         assert_eq!(target(range).can_travel(), travels, "{range}");
     }
-    assert!(!Target::Ban("192.0.2.1-192.0.2.9".parse().unwrap()).can_travel());
+    assert!(!DenyTarget::Ban("192.0.2.1-192.0.2.9".parse().unwrap()).can_travel());
 }
 
 #[test]

@@ -89,10 +89,11 @@ pub fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// Where the tables in force lie: the arena's id, and the size of each. If that changes, state has been copied.
+/// Where the tables in force lie: the state's id, and the size of each. If that changes, state has been copied.
 pub fn tables(limiter: &Instance) -> Result<(u32, Vec<u64>)> {
-    let arena = files(&limiter.pins())?.into_iter().find(|pin| pin.ends_with("ARENA")).context("no arena is pinned")?;
+    let memory =
+        files(&limiter.pins())?.into_iter().find(|pin| pin.ends_with("ARENA")).context("no arena is pinned")?;
     let status = limiter.status()?;
     let slots = ["steady", "bucket", "window"].map(|name| status.rule(name).table.slots);
-    Ok((MapInfo::from_pin(arena)?.id(), slots.into()))
+    Ok((MapInfo::from_pin(memory)?.id(), slots.into()))
 }

@@ -14,7 +14,7 @@ enum Change {
     /// These need a new program.
     Algorithm,
     List,
-    /// These outgrow the arena, or resize the tables.
+    /// These outgrow the state, or resize the tables.
     Rules,
     Memory,
 }

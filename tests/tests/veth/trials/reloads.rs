@@ -21,7 +21,7 @@ fn reloads_let_nothing_extra_through_drop_nothing_extra_and_leak_nothing() -> Re
     let (daemon, mut load) = Load::start(&mut lab, false)?;
     let (footprint, mut objects) = (Footprint::of(&lab.limiter, &daemon)?, Objects::default());
 
-    let (mut excess, mut arenas, mut resized) = (0, 0, 0);
+    let (mut excess, mut memories, mut resized) = (0, 0, 0);
     let mut before = tables(&lab.limiter)?;
     for _ in 0..reloads {
         objects.note(&daemon)?;
@@ -29,18 +29,18 @@ fn reloads_let_nothing_extra_through_drop_nothing_extra_and_leak_nothing() -> Re
         policy.write(&lab.limiter)?;
         excess += load.excess_across(|| lab.limiter.cli("reload").map(drop))?;
         let after = tables(&lab.limiter)?;
-        arenas += u64::from(after.0 != before.0);
+        memories += u64::from(after.0 != before.0);
         resized += u64::from(after.1 != before.1);
         before = after;
     }
     let programs = objects.count("prog_id") as u64;
     println!(
-        "{reloads} reloads: {programs} programs, {arenas} new arenas, {resized} with tables resized; {excess} packets in excess"
+        "{reloads} reloads: {programs} programs, {memories} new state maps, {resized} with tables resized; {excess} packets in excess"
     );
     load.audit(&lab, Duration::ZERO)?;
     assert_eq!(excess, 0);
     assert!(
-        arenas > 0 && resized > 0 && (arenas + 1..reloads).contains(&programs),
+        memories > 0 && resized > 0 && (memories + 1..reloads).contains(&programs),
         "some kind of reload was not tried"
     );
 
