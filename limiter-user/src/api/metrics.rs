@@ -5,11 +5,10 @@
 use std::fmt::Write;
 
 use limiter_ebpf::abi::verdict::Reason;
+use strum::VariantArray;
 
-use super::status::{RuleStatus, Status};
-use crate::{state::totals::Count, types::text::is_disruptive};
-
-const BREAKER_STATES: [&str; 3] = ["closed", "open", "half-open"];
+use super::status::{InterfaceMode, RuleStatus, Status};
+use crate::{breakers::breaker::BreakerState, state::totals::Count, types::text::is_disruptive};
 
 struct Exposition(String);
 
@@ -56,7 +55,9 @@ pub fn render(status: &Status) -> String {
     by_rule("rule_evictions_total", "Active entries evicted from the rule's table.", |rule| rule.table.evicted);
 
     let interfaces = status.interfaces.iter().flat_map(|interface| {
-        ["native", "generic", "detached"].map(|mode| ([interface.name.as_str(), mode], (interface.mode == mode).into()))
+        InterfaceMode::VARIANTS
+            .iter()
+            .map(|&mode| ([interface.name.as_str(), mode.into()], (interface.mode == mode).into()))
     });
     page.family("interface_mode", "1 for the mode that the interface is in.", ["interface", "mode"], interfaces);
 
@@ -82,9 +83,9 @@ pub fn render(status: &Status) -> String {
     let mut breakers = Vec::new();
     for (kind, all) in kinds {
         for breaker in all {
-            let (name, now) = (breaker.name.as_str(), breaker.state.as_str());
-            let states = BREAKER_STATES.into_iter().filter(|&state| state != now).chain([now]);
-            breakers.extend(states.map(|state| ([kind, name, state], (state == now).into())));
+            let series =
+                |&state: &BreakerState| ([kind, breaker.name.as_str(), state.into()], (state == breaker.state).into());
+            breakers.extend(BreakerState::VARIANTS.iter().map(series));
         }
     }
     page.family("breaker_state", "1 for the state that the breaker is in.", ["kind", "name", "state"], breakers);

@@ -13,7 +13,7 @@ use crate::{
     },
     config::edit::Keys,
     lists::entries::Kind,
-    types::addresses::AddressRange,
+    types::{addresses::AddressRange, error::Hinted},
 };
 
 /// Room for the largest list, given on standard input.
@@ -109,7 +109,7 @@ pub struct Addition {
 #[serde(rename_all = "snake_case")]
 pub enum Response<T> {
     Ok(T),
-    Error(String),
+    Error(Hinted),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

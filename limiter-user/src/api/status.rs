@@ -6,8 +6,8 @@ use limiter_ebpf::{abi::verdict::Reason, collections::set::WAYS};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    breakers::degrade::Level,
-    config::Config,
+    breakers::{breaker::BreakerState, degrade::Level},
+    config::{Config, RuleAction},
     state::{
         layout::Layout,
         totals::{Count, Totals},
@@ -50,11 +50,22 @@ pub struct FleetStatus {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InterfaceStatus {
     pub name: String,
-    /// `native`, `generic`, or `detached` while the interface is gone.
-    pub mode: String,
+    pub mode: InterfaceMode,
     /// Why it is not native.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::IntoStaticStr, strum::VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum InterfaceMode {
+    Native,
+    Generic,
+    /// The interface is missing, or cannot be limited.
+    Detached,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,7 +79,7 @@ pub struct RuleStatus {
     pub algorithm: String,
     pub burst: Option<u64>,
     pub per: Vec<String>,
-    pub action: String,
+    pub action: RuleAction,
     pub passed: Count,
     pub limited: Count,
     pub passed_per_second: Count,
@@ -122,8 +133,8 @@ impl fmt::Display for FailedList {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct BreakerStatus {
     pub name: String,
-    /// `closed`, `open` or `half-open`. For a dependency, that of the address which is best off.
-    pub state: String,
+    /// For a dependency, this is the state of the address which is best off.
+    pub state: BreakerState,
     pub cause: String,
     /// Seconds until it is next half open, or until a command ends.
     pub expires_in: Option<f64>,
@@ -137,7 +148,7 @@ pub struct BreakerStatus {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AddressStatus {
     pub address: Option<SocketAddr>,
-    pub state: String,
+    pub state: BreakerState,
     pub cause: String,
     pub expires_in: Option<f64>,
 }
@@ -182,7 +193,7 @@ impl Status {
                 algorithm: rule.limit.algorithm.name().into(),
                 burst: rule.limit.algorithm.burst(),
                 per: rule.limit.per.names().into_iter().map(Into::into).collect(),
-                action: rule.action.name().into(),
+                action: rule.action,
                 passed: total.passed,
                 limited: total.limited,
                 passed_per_second: reading.rate(recent.passed),

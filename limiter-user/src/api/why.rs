@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::RuleAction;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Question {
     pub source: IpAddr,
@@ -19,8 +21,8 @@ pub struct Question {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answer {
     pub source: IpAddr,
-    /// `drop` if any of the packets would be dropped, else `pass`.
-    pub verdict: String,
+    /// This is a drop if any of the packets would be dropped.
+    pub verdict: Decision,
     pub packets: Vec<Fate>,
     /// Kinds of traffic that the rules name and that were left out.
     pub untried: usize,
@@ -30,8 +32,7 @@ pub struct Answer {
 pub struct Fate {
     pub traffic: String,
     pub destination: IpAddr,
-    /// `pass` or `drop`.
-    pub verdict: String,
+    pub verdict: Decision,
     /// As in `status`.
     pub reason: String,
     /// The rule that refuses it.
@@ -45,10 +46,18 @@ pub struct Fate {
 pub struct Allowance {
     pub name: String,
     pub limit: String,
-    pub action: String,
+    pub action: RuleAction,
     /// What could be sent at once, now and after a long rest.
     pub left: u64,
     pub of: u64,
     /// `packets`, `connections` or `bytes`.
     pub unit: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum Decision {
+    Pass,
+    Drop,
 }

@@ -46,17 +46,29 @@ pub enum Signal {
     AcceptQueue,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// In the order of how little gets through.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum BreakerState {
+    #[default]
     Closed,
-    Open,
     HalfOpen,
-}
-
-impl fmt::Display for BreakerState {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(["closed", "open", "half-open"][*self as usize])
-    }
+    Open,
 }
 
 /// Why a breaker is in its state.
@@ -76,7 +88,7 @@ impl fmt::Display for Cause {
             return formatter.write_str(match self {
                 Self::OpenTimeOver => "open timeout elapsed",
                 Self::Command => "by command",
-                Self::CommandOver => "the command is over",
+                Self::CommandOver => "the command has expired",
                 _ => "since the start",
             });
         };

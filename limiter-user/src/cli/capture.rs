@@ -34,7 +34,10 @@ use super::{
 };
 use crate::{
     api::protocol::{Batch, Request, Tap, samples},
-    types::text::{counted, grouped, printable},
+    types::{
+        error::Hinted,
+        text::{counted, grouped, printable},
+    },
 };
 
 #[derive(Debug, Args)]
@@ -64,7 +67,7 @@ impl CaptureArgs {
     pub fn run(self, client: Client, output: Output) -> Result<()> {
         let piped = self.write == Path::new("-");
         if piped && io::stdout().is_terminal() {
-            bail!(Misuse("a capture is not text\n  fix: limiter capture -w - | tcpdump -nr -".into()));
+            bail!(Misuse(Hinted::new("a capture is not text").fix("limiter capture -w - | tcpdump -nr -")));
         }
         let mut stream = client.follow(&Request::Samples { frames: true })?;
         let failure = || format!("cannot write {}", self.write.display());

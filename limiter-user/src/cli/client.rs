@@ -13,29 +13,24 @@ use serde::de::DeserializeOwned;
 use crate::{
     api::protocol::{Batch, Request, Response},
     linux::{bpf, instance::Instance},
+    types::error::Hinted,
 };
 
 /// Several times what the largest list takes to load.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 const GARBLED: &str = "cannot understand the daemon; after an upgrade, restart it";
-const ENDED: &str = "the daemon has stopped or restarted\n  fix: run this again once it is back";
 
-#[derive(Debug)]
-pub struct Unanswered {
-    command: String,
-    /// Otherwise the client timed out.
-    pub hung_up: bool,
+fn ended() -> Hinted {
+    Hinted::new("the daemon has stopped or restarted").fix("run this again once it is back")
 }
 
-impl fmt::Display for Unanswered {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            formatter,
-            "the daemon did not answer, so a change may or may not have been made\n  fix: look at `{} status`",
-            self.command
-        )
-    }
+#[derive(Debug, thiserror::Error)]
+#[error("{hinted}")]
+pub struct Unanswered {
+    hinted: Hinted,
+    /// Otherwise the client timed out.
+    pub hung_up: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -57,11 +52,17 @@ impl Client<'_> {
         let (instance, command) = (self.0, self.0.command());
         if bpf::in_force(&instance.pins()).is_ok_and(|interfaces| interfaces > 0) {
             anyhow!(
-                "the daemon of instance {instance} is not running, but its limits are still in force\n  \
-                     fix: take them over with `{command} run`\n   or: remove them with `{command} detach`"
+                Hinted::new(format!(
+                    "the daemon of instance {instance} is not running, but its limits are still in force"
+                ))
+                .fix(format!("take them over with `{command} run`"))
+                .fix(format!("remove them with `{command} detach`"))
             )
         } else {
-            anyhow!("no daemon is running for instance {instance}\n  fix: sudo {command} run eth0 --rate 1000/s")
+            anyhow!(
+                Hinted::new(format!("no daemon is running for instance {instance}"))
+                    .fix(format!("sudo {command} run eth0 --rate 1000/s"))
+            )
         }
     }
 
@@ -77,7 +78,7 @@ impl Client<'_> {
                 return Ok(None);
             }
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                bail!("permission denied: only root may talk to the daemon\n  fix: run it with sudo")
+                bail!(Hinted::new("permission denied: only root may talk to the daemon").fix("run it with sudo"))
             }
             stream => stream.with_context(|| format!("cannot connect to {}", socket.display()))?,
         };
@@ -92,11 +93,12 @@ impl Client<'_> {
         let read = reader.read_until(b'\n', &mut line);
         if !line.ends_with(b"\n") {
             let hung_up = !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-            bail!(Unanswered { command: self.0.command(), hung_up });
+            let hinted = Hinted::new("the daemon did not answer, so a change may or may not have been made");
+            bail!(Unanswered { hinted: hinted.fix(format!("look at `{} status`", self.0.command())), hung_up });
         }
         match serde_json::from_slice(&line).context(GARBLED)? {
             Response::Ok(answer) => Ok(Some((answer, reader))),
-            Response::Error(message) => Err(anyhow!(message)),
+            Response::Error(hinted) => Err(hinted.into()),
         }
     }
 }
@@ -108,7 +110,7 @@ impl Stream {
         let mut line = Vec::new();
         _ = self.0.read_until(b'\n', &mut line);
         if !line.ends_with(b"\n") {
-            bail!(ENDED);
+            bail!(ended());
         }
         serde_json::from_slice(&line).context(GARBLED)
     }
@@ -117,7 +119,7 @@ impl Stream {
     pub fn batch(&mut self) -> Result<(Batch, Vec<u8>)> {
         let batch: Batch = self.message()?;
         let mut records = vec![0; batch.bytes];
-        self.0.read_exact(&mut records).map_err(|_| anyhow!(ENDED))?;
+        self.0.read_exact(&mut records).map_err(|_| ended())?;
         Ok((batch, records))
     }
 }

@@ -6,6 +6,7 @@ use super::client::{Client, Unanswered};
 use crate::{
     api::protocol::{Done, Request},
     linux::{bpf, host::requirements},
+    types::error::Hinted,
 };
 
 pub fn run(client: Client) -> Result<Done> {
@@ -24,5 +25,8 @@ pub fn run(client: Client) -> Result<Done> {
             other => _ = other?,
         }
     }
-    bail!("the daemon of instance {instance} does not answer\n  fix: kill it, and run `detach` again")
+    bail!(
+        Hinted::new(format!("the daemon of instance {instance} does not answer"))
+            .fix("kill it, and run `detach` again")
+    )
 }

@@ -16,7 +16,7 @@ use crate::{
         },
         instance::BPF_FILE_SYSTEM,
     },
-    types::text::counted,
+    types::{error::Hinted, text::counted},
 };
 
 #[derive(Debug, Args)]
@@ -64,12 +64,12 @@ impl Doctor {
 }
 
 fn host() -> [Finding; 5] {
-    let required = |check, outcome: Result<()>, ok: String| match outcome.map_err(|error| format!("{error:#}")) {
+    let required = |check, outcome: Result<()>, ok: String| match outcome {
         Ok(()) => Finding::ok(check, ok),
-        Err(error) => match error.split_once("\n  fix: ") {
-            Some((message, fix)) => Finding::failure(check, message, fix.to_owned()),
-            None => Finding::failure(check, error, None),
-        },
+        Err(error) => {
+            let Hinted { message, fixes, .. } = Hinted::of(&error);
+            Finding::failure(check, message, fixes.into_iter().next())
+        }
     };
     let pins = if requirements::has_bpf_file_system() {
         Finding::ok("bpffs", format!("the BPF file system is at {BPF_FILE_SYSTEM}"))
@@ -102,7 +102,7 @@ fn render(checks: &[SubjectFinding]) -> String {
         lines.push(group[0].subject.clone());
         for SubjectFinding { finding, .. } in group {
             let level = ["ok", "WARN", "FAIL"][finding.level as usize];
-            let text = finding.in_full().replace('\n', "\n                  ");
+            let text = finding.hinted().to_string().replace('\n', "\n                  ");
             lines.push(format!("  {level:<4}  {:<10}  {text}", finding.check));
         }
     }

@@ -47,7 +47,7 @@ impl Addresses {
                 }
             } else {
                 for word in words(&argument) {
-                    ranges.push(word.parse().map_err(Misuse)?);
+                    ranges.push(word.parse().map_err(Misuse::new)?);
                 }
             }
         }

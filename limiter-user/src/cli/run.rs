@@ -14,7 +14,7 @@ use crate::{
     config::{DEFAULT_FILE, Problem, edit::Keys},
     daemon::{Origin, service},
     linux::{host::Mode, instance::Instance},
-    types::text::message,
+    types::{error::Hinted, text::message},
 };
 
 #[derive(Debug, Args)]
@@ -50,18 +50,18 @@ impl Run {
         let mut seen = std::collections::HashSet::new();
         interfaces.retain(|name| seen.insert(name.clone()));
         if interfaces.len() > MAX_INTERFACES {
-            bail!(Misuse(format!("one instance takes up to {MAX_INTERFACES} interfaces")));
+            bail!(Misuse::new(format!("one instance takes up to {MAX_INTERFACES} interfaces")));
         }
         let file = match config {
             Some(path) => Some(std::path::absolute(path)?),
             None if flags != Keys::default() && interfaces.is_empty() => {
-                bail!(Misuse("no interface is named\n  fix: limiter run eth0 --rate 1000/s".into()))
+                bail!(Misuse(Hinted::new("no interface is named").fix("limiter run eth0 --rate 1000/s")))
             }
             None if flags != Keys::default() => None,
             None if Path::new(DEFAULT_FILE).try_exists().is_ok_and(|exists| !exists) => bail!(
-                "there are no rules: no rule flag was given, and {DEFAULT_FILE} does not exist\n  \
-                 fix: limiter run {} --rate 1000/s\n   or: limiter run --config FILE",
-                interfaces.first().map_or("eth0", String::as_str)
+                Hinted::new(format!("there are no rules: no rule flag was given, and {DEFAULT_FILE} does not exist"))
+                    .fix(format!("limiter run {} --rate 1000/s", interfaces.first().map_or("eth0", String::as_str)))
+                    .fix("limiter run --config FILE")
             ),
             None => Some(DEFAULT_FILE.into()),
         };
@@ -74,7 +74,7 @@ impl Run {
         // A problem in a file comes with its place, so a bare one is in the flags.
         service::run(instance, Origin { file, interfaces, flags, ..Origin::default() }, mode).map_err(|error| {
             match error.downcast::<Problem>() {
-                Ok(problem) => Misuse(problem.message).into(),
+                Ok(problem) => Misuse::new(problem.message).into(),
                 Err(other) => other,
             }
         })

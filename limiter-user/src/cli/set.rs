@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::flags::{Misuse, duration};
-use crate::{api::protocol::Request, config::edit::Keys};
+use crate::{api::protocol::Request, config::edit::Keys, types::error::Hinted};
 
 #[derive(Debug, Args)]
 #[command(after_help = "Keys that are not given stay as they are. The rule is saved to the configuration file.\n\n\
@@ -31,7 +31,7 @@ impl SetArgs {
     pub fn request(self) -> Result<Request> {
         ensure!(
             self.keys != Keys::default(),
-            Misuse("there is nothing to set\n  fix: give a rule flag, such as --rate 100/s".into())
+            Misuse(Hinted::new("there is nothing to set").fix("give a rule flag, such as --rate 100/s"))
         );
         Ok(Request::Set { name: self.rule.name, keys: self.keys, duration: self.rule.duration })
     }

@@ -18,7 +18,8 @@ use crate::{
         protocol::Request,
         status::{FleetStatus, RuleStatus, Status},
     },
-    breakers::degrade::Level,
+    breakers::{breaker::BreakerState, degrade::Level},
+    config::RuleAction,
     types::text::{counted, grouped, seconds, short},
 };
 
@@ -90,23 +91,22 @@ fn totals(status: &Status) -> String {
 }
 
 pub fn limit(rule: &RuleStatus) -> String {
-    let action = if rule.action == "drop" { String::new() } else { format!(", {}", rule.action) };
+    let action = if rule.action == RuleAction::Drop { String::new() } else { format!(", {}", rule.action) };
     format!("{}{action}", rule.limit)
 }
 
 fn breakers(status: &Status) -> String {
-    let row = |name: String, state: &str, left: Option<f64>, cause: &str, refused: String| {
-        let next = if state.ends_with("open") { ", retry in" } else { " for" };
+    let row = |name: String, state: BreakerState, shed: bool, left: Option<f64>, cause: &str, refused: String| {
+        let next = if state == BreakerState::Closed { " for" } else { ", retry in" };
         let left = left.map(|left| format!("{next} {}", seconds(Duration::from_secs_f64(left)))).unwrap_or_default();
-        [name, format!("{state}{left}"), cause.into(), refused]
+        [name, format!("{}{state}{left}", if shed { "shed, " } else { "" }), cause.into(), refused]
     };
     let mut rows = Vec::new();
     for own in status.services.iter().chain(&status.dependencies) {
-        let state = if own.shed { format!("shed, {}", own.state) } else { own.state.clone() };
-        rows.push(row(own.name.clone(), &state, own.expires_in, &own.cause, grouped(own.refused)));
+        rows.push(row(own.name.clone(), own.state, own.shed, own.expires_in, &own.cause, grouped(own.refused)));
         for part in own.addresses.iter().filter(|_| own.addresses.len() > 1) {
             let address = part.address.map(|address| format!("  {address}")).unwrap_or_default();
-            rows.push(row(address, &part.state, part.expires_in, &part.cause, String::new()));
+            rows.push(row(address, part.state, false, part.expires_in, &part.cause, String::new()));
         }
     }
     if rows.is_empty() { String::new() } else { table(["BREAKER", "STATE", "WHY", "REFUSED"], 3, rows) }

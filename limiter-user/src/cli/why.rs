@@ -11,7 +11,7 @@ use crate::{
         protocol::Request,
         why::{Answer, Question},
     },
-    config::Traffic,
+    config::{RuleAction, Traffic},
     types::{addresses::AddressRange, text::grouped},
 };
 
@@ -43,7 +43,7 @@ impl Why {
     pub fn run(self, client: Client, output: Output) -> Result<()> {
         let Self { source, traffic, to, length, established } = self;
         let traffic = (!traffic.is_empty()).then(|| traffic.join(" "));
-        traffic.as_deref().map(Traffic::parse).transpose().map_err(Misuse)?;
+        traffic.as_deref().map(Traffic::parse).transpose().map_err(Misuse::new)?;
         let question = Question { source, traffic, destination: to, length, established };
         output.report(&client.call(&Request::Why(question))?, render)
     }
@@ -52,11 +52,11 @@ impl Why {
 fn render(answer: &Answer) -> String {
     let mut lines = Vec::new();
     for fate in &answer.packets {
-        let (verdict, source) = (fate.verdict.to_uppercase(), answer.source);
+        let (verdict, source) = (fate.verdict, answer.source);
         lines.push(format!("{verdict}  {} from {source} to {}: {}", fate.traffic, fate.destination, fate.because));
         lines.extend(fate.rules.iter().map(|rule| {
             let (left, of) = (grouped(rule.left), grouped(rule.of));
-            let observes = if rule.action == "observe" { ", only observed" } else { "" };
+            let observes = if rule.action == RuleAction::Observe { ", only observed" } else { "" };
             format!("      rule {}: {left} of {of} {} left ({}{observes})", rule.name, rule.unit, rule.limit)
         }));
     }

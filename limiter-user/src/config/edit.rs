@@ -1,5 +1,6 @@
 //! Changes a rule in a configuration's text, and leaves the rest as it was written.
 
+use super::key;
 use serde::{Deserialize, Serialize};
 use toml_edit::{Array, ArrayOfTables, DocumentMut, InlineTable, Item, RawString, Table, TableLike, Value};
 
@@ -14,9 +15,9 @@ impl Keys {
     pub fn over(&self, name: &str, old: Option<&Table>) -> Table {
         let mut rule = old.cloned().unwrap_or_else(|| Table::from_iter([("name", name)]));
         // A new algorithm takes the place of the old one's settings, where it has no use for them.
-        if let Some(algorithm) = self.0.iter().find(|(key, _)| key == "algorithm").and_then(|(_, all)| all.first()) {
+        if let Some(algorithm) = self.0.iter().find(|(key, _)| key == key::ALGORITHM).and_then(|(_, all)| all.first()) {
             let is = |word| algorithm.to_lowercase().contains(word);
-            rule.retain(|key, _| !(key == "burst" && is("window") || key == "cells" && !is("sliding")));
+            rule.retain(|key, _| !(key == key::BURST && is("window") || key == key::CELLS && !is("sliding")));
         }
         for (key, values) in &self.0 {
             match values.as_slice() {
@@ -91,7 +92,7 @@ fn tables(document: &mut DocumentMut) -> &mut ArrayOfTables {
 }
 
 fn position(document: &mut DocumentMut, name: &str) -> Option<usize> {
-    let own_name = |rule: &&mut dyn TableLike| word(rule.get("name")?.as_value()?);
+    let own_name = |rule: &&mut dyn TableLike| word(rule.get(key::NAME)?.as_value()?);
     rules(document).iter().position(|rule| own_name(rule).is_some_and(|own| bare(&own) == name))
 }
 

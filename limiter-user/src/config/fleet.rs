@@ -1,5 +1,6 @@
 //! `[fleet]`, and the files of rules that a fleet's hosts share.
 
+use super::key;
 use std::{
     fmt,
     path::{Path, PathBuf},
@@ -16,11 +17,9 @@ use super::{
 };
 use crate::types::{Parsed, text::quoted};
 
-pub const KEYS: [&str; 7] = ["url", "name", "host", "password_file", "ca_file", "cert_file", "key_file"];
 pub const MAX_PUBLISHED_BYTES: u64 = 2 << 20;
 /// Goes before the name of a published rule when the host has one of that name too.
 pub const PREFIX: &str = "fleet/";
-pub(super) const PUBLISHED_KEYS: [&str; 2] = ["version", "rule"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fleet {
@@ -45,7 +44,10 @@ impl Credentials {
     /// Those that are given, by their keys in the configuration.
     pub fn named(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
         let all = [&self.password, &self.ca, &self.certificate, &self.key];
-        KEYS[3..].iter().zip(all).filter_map(|(&key, path)| Some((key, path.as_ref()?)))
+        [key::PASSWORD_FILE, key::CA_FILE, key::CERT_FILE, key::KEY_FILE]
+            .iter()
+            .zip(all)
+            .filter_map(|(&key, path)| Some((key, path.as_ref()?)))
     }
 
     pub fn relative_to(&self, folder: &Path) -> Self {
@@ -58,31 +60,31 @@ impl Credentials {
 impl Fleet {
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
         let fleet = Self {
-            url: section.require("url", "\"redis://127.0.0.1:6379\"", StoreUrl::parse)?,
-            name: section.get("name", name)?.unwrap_or_else(|| "default".into()),
-            host: section.get("host", label(128))?,
+            url: section.require(key::URL, "\"redis://127.0.0.1:6379\"", StoreUrl::parse)?,
+            name: section.get(key::NAME, name)?.unwrap_or_else(|| "default".into()),
+            host: section.get(key::HOST, label(128))?,
             files: Credentials {
-                password: section.get("password_file", path)?,
-                ca: section.get("ca_file", path)?,
-                certificate: section.get("cert_file", path)?,
-                key: section.get("key_file", path)?,
+                password: section.get(key::PASSWORD_FILE, path)?,
+                ca: section.get(key::CA_FILE, path)?,
+                certificate: section.get(key::CERT_FILE, path)?,
+                key: section.get(key::KEY_FILE, path)?,
             },
         };
         if fleet.files.password.is_some() && fleet.url.connection().redis_settings().password().is_some() {
-            return Err(section.problem("password_file", "the url has a password too; keep one of them"));
+            return Err(section.problem(key::PASSWORD_FILE, "the url has a password too; keep one of them"));
         }
         if !fleet.url.0.username().is_empty() && fleet.url.0.password().is_none() && fleet.files.password.is_none() {
             let why = "what comes before @ could be a user or a password; write redis://:PASSWORD@HOST for a \
                        password, or give a password_file for the user";
-            return Err(section.problem("url", why));
+            return Err(section.problem(key::URL, why));
         }
-        if let Some((key, _)) = fleet.files.named().find(|&(key, _)| key != "password_file")
+        if let Some((key, _)) = fleet.files.named().find(|&(key, _)| key != key::PASSWORD_FILE)
             && !matches!(fleet.url.0.scheme(), "rediss" | "valkeys")
         {
             return Err(section.problem(key, "it needs a url that starts with rediss://"));
         }
         if fleet.files.key.is_some() && fleet.files.certificate.is_none() {
-            return Err(section.problem("key_file", "it needs the certificate that goes with it, in cert_file"));
+            return Err(section.problem(key::KEY_FILE, "it needs the certificate that goes with it, in cert_file"));
         }
         Ok(fleet)
     }
@@ -151,7 +153,7 @@ pub fn published(text: &str) -> Result<Vec<Rule>, Problem> {
     }
     let config = Config::parse(text)?;
     let document = Document::parse(text)?;
-    match document.iter().find(|(key, _)| !PUBLISHED_KEYS.contains(key)) {
+    match document.iter().find(|(key, _)| !key::OF_PUBLISHED.contains(key)) {
         None => Ok(config.rules),
         Some((key, _)) => Err(Problem::new(
             document.key(key).and_then(|key| key.span()),

@@ -1,5 +1,6 @@
 //! How much a rule admits, and of what.
 
+use super::key;
 use std::{fmt, time::Duration};
 
 use limiter_ebpf::algorithms::window::{MAX_CELLS, MAX_LIMIT};
@@ -93,13 +94,13 @@ impl Per {
 
     fn read(section: &Section) -> Result<Self, Problem> {
         let names = ["source", "subnet", "destination", "port", "total"].map(|name| (name, name));
-        let parts = section.words("per", keyword(&names))?;
+        let parts = section.words(key::PER, keyword(&names))?;
         let has = |name| parts.contains(&name);
         if has("total") && parts.iter().any(|&part| part != "total") {
-            return Err(section.problem("per", "`total` is one allowance for everything, so it stands alone"));
+            return Err(section.problem(key::PER, "`total` is one allowance for everything, so it stands alone"));
         }
         if has("source") && has("subnet") {
-            return Err(section.problem("per", "choose `source` or `subnet`; to limit both, write two rules"));
+            return Err(section.problem(key::PER, "choose `source` or `subnet`; to limit both, write two rules"));
         }
         let source = has("source") || parts.is_empty();
         Ok(Self { source, subnet: has("subnet"), destination: has("destination"), port: has("port") })
@@ -124,28 +125,28 @@ const SUBNET_PREFIXES: [u8; 2] = [24, 48];
 
 impl Limit {
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
-        let rate = section.require("rate", "\"1000/s\"", Rate::parse)?;
+        let rate = section.require(key::RATE, "\"1000/s\"", Rate::parse)?;
         let per = Per::read(section)?;
         let defaults = if per.subnet { SUBNET_PREFIXES } else { HOST_PREFIXES };
         let prefix = |key, bits, default| {
             let length = section.get(key, |text| units::count(0..=bits)(text.trim_start_matches('/')))?;
             Ok::<_, Problem>(length.map_or(default, |length| length as u8))
         };
-        let connections = section.get("count", keyword(&[("packets", false), ("connections", true)]))? == Some(true);
+        let connections = section.get(key::COUNT, keyword(&[("packets", false), ("connections", true)]))? == Some(true);
         if connections && rate.unit == Unit::Bytes {
-            return Err(section.problem("count", "connections cannot be counted in bytes; give a rate like 100/s"));
+            return Err(section.problem(key::COUNT, "connections cannot be counted in bytes; give a rate like 100/s"));
         }
-        let shed = section.get("shed", keyword(&[("fair", ShedMode::Fair), ("random", ShedMode::Random)]))?;
+        let shed = section.get(key::SHED, keyword(&[("fair", ShedMode::Fair), ("random", ShedMode::Random)]))?;
         Ok(Self {
             rate,
             algorithm: algorithm(section, rate)?,
             per,
-            prefixes: [prefix("ipv4_prefix", 32, defaults[0])?, prefix("ipv6_prefix", 128, defaults[1])?],
+            prefixes: [prefix(key::IPV4_PREFIX, 32, defaults[0])?, prefix(key::IPV6_PREFIX, 128, defaults[1])?],
             connections,
             shed: (!per.source).then(|| shed.unwrap_or(ShedMode::Fair)),
             warmup: warmup(section, rate)?,
-            fine_clock: section.get("clock", keyword(&[("auto", false), ("fine", true)]))? == Some(true),
-            fleet: section.get("scope", keyword(&[("host", false), ("fleet", true)]))? == Some(true),
+            fine_clock: section.get(key::CLOCK, keyword(&[("auto", false), ("fine", true)]))? == Some(true),
+            fleet: section.get(key::SCOPE, keyword(&[("host", false), ("fleet", true)]))? == Some(true),
         })
     }
 }
@@ -167,14 +168,14 @@ impl fmt::Display for Limit {
 
 fn algorithm(section: &Section, rate: Rate) -> Result<Algorithm, Problem> {
     let bytes = rate.unit == Unit::Bytes;
-    let burst = section.get("burst", |text| match Quantity::parse(text)? {
+    let burst = section.get(key::BURST, |text| match Quantity::parse(text)? {
         Quantity { unit: Some(unit), .. } if unit != rate.unit => {
             Err(format!("the rate counts {}, so the burst must too", if bytes { "bytes" } else { "packets" }))
         }
         quantity => quantity.whole(1..=Rate::MAX_COUNT),
     })?;
-    let cells = section.get("cells", units::count(1..=MAX_CELLS.into()))?;
-    let algorithm = match section.get("algorithm", keyword(&ALGORITHMS))?.unwrap_or(ALGORITHMS[0].1) {
+    let cells = section.get(key::CELLS, units::count(1..=MAX_CELLS.into()))?;
+    let algorithm = match section.get(key::ALGORITHM, keyword(&ALGORITHMS))?.unwrap_or(ALGORITHMS[0].1) {
         Algorithm::TokenBucket { .. } => Algorithm::TokenBucket { burst: burst.unwrap_or(rate.count) },
         Algorithm::LeakyBucket { .. } => {
             Algorithm::LeakyBucket { burst: burst.unwrap_or(if bytes { FULL_PACKET } else { 1 }) }
@@ -185,12 +186,12 @@ fn algorithm(section: &Section, rate: Rate) -> Result<Algorithm, Problem> {
 
     let name = algorithm.name();
     if burst.is_some() && algorithm.burst().is_none() {
-        return Err(section.problem("burst", format!("a {name} has none, as it admits its whole count at once")));
+        return Err(section.problem(key::BURST, format!("a {name} has none, as it admits its whole count at once")));
     }
     if cells.is_some() && !matches!(algorithm, Algorithm::SlidingWindow { .. }) {
-        return Err(section.problem("cells", format!("a {name} has none; set algorithm to sliding-window")));
+        return Err(section.problem(key::CELLS, format!("a {name} has none; set algorithm to sliding-window")));
     }
-    let (most, key) = (algorithm.burst().unwrap_or(rate.count), if burst.is_some() { "burst" } else { "rate" });
+    let (most, key) = (algorithm.burst().unwrap_or(rate.count), if burst.is_some() { key::BURST } else { key::RATE });
     if bytes && most < FULL_PACKET {
         let fix = if algorithm.burst().is_some() { "give a burst of at least that" } else { "use a longer period" };
         let why = format!("{most} bytes at a time could never admit a full-size packet of {FULL_PACKET}; {fix}");
@@ -207,16 +208,16 @@ fn algorithm(section: &Section, rate: Rate) -> Result<Algorithm, Problem> {
 }
 
 fn warmup(section: &Section, rate: Rate) -> Result<Option<WarmupTerms>, Problem> {
-    let cold_factor = section.get("cold_factor", |text| {
+    let cold_factor = section.get(key::COLD_FACTOR, |text| {
         let factor = text.parse().ok().filter(|factor| (1.0..=100.0).contains(factor));
         factor.ok_or_else(|| "expected a number from 1 to 100".to_owned())
     })?;
-    let Some(length) = section.get("warmup", units::duration(Duration::from_millis(10)..=DAY))? else {
-        return cold_factor.map_or(Ok(None), |_| Err(section.problem("cold_factor", "it needs a `warmup`")));
+    let Some(length) = section.get(key::WARMUP, units::duration(Duration::from_millis(10)..=DAY))? else {
+        return cold_factor.map_or(Ok(None), |_| Err(section.problem(key::COLD_FACTOR, "it needs a `warmup`")));
     };
     let packet = if rate.unit == Unit::Bytes { FULL_PACKET } else { 1 };
     if rate.nanos_for(packet) > DAY.as_nanos() as f64 {
-        return Err(section.problem("warmup", "a rate below one packet a day cannot warm up"));
+        return Err(section.problem(key::WARMUP, "a rate below one packet a day cannot warm up"));
     }
     Ok(Some(WarmupTerms { length, cold_factor: cold_factor.unwrap_or(3.0) }))
 }

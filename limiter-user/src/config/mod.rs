@@ -2,6 +2,7 @@
 
 pub mod edit;
 pub mod fleet;
+pub mod key;
 mod limit;
 mod problem;
 pub mod redact;
@@ -35,24 +36,6 @@ pub const DEFAULT_MAX_COVERAGE: f64 = 0.02;
 const FORMAT_VERSION: u64 = 1;
 const DEFAULT_MEMORY: u64 = 64 << 20;
 
-const KEYS: [&str; 15] = [
-    "version",
-    "interfaces",
-    "memory",
-    "metrics",
-    "allow",
-    "block",
-    "allow_files",
-    "block_files",
-    "max_coverage",
-    "management",
-    "rule",
-    "service",
-    "dependency",
-    "degrade",
-    "fleet",
-];
-
 #[derive(Clone, Debug)]
 pub struct Config {
     pub interfaces: Vec<String>,
@@ -81,32 +64,32 @@ pub struct Config {
 impl Config {
     pub fn parse(text: &str) -> Result<Self, Problem> {
         let document = Document::parse(text)?;
-        let file = Section::new(document.as_table(), None, "file", &KEYS)?;
-        if file.get("version", units::count(1..=u32::MAX.into()))?.is_some_and(|version| version > FORMAT_VERSION) {
-            return Err(file.problem("version", format!("this limiter reads version {FORMAT_VERSION}; upgrade it")));
+        let file = Section::new(document.as_table(), None, "file", key::OF_FILE)?;
+        if file.get(key::VERSION, units::count(1..=u32::MAX.into()))?.is_some_and(|version| version > FORMAT_VERSION) {
+            return Err(file.problem(key::VERSION, format!("this limiter reads version {FORMAT_VERSION}; upgrade it")));
         }
         let rules = rules(&file)?;
         let (services, dependencies) = service::read(&file, &rules)?;
-        let degrade = file.section("degrade", &service::DEGRADE_KEYS)?;
+        let degrade = file.section(key::DEGRADE, key::OF_DEGRADE)?;
         let config = Self {
             interfaces: interfaces(&file)?,
-            memory: file.get("memory", units::size(1_000_000..=4 << 30))?.unwrap_or(DEFAULT_MEMORY),
-            metrics: file.get("metrics", listener)?,
-            allow: file.words("allow", str::parse)?,
-            block: file.words("block", str::parse)?,
-            allow_files: file.each("allow_files", path)?,
-            block_files: file.each("block_files", path)?,
-            max_coverage: file.get("max_coverage", service::share)?.unwrap_or(DEFAULT_MAX_COVERAGE),
+            memory: file.get(key::MEMORY, units::size(1_000_000..=4 << 30))?.unwrap_or(DEFAULT_MEMORY),
+            metrics: file.get(key::METRICS, listener)?,
+            allow: file.words(key::ALLOW, str::parse)?,
+            block: file.words(key::BLOCK, str::parse)?,
+            allow_files: file.each(key::ALLOW_FILES, path)?,
+            block_files: file.each(key::BLOCK_FILES, path)?,
+            max_coverage: file.get(key::MAX_COVERAGE, service::share)?.unwrap_or(DEFAULT_MAX_COVERAGE),
             management: management(&file)?,
-            finds_management: !file.has("management"),
+            finds_management: !file.has(key::MANAGEMENT),
             rules,
             services,
             dependencies,
             degrade: degrade.as_ref().map(Triggers::read).transpose()?.unwrap_or_default(),
-            fleet: file.section("fleet", &fleet::KEYS)?.as_ref().map(fleet::Fleet::read).transpose()?,
+            fleet: file.section(key::FLEET, key::OF_FLEET)?.as_ref().map(fleet::Fleet::read).transpose()?,
         };
         // A file of rules alone may be meant for `fleet apply`.
-        if document.iter().any(|(key, _)| !fleet::PUBLISHED_KEYS.contains(&key)) {
+        if document.iter().any(|(key, _)| !key::OF_PUBLISHED.contains(&key)) {
             config.check_fleet()?;
         }
         Ok(config)
@@ -123,11 +106,11 @@ impl Config {
 }
 
 fn interfaces(file: &Section) -> Result<Vec<String>, Problem> {
-    let mut names = file.words("interfaces", label(15))?;
+    let mut names = file.words(key::INTERFACES, label(15))?;
     let mut seen = HashSet::new();
     names.retain(|name| seen.insert(name.clone()));
     if names.len() > MAX_INTERFACES {
-        return Err(file.problem("interfaces", format!("one instance takes up to {MAX_INTERFACES}")));
+        return Err(file.problem(key::INTERFACES, format!("one instance takes up to {MAX_INTERFACES}")));
     }
     Ok(names)
 }
@@ -141,18 +124,18 @@ fn listener(text: &str) -> Parsed<SocketAddr> {
 }
 
 fn management(file: &Section) -> Result<Vec<Traffic>, Problem> {
-    if !file.has("management") {
+    if !file.has(key::MANAGEMENT) {
         return Ok(vec![Traffic { protocol: Protocol::Tcp, ports: Some(22..=22) }]);
     }
-    let ranges = Traffic::list(file, "management")?;
+    let ranges = Traffic::list(file, key::MANAGEMENT)?;
     if ranges.len() > Step::MANAGEMENT_RANGES {
-        return Err(file.problem("management", format!("up to {} ports or ranges fit", Step::MANAGEMENT_RANGES)));
+        return Err(file.problem(key::MANAGEMENT, format!("up to {} ports or ranges fit", Step::MANAGEMENT_RANGES)));
     }
     Ok(ranges)
 }
 
 fn rules(file: &Section) -> Result<Vec<Rule>, Problem> {
-    let sections = file.sections("rule", "rule", &rule::KEYS)?;
+    let sections = file.sections(key::RULE, "rule", key::OF_RULE)?;
     if let Some(extra) = sections.get(RuleId::COUNT as usize) {
         let why = format!("there are {} rules, and the limit is {}", sections.len(), RuleId::COUNT);
         return Err(Problem::new(extra.span(), why + "; with `per`, one rule can serve many ports or destinations"));
@@ -161,7 +144,7 @@ fn rules(file: &Section) -> Result<Vec<Rule>, Problem> {
     let read = |section: &Section| {
         let rule = Rule::read(section)?;
         if !names.insert(rule.name.clone()) {
-            return Err(section.problem("name", format!("another rule is already named {}", quoted(&rule.name))));
+            return Err(section.problem(key::NAME, format!("another rule is already named {}", quoted(&rule.name))));
         }
         Ok(rule)
     };

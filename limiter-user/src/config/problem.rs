@@ -2,9 +2,10 @@
 
 use std::{fmt, ops::Range};
 
-use crate::types::text::printable;
+use crate::types::{error::Hinted, text::printable};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
 pub struct Problem {
     pub message: String,
     /// The bytes of the text that it concerns.
@@ -32,23 +33,10 @@ impl Problem {
         }
         let shown = &head[head.len().saturating_sub(CONTEXT)..];
         let marks = tail.char_indices().take_while(|&(index, _)| index < span.len()).count().max(1);
-        anyhow::anyhow!(
-            "{name}: line {number}, column {}: {self}\n  | {}\n  | {}{}",
-            head.len() + 1,
-            printable(&(String::from_iter(shown) + tail)),
-            " ".repeat(shown.len()),
-            "^".repeat(marks),
-        )
+        let excerpt = vec![printable(&(String::from_iter(shown) + tail)), " ".repeat(shown.len()) + &"^".repeat(marks)];
+        Hinted { excerpt, ..Hinted::new(format!("{name}: line {number}, column {}: {self}", head.len() + 1)) }.into()
     }
 }
-
-impl fmt::Display for Problem {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.message.fmt(formatter)
-    }
-}
-
-impl std::error::Error for Problem {}
 
 impl From<toml_edit::TomlError> for Problem {
     fn from(error: toml_edit::TomlError) -> Self {

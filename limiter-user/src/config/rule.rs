@@ -1,35 +1,14 @@
 //! One `[[rule]]`.
 
+use super::key;
+use serde::{Deserialize, Serialize};
 use std::{ops::Range, time::Duration};
 
 use super::{
     Limit, Problem, Scope,
-    section::{Section, keyword, label},
+    section::{Section, label, variant},
 };
 use crate::types::units::{self, DAY};
-
-pub const KEYS: [&str; 20] = [
-    "name",
-    "match",
-    "from",
-    "to",
-    "except",
-    "rate",
-    "algorithm",
-    "burst",
-    "cells",
-    "per",
-    "ipv4_prefix",
-    "ipv6_prefix",
-    "count",
-    "action",
-    "shed",
-    "warmup",
-    "cold_factor",
-    "clock",
-    "scope",
-    "ban",
-];
 
 #[derive(Clone, Debug)]
 pub struct Rule {
@@ -45,20 +24,26 @@ pub struct Rule {
 }
 
 /// In the order in which otherwise equal rules are asked: a dry run first, so that it sees all the traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum RuleAction {
     Observe,
     Reject,
     Drop,
-}
-
-const ACTIONS: [(&str, RuleAction); 3] =
-    [("observe", RuleAction::Observe), ("reject", RuleAction::Reject), ("drop", RuleAction::Drop)];
-
-impl RuleAction {
-    pub fn name(self) -> &'static str {
-        ACTIONS[self as usize].0
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,20 +59,16 @@ pub struct BanTerms {
 impl Rule {
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
         let rule = Self {
-            name: section.require("name", "\"dns\"", label(64))?,
+            name: section.require(key::NAME, "\"dns\"", label(64))?,
             scope: Scope::read(section)?,
             limit: Limit::read(section)?,
-            action: section.get("action", keyword(&ACTIONS))?.unwrap_or(RuleAction::Drop),
-            ban: section
-                .section("ban", &["after", "within", "for", "max"])?
-                .as_ref()
-                .map(BanTerms::read)
-                .transpose()?,
+            action: section.get(key::ACTION, variant)?.unwrap_or(RuleAction::Drop),
+            ban: section.section(key::BAN, key::OF_BAN)?.as_ref().map(BanTerms::read).transpose()?,
             published: None,
             span: section.span(),
         };
         if rule.limit.connections && !rule.scope.has_tcp() {
-            return Err(section.problem("count", "connections are TCP SYNs, and this rule matches no TCP"));
+            return Err(section.problem(key::COUNT, "connections are TCP SYNs, and this rule matches no TCP"));
         }
         Ok(rule)
     }
@@ -96,15 +77,15 @@ impl Rule {
 impl BanTerms {
     fn read(section: &Section) -> Result<Self, Problem> {
         let lengths = || units::duration(Duration::from_millis(100)..=366 * DAY);
-        let after = section.require("after", "5000", units::count(1..=1_000_000_000))?;
+        let after = section.require(key::AFTER, "5000", units::count(1..=1_000_000_000))?;
         if after == 1 {
-            return Err(section.problem("after", "one spoofed packet would ban its victim; use 2 or more"));
+            return Err(section.problem(key::AFTER, "one spoofed packet would ban its victim; use 2 or more"));
         }
-        let within = section.get("within", units::duration(Duration::from_millis(100)..=31 * DAY))?;
-        let first = section.get("for", lengths())?.unwrap_or(Duration::from_secs(60));
-        let max = section.get("max", lengths())?.unwrap_or(first.max(Duration::from_secs(3600)));
+        let within = section.get(key::WITHIN, units::duration(Duration::from_millis(100)..=31 * DAY))?;
+        let first = section.get(key::FOR, lengths())?.unwrap_or(Duration::from_secs(60));
+        let max = section.get(key::MAX, lengths())?.unwrap_or(first.max(Duration::from_secs(3600)));
         if max < first {
-            return Err(section.problem("max", "it is shorter than the first ban, `for`"));
+            return Err(section.problem(key::MAX, "it is shorter than the first ban, `for`"));
         }
         Ok(Self { after, within: within.unwrap_or(Duration::from_secs(10)), first, max })
     }

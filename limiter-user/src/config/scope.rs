@@ -1,5 +1,6 @@
 //! Which packets a rule applies to.
 
+use super::key;
 use std::net::{IpAddr, SocketAddr};
 
 use super::{Problem, Protocol, Traffic, section::Section};
@@ -20,16 +21,18 @@ fn holds(ranges: &[AddressRange], address: IpAddr) -> bool {
 
 impl Scope {
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
-        let all = section.each("match", |text| Ok(text.eq_ignore_ascii_case("all")))? == [true];
+        let all = section.each(key::MATCH, |text| Ok(text.eq_ignore_ascii_case("all")))? == [true];
         let scope = Self {
-            traffic: if all { Vec::new() } else { Traffic::list(section, "match")? },
-            from: section.words("from", str::parse)?,
-            to: section.words("to", str::parse)?,
-            except: section.words("except", str::parse)?,
+            traffic: if all { Vec::new() } else { Traffic::list(section, key::MATCH)? },
+            from: section.words(key::FROM, str::parse)?,
+            to: section.words(key::TO, str::parse)?,
+            except: section.words(key::EXCEPT, str::parse)?,
         };
-        for (key, empty) in
-            [("match", scope.traffic.is_empty() && !all), ("from", scope.from.is_empty()), ("to", scope.to.is_empty())]
-        {
+        for (key, empty) in [
+            (key::MATCH, scope.traffic.is_empty() && !all),
+            (key::FROM, scope.from.is_empty()),
+            (key::TO, scope.to.is_empty()),
+        ] {
             if empty && section.has(key) {
                 return Err(
                     section.problem(key, "an empty list could mean everything or nothing; fill it or remove it")
@@ -73,7 +76,7 @@ impl Scope {
             if items.len() > shown { format!("{list} +{}", items.len() - shown) } else { list }
         }
         let mut summary = if self.traffic.is_empty() { "all".into() } else { some(&self.traffic, 3) };
-        for (word, ranges) in [("from", &self.from), ("to", &self.to), ("except", &self.except)] {
+        for (word, ranges) in [(key::FROM, &self.from), (key::TO, &self.to), (key::EXCEPT, &self.except)] {
             if !ranges.is_empty() {
                 summary += &format!(" {word} {}", some(ranges, 1));
             }

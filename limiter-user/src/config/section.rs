@@ -1,6 +1,8 @@
 //! Reads the keys of a TOML table as people write them: a number where text is meant, one value for a list.
 
+use super::key;
 use std::{borrow::Cow, ops::Range, path::PathBuf};
+use strum::VariantArray;
 
 use toml_edit::{Item, TableLike, Value};
 
@@ -25,9 +27,9 @@ impl<'a> Section<'a> {
         known: &[&str],
     ) -> Result<Self, Problem> {
         if let Some((key, _)) = table.iter().find(|(key, _)| !known.contains(key)) {
-            let hint = if kind != "file" && super::KEYS.contains(&key) {
+            let hint = if kind != "file" && key::OF_FILE.contains(&key) {
                 "it belongs at the top of the file, above the first line in square brackets".to_owned()
-            } else if kind == "file" && super::rule::KEYS.contains(&key) {
+            } else if kind == "file" && key::OF_RULE.contains(&key) {
                 "it belongs under a [[rule]] line".to_owned()
             } else {
                 format!("did you mean `{}`?", nearest(key, known.iter().copied()).unwrap_or_default())
@@ -155,4 +157,9 @@ pub fn label(max_length: usize) -> impl Fn(&str) -> Parsed<String> {
 
 pub fn path(text: &str) -> Parsed<PathBuf> {
     label(4096)(text).map(|_| text.into())
+}
+
+/// Reads the name of one of an enum's variants.
+pub fn variant<T: Copy + VariantArray + Into<&'static str>>(text: &str) -> Parsed<T> {
+    keyword(&Vec::from_iter(T::VARIANTS.iter().map(|&variant| (variant.into(), variant))))(text)
 }

@@ -1,5 +1,6 @@
 //! `[[service]]`, `[[dependency]]` and `[degrade]`.
 
+use super::key;
 use std::{
     collections::HashSet,
     net::{IpAddr, SocketAddr},
@@ -18,21 +19,6 @@ use crate::types::{
     text::quoted,
     units::{self, DAY, Rate, Unit},
 };
-
-const SERVICE_KEYS: [&str; 10] = [
-    "name",
-    "match",
-    "from",
-    "to",
-    "except",
-    "priority",
-    "max_connections",
-    "max_connections_per_source",
-    "check",
-    "breaker",
-];
-const DEPENDENCY_KEYS: [&str; 4] = ["name", "addresses", "check", "breaker"];
-pub const DEGRADE_KEYS: [&str; 3] = ["cpu", "latency", "packets"];
 
 const MAX_CONNECTIONS: u64 = 1_000_000;
 /// Each SYN looks at about four times this many places.
@@ -133,11 +119,11 @@ pub(super) fn read(file: &Section, rules: &[Rule]) -> Result<(Vec<Service>, Vec<
     let (mut services, mut dependencies) = (Vec::new(), Vec::new());
     let (mut names, mut addresses) = (HashSet::new(), HashSet::new());
     let taken = |name: &str| format!("another service or dependency is already named {}", quoted(name));
-    for section in file.sections("service", "service", &SERVICE_KEYS)? {
+    for section in file.sections(key::SERVICE, "service", key::OF_SERVICE)? {
         let service = Service::read(&section)?;
         let key = service.key();
         if !names.insert(service.name.clone()) || rules.iter().any(|rule| rule.name == key) {
-            return Err(section.problem("name", taken(&service.name)));
+            return Err(section.problem(key::NAME, taken(&service.name)));
         }
         services.push(service);
         if rules.len() + services.len() > RuleId::COUNT as usize {
@@ -147,16 +133,18 @@ pub(super) fn read(file: &Section, rules: &[Rule]) -> Result<(Vec<Service>, Vec<
             ));
         }
     }
-    for section in file.sections("dependency", "dependency", &DEPENDENCY_KEYS)? {
+    for section in file.sections(key::DEPENDENCY, "dependency", key::OF_DEPENDENCY)? {
         let dependency = Dependency::read(&section)?;
         if !names.insert(dependency.name.clone()) {
-            return Err(section.problem("name", taken(&dependency.name)));
+            return Err(section.problem(key::NAME, taken(&dependency.name)));
         }
         if let Some(twice) = dependency.addresses.iter().find(|&&address| !addresses.insert(address)) {
-            return Err(section.problem("addresses", format!("{twice} stands twice, and an address has one breaker")));
+            return Err(
+                section.problem(key::ADDRESSES, format!("{twice} stands twice, and an address has one breaker"))
+            );
         }
         if addresses.len() > MAX_ENDPOINTS as usize {
-            return Err(section.problem("addresses", format!("all dependencies together can have {MAX_ENDPOINTS}")));
+            return Err(section.problem(key::ADDRESSES, format!("all dependencies together can have {MAX_ENDPOINTS}")));
         }
         dependencies.push(dependency);
     }
@@ -173,11 +161,11 @@ impl Service {
         let priorities = [("low", Priority::Low), ("normal", Priority::Normal), ("critical", Priority::Critical)];
         let cap = |key, most| Ok::<_, Problem>(section.get(key, units::count(1..=most))?.map(|cap| cap as u32));
         let service = Self {
-            name: section.require("name", "\"api\"", label(64))?,
+            name: section.require(key::NAME, "\"api\"", label(64))?,
             scope: Scope::read(section)?,
-            priority: section.get("priority", keyword(&priorities))?.unwrap_or(Priority::Normal),
-            max_connections: cap("max_connections", MAX_CONNECTIONS)?,
-            max_per_source: cap("max_connections_per_source", MAX_PER_SOURCE)?,
+            priority: section.get(key::PRIORITY, keyword(&priorities))?.unwrap_or(Priority::Normal),
+            max_connections: cap(key::MAX_CONNECTIONS, MAX_CONNECTIONS)?,
+            max_per_source: cap(key::MAX_CONNECTIONS_PER_SOURCE, MAX_PER_SOURCE)?,
             health: Health::read(section)?,
             span: section.span(),
         };
@@ -186,7 +174,7 @@ impl Service {
         }
         if service.is_capped() && !service.scope.has_tcp() {
             return Err(
-                section.problem("match", "only TCP has connections to cap; for UDP, limit the rate with a rule")
+                section.problem(key::MATCH, "only TCP has connections to cap; for UDP, limit the rate with a rule")
             );
         }
         Ok(service)
@@ -199,15 +187,15 @@ impl Service {
 
 impl Dependency {
     fn read(section: &Section) -> Result<Self, Problem> {
-        let name = section.require("name", "\"db\"", label(64))?;
-        let addresses = section.words("addresses", |text| {
+        let name = section.require(key::NAME, "\"db\"", label(64))?;
+        let addresses = section.words(key::ADDRESSES, |text| {
             let address: SocketAddr = text.parse().map_err(|_| {
                 format!("{} is not an address and a port, like 10.0.0.5:5432 or [2001:db8::5]:5432", quoted(text))
             })?;
             Ok(SocketAddr::new(address.ip().to_canonical(), address.port()))
         })?;
         if addresses.is_empty() {
-            return Err(section.problem("addresses", "a dependency needs some, such as [\"10.0.0.5:5432\"]"));
+            return Err(section.problem(key::ADDRESSES, "a dependency needs some, such as [\"10.0.0.5:5432\"]"));
         }
         Ok(Self { name, addresses, health: Health::read(section)? })
     }
@@ -226,9 +214,8 @@ impl Dependency {
 
 impl Health {
     fn read(section: &Section) -> Result<Self, Problem> {
-        let breaker =
-            section.section("breaker", &["failures", "slow", "min_calls", "window", "open", "max_open", "probes"])?;
-        let check = section.section("check", &["url", "every", "timeout"])?;
+        let breaker = section.section(key::BREAKER, key::OF_BREAKER)?;
+        let check = section.section(key::CHECK, key::OF_CHECK)?;
         Ok(Self {
             watched: breaker.is_some() || check.is_some(),
             check: check.as_ref().map(HealthCheck::read).transpose()?,
@@ -239,7 +226,7 @@ impl Health {
 
 impl HealthCheck {
     fn read(section: &Section) -> Result<Self, Problem> {
-        let (host, port, path) = section.require("url", "\"http://127.0.0.1:8080/health\"", |text| {
+        let (host, port, path) = section.require(key::URL, "\"http://127.0.0.1:8080/health\"", |text| {
             let wrong =
                 || "expected the form http://127.0.0.1:8080/health or tcp://127.0.0.1:5432, with no user".to_owned();
             let url: http::Uri = text.parse().map_err(|_| wrong())?;
@@ -260,7 +247,7 @@ impl HealthCheck {
             }
         })?;
         let second = Duration::from_secs(1);
-        let (every, timeout) = (section.get("every", time(10))?, section.get("timeout", time(1))?);
+        let (every, timeout) = (section.get(key::EVERY, time(10))?, section.get(key::TIMEOUT, time(1))?);
         Ok(Self { host, port, path, every: every.unwrap_or(second), timeout: timeout.unwrap_or(second) })
     }
 }
@@ -269,18 +256,18 @@ impl BreakerTerms {
     fn read(section: &Section) -> Result<Self, Problem> {
         let default = Self::default();
         let calls = |key| section.get(key, units::count(1..=1_000_000_000));
-        let open = section.get("open", time(10))?.unwrap_or(default.open);
+        let open = section.get(key::OPEN, time(10))?.unwrap_or(default.open);
         let terms = Self {
-            failures: section.get("failures", share)?.unwrap_or(default.failures),
-            slow: section.get("slow", time(1))?.unwrap_or(default.slow),
-            min_calls: calls("min_calls")?.unwrap_or(default.min_calls),
-            window: section.get("window", time(100))?.unwrap_or(default.window),
+            failures: section.get(key::FAILURES, share)?.unwrap_or(default.failures),
+            slow: section.get(key::SLOW, time(1))?.unwrap_or(default.slow),
+            min_calls: calls(key::MIN_CALLS)?.unwrap_or(default.min_calls),
+            window: section.get(key::WINDOW, time(100))?.unwrap_or(default.window),
             open,
-            max_open: section.get("max_open", time(10))?.unwrap_or(default.max_open.max(open)),
-            probes: calls("probes")?.unwrap_or(default.probes),
+            max_open: section.get(key::MAX_OPEN, time(10))?.unwrap_or(default.max_open.max(open)),
+            probes: calls(key::PROBES)?.unwrap_or(default.probes),
         };
         if terms.max_open < open {
-            return Err(section.problem("max_open", "it is shorter than `open`"));
+            return Err(section.problem(key::MAX_OPEN, "it is shorter than `open`"));
         }
         Ok(terms)
     }
@@ -293,9 +280,9 @@ impl Triggers {
             _ => Err("expected packets, like 500k/s".to_owned()),
         };
         Ok(Self {
-            cpu: section.get("cpu", share)?,
-            latency: section.get("latency", time(1))?,
-            packets: section.get("packets", packets)?,
+            cpu: section.get(key::CPU, share)?,
+            latency: section.get(key::LATENCY, time(1))?,
+            packets: section.get(key::PACKETS, packets)?,
         })
     }
 }

@@ -21,7 +21,7 @@ use super::{
     save::Save,
 };
 use crate::{
-    api::status::InterfaceStatus,
+    api::status::{InterfaceMode, InterfaceStatus},
     compile::{self, ListInput, Target},
     fleet::holder::FleetRule,
     linux::bpf::{self, ListMap, StateMemory},
@@ -140,7 +140,7 @@ impl Daemon {
         for interface in now.iter().filter(|interface| !before.contains(interface)) {
             match &interface.note {
                 None => log::info!("limiting {} in {} mode", interface.name, interface.mode),
-                Some(why) if interface.mode == "generic" => {
+                Some(why) if interface.mode == InterfaceMode::Generic => {
                     log::warn!("{} fell back to generic mode, which is slower: {why}", interface.name)
                 }
                 Some(_) => {}

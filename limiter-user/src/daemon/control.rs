@@ -22,7 +22,10 @@ use tokio::{
     time::timeout,
 };
 
-use crate::api::protocol::{Request, Response};
+use crate::{
+    api::protocol::{Request, Response},
+    types::error::Hinted,
+};
 
 pub const MAX_CLIENTS: usize = 256;
 /// How long a client may take while others wait for its place.
@@ -60,7 +63,7 @@ impl Permit {
 impl Caller {
     /// The future that sends the answer.
     pub fn answer<T: Serialize>(mut self, result: Result<T>) -> impl Future<Output = ()> + use<T> {
-        let response = result.map_or_else(|error| Response::Error(format!("{error:#}")), Response::Ok);
+        let response = result.map_or_else(|error| Response::Error(Hinted::of(&error)), Response::Ok);
         let line = line(&response);
         async move { _ = self.1.wait(self.0.write_all(&line)).await }
     }
@@ -126,7 +129,10 @@ pub fn listen(path: &Path, calls: mpsc::Sender<Call>) -> Result<()> {
 async fn read(stream: &mut UnixStream, place: &Permit) -> Result<Request> {
     // The socket's mode and folder say the same. This holds even if someone loosens those.
     let user = stream.peer_cred()?.uid();
-    ensure!(user == 0 || user == rustix::process::geteuid().as_raw(), "permission denied\n  fix: run it with sudo");
+    ensure!(
+        user == 0 || user == rustix::process::geteuid().as_raw(),
+        Hinted::new("permission denied").fix("run it with sudo")
+    );
     let line = place.wait(super::request::line(stream)).await.context("the request did not arrive")??;
     serde_json::from_slice(&line).context("the daemon does not understand the request; after an upgrade, restart it")
 }

@@ -6,7 +6,7 @@ use anyhow::anyhow;
 use tokio::sync::broadcast;
 
 use super::control::{Caller, MAX_FOLLOWERS, line};
-use crate::api::protocol::Event;
+use crate::{api::protocol::Event, types::error::Hinted};
 
 /// How far a reader may fall behind: two of the largest batches of bans.
 const BACKLOG: usize = 4096;
@@ -40,7 +40,9 @@ impl Events {
     /// Sends a caller the last `recent` events, and every one from now on.
     pub fn follow(&self, caller: Caller, recent: usize) {
         if self.followers.receiver_count() >= MAX_FOLLOWERS {
-            let full = anyhow!("{MAX_FOLLOWERS} readers already follow the events\n  fix: stop one of them");
+            let full = anyhow!(
+                Hinted::new(format!("{MAX_FOLLOWERS} readers already follow the events")).fix("stop one of them")
+            );
             return drop(tokio::spawn(caller.answer::<()>(Err(full))));
         }
         let past = self.recent.iter().skip(self.recent.len().saturating_sub(recent));

@@ -276,7 +276,7 @@ impl Daemon {
             let breaker = &circuit.breaker;
             let status = AddressStatus {
                 address,
-                state: breaker.state().to_string(),
+                state: breaker.state(),
                 cause: breaker.cause().to_string(),
                 expires_in: breaker.until().map(|until| until.since(now).as_secs_f64()),
             };
@@ -304,9 +304,8 @@ impl Daemon {
             let (addresses, refused): (Vec<_>, Vec<_>) =
                 dependency.addresses.iter().filter_map(|&address| of(&dependency.name, Some(address))).unzip();
             // The state of the address that is best off, since a client moves on to that one.
-            let rank =
-                |own: &&AddressStatus| ["closed", "half-open", "open"].iter().position(|state| *state == own.state);
-            let Some(AddressStatus { state, cause, expires_in, .. }) = addresses.iter().min_by_key(rank).cloned()
+            let Some(AddressStatus { state, cause, expires_in, .. }) =
+                addresses.iter().min_by_key(|own| own.state).cloned()
             else {
                 continue;
             };

@@ -4,12 +4,12 @@ use anyhow::{Result, ensure};
 
 use super::{Daemon, change::Next};
 use crate::{
-    api::status::InterfaceStatus,
+    api::status::{InterfaceMode, InterfaceStatus},
     linux::{
         bpf::Attachment,
-        host::{Interface, advice::Severity, answers, device::Device},
+        host::{Interface, Mode, advice::Severity, answers, device::Device},
     },
-    types::text::quoted,
+    types::{error::Hinted, text::quoted},
 };
 
 const GONE: &str = "it is missing or runs another XDP program, and is limited as soon as that changes";
@@ -58,7 +58,9 @@ impl Bindings {
     pub fn rebind(&self, names: &[String], attached: &[Attachment]) -> Result<Self> {
         ensure!(
             !names.is_empty(),
-            "no interface is named\n  fix: limiter run eth0 …\n   or: interfaces = [\"eth0\"] at the top of the file"
+            Hinted::new("no interface is named")
+                .fix("limiter run eth0 …")
+                .fix("interfaces = [\"eth0\"] at the top of the file")
         );
         // A link outlasts a move to another namespace, and its index may then be another interface's.
         let is_ours = |found: &Interface| found.program.is_some() && is_attached(attached, found.index);
@@ -94,8 +96,11 @@ impl Bindings {
             let link =
                 interface.as_ref().and_then(|interface| attached.iter().find(|link| link.index == interface.index));
             let (mode, note) = match link {
-                Some(link) => (link.mode.to_string(), link.note.clone()),
-                None => ("detached".into(), Some(refusal.as_deref().unwrap_or(GONE).into())),
+                Some(link) => (
+                    if link.mode == Mode::Native { InterfaceMode::Native } else { InterfaceMode::Generic },
+                    link.note.clone(),
+                ),
+                None => (InterfaceMode::Detached, Some(refusal.as_deref().unwrap_or(GONE).into())),
             };
             InterfaceStatus { name: interface.as_ref().map_or(name, |interface| &interface.name).clone(), mode, note }
         };
@@ -122,7 +127,8 @@ impl Daemon {
             Some(answers::examine(interface, &Device::read(&interface.name), &all, link.mode))
         });
         let told = findings.filter(|finding| finding.level != Severity::Ok || finding.unverified);
-        let before = std::mem::replace(&mut self.answer_warnings, told.map(|finding| finding.in_full()).collect());
+        let before =
+            std::mem::replace(&mut self.answer_warnings, told.map(|finding| finding.hinted().to_string()).collect());
         self.answer_warnings.iter().filter(|text| !before.contains(text)).for_each(|text| log::warn!("{text}"));
         Ok(())
     }
@@ -142,10 +148,10 @@ impl Daemon {
             let found = Interface::by_name(&self.bindings.all[number].name)?;
             let Some(arrival) = found.filter(|found| found.program.is_none()) else { continue };
             self.bindings.invited = Some(arrival.index);
-            let refusal = self.apply(Next::default()).err().map(|error| format!("{error:#}"));
+            let refusal = self.apply(Next::default()).err().map(|error| Hinted::of(&error));
             self.bindings.invited = None;
             changed |= refusal.is_none();
-            let summary = refusal.as_ref().and_then(|why| why.lines().next()).map(String::from);
+            let summary = refusal.as_ref().map(|why| why.message.clone());
             if std::mem::replace(&mut self.bindings.all[number].refusal, summary.clone()) != summary {
                 refusal.inspect(|why| log::error!("{} has come, but is not limited: {why}", arrival.name));
             }

@@ -19,7 +19,7 @@ use crate::{
         file::List,
         stored::{Change, Store, WallTime},
     },
-    types::addresses::AddressRange,
+    types::{addresses::AddressRange, error::Hinted},
 };
 
 /// The wall clock and the kernel's coarse clock at one moment. Deadlines run on the second, which nobody can set.
@@ -113,9 +113,12 @@ impl ListState {
     pub fn check_list(&self, list: &List) -> Result<()> {
         ensure!(
             !list.is_empty() || !self.filled_lists.contains(&list.path),
-            "{} had entries and now has none, which looks like a failed download\n  \
-             fix: fetch it again\n   or: take it out of the configuration",
-            list.path.display(),
+            Hinted::new(format!(
+                "{} had entries and now has none, which looks like a failed download",
+                list.path.display()
+            ))
+            .fix("fetch it again")
+            .fix("take it out of the configuration")
         );
         Ok(())
     }

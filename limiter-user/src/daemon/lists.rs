@@ -18,6 +18,7 @@ use crate::{
     },
     types::{
         addresses::AddressRange,
+        error::Hinted,
         text::{counted, grouped, quoted, seconds},
         units::LONGEST,
     },
@@ -66,7 +67,9 @@ impl Daemon {
                     ranges.iter().find_map(|range| Some((range, protected.within(range).next()?)))
                 {
                     bail!(
-                        "to block {range} would cut off {role}, {address}\n  fix: leave that address out\n   or: add --force"
+                        Hinted::new(format!("to block {range} would cut off {role}, {address}"))
+                            .fix("leave that address out")
+                            .fix("add --force")
                     );
                 }
             }
@@ -152,10 +155,10 @@ impl Daemon {
         let warnings: Vec<_> = remaining.collect();
         let message = match (ranges.is_empty(), warnings.first()) {
             // An owner, such as a jail, may ask for a block that has run out while another's has not.
-            (true, Some(why)) if owner.is_none() => bail!(
-                "{why}\n  fix: remove that entry{}",
-                if kind == Kind::Block { "\n   or: `allow` the address" } else { "" }
-            ),
+            (true, Some(why)) if owner.is_none() => {
+                let allow = (kind == Kind::Block).then_some("`allow` the address");
+                bail!(allow.into_iter().fold(Hinted::new(why).fix("remove that entry"), Hinted::fix))
+            }
             (true, _) => format!("nothing to remove: no such {} is in force", kind.name()),
             (false, Some(_)) if owner.is_some() => format!("removed that owner's block of {}", describe(&ranges)),
             (false, _) => format!("no longer {state}: {}", describe(&ranges)),

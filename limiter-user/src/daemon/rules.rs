@@ -17,7 +17,10 @@ use crate::{
         redact::redact,
     },
     files::{self, Editable},
-    types::text::{bare, nearest, quoted},
+    types::{
+        error::Hinted,
+        text::{bare, nearest, quoted},
+    },
 };
 
 /// The name of the rule that the flags of `run` make.
@@ -87,7 +90,8 @@ impl Running {
     pub fn reloaded(&self) -> Result<Self> {
         if self.origin.file.is_none() {
             bail!(
-                "there is no file to reload, as the daemon was started with flags alone\n  fix: change its rules with `set`"
+                Hinted::new("there is no file to reload, as the daemon was started with flags alone")
+                    .fix("change its rules with `set`")
             );
         }
         Self::read(self.origin.clone(), self.overrides.clone())
@@ -163,7 +167,10 @@ impl Running {
         let name = &*bare(name);
         ensure!(keys.is_none_or(|keys| keys.0.iter().all(|(key, _)| key != "name")), "a rule cannot be renamed");
         if self.config.rules.iter().any(|rule| rule.name == name && rule.published.is_some()) {
-            bail!("rule {} is the fleet's\n  fix: change it in the fleet's file, and run `fleet apply`", quoted(name));
+            bail!(
+                Hinted::new(format!("rule {} is the fleet's", quoted(name)))
+                    .fix("change it in the fleet's file, and run `fleet apply`")
+            );
         }
         let saved = edit::rule(&mut document(&self.permanent)?, name);
         let current = self.overrides.get(name).and_then(|change| change.rule.clone()).or_else(|| saved.clone());
@@ -172,8 +179,11 @@ impl Running {
         if current.is_none() && keys.is_none_or(|keys| !names_traffic(keys) && !self.config.rules.is_empty()) {
             let hint = nearest(name, self.config.rules.iter().map(|rule| rule.name.as_str()));
             let hint = hint.map(|hint| format!("; did you mean {}?", quoted(hint))).unwrap_or_default();
-            let fix = if keys.is_some() { "\n  fix: to make a new rule, give --match, which may be `all`" } else { "" };
-            bail!("there is no rule named {}{hint}{fix}", quoted(name));
+            let fix = keys.map(|_| "to make a new rule, give --match, which may be `all`");
+            bail!(
+                fix.into_iter()
+                    .fold(Hinted::new(format!("there is no rule named {}{hint}", quoted(name))), Hinted::fix)
+            );
         }
         let rule = keys.map(|keys| keys.over(name, current.as_ref()));
 

@@ -16,7 +16,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::api::{metrics, status::Status};
+use crate::{
+    api::{metrics, status::Status},
+    types::error::Hinted,
+};
 
 const MAX_CONNECTIONS: usize = 128;
 const MAX_HEAD_BYTES: usize = 8192;
@@ -50,13 +53,13 @@ impl MetricsServer {
             } else {
                 "set `metrics` to an address of this host and a free port (see `ss -ltnp`)"
             };
-            anyhow!("cannot serve metrics at {address}: {error}\n  fix: {fix}")
+            Hinted::new(format!("cannot serve metrics at {address}: {error}")).fix(fix)
         });
         match listener {
             Err(error) if self.starting => {
-                Ok(None).inspect(|_| log::warn!("{error}\n   or: wait; it is tried each second"))
+                Ok(None).inspect(|_| log::warn!("{}", error.fix("wait; it is tried each second")))
             }
-            listener => listener.map(Some),
+            listener => Ok(Some(listener?)),
         }
     }
 

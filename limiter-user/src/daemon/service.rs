@@ -32,6 +32,7 @@ use crate::{
         host::{self, Interface, Mode, protected, requirements},
         instance::Instance,
     },
+    types::error::Hinted,
 };
 
 enum Ending {
@@ -63,9 +64,9 @@ pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()
     let lock = instance.lock()?.ok_or_else(|| {
         let command = instance.command();
         anyhow!(
-            "a daemon is already running for instance {instance}\n  \
-             fix: change its rules with `{command} set`, or stop it with `{command} detach`\n   \
-             or: give this one a name of its own with --instance"
+            Hinted::new(format!("a daemon is already running for instance {instance}"))
+                .fix(format!("change its rules with `{command} set`, or stop it with `{command} detach`"))
+                .fix("give this one a name of its own with --instance")
         )
     })?;
     raise_descriptor_limit();

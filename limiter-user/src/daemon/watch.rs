@@ -18,6 +18,7 @@ use super::{
 use crate::{
     api::protocol::{Batch, Tap, samples},
     linux::host::Framing,
+    types::error::Hinted,
 };
 
 /// Between batches.
@@ -56,7 +57,8 @@ impl Daemon {
         let mut start = || {
             ensure!(
                 self.watchers.count() <= MAX_FOLLOWERS,
-                "{MAX_FOLLOWERS} copies of `top` and `capture` are already running\n  fix: stop one of them"
+                Hinted::new(format!("{MAX_FOLLOWERS} copies of `top` and `capture` are already running"))
+                    .fix("stop one of them")
             );
             self.follow_watchers()
         };

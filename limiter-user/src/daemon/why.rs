@@ -13,7 +13,7 @@ use limiter_ebpf::{
 
 use super::Daemon;
 use crate::{
-    api::why::{Allowance, Answer, Fate, Question},
+    api::why::{Allowance, Answer, Decision, Fate, Question},
     breakers::breaker::BreakerState,
     compile::lists::FOR_EVER,
     config::{Protocol, Rule, Traffic},
@@ -63,8 +63,8 @@ impl Daemon {
         for (traffic, to) in kinds.iter().take(MAX_TRIED) {
             packets.push(self.fate(&live, question, traffic, to.unwrap_or(own), packets.last()));
         }
-        let verdict = if packets.iter().any(|fate| fate.verdict == "drop") { "drop" } else { "pass" };
-        Ok(Answer { source, verdict: verdict.into(), packets, untried: kinds.len().saturating_sub(MAX_TRIED) })
+        let verdict = packets.iter().map(|fate| fate.verdict).max().unwrap_or(Decision::Pass);
+        Ok(Answer { source, verdict, packets, untried: kinds.len().saturating_sub(MAX_TRIED) })
     }
 
     fn fate(&self, live: &Live, question: &Question, traffic: &Traffic, to: IpAddr, last: Option<&Fate>) -> Fate {
@@ -94,7 +94,7 @@ impl Daemon {
         let allowance = |id| {
             let (rule, (left, of)) = (self.rule_numbered(id)?, why::allowance(&probe, id, &packet)?);
             let unit = why::unit(&rule.limit);
-            let (name, limit, action) = (rule.name.clone(), rule.limit.to_string(), rule.action.name().into());
+            let (name, limit, action) = (rule.name.clone(), rule.limit.to_string(), rule.action);
             Some(Allowance { name, limit, action, left, of, unit: unit.into() })
         };
         let rules: Vec<_> = why::matches(&probe, &packet).filter_map(allowance).collect();
@@ -121,7 +121,7 @@ impl Daemon {
         Fate {
             traffic: traffic.to_string(),
             destination: to,
-            verdict: if verdict.reason.passes() { "pass" } else { "drop" }.into(),
+            verdict: if verdict.reason.passes() { Decision::Pass } else { Decision::Drop },
             reason: reason.into(),
             because: because.unwrap_or_else(|| reason.replace('_', " ")) + &spared,
             rule,

@@ -23,7 +23,7 @@ use super::{
     private_folder,
     wall_clock::{self, ClockSetting},
 };
-use crate::files;
+use crate::{files, types::error::Hinted};
 
 const VERSION: u32 = 1;
 /// The pause after a rewrite, as a multiple of the time that it took. It bounds the work of trying a full disk.
@@ -101,7 +101,7 @@ impl<C: Serialize + DeserializeOwned> Journal<C> {
                 let path = store.path.display();
                 ensure!(
                     version <= VERSION,
-                    "{path} has format {version}, from a later limiter\n  fix: upgrade limiter"
+                    Hinted::new(format!("{path} has format {version}, from a later limiter")).fix("upgrade limiter")
                 );
                 shift = clock.as_ref().zip(now.as_ref()).and_then(|(then, now)| now.since(then)).unwrap_or(unknown);
                 store.clock = clock;

@@ -9,6 +9,8 @@ use rustix::{
     io::Errno,
 };
 
+use crate::types::error::Hinted;
+
 /// How long a pipe's writer may take to turn up.
 const GRACE: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 
@@ -27,7 +29,7 @@ pub fn open(path: &Path) -> Result<impl Read + use<>> {
         match rustix::io::read(&file, &mut byte) {
             Err(Errno::AGAIN) => {}
             read => {
-                ensure!(read? > 0, "it is a pipe that nothing writes to\n  fix: start the writer first");
+                ensure!(read? > 0, Hinted::new("it is a pipe that nothing writes to").fix("start the writer first"));
                 first.extend(byte);
             }
         }

@@ -15,7 +15,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::files::private_folder;
+use crate::{files::private_folder, types::error::Hinted};
 
 pub const BPF_FILE_SYSTEM: &str = "/sys/fs/bpf";
 pub const RUNTIME: &str = "/run/limiter";
@@ -91,8 +91,8 @@ pub fn has_pins_folder(pins: &Path) -> Result<bool> {
     let closed = Path::new(BPF_FILE_SYSTEM).metadata()?.mode() & 0o022 == 0;
     ensure!(
         closed || owner == 0 || owner == rustix::process::geteuid().as_raw(),
-        "{0} belongs to user {owner}\n  fix: sudo chmod 700 {BPF_FILE_SYSTEM} && sudo rm -r {0}",
-        folder.display()
+        Hinted::new(format!("{} belongs to user {owner}", folder.display()))
+            .fix(format!("sudo chmod 700 {BPF_FILE_SYSTEM} && sudo rm -r {}", folder.display()))
     );
     Ok(true)
 }

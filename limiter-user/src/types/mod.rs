@@ -1,6 +1,7 @@
 //! The values that every other module uses: ranges, rates, errors, and text for people.
 
 pub mod addresses;
+pub mod error;
 pub mod random;
 pub mod text;
 pub mod units;

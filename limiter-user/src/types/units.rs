@@ -22,6 +22,7 @@ pub struct Quantity {
     pub unit: Option<Unit>,
     /// The unit was one like `pps` or `Mbps`, which needs no period.
     per_second: bool,
+    in_bits: bool,
 }
 
 impl Quantity {
@@ -60,7 +61,7 @@ impl Quantity {
             _ => return Err(format!("{} has an unknown unit; write it like 1000, 10k, 10Mbit or 1MB", quoted(text))),
         };
         // To a millionth, which drops the error of a product like 1.1 x 1000.
-        Ok(Self { value: (number * multiple * size * 1e6).round() / 1e6, unit, per_second })
+        Ok(Self { value: (number * multiple * size * 1e6).round() / 1e6, unit, per_second, in_bits: size < 1.0 })
     }
 
     pub fn whole(self, range: RangeInclusive<u64>) -> Parsed<u64> {
@@ -133,6 +134,9 @@ pub struct Rate {
     pub count: u64,
     pub period: Duration,
     pub unit: Unit,
+    /// It was written in bits, and is shown so.
+    #[serde(skip)]
+    pub in_bits: bool,
 }
 
 impl Rate {
@@ -158,7 +162,12 @@ impl Rate {
         // A fraction becomes a whole count over a longer period: 2.5/s is 3 in 1.2 s.
         let count = quantity.value.ceil();
         let period = if count == quantity.value { period } else { period.mul_f64(count / quantity.value) };
-        let rate = Self { count: count as u64, period, unit: quantity.unit.unwrap_or(Unit::Packets) };
+        let rate = Self {
+            count: count as u64,
+            period,
+            unit: quantity.unit.unwrap_or(Unit::Packets),
+            in_bits: quantity.in_bits,
+        };
         let (most, name) = if rate.unit == Unit::Bytes { (1.25e11, "1Tbit/s") } else { (1e10, "10G/s") };
         if rate.per_second() > most || rate.count > Self::MAX_COUNT || !Self::PERIODS.contains(&period) {
             return Err(format!("{} is not between 1/31days and {name}", quoted(text)));
@@ -179,15 +188,19 @@ impl Rate {
 impl fmt::Display for Rate {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let multiples = [(1_000_000_000, "G"), (1_000_000, "M"), (1000, "k")];
-        let round = multiples.iter().find(|(multiple, _)| self.count >= 10_000 && self.count.is_multiple_of(*multiple));
+        let (count, unit) = match self.unit {
+            Unit::Bytes if self.in_bits => (self.count * 8, "bit"),
+            Unit::Bytes => (self.count, "B"),
+            Unit::Packets => (self.count, ""),
+        };
+        let round = multiples.iter().find(|(multiple, _)| count >= 10_000 && count.is_multiple_of(*multiple));
         let (multiple, prefix) = round.copied().unwrap_or((1, ""));
-        let unit = if self.unit == Unit::Bytes { "B" } else { "" };
         let period = humantime::format_duration(self.period).to_string().replace(' ', "");
         let period = match period.as_str() {
             "1s" | "1h" | "1day" => &period[1..],
             "1m" => "min",
             other => other,
         };
-        write!(formatter, "{}{prefix}{unit}/{period}", self.count / multiple)
+        write!(formatter, "{}{prefix}{unit}/{period}", count / multiple)
     }
 }

@@ -65,7 +65,7 @@ fn a_request_with_no_end_is_refused_under_a_cap_on_memory() -> Result<()> {
     let (lab, daemon) = Lab::running("")?;
     let cap = Some((daemon.statistic("VmSize")? << 10) + (128 << 20));
     prlimit(Pid::from_raw(daemon.pid().cast_signed()), Resource::As, Rlimit { current: cap, maximum: cap })?;
-    for (start, why) in [("", "16 MiB"), (r#"{"set":"#, "16 MiB"), (r#"{"add":"#, "no memory")] {
+    for (start, why) in [("", "16 MiB"), (r#"{"set":"#, "16 MiB"), (r#"{"add_entries":"#, "no memory")] {
         let mut stream = connect(&lab)?;
         stream.write_all(start.as_bytes())?;
         assert!((0..8192).any(|_| stream.write_all(&[b' '; 1 << 16]).is_err()), "it took 512 MiB");

@@ -36,6 +36,7 @@ use crate::{
         status::Status,
     },
     linux::instance::Instance,
+    types::error::Hinted,
 };
 
 const TURN: Duration = Duration::from_secs(1);
@@ -101,7 +102,8 @@ impl Top {
             return output.report(&Feed::open(client)?.next(self.duration)?, render);
         }
         let first = Snapshot { status: client.call(&Request::Status)?, ..Snapshot::default() };
-        let mut terminal = ratatui::try_init().context("cannot use this terminal\n  fix: limiter top --json")?;
+        let mut terminal = ratatui::try_init()
+            .map_err(|why| Hinted::new(format!("cannot use this terminal: {why}")).fix("limiter top --json"))?;
         let outcome = show(&mut terminal, client.0, first);
         _ = terminal.show_cursor();
         _ = ratatui::try_restore();

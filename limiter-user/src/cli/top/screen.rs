@@ -9,7 +9,11 @@ use ratatui::{
 };
 
 use super::view::{Pane, SOURCE_COLUMNS, View, time_left};
-use crate::types::text::{grouped, printable, short};
+use crate::{
+    api::status::InterfaceMode,
+    breakers::breaker::BreakerState,
+    types::text::{grouped, printable, short},
+};
 
 const KEYS: [(&str, &str); 7] = [
     ("↑↓", "select"),
@@ -60,7 +64,7 @@ fn heading(view: &View) -> Line<'_> {
     }
     for interface in &view.snapshot.status.interfaces {
         let span = Span::from(printable(&format!("  {} {}", interface.name, interface.mode)));
-        line.push_span(if interface.mode == "detached" { span.red().bold() } else { span });
+        line.push_span(if interface.mode == InterfaceMode::Detached { span.red().bold() } else { span });
     }
     if view.snapshot.sources.iter().any(|source| source.estimated) {
         line.push_span("  ~ estimated".dim());
@@ -89,11 +93,12 @@ fn graph(frame: &mut Frame, view: &View, side: usize, area: Rect) {
 fn breakers(view: &View) -> Option<Line<'_>> {
     let status = &view.snapshot.status;
     let mut all: Vec<_> = status.services.iter().chain(&status.dependencies).collect();
-    all.sort_by_key(|breaker| breaker.state == "closed" && !breaker.shed);
+    all.sort_by_key(|breaker| breaker.state == BreakerState::Closed && !breaker.shed);
     let spans = all.iter().flat_map(|breaker| {
         let left = breaker.expires_in.map(|left| format!(" {}", time_left(left))).unwrap_or_default();
-        let state = Span::from(if breaker.shed { "shed".into() } else { printable(&breaker.state) + &left });
-        let state = if state.content == "closed" { state.green() } else { state.red().bold() };
+        let state = Span::from(if breaker.shed { "shed".into() } else { breaker.state.to_string() + &left });
+        let state =
+            if breaker.state == BreakerState::Closed && !breaker.shed { state.green() } else { state.red().bold() };
         [printable(&format!("  {} ", breaker.name)).into(), state]
     });
     (!all.is_empty()).then(|| Line::from_iter(["BREAKERS".bold()].into_iter().chain(spans)))

@@ -16,6 +16,7 @@ use crate::{
     lists::entries::Kind,
     types::{
         addresses::AddressRange,
+        error::Hinted,
         text::{printable, seconds, short},
     },
 };
@@ -198,7 +199,7 @@ fn block(range: AddressRange, duration: Option<Duration>) -> KeyCommand {
 }
 
 fn first_line(error: &anyhow::Error) -> String {
-    printable(format!("{error:#}").lines().next().unwrap_or_default())
+    printable(&Hinted::of(error).message)
 }
 
 /// In its two largest units.

@@ -9,7 +9,7 @@ use crate::{
     config::fleet::published,
     daemon::Daemon,
     fleet::{RulesVersion, StoreTime, lease::Subject, plan::FleetState, session::Session},
-    types::text::counted,
+    types::{error::Hinted, text::counted},
 };
 
 /// Another host's round can get in first, five times a second.
@@ -34,7 +34,9 @@ fn until_done<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
 
 impl Daemon {
     fn member(&self) -> Result<&Member> {
-        self.fleet.as_ref().context("this host is in no fleet\n  fix: add a [fleet] section to its file, and reload")
+        self.fleet.as_ref().ok_or_else(|| {
+            anyhow!(Hinted::new("this host is in no fleet").fix("add a [fleet] section to its file, and reload"))
+        })
     }
 
     /// Without the store, it shows this host alone.
@@ -70,7 +72,7 @@ impl Daemon {
         let rules_version = member.ask(move |session| until_done(|| session.publish(&next)));
         Ok(async move {
             let rules_version =
-                rules_version.await.map_err(|why| anyhow!("{why}\n  fix: apply the file again when it is back"))?;
+                rules_version.await.map_err(|why| Hinted::of(&why).fix("apply the file again when it is back"))?;
             Ok(Done::new(format!("published {what} to fleet {fleet}, as version {}", rules_version.version)))
         })
     }
@@ -81,7 +83,7 @@ impl Daemon {
         let count = self.member()?.ask(move |session| until_done(|| session.revise(&forget)));
         Ok(async move {
             let count = count.await?;
-            ensure!(count > 0 || !named, "no host of that name is silent\n  fix: look at `fleet status`");
+            ensure!(count > 0 || !named, Hinted::new("no host of that name is silent").fix("look at `fleet status`"));
             Ok(Done::new(format!("forgot {}", counted(count, "silent host"))))
         })
     }

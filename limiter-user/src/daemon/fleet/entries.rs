@@ -28,6 +28,7 @@ use crate::{
     },
     types::{
         addresses::AddressRange,
+        error::Hinted,
         text::{grouped, seconds},
         units::LONGEST,
     },
@@ -74,8 +75,8 @@ impl Daemon {
     pub(in crate::daemon) fn check_fleet_room(&self, blocks: usize) -> Result<()> {
         ensure!(
             self.fleet.as_ref().is_none_or(|member| blocks <= member.copy.replica.room()),
-            "a fleet shares up to {} blocks and bans\n  fix: give each host a list that large in block_files",
-            grouped(MAX_RECORDS as u64)
+            Hinted::new(format!("a fleet shares up to {} blocks and bans", grouped(MAX_RECORDS as u64)))
+                .fix("give each host a list that large in block_files")
         );
         Ok(())
     }

@@ -17,6 +17,7 @@ use crate::{
         session::{Outgoing, Update},
     },
     linux::{bpf::StateMemory, instance::Instance},
+    types::error::Hinted,
 };
 
 pub enum Message {
@@ -56,7 +57,7 @@ pub struct Member {
     /// Why the store cannot be used.
     pub(super) outage: Option<String>,
     /// Newer rules that cannot be put in force here, and why.
-    pub(super) refused: Option<(RulesVersion, String)>,
+    pub(super) refused: Option<(RulesVersion, Hinted)>,
     /// Blocks or bans have arrived that the policy in force lacks.
     pub(super) behind: bool,
     pub(super) swept: StoreTime,

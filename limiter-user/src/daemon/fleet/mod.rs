@@ -95,7 +95,7 @@ impl Daemon {
             host: identity.host.clone(),
             membership: identity.membership.filter(|_| !identity.left),
             version: member.version(),
-            problem: member.refused.as_ref().map(|(_, why)| Label::new(why.lines().next().unwrap_or_default())),
+            problem: member.refused.as_ref().map(|(_, why)| Label::new(&why.message)),
             claims,
         });
         member.copy.identify(identity)
@@ -121,7 +121,7 @@ impl Daemon {
             error: member.outage.clone(),
             size: member.copy.hosts(),
             version: member.version(),
-            problem: member.refused.as_ref().map(|(_, why)| why.clone()),
+            problem: member.refused.as_ref().map(|(_, why)| why.to_string()),
         });
         let Some(memory) = &member.memory else { return };
         let shares: HashMap<_, _> =

@@ -8,7 +8,7 @@ use crate::{
     daemon::{Daemon, change::Next, rules::Running},
     fleet::{RulesVersion, copy::CacheRecord, holder::Holder},
     lists::configured::ConfiguredLists,
-    types::text::counted,
+    types::{error::Hinted, text::counted},
 };
 
 fn rules_of(rules_version: &RulesVersion) -> Result<Vec<Rule>> {
@@ -41,7 +41,7 @@ impl Daemon {
                 Ok(fitted) => (running, member.copy.rules_version) = (fitted, Some(rules_version)),
                 Err(error) => {
                     log::error!("the fleet's rules are not in force: {error:#}");
-                    member.refused = Some((rules_version, format!("{error:#}")));
+                    member.refused = Some((rules_version, Hinted::of(&error)));
                 }
             }
         }
@@ -92,7 +92,7 @@ impl Daemon {
                     format!("version {version} of the fleet's rules is refused, and changes nothing: {error:#}");
                 log::error!("{message}");
                 self.events.publish_unlogged("fleet-rules-failed", version, message);
-                member.refused = Some((rules_version, format!("{error:#}")));
+                member.refused = Some((rules_version, Hinted::of(&error)));
             }
         }
     }

@@ -24,7 +24,10 @@ use super::{
     links, program,
     sys::{BpfLink, tcx_programs},
 };
-use crate::linux::host::{Interface, filters};
+use crate::{
+    linux::host::{Interface, filters},
+    types::error::Hinted,
+};
 
 const PROGRAMS: [(&str, TcAttachType); 2] =
     [("limiter_ingress", TcAttachType::Ingress), ("limiter_egress", TcAttachType::Egress)];
@@ -131,10 +134,8 @@ fn attach_filter(program: &mut SchedClassifier, pins: &Path, index: u32, side: T
     _ = qdisc_add_clsact(&name);
     let options = NlOptions { priority: PRIORITY, handle: handle(pins).into(), classid: None };
     let id = program.attach_with_options(&name, side, TcAttachOptions::Netlink(options)).map_err(|error| {
-        anyhow!(
-            "{error}\n  fix: it needs a clsact qdisc, not an ingress one, and no other kind of filter at priority 1 \
-             (tc qdisc show dev {name})"
-        )
+        let needs = "it needs a clsact qdisc, not an ingress one, and no other kind of filter at priority 1";
+        Hinted::new(error.to_string()).fix(format!("{needs} (tc qdisc show dev {name})"))
     })?;
     // The link holds only numbers, and to drop it would detach the filter.
     std::mem::forget(program.take_link(id)?);

@@ -8,10 +8,13 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::{entry::EntryProgram, pins, sys::BpfLink};
-use crate::linux::host::{
-    Framing, Interface, Mode,
-    advice::{self, Finding, Severity},
-    device::Device,
+use crate::{
+    linux::host::{
+        Framing, Interface, Mode,
+        advice::{self, Finding, Severity},
+        device::Device,
+    },
+    types::error::Hinted,
 };
 
 pub const PREFIX: &str = "link-";
@@ -74,8 +77,9 @@ impl Links {
             let here = Interface::by_index(index)?.and_then(|interface| interface.program);
             let Some((mode, _)) = here.filter(|&(_, id)| id == program) else {
                 bail!(
-                    "this instance is still in force in another network namespace\n  \
-                     fix: give this one a name of its own with --instance\n   or: remove that one with `detach`"
+                    Hinted::new("this instance is still in force in another network namespace")
+                        .fix("give this one a name of its own with --instance")
+                        .fix("remove that one with `detach`")
                 );
             };
             let pipeline = if program == entry.id { entry.pipeline() } else { Some(program) };
@@ -114,9 +118,12 @@ impl Links {
                     None => self.attached.push(attach(&self.folder, entry, interface, mode)?),
                     Some(attachment) if mode.is_none_or(|mode| mode == attachment.mode) => {}
                     Some(Attachment { mode, .. }) => bail!(
-                        "{} is still limited in {mode} mode, and a change of mode leaves a gap\n  \
-                         fix: run `detach` first\n   or: use --mode {mode}",
-                        interface.name
+                        Hinted::new(format!(
+                            "{} is still limited in {mode} mode, and a change of mode leaves a gap",
+                            interface.name
+                        ))
+                        .fix("run `detach` first")
+                        .fix(format!("use --mode {mode}"))
                     ),
                 }
             }
@@ -143,7 +150,7 @@ fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Op
     let findings = advice::examine(interface, &Device::read(name));
     let occupant = advice::program(interface).map(|(finding, _)| finding);
     if let Some(failure) = findings.iter().chain(&occupant).find(|finding| finding.level == Severity::Failure) {
-        bail!(failure.in_full());
+        bail!(failure.hinted());
     }
 
     let native = match wanted {
@@ -155,10 +162,9 @@ fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Op
     let (link, mode, note) = match native.map(|link| link.map_err(|error| refusal(name, &findings, &error))) {
         Some(Ok(link)) => (link, Mode::Native, None),
         Some(Err((why, fixes))) if wanted == Some(Mode::Native) => {
-            let fixes = if fixes.is_empty() { String::new() } else { fixes.join("\n  and: ") + "\n   or: " };
-            bail!(
-                "{name} cannot run XDP in native mode: {why}\n  fix: {fixes}limiter run {name} --mode generic   (slower)"
-            )
+            let fixes = [fixes.join(", and "), format!("limiter run {name} --mode generic   (slower)")];
+            let error = Hinted::new(format!("{name} cannot run XDP in native mode: {why}"));
+            bail!(fixes.into_iter().filter(|fix| !fix.is_empty()).fold(error, Hinted::fix))
         }
         fallback => {
             let link = BpfLink::create(program, index, Mode::Generic);

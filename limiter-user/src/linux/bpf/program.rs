@@ -22,6 +22,7 @@ use super::relocations;
 use crate::{
     files::private_folder,
     linux::host::{advice::Severity, requirements},
+    types::error::Hinted,
 };
 
 /// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
@@ -97,11 +98,12 @@ pub fn verify<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
 pub fn refusal(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     let log = verifier_log.to_string();
-    let last: Vec<_> = log.lines().skip(log.lines().count().saturating_sub(24)).collect();
+    let excerpt = log.lines().skip(log.lines().count().saturating_sub(24)).map(String::from).collect();
     let findings = [requirements::btf(), requirements::jit()];
-    let causes = findings.iter().filter(|finding| finding.level != Severity::Ok);
-    let causes: String = causes.map(|cause| format!("\nthe likely cause: {}", cause.in_full())).collect();
-    anyhow::anyhow!("the kernel's verifier refused the program: {io_error}\n{}{causes}", last.join("\n"))
+    let causes = || findings.iter().filter(|finding| finding.level != Severity::Ok);
+    let likely: String = causes().map(|cause| format!("; the likely cause: {}", cause.message)).collect();
+    let message = format!("the kernel's verifier refused the program: {io_error}{likely}");
+    Hinted { message, excerpt, fixes: causes().filter_map(|cause| cause.fix.clone()).collect() }.into()
 }
 
 /// The kernel's clocks, followed from one reading of them.

@@ -8,6 +8,7 @@ use super::{
     device::{Device, Queues},
     drivers::{Driver, Resets},
 };
+use crate::types::error::Hinted;
 
 /// The most that fits in one page beside XDP's headroom.
 const ONE_PAGE_MTU: u32 = 3498;
@@ -50,9 +51,8 @@ impl Finding {
         Self { level: Severity::Failure, ..Self::warning(check, message, fix) }
     }
 
-    /// The message, and the fix on a line of its own.
-    pub fn in_full(&self) -> String {
-        self.fix.iter().fold(self.message.clone(), |message, fix| format!("{message}\n  fix: {fix}"))
+    pub fn hinted(&self) -> Hinted {
+        self.fix.iter().fold(Hinted::new(&self.message), Hinted::fix)
     }
 }
 

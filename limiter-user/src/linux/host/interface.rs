@@ -11,7 +11,7 @@ use netlink_packet_route::{
 };
 
 use super::netlink::{Extent, ask};
-use crate::types::text::quoted;
+use crate::types::{error::Hinted, text::quoted};
 
 /// Where an XDP program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +79,10 @@ impl Interface {
     pub fn require(name: &str) -> Result<Self> {
         let Some(interface) = Self::by_name(name)? else {
             let names = Self::names()?;
-            bail!("there is no interface named {}\n  fix: name one of {names} (see `ip link`)", quoted(name));
+            bail!(
+                Hinted::new(format!("there is no interface named {}", quoted(name)))
+                    .fix(format!("name one of {names} (see `ip link`)"))
+            );
         };
         Ok(interface)
     }

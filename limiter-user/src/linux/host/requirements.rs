@@ -12,6 +12,7 @@ use super::advice::Finding;
 use crate::{
     files::private_folder,
     linux::instance::{BPF_FILE_SYSTEM, RUNTIME},
+    types::error::Hinted,
 };
 
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
@@ -30,8 +31,8 @@ pub fn kernel() -> Result<()> {
     let (release, [major, minor]) = (kernel_release(), OLDEST_KERNEL);
     ensure!(
         kernel_version() >= OLDEST_KERNEL,
-        "this kernel is Linux {release}, and limiter needs {major}.{minor} or later\n  \
-         fix: upgrade the kernel (Debian 12 and Ubuntu 24.04 have one that is new enough)"
+        Hinted::new(format!("this kernel is Linux {release}, and limiter needs {major}.{minor} or later"))
+            .fix("upgrade the kernel (Debian 12 and Ubuntu 24.04 have one that is new enough)")
     );
     Ok(())
 }
@@ -65,8 +66,8 @@ pub fn privileges() -> Result<()> {
     let loads = held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON) || held.contains(CapabilitySet::SYS_ADMIN);
     ensure!(
         loads && held.contains(CapabilitySet::NET_ADMIN),
-        "permission denied: loading an XDP program needs root, or CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN\n  \
-         fix: run it with sudo"
+        Hinted::new("permission denied: loading an XDP program needs root, or CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN")
+            .fix("run it with sudo")
     );
     Ok(())
 }
@@ -87,7 +88,10 @@ pub fn bpf_file_system() -> Result<()> {
     }
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     mount("bpf", BPF_FILE_SYSTEM, "bpf", flags, c"mode=0700").map_err(|error| {
-        anyhow::anyhow!("cannot mount the BPF file system: {error}\n  fix: sudo mount -t bpf bpf {BPF_FILE_SYSTEM}")
+        anyhow::anyhow!(
+            Hinted::new(format!("cannot mount the BPF file system: {error}"))
+                .fix(format!("sudo mount -t bpf bpf {BPF_FILE_SYSTEM}"))
+        )
     })?;
     let mounts = |process: &str| fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
     let parent = rustix::process::getppid().and_then(|parent| mounts(&parent.as_raw_nonzero().to_string()));

@@ -4,7 +4,7 @@
 use limiter_ebpf::net::address::Family;
 
 use super::{List, located};
-use crate::types::addresses::AddressRange;
+use crate::types::{addresses::AddressRange, error::Hinted};
 
 /// Multicast and reserved addresses follow.
 const UNICAST_V4_END: u128 = 224 << 120;
@@ -30,8 +30,7 @@ impl List {
         let Some(entry) = self.entries.iter().find(|entry| of(&entry.range) > most) else { return Ok(()) };
         let (range, percent) = (entry.range, (100.0 * of(&entry.range)).ceil());
         let family = if range.family == Family::V4 { "IPv4" } else { "IPv6" };
-        let why =
-            format!("{range} covers {percent}% of the {family} Internet\n  fix: fetch the list again\n   or: {fix}");
-        Err(located(&self.path, (entry.line as usize, why)))
+        let why = format!("{range} covers {percent}% of the {family} Internet");
+        Err(Hinted::of(&located(&self.path, (entry.line as usize, why))).fix("fetch the list again").fix(fix).into())
     }
 }

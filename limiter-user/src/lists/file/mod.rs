@@ -22,6 +22,7 @@ use crate::{
     files::{self, pipe},
     types::{
         addresses::AddressRange,
+        error::Hinted,
         text::{grouped, printable},
     },
 };
@@ -75,7 +76,10 @@ impl List {
             let file = pipe::open_at_once(path)?;
             let metadata = file.metadata()?;
             // The daemon would wait on its writer, at every reload.
-            ensure!(!metadata.file_type().is_fifo(), "it is a pipe\n  fix: save the list to a file, or use `block -`");
+            ensure!(
+                !metadata.file_type().is_fifo(),
+                Hinted::new("it is a pipe").fix("save the list to a file, or use `block -`")
+            );
             ensure!(metadata.len() <= MAX_BYTES, "it is larger than the limit of {} MiB", MAX_BYTES >> 20);
             Ok(file)
         };

@@ -13,6 +13,8 @@ use pcap_file::{
     pcapng::{Block, PcapNgReader, blocks::enhanced_packet::EnhancedPacketOption},
 };
 
+use crate::types::error::Hinted;
+
 /// Four times the longest packet that tcpdump writes, and small enough to stay in the cache.
 const BUFFER: usize = 1 << 20;
 /// In the flags of pcapng.
@@ -34,7 +36,8 @@ pub fn read(mut input: impl Read, mut each: impl FnMut(PacketRecord) -> Result<(
     input.by_ref().take(4).read_to_end(&mut magic)?;
     let ended = Cell::new(false);
     let input = magic.as_slice().chain(input).chain(End(&ended));
-    let unknown = || anyhow!("it is not a pcap or pcapng file\n  fix: make one with `tcpdump -Q in -w FILE`");
+    let unknown =
+        || anyhow!(Hinted::new("it is not a pcap or pcapng file").fix("make one with `tcpdump -Q in -w FILE`"));
     match magic[..] {
         [0x0a, 0x0d, 0x0d, 0x0a] => {
             let mut reader = PcapNgReader::with_capacity(input, BUFFER).map_err(|_| unknown())?;
@@ -60,8 +63,8 @@ pub fn read(mut input: impl Read, mut each: impl FnMut(PacketRecord) -> Result<(
                 each(PacketRecord { time, link, bytes, length: length as usize, outgoing })?;
             }
         }
-        [0x1f, 0x8b, ..] => bail!("it is compressed\n  fix: zcat FILE | limiter replay -"),
-        [0x28, 0xb5, 0x2f, 0xfd] => bail!("it is compressed\n  fix: zstdcat FILE | limiter replay -"),
+        [0x1f, 0x8b, ..] => bail!(Hinted::new("it is compressed").fix("zcat FILE | limiter replay -")),
+        [0x28, 0xb5, 0x2f, 0xfd] => bail!(Hinted::new("it is compressed").fix("zstdcat FILE | limiter replay -")),
         _ => {
             let mut reader = PcapReader::with_capacity(input, BUFFER).map_err(|_| unknown())?;
             let header = reader.header();

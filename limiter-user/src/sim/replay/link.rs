@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use pcap_file::DataLink;
 
 use super::file::PacketRecord;
-use crate::sim::simulator::HostFrame;
+use crate::{sim::simulator::HostFrame, types::error::Hinted};
 
 /// Zeroes that stand in for the rest of a header which the snap length cut.
 const PADDING: usize = 64;
@@ -71,8 +71,10 @@ impl LinkHeader {
             DataLink::PPP_WITH_DIR => Self::ppp(bytes, 1).map(|header| Self { outgoing: bytes[0] != 0, ..header }),
             DataLink::PPP_PPPD => Self::ppp(bytes, 2).map(|header| Self { outgoing: bytes[0] != 0, ..header }),
             other => bail!(
-                "its link type is {other:?}, and replay reads Ethernet, Linux cooked, PPP, loopback and raw IP\n  \
-                 fix: capture with `tcpdump -i any`"
+                Hinted::new(format!(
+                    "its link type is {other:?}, and replay reads Ethernet, Linux cooked, PPP, loopback and raw IP"
+                ))
+                .fix("capture with `tcpdump -i any`")
             ),
         })
     }
