@@ -1,7 +1,6 @@
 //! The CLI's end of the control socket.
 
 use std::{
-    fmt,
     io::{BufRead, BufReader, ErrorKind, Read, Write},
     os::unix::net::UnixStream,
     time::Duration,

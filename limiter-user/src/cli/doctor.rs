@@ -1,5 +1,6 @@
 //! `limiter doctor`.
 
+use crate::linux::bpf::program_name;
 use anyhow::{Result, ensure};
 use clap::Args;
 use serde::Serialize;
@@ -87,7 +88,7 @@ fn host() -> [Finding; 5] {
 }
 
 fn program(interface: &Interface) -> Finding {
-    match (advice::program(interface), interface.program) {
+    match (advice::program(interface, program_name), interface.program) {
         (Some((_, Some(name))), Some((mode, _))) if name == "limiter" => {
             Finding::ok("program", format!("limiter is attached, in {mode} mode"))
         }

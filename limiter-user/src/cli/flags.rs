@@ -1,12 +1,14 @@
 //! A rule's keys as flags. Their values are read by the same code as a file's.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
-use limiter_ebpf::collections::set::FLAGS;
 
 use crate::{
-    config::{edit::Keys, key::Flag},
+    config::{
+        edit::Keys,
+        key::{self, Flag},
+    },
     types::{error::Hinted, units},
 };
 
@@ -28,7 +30,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 impl Args for Keys {
     fn augment_args(command: Command) -> Command {
-        command.args(FLAGS.iter().map(|&Flag { key, value, repeats, help }| {
+        command.args(key::FLAGS.iter().map(|&Flag { key, value, repeats, help }| {
             let flag = key.replace('_', "-");
             let action = if repeats { ArgAction::Append } else { ArgAction::Set };
             let argument = Arg::new(key).long(&flag).value_name(value).action(action).help(help);
@@ -44,7 +46,7 @@ impl Args for Keys {
 impl FromArgMatches for Keys {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = |Flag { key, .. }: &Flag| Some((key.to_string(), matches.get_many(key)?.cloned().collect()));
-        Ok(Self(FLAGS.iter().filter_map(given).collect()))
+        Ok(Self(key::FLAGS.iter().filter_map(given).collect()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -17,7 +17,7 @@ use limiter_ebpf::{
         features::Features,
         policy::{Bank, LinkKind, Listing, TrieId},
         rule::CompiledRule,
-        settings::Settings,
+        settings::{MAX_INTERFACES, Settings},
         verdict::RuleId,
     },
     algorithms::{bulkhead::Bulkhead, share::Share},
@@ -57,6 +57,20 @@ pub struct Target {
     pub sampling: bool,
     /// Tests set the time themselves.
     pub manual_clock: bool,
+}
+
+impl Target {
+    /// Gives the settings of a program that has no policy.
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings {
+            tick: self.tick.as_nanos() as u64,
+            manual_clock: self.manual_clock.into(),
+            bare_count: self.bare_interfaces.len().min(MAX_INTERFACES) as u32,
+            ..Settings::EMPTY
+        };
+        settings.bare_interfaces.iter_mut().zip(&self.bare_interfaces).for_each(|(to, &index)| *to = index);
+        settings
+    }
 }
 
 impl Default for Target {
@@ -175,8 +189,7 @@ pub fn compile(
         (Features::DIAGNOSTICS, target.diagnostics),
     ]);
     let rings = rules.iter().map(|rule| rule.meter.window.ring.max(rule.strikes.window.ring));
-    let mut settings = Settings {
-        tick: target.tick.as_nanos() as u64,
+    let settings = Settings {
         bulk_list: lists.bulk,
         depths,
         bans,
@@ -184,11 +197,8 @@ pub fn compile(
         most_rules: classifier.depth,
         most_services: classifier.services,
         longest_ring: rings.max().unwrap_or(0),
-        manual_clock: target.manual_clock.into(),
-        bare_count: target.bare_interfaces.len() as u32,
-        bare_interfaces: Zeroable::zeroed(),
+        ..target.settings()
     };
-    settings.bare_interfaces[..target.bare_interfaces.len()].copy_from_slice(&target.bare_interfaces);
     Ok(Compiled { settings, bank, policy, rules, layout, moves })
 }
 

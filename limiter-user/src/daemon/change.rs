@@ -13,19 +13,28 @@ use tokio::net::TcpListener;
 
 use super::{
     Daemon,
-    bulk::{self, Bulk},
+    core::Core,
     fleet::Member,
     health,
-    interfaces::Bindings,
+    interfaces::{self, Bindings},
+    lists::{Bulk, BulkBuild},
     rules::Running,
     save::Save,
 };
 use crate::{
-    api::status::{InterfaceMode, InterfaceStatus},
+    api::status::InterfaceStatus,
     compile::{self, ListInput, Target},
+    config::Config,
     fleet::holder::FleetRule,
-    linux::bpf::{self, ListMap, StateMemory},
-    lists::{configured::ConfiguredLists, entries::Kind, protected::Protected},
+    linux::{
+        bpf::{Datapath, Staged, StateMemory},
+        host,
+    },
+    lists::{
+        configured::ConfiguredLists,
+        entries::Kind,
+        protected::{Protected, Role},
+    },
     state::layout::Layout,
 };
 
@@ -33,7 +42,7 @@ use crate::{
 #[derive(Default)]
 pub struct Next<'a> {
     pub running: Option<Running>,
-    pub sources: Option<Arc<ConfiguredLists>>,
+    pub configured: Option<Arc<ConfiguredLists>>,
     pub save: Save<'a>,
 }
 
@@ -54,49 +63,62 @@ struct Prepared {
 /// The caps whose tables lack the connections that are already open.
 pub type NewCaps = Vec<(String, Bulkhead)>;
 
-impl Daemon {
+impl<K: Datapath> Daemon<K> {
     /// Makes a change whole, or after an error not at all.
     pub(super) fn apply(&mut self, next: Next) -> Result<()> {
         let (mut built, list) = self.build(&next)?;
-        let (policy, prepared) = self.prepare(&next, &mut built, list)?;
-        let (before, interfaces) = (self.bindings.status(self.kernel.attachments()), prepared.bindings.present());
-        next.save.and_commit(&mut self.list_state.store, || self.kernel.commit(policy, &interfaces, self.mode))?;
+        let (staged, prepared) = self.prepare(&next, &mut built, list)?;
+        let (before, interfaces) = (self.core.interfaces(), prepared.bindings.present());
+        let commit = || self.core.kernel.commit(staged, &interfaces, self.setup.mode);
+        next.save.and_commit(&mut self.lists.store, commit)?;
         self.finish(next, built, prepared, &before);
         Ok(())
     }
 
-    fn build(&mut self, next: &Next) -> Result<(Built, Option<ListMap>)> {
-        let config = &next.running.as_ref().unwrap_or(&self.running).config;
-        let sources = next.sources.as_ref().unwrap_or(&self.sources).clone();
-        let blocks = sources.len(Kind::Block) + self.list_state.entries.len(Kind::Block);
+    /// Finds the addresses that blocks and bans spare.
+    pub(super) fn discover_protected(&self, config: &Config) -> Result<Protected> {
+        let store = self.fleet.iter().flat_map(Member::store_addresses).map(|&address| (address, Role::FleetStore));
+        Ok(host::protected::discover(config)?.with(store))
+    }
+
+    fn build(&mut self, next: &Next) -> Result<(Built, Option<K::List>)> {
+        let config = &next.running.as_ref().unwrap_or(&self.core.running).config;
+        let configured = next.configured.as_ref().unwrap_or(&self.lists.configured);
+        let blocks = configured.len(Kind::Block) + self.lists.entries.len(Kind::Block);
         let can_block = blocks > 0 || config.rules.iter().any(|rule| rule.ban.is_some());
         let protected = can_block.then(|| self.discover_protected(config)).transpose()?;
         let subnets = protected.as_ref().map(|protected| protected.subnets.clone()).unwrap_or_default();
-        let (bulk, list) = self.build_bulk(&sources, subnets)?;
+        let (bulk, list) = match BulkBuild::needed(&self.lists, configured, subnets, self.core.now()) {
+            None => (self.lists.bulk.clone(), None),
+            Some(build) => {
+                let fill = self.core.kernel.list_filler();
+                self.in_background(|| build.run(fill))??
+            }
+        };
         Ok((Built { protected, bulk }, list))
     }
 
-    fn prepare(&mut self, next: &Next, built: &mut Built, list: Option<ListMap>) -> Result<(bpf::Prepared, Prepared)> {
-        let (now, running) = (self.now(), next.running.as_ref().unwrap_or(&self.running));
-        let (config, sources) = (&running.config, next.sources.as_ref().unwrap_or(&self.sources));
-        let bindings = self.bindings.rebind(&config.interfaces, self.kernel.attachments())?;
-        let interfaces = bindings.present();
+    fn prepare(&mut self, next: &Next, built: &mut Built, list: Option<K::List>) -> Result<(K::Staged, Prepared)> {
+        let (now, is_first) = (self.core.now(), !self.has_started());
+        let running = next.running.as_ref().unwrap_or(&self.core.running);
+        let config = &running.config;
         // Bans outlast their rules, and may have begun during the build.
-        if built.protected.is_none() && self.list_state.bans.active() > 0 {
+        if built.protected.is_none() && self.lists.bans.active() > 0 {
             built.protected = Some(self.discover_protected(config)?);
         }
-        let small_files = bulk::is_small(sources).then(|| sources.listed(&built.bulk.spared, now));
+        let kernel = &mut self.core.kernel;
+        let bindings = self.core.bindings.rebind(&config.interfaces, &kernel.attachments())?;
+        let interfaces = bindings.present();
+        let configured = next.configured.as_ref().unwrap_or(&self.lists.configured);
         let lists = ListInput {
-            bulk: built.bulk.trie,
-            recent: small_files.into_iter().flatten().chain(self.list_state.entries.recent(now)).collect(),
             protected: built.protected.as_ref().map(Protected::ranges).unwrap_or_default(),
-            ban_lengths: self.list_state.bans.lengths(),
-            ban_secret: self.ban_manager.secret,
+            ban_secret: self.bans.secret,
+            ..self.lists.input(configured, &built.bulk, now)
         };
 
         let fleet_share = self.fleet.as_ref().map_or(Share::WHOLE, Member::part);
-        let target = Target { sampling: self.watchers.count() > 0, fleet_share, ..self.kernel.target(&interfaces) };
-        let metrics = self.endpoint.bind(config.metrics)?;
+        let target = Target { sampling: self.watchers.count() > 0, fleet_share, ..kernel.target(&interfaces) };
+        let metrics = self.metrics.bind(config.metrics)?;
         // What is set for a while must be able to undo itself.
         if let Some(permanent) = running.without_overrides() {
             compile::alone(&permanent?, &target)?;
@@ -104,49 +126,37 @@ impl Daemon {
         let compile = |old: &Layout, bank| {
             compile::compile(config, &lists, &target, old, bank).map_err(|problem| running.explain(&problem))
         };
-        let policy = self.kernel.prepare(compile, list)?;
+        let staged = kernel.prepare(compile, list)?;
         // The stored bans must be in the new program's table before it takes over.
-        if self.reloads == 0 {
-            self.ban_manager.configure(config, &Layout::default(), &self.list_state.bans, &mut self.kernel)?;
+        if is_first {
+            self.bans.configure(config, &Layout::default(), &self.lists.bans, kernel, now)?;
         }
-        let memory = self.fleet.as_ref().map(|_| policy.memory()).transpose()?;
-        let shared = memory.map(|memory| (FleetRule::all(config, policy.compiled()), memory));
+        let memory = self.fleet.as_ref().map(|_| staged.memory()).transpose()?;
+        let shared = memory.map(|memory| (FleetRule::all(config, staged.compiled()), memory));
         // Only a file brings dependencies. A hook that cannot follow the routes holds up no other change.
-        if next.sources.is_some() {
-            match health::exits(config, &interfaces).and_then(|exits| self.kernel.hook(&exits)) {
+        if next.configured.is_some() {
+            match health::exits(config, &interfaces).and_then(|exits| kernel.hook(&exits)) {
                 // The limits do not need the hooks, and each change to the host's links tries again.
-                Err(error) if self.reloads == 0 => log::error!("{error:#}"),
-                hooked => _ = hooked?,
+                Err(error) if is_first => log::error!("{error:#}"),
+                hooked => hooked?,
             }
         }
-        let new_caps = policy.compiled().new_caps();
-        Ok((policy, Prepared { bindings, metrics, shared, new_caps }))
+        let new_caps = staged.compiled().new_caps();
+        Ok((staged, Prepared { bindings, metrics, shared, new_caps }))
     }
 
     fn finish(&mut self, next: Next, built: Built, prepared: Prepared, before: &[InterfaceStatus]) {
         if let Some(running) = next.running {
-            self.running = running;
+            self.core.running = running;
         }
-        if let Some(sources) = next.sources {
-            (self.sources, self.reloads) = (sources, self.reloads + 1);
-        }
-        (self.protected, self.bulk) = (built.protected, built.bulk);
-        self.endpoint.serve(self.running.config.metrics, prepared.metrics);
+        self.lists.follow(next.configured, built.bulk, built.protected);
+        self.metrics.serve(self.core.running.config.metrics, prepared.metrics);
         if let (Some(member), Some((rules, memory))) = (&mut self.fleet, prepared.shared) {
             member.follow(rules, memory);
         }
-        self.bindings.replace(prepared.bindings);
-        let now = self.bindings.status(self.kernel.attachments());
-        for interface in now.iter().filter(|interface| !before.contains(interface)) {
-            match &interface.note {
-                None => log::info!("limiting {} in {} mode", interface.name, interface.mode),
-                Some(why) if interface.mode == InterfaceMode::Generic => {
-                    log::warn!("{} fell back to generic mode, which is slower: {why}", interface.name)
-                }
-                Some(_) => {}
-            }
-        }
-        _ = self.check_answers().inspect_err(|error| log::warn!("{error:#}"));
+        self.core.bindings.replace(prepared.bindings);
+        interfaces::log_changes(before, &self.core.interfaces());
+        _ = self.core.bindings.check_answers(&mut self.core.kernel).inspect_err(|error| log::warn!("{error:#}"));
         self.unfinished = Some(prepared.new_caps);
         let caught_up = self.catch_up();
         self.inputs.log(caught_up);
@@ -155,8 +165,14 @@ impl Daemon {
     /// Brings the bans, breakers and caps into line with the last change. It is tried each second until it succeeds.
     pub(super) fn catch_up(&mut self) -> Result<()> {
         let Some(new_caps) = self.unfinished.take() else { return Ok(()) };
-        let layout = self.kernel.layout().clone();
-        let bans = self.ban_manager.configure(&self.running.config, &layout, &self.list_state.bans, &mut self.kernel);
-        bans.and(self.follow_health(&new_caps)).inspect_err(|_| self.unfinished = Some(new_caps))
+        let (now, layout, Core { kernel, running, .. }) =
+            (self.core.now(), self.core.kernel.layout().clone(), &mut self.core);
+        let bans = self.bans.configure(&running.config, &layout, &self.lists.bans, kernel, now);
+        bans.and(self.health.follow(&mut self.core, &new_caps)).inspect_err(|_| self.unfinished = Some(new_caps))
+    }
+
+    /// Puts in force the blocks and bans that have come from the fleet. It too is tried each second.
+    pub(super) fn enforce_lists(&mut self) -> Result<()> {
+        if self.lists.is_ahead() { self.apply(Next::default()) } else { Ok(()) }
     }
 }

@@ -3,18 +3,21 @@
 use anyhow::Result;
 
 use super::{
-    Daemon,
+    Daemon, allocator,
     control::{Call, Caller},
-    lists::describe,
-    memory,
+    fleet::Member,
+    lists::{Rows, describe},
+    watch,
+    why::Explainer,
 };
 use crate::{
     api::protocol::{Done, Request},
+    linux::bpf::Datapath,
     lists::entries::Kind,
 };
 
 impl Request {
-    /// Whether it must wait while a change is being built: it makes one, or would show one that may yet fail.
+    /// Says whether it must wait while a change is being built: it makes one, or would show one that may yet fail.
     pub(super) fn waits_for_changes(&self) -> bool {
         !matches!(
             self,
@@ -30,24 +33,29 @@ impl Request {
     }
 }
 
-impl Daemon {
+impl<K: Datapath> Daemon<K> {
     pub(super) fn answer(&mut self, Call { request, caller }: Call) {
         let (kind, subject, done) = match request {
             Request::Detach => unreachable!("it ends the daemon's loop"),
             Request::Status => return send(caller, self.status()),
-            Request::Config => return send(caller, self.running.printed()),
-            Request::List { all, from } => return send(caller, Ok(self.list(all, from))),
-            Request::Denied { most } => return send(caller, Ok(self.denied(most))),
-            Request::Why(question) => return send(caller, self.why(&question)),
-            Request::Events { recent } => return self.events.follow(caller, recent),
-            Request::Samples { frames } => return self.watch(caller, frames),
+            Request::Config => return send(caller, self.core.running.printed()),
+            Request::List { all, from } => return send(caller, Ok(self.rows().list(all, from))),
+            Request::Denied { most } => return send(caller, Ok(self.rows().denied(most))),
+            Request::Why(question) => return send(caller, self.explainer().why(&question)),
+            Request::Events { recent } => return self.core.events.follow(caller, recent),
+            Request::Samples { frames } => {
+                let feed = self.watchers.subscribe(frames);
+                return watch::stream(caller, feed.and_then(|feed| self.follow_watchers().map(|()| feed)));
+            }
             Request::Breaker { name, state, duration } => {
-                return send(caller, self.command_breaker(&name, state, duration));
+                return send(caller, self.health.command_breaker(&mut self.core, &name, state, duration));
             }
-            Request::Report { name, calls } => return send(caller, self.report(&name, calls)),
-            Request::Degrade { level, duration } => {
-                ("degrade", level.map_or("auto".into(), |level| level.to_string()), self.degrade(level, duration))
-            }
+            Request::Report { name, calls } => return send(caller, self.health.report(&mut self.core, &name, calls)),
+            Request::Degrade { level, duration } => (
+                "degrade",
+                level.map_or("auto".into(), |level| level.to_string()),
+                self.health.degrade(&mut self.core, level, duration),
+            ),
             Request::Roster => return send_later(caller, self.roster()),
             Request::Publish { text } => return send_later(caller, self.publish(text)),
             Request::Forget { hosts } => return send_later(caller, self.forget(hosts)),
@@ -64,17 +72,29 @@ impl Daemon {
         send(caller, self.with_event(kind, &subject, done));
     }
 
+    fn rows(&self) -> Rows<'_, Option<Member>> {
+        Rows { lists: &self.lists, dry_run: &self.bans.dry_run, origins: &self.fleet, now: self.core.now() }
+    }
+
+    fn explainer(&self) -> Explainer<'_, K> {
+        Explainer { core: &self.core, lists: &self.lists, health: &self.health }
+    }
+
     pub(super) fn reload_with_event(&mut self) -> Result<Done> {
         let done = self.reload();
         if let Err(error) = &done {
-            self.events.publish_unlogged("reload-failed", "configuration", format_args!("not reloaded: {error:#}"));
+            self.core.events.publish_unlogged(
+                "reload-failed",
+                "configuration",
+                format_args!("not reloaded: {error:#}"),
+            );
         }
         self.with_event("reload", "configuration", done)
     }
 
     fn with_event(&mut self, kind: &str, subject: &str, done: Result<Done>) -> Result<Done> {
         done.inspect(|done| {
-            self.events.publish(kind, subject, &done.message);
+            self.core.events.publish(kind, subject, &done.message);
             done.warnings.iter().for_each(|warning| log::warn!("{warning}"));
         })
     }
@@ -85,7 +105,7 @@ fn send<T: serde::Serialize + 'static>(caller: Caller, result: Result<T>) {
     let sent = caller.answer(result);
     tokio::spawn(async {
         sent.await;
-        memory::release();
+        allocator::release();
     });
 }
 

@@ -19,8 +19,8 @@ use tokio::{
     time::{Interval, MissedTickBehavior, interval, sleep_until},
 };
 
-use super::{Daemon, control::Call, health, scrapes::Scrape};
-use crate::linux::bpf::Kernel;
+use super::{Daemon, control::Call, core::Core, fleet::Note, health, scrapes::Scrape};
+use crate::linux::bpf::Datapath;
 
 /// The pause between batches of offences. It bounds the daemon's work in a flood, and adds this much to a ban's delay.
 const OFFENCE_PAUSE: Duration = Duration::from_millis(10);
@@ -29,7 +29,7 @@ pub enum Input {
     Call(Call),
     Offences,
     Scrape(Scrape),
-    Beat,
+    Health,
     KernelLog,
     Second,
 }
@@ -51,13 +51,13 @@ pub struct Inputs {
     kernel_log: AsyncFd<OwnedFd>,
     second: Interval,
     next_offences: Instant,
-    next_beat: Instant,
+    next_health: Instant,
     errors: ErrorLog,
 }
 
 impl Inputs {
-    pub fn new(channels: Channels, kernel: &Kernel) -> Result<Self> {
-        let [offences, kernel_log] = kernel.signals()?.map(readable);
+    pub fn new(channels: Channels, signals: [OwnedFd; 2]) -> Result<Self> {
+        let [offences, kernel_log] = signals.map(readable);
         let mut second = interval(Duration::from_secs(1));
         second.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
@@ -68,7 +68,7 @@ impl Inputs {
             kernel_log: kernel_log?,
             second,
             next_offences: Instant::now(),
-            next_beat: Instant::now(),
+            next_health: Instant::now(),
             errors: ErrorLog::default(),
         })
     }
@@ -77,7 +77,7 @@ impl Inputs {
         self.postponed.pop_front()
     }
 
-    /// Waits for the next input. Beats come only if `has_health`.
+    /// Waits for the next input. The breakers are updated only if `has_health`.
     pub async fn next(&mut self, has_health: bool) -> Input {
         let offences = async {
             pause(self.next_offences).await;
@@ -92,9 +92,9 @@ impl Inputs {
                 self.next_offences = Instant::now() + OFFENCE_PAUSE;
                 Input::Offences
             }
-            () = pause(self.next_beat), if has_health => {
-                self.next_beat = Instant::now() + health::BEAT;
-                Input::Beat
+            () = pause(self.next_health), if has_health => {
+                self.next_health = Instant::now() + health::INTERVAL;
+                Input::Health
             }
             () = until_readable(&self.kernel_log) => Input::KernelLog,
             _ = self.second.tick() => Input::Second,
@@ -107,11 +107,11 @@ impl Inputs {
     }
 }
 
-impl Daemon {
+impl<K: Datapath> Daemon<K> {
     /// Runs slow work on another thread. Meanwhile bans start, breakers are kept open, and questions are answered.
     pub(super) fn in_background<T: Send + 'static>(&mut self, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
         // Before the first policy there is nothing to serve.
-        if self.reloads == 0 {
+        if !self.has_started() {
             return Ok(work());
         }
         let (done, mut outcome) = oneshot::channel();
@@ -119,7 +119,7 @@ impl Daemon {
         worker.context("cannot start a thread")?;
         let runtime = self.inputs.channels.runtime.clone();
         loop {
-            let has_health = self.has_health();
+            let has_health = self.health.is_active(&self.core.running.config);
             let next = wait(&runtime, async {
                 tokio::select! {
                     biased;
@@ -139,19 +139,21 @@ impl Daemon {
     pub(super) fn serve(&mut self, input: Input) {
         let outcome = match input {
             Input::Call(call) => return self.answer(call),
-            Input::KernelLog => return self.kernel.flush_log(),
+            Input::KernelLog => return self.core.kernel.flush_log(),
             Input::Scrape(scrape) => self.status().map(|status| _ = scrape.send(status)),
-            Input::Beat => self.beat(),
+            Input::Health => self.health.update(&mut self.core),
             Input::Offences => {
-                let more = self.handle_offences();
-                self.inputs.more_offences = !matches!(more, Ok(false));
-                more.map(drop)
+                let (now, Core { kernel, events, .. }) = (self.core.now(), &mut self.core);
+                let batch = self.bans.handle_offences(&mut self.lists, kernel, events, now);
+                self.fleet.as_mut().and_then(|member| member.tell(batch.banned, Note::Made(None)));
+                self.inputs.more_offences = batch.more;
+                batch.saved
             }
             Input::Second => {
                 notify(NotifyState::Watchdog);
-                let now = self.now();
-                let ended = self.ban_manager.tick(&mut self.list_state.bans, &mut self.kernel, &mut self.events, now);
-                self.kernel.totals().map(|totals| self.samples.push(totals)).and(ended)
+                let (now, Core { kernel, events, .. }) = (self.core.now(), &mut self.core);
+                self.bans.tick(&mut self.lists.bans, kernel, events, now);
+                kernel.totals().map(|totals| self.rates.push(totals))
             }
         };
         self.inputs.log(outcome);

@@ -1,12 +1,12 @@
 //! Follows the configured interfaces as they are renamed, deleted and made again.
 
 use anyhow::{Result, ensure};
+use limiter_ebpf::abi::features::Features;
 
-use super::{Daemon, change::Next};
 use crate::{
     api::status::{InterfaceMode, InterfaceStatus},
     linux::{
-        bpf::Attachment,
+        bpf::{Attachment, Datapath},
         host::{Interface, Mode, advice::Severity, answers, device::Device},
     },
     types::{error::Hinted, text::quoted},
@@ -30,6 +30,8 @@ pub struct Bindings {
     /// The index of an interface that has come back, for the one change that attaches to it. Any other change leaves
     /// it alone, and so cannot fail for its sake.
     invited: Option<u32>,
+    /// What has been logged of the devices that would lose answers.
+    answer_warnings: Vec<String>,
 }
 
 fn is_attached(attached: &[Attachment], index: u32) -> bool {
@@ -50,7 +52,7 @@ impl Bindings {
                 all.push(Binding { name: name.clone(), interface: None, refusal: None });
             }
         }
-        Ok(Self { all, invited: None })
+        Ok(Self { all, ..Self::default() })
     }
 
     /// A name that is new must exist. One that was bound before stays with its interface through a rename, and may be
@@ -76,7 +78,11 @@ impl Bindings {
             }
             Ok(Binding { name: name.clone(), refusal: refusal.filter(|_| interface.is_none()), interface })
         };
-        Ok(Self { all: names.iter().map(bind).collect::<Result<_>>()?, invited: None })
+        Ok(Self {
+            all: names.iter().map(bind).collect::<Result<_>>()?,
+            invited: None,
+            answer_warnings: self.answer_warnings.clone(),
+        })
     }
 
     /// Goes over to `next`, and says whether an interface has gone.
@@ -106,23 +112,31 @@ impl Bindings {
         };
         self.all.iter().map(one).collect()
     }
-}
 
-impl Daemon {
-    /// Catches up with a change to the host's interfaces, addresses, gateways or resolvers, and says whether it mattered.
-    pub(super) fn follow_host(&mut self) -> Result<bool> {
-        let mut changed = self.follow_interfaces()?;
-        if self.is_guarded() && self.protected != Some(self.discover_protected(&self.running.config)?) {
-            self.apply(Next::default())?;
-            changed = true;
+    /// Gives the configured names, in order.
+    pub fn names(&self) -> Vec<String> {
+        self.all.iter().map(|binding| binding.name.clone()).collect()
+    }
+
+    /// Has the next change attach to an interface that has come.
+    pub fn invite(&mut self, arrival: &Interface) {
+        self.invited = Some(arrival.index);
+    }
+
+    /// Takes the outcome of that change. Each reason for a refusal is logged once.
+    pub fn note_arrival(&mut self, name: &str, refusal: Option<Hinted>) {
+        self.invited = None;
+        let summary = refusal.as_ref().map(|why| why.message.clone());
+        let Some(binding) = self.all.iter_mut().find(|binding| binding.name == name) else { return };
+        if std::mem::replace(&mut binding.refusal, summary.clone()) != summary {
+            refusal.inspect(|why| log::error!("{name} has come, but is not limited: {why}"));
         }
-        self.follow_routes().and_then(|()| self.check_answers()).map(|()| changed)
     }
 
     /// Logs, once, each setting of a device that would lose the answers which the policy in force sends.
-    pub(super) fn check_answers(&mut self) -> Result<()> {
-        let all = if self.kernel.sends_answers() { Interface::all()? } else { Vec::new() };
-        let findings = self.kernel.attachments().iter().filter_map(|link| {
+    pub fn check_answers(&mut self, kernel: &mut impl Datapath) -> Result<()> {
+        let all = if kernel.has(Features::RESET) { Interface::all()? } else { Vec::new() };
+        let findings = kernel.attachments().into_iter().filter_map(|link| {
             let interface = all.iter().find(|interface| interface.index == link.index)?;
             Some(answers::examine(interface, &Device::read(&interface.name), &all, link.mode))
         });
@@ -132,30 +146,17 @@ impl Daemon {
         self.answer_warnings.iter().filter(|text| !before.contains(text)).for_each(|text| log::warn!("{text}"));
         Ok(())
     }
+}
 
-    /// Lets go of the interfaces that have left, takes up those that are back, and says whether there were any.
-    pub(super) fn follow_interfaces(&mut self) -> Result<bool> {
-        let attached = self.kernel.attachments();
-        let bindings = self.bindings.rebind(&self.running.config.interfaces, attached)?;
-        let present = bindings.present();
-        let mut changed = self.bindings.replace(bindings);
-        if attached.iter().any(|link| present.iter().all(|interface| interface.index != link.index)) {
-            self.apply(Next::default())?;
-        }
-
-        for number in 0..self.bindings.all.len() {
-            // One that comes back with someone else's program is left to that.
-            let found = Interface::by_name(&self.bindings.all[number].name)?;
-            let Some(arrival) = found.filter(|found| found.program.is_none()) else { continue };
-            self.bindings.invited = Some(arrival.index);
-            let refusal = self.apply(Next::default()).err().map(|error| Hinted::of(&error));
-            self.bindings.invited = None;
-            changed |= refusal.is_none();
-            let summary = refusal.as_ref().map(|why| why.message.clone());
-            if std::mem::replace(&mut self.bindings.all[number].refusal, summary.clone()) != summary {
-                refusal.inspect(|why| log::error!("{} has come, but is not limited: {why}", arrival.name));
+/// Logs each interface that a change has begun to limit.
+pub fn log_changes(before: &[InterfaceStatus], now: &[InterfaceStatus]) {
+    for InterfaceStatus { name, mode, note } in now.iter().filter(|interface| !before.contains(interface)) {
+        match (mode, note) {
+            (_, None) => log::info!("limiting {name} in {mode} mode"),
+            (InterfaceMode::Generic, Some(why)) => {
+                log::warn!("{name} fell back to generic mode, which is slower: {why}")
             }
+            _ => {}
         }
-        Ok(changed)
     }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use limiter_ebpf::abi::features::Features;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::{
@@ -16,11 +17,10 @@ use tokio::{
 };
 
 use super::{
-    Daemon, Origin,
+    Daemon, Origin, Setup, allocator,
     control::{self, Call, Caller},
     fleet,
     inputs::{Channels, Input, notify, pause, readable, until_readable, wait},
-    memory,
     rules::Running,
     scrapes::MetricsServer,
     watch,
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     api::protocol::{Done, Request},
     linux::{
-        bpf,
+        bpf::{self, Datapath, Kernel},
         host::{self, Interface, Mode, protected, requirements},
         instance::Instance,
     },
@@ -55,7 +55,7 @@ enum Wakeup {
 }
 
 pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()> {
-    memory::tune_allocator();
+    allocator::tune_allocator();
     let running = Running::load(origin.clone())?;
     // One that the file names may come later, as at boot. One that has just been typed is more likely a mistake.
     origin.interfaces.iter().try_for_each(|name| Interface::require(name).map(drop))?;
@@ -108,18 +108,22 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
 
     let ((scrape_sender, scrapes), (call_sender, calls)) = (mpsc::channel(1), mpsc::channel(control::MAX_CLIENTS));
     let channels = Channels { runtime: runtime.clone(), calls, scrapes };
-    let mut daemon = Daemon::start(instance, running, mode, MetricsServer::new(scrape_sender), channels)?;
-    log::info!("running with {}", daemon.sources.summary(&daemon.running.config));
+    let kernel = Kernel::open(&instance.pins())?;
+    allocator::release();
+    let setup = Setup { instance: instance.clone(), store: instance.store(), mode };
+    let mut daemon = Daemon::start(setup, kernel, running, MetricsServer::new(scrape_sender), channels)?;
+    log::info!("running with {}", daemon.lists.configured.summary(&daemon.core.running.config));
     control::listen(&instance.socket(), call_sender)?;
-    memory::release();
+    allocator::release();
     notify(NotifyState::Ready);
 
     let mut servers = protected::named_in_files();
     // Each kind of work that the outside can cause waits a while after its last turn.
     let [mut next_host, mut next_expiry, mut next_samples] = [Instant::now(); 3];
     let caller = loop {
-        let expiry = daemon.running.next_expiry().map(|expiry| expiry.max(next_expiry));
-        let (has_health, is_sampling) = (daemon.has_health(), daemon.kernel.is_sampling());
+        let expiry = daemon.core.running.next_expiry().map(|expiry| expiry.max(next_expiry));
+        let (has_health, is_sampling) =
+            (daemon.health.is_active(&daemon.core.running.config), daemon.core.kernel.has(Features::SAMPLING));
         let event = wait(runtime, async {
             if let Some(call) = daemon.inputs.take_postponed() {
                 return Wakeup::Input(Input::Call(call));
@@ -139,15 +143,15 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
         let outcome = match event {
             Wakeup::Stop => break None,
             Wakeup::Input(Input::Call(Call { request: Request::Detach, caller })) => break Some(caller),
-            Wakeup::HandOver => return daemon.list_state.store.sync().map(|()| Ending::HandOver),
+            Wakeup::HandOver => return daemon.lists.store.sync().map(|()| Ending::HandOver),
             Wakeup::Reload => {
                 _ = daemon.reload_with_event().inspect_err(|error| log::error!("the running rules stay: {error:#}"));
                 Ok(())
             }
             Wakeup::Input(Input::Second) => {
                 daemon.serve(Input::Second);
-                let changed =
-                    daemon.is_guarded() && std::mem::replace(&mut servers, protected::named_in_files()) != servers;
+                let changed = daemon.lists.protected.is_some()
+                    && std::mem::replace(&mut servers, protected::named_in_files()) != servers;
                 daemon.tick().and(if changed { daemon.follow_host().map(drop) } else { Ok(()) })
             }
             Wakeup::Input(input) => {
@@ -156,7 +160,8 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
             }
             Wakeup::Fleet(message) => daemon.handle_fleet(message),
             Wakeup::SamplesDue => {
-                let passed = daemon.pass_samples();
+                daemon.watchers.pass_samples(&daemon.core);
+                let passed = daemon.follow_watchers();
                 next_samples = Instant::now() + if passed.is_ok() { watch::PAUSE } else { Duration::from_secs(1) };
                 passed
             }

@@ -128,8 +128,12 @@ impl Simulator {
 
     /// Decides on a frame that arrives at `time`.
     pub fn judge(&self, time: Duration, frame: &mut impl Context) -> Verdict {
-        self.now.set(Nanos(time.as_nanos() as u64));
+        self.set_time(Nanos(0).after(time));
         pipeline::run(self, frame)
+    }
+
+    pub fn set_time(&self, now: Nanos) {
+        self.now.set(now);
     }
 
     pub fn memory(&self) -> &[CacheLine] {

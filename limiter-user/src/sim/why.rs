@@ -15,9 +15,9 @@ use limiter_ebpf::{
 use crate::{config::Limit, types::units::Unit};
 
 /// A packet that has no bytes, only a description.
-struct Imagined(Packet);
+struct Described(Packet);
 
-impl Frame for Imagined {
+impl Frame for Described {
     fn linear<T: Header>(&self, _: usize) -> Option<&T> {
         None
     }
@@ -43,7 +43,7 @@ impl Frame for Imagined {
     }
 }
 
-impl Context for Imagined {
+impl Context for Described {
     fn parse(&self, packet: &mut Packet) -> Result<(), Unparsed> {
         *packet = self.0;
         Ok(())
@@ -54,8 +54,23 @@ impl Context for Imagined {
     }
 }
 
-pub fn judge(env: &impl HostEnv, packet: Packet) -> Verdict {
-    pipeline::run(env, &mut Imagined(packet))
+/// What would happen to one packet.
+pub struct Trial {
+    pub verdict: Verdict,
+    /// For each rule that it matches, what its key has left, and what that has when it owes nothing.
+    pub allowances: Vec<(RuleId, u64, u64)>,
+}
+
+impl Trial {
+    /// The packet is judged by `spent`, which that changes, and its allowances are read from `untouched`.
+    pub fn new<E: HostEnv>(spent: &E, untouched: &E, packet: &Packet) -> Self {
+        let allowance = |id| {
+            let share = untouched.fleet_share(packet, id, false)?;
+            limits::RuleView::new(untouched, id)?.allowance(packet, share).map(|(left, most)| (id, left, most))
+        };
+        let allowances = matches(untouched, packet).filter_map(allowance).collect();
+        Self { verdict: pipeline::run(spent, &mut Described(*packet)), allowances }
+    }
 }
 
 /// Gives the rules that a packet matches, in the order in which it meets them.
@@ -63,11 +78,6 @@ pub fn matches<'a>(env: &'a impl Env, packet: &Packet) -> impl Iterator<Item = R
     let (policy, first) =
         (env.current(), |policy| classify::by_address(env, policy, packet, classify::by_port(env, policy, packet)?));
     std::iter::successors(first(policy).continue_value(), |step| step.next(env)).map_while(|step| step.rule())
-}
-
-/// Gives what the packet's key has left of a rule, and what it has when it owes nothing.
-pub fn allowance(env: &impl HostEnv, id: RuleId, packet: &Packet) -> Option<(u64, u64)> {
-    limits::RuleView::new(env, id)?.allowance(packet, env.fleet_share(packet, id, false)?)
 }
 
 /// What a limit counts.

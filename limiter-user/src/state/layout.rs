@@ -3,7 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 
 use limiter_ebpf::{
-    abi::{direct_maps, state::DemandRecord, verdict::RuleId},
+    abi::{
+        direct_maps,
+        state::{DemandRecord, RuleHeader},
+        verdict::RuleId,
+    },
     base::word::CacheLine,
     collections::{hash::Secret, set::WAYS, table::Table},
 };
@@ -72,6 +76,11 @@ fn lines(tables: [TableShape; 3], counts_demand: bool) -> u32 {
 impl Placement {
     pub fn lines(&self) -> std::ops::Range<usize> {
         self.first as usize..(self.first + lines(self.tables, self.counts_demand)) as usize
+    }
+
+    /// Makes a rule with a warm-up cold.
+    pub fn reset_warmup(&self, memory: &[CacheLine]) {
+        memory[self.first as usize].view::<RuleHeader>().warmth.reset();
     }
 
     pub fn tables(&self) -> [Table; 4] {

@@ -2,6 +2,7 @@
 //! and it reads that through the types of [`limiter_ebpf::abi::state`].
 
 pub mod account;
+pub mod connections;
 pub mod delta;
 pub mod layout;
 pub mod migrate;

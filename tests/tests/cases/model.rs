@@ -132,11 +132,11 @@ fn random_rules_and_traffic_agree_with_the_model() {
         let counted = status.dropped.since(before.dropped);
         assert_eq!((counted.packets, counted.bytes), dropped, "seed {seed}");
         assert_eq!(status.passed.since(before.passed).packets, 600 - dropped.0, "seed {seed}");
-        let enforcing = status.rules.iter().filter(|rule| rule.action != "observe");
+        let enforcing = status.rules.iter().filter(|rule| rule.action != RuleAction::Observe);
         assert_eq!(enforcing.map(|rule| rule.limited.packets).sum::<u64>(), dropped.0, "seed {seed}");
         for (model, rule) in models.iter().zip(&status.rules) {
             // What a dry run sheds, it counts as excess, and the model cannot tell which packets those are.
-            let unknown = rule.action == "observe" && !model.was_full.is_empty();
+            let unknown = rule.action == RuleAction::Observe && !model.was_full.is_empty();
             assert!(unknown || rule.passed.packets == model.passed, "seed {seed}: {} under\n{text}", rule.name);
         }
         refused += dropped.0;

@@ -10,7 +10,7 @@ use aya::{TestRun, TestRunOptions};
 use limiter::{
     compile::{Compiled, Words},
     linux::{
-        bpf::{self, Kernel, ListMap, ManualClock},
+        bpf::{self, BanTable, Datapath, Kernel, ManualClock, PolicyLoader},
         host::requirements,
         instance::Instance,
     },
@@ -46,7 +46,7 @@ impl Engine {
     }
 
     pub fn apply(&mut self, compile: impl Fn(&Layout, Bank) -> Compiled, list: Option<Words>) {
-        let list = list.map(|words| ListMap::new(&words).unwrap());
+        let list = list.map(|words| self.kernel.list_filler()(&words).unwrap());
         let prepared =
             self.kernel.prepare(|old, bank| Ok(compile(old, bank)), list).unwrap_or_else(|error| panic!("{error:#}"));
         self.kernel.commit(prepared, &[], None).unwrap();
@@ -95,7 +95,10 @@ impl Engine {
     }
 
     pub fn set_ban(&mut self, key: u64, ban: Option<Ban>) {
-        self.kernel.bans().unwrap().set(key, ban).unwrap();
+        match ban {
+            Some(ban) => self.kernel.ban(key, ban).unwrap(),
+            None => self.kernel.unban(key),
+        }
     }
 }
 

@@ -64,7 +64,7 @@ fn refused_handshakes_open_only_that_address_with_no_check_and_no_terms() -> Res
     })?;
     assert_eq!([&db.state, &db.addresses[1].state], ["closed"; 2]);
     assert_eq!(call(&lab, &[spare])?, "P");
-    daemon.assert_logged(&["at 192.0.2.2:9000 is open for 5", "5 of 5 handshakes failed"]);
+    daemon.assert_logged(&["at 192.0.2.2:9000 is open, retry in 5", "5 of 5 handshakes failed"]);
     Ok(())
 }
 

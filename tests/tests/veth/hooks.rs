@@ -1,6 +1,6 @@
 //! Where the hooks for dependencies sit, beside other people's programs.
 
-use std::{fs, net::SocketAddr};
+use std::{collections::BTreeSet, fs, net::SocketAddr, os::unix::fs::DirEntryExt};
 
 use anyhow::Result;
 use aya::programs::TcAttachType::{Egress, Ingress};
@@ -34,6 +34,12 @@ pub fn hooks(lab: &Lab) -> Result<[String; 2]> {
     Ok([side(Ingress)?, side(Egress)?])
 }
 
+/// Gives the inodes of the hooks' pins, each of which is new when its link is.
+fn pins(lab: &Lab) -> Result<BTreeSet<u64>> {
+    let pins = fs::read_dir(lab.limiter.pins())?.flatten();
+    Ok(pins.filter(|pin| pin.file_name().to_string_lossy().starts_with("hook")).map(|pin| pin.ino()).collect())
+}
+
 #[test]
 fn the_hooks_go_with_the_daemon_the_dependency_or_a_detach() -> Result<()> {
     let (lab, daemon) = Lab::running(&dependency("db", &DB))?;
@@ -55,6 +61,31 @@ fn the_hooks_go_with_the_daemon_the_dependency_or_a_detach() -> Result<()> {
     let _daemon = lab.limiter.restart()?;
     lab.limiter.write(CONFIG, &config(""))?;
     lab.limiter.cli("reload")?;
+    assert_eq!(hooks(&lab)?, [""; 2]);
+    Ok(())
+}
+
+#[test]
+fn the_hooks_stay_through_a_restart_and_the_next_daemon_takes_them_over() -> Result<()> {
+    let (lab, daemon) = Lab::running(&dependency("db", &DB))?;
+    let _db = tcp::listen(&lab.network.client, PORT, 16)?;
+    let ids = || -> Result<Vec<_>> {
+        let sides =
+            [tc_programs(&lab.network.server, DEVICE, Ingress)?, tc_programs(&lab.network.server, DEVICE, Egress)?];
+        Ok(sides.iter().flatten().map(|program| program.id()).collect())
+    };
+    let (before, inodes) = (ids()?, pins(&lab)?);
+    daemon.stop(Signal::USR2)?.success()?;
+    assert_eq!((ids()?, before.len()), (before.clone(), 2));
+
+    let daemon = lab.limiter.restart()?;
+    assert!(hooks(&lab)? == ["L"; 2] && ids()?.iter().all(|id| !before.contains(id)));
+    assert_eq!(pins(&lab)?, inodes, "the links are the same ones");
+    lab.limiter.cli("breaker db open")?;
+    assert_eq!(outcomes(&lab.network.server, &DB)?, "D");
+
+    daemon.stop(Signal::USR2)?.success()?;
+    let _daemon = lab.limiter.start_with(&config(""))?;
     assert_eq!(hooks(&lab)?, [""; 2]);
     Ok(())
 }

@@ -9,6 +9,7 @@ use crate::{
     config::fleet::published,
     daemon::Daemon,
     fleet::{RulesVersion, StoreTime, lease::Subject, plan::FleetState, session::Session},
+    linux::bpf::Datapath,
     types::{error::Hinted, text::counted},
 };
 
@@ -32,7 +33,7 @@ fn until_done<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     (0..TRIES).find_map(|_| attempt().transpose()).context("other hosts kept getting in first; try again")?
 }
 
-impl Daemon {
+impl<K: Datapath> Daemon<K> {
     fn member(&self) -> Result<&Member> {
         self.fleet.as_ref().ok_or_else(|| {
             anyhow!(Hinted::new("this host is in no fleet").fix("add a [fleet] section to its file, and reload"))
@@ -40,7 +41,7 @@ impl Daemon {
     }
 
     /// Without the store, it shows this host alone.
-    pub(in crate::daemon) fn roster(&mut self) -> Result<impl Future<Output = Result<Roster>> + use<>> {
+    pub(in crate::daemon) fn roster(&mut self) -> Result<impl Future<Output = Result<Roster>> + use<K>> {
         let status = self.status()?;
         let member = self.member()?;
         let id = member.copy.identity.id.clone();
@@ -58,11 +59,11 @@ impl Daemon {
     }
 
     /// The rules are tried beside this host's own first, and are in force here when it is answered.
-    pub(in crate::daemon) fn publish(&self, text: String) -> Result<impl Future<Output = Result<Done>> + use<>> {
+    pub(in crate::daemon) fn publish(&self, text: String) -> Result<impl Future<Output = Result<Done>> + use<K>> {
         let member = self.member()?;
         let rules = published(&text).map_err(|problem| problem.in_file("the file", &text))?;
         let what = counted(rules.len(), "rule");
-        self.fitted(&self.running, rules).context("they do not fit beside this host's own rules")?;
+        self.fitted(&self.core.running, rules).context("they do not fit beside this host's own rules")?;
         let (known, fleet) = (member.latest().map(|known| (known.time, known.version)), member.access.fleet.clone());
         let next = move |stored: Option<RulesVersion>, now: StoreTime| {
             let latest = stored.map(|stored| (stored.time, stored.version)).max(known);
@@ -77,7 +78,7 @@ impl Daemon {
         })
     }
 
-    pub(in crate::daemon) fn forget(&self, names: Vec<String>) -> Result<impl Future<Output = Result<Done>> + use<>> {
+    pub(in crate::daemon) fn forget(&self, names: Vec<String>) -> Result<impl Future<Output = Result<Done>> + use<K>> {
         let named = !names.is_empty();
         let forget = move |state: &mut FleetState, now| state.forget(&names, now);
         let count = self.member()?.ask(move |session| until_done(|| session.revise(&forget)));

@@ -58,8 +58,6 @@ pub struct Member {
     pub(super) outage: Option<String>,
     /// Newer rules that cannot be put in force here, and why.
     pub(super) refused: Option<(RulesVersion, Hinted)>,
-    /// Blocks or bans have arrived that the policy in force lacks.
-    pub(super) behind: bool,
     pub(super) swept: StoreTime,
 }
 
@@ -85,7 +83,6 @@ impl Member {
             store_addresses: Vec::new(),
             outage,
             refused: None,
-            behind: false,
             swept: StoreTime(0),
         })
     }
@@ -112,7 +109,7 @@ impl Member {
     /// Takes up the policy that has just been put in force.
     pub fn follow(&mut self, rules: Vec<FleetRule>, memory: StateMemory) {
         self.holder.follow(rules);
-        (self.memory, self.behind) = (Some(memory), false);
+        self.memory = Some(memory);
     }
 
     /// Gives its shares back to the others.

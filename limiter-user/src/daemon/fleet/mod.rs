@@ -4,30 +4,24 @@ mod commands;
 mod entries;
 mod member;
 mod rules;
-
-use std::collections::HashMap;
+mod shares;
 
 use anyhow::{Context, Result};
+
+use self::entries::Local;
+use super::Daemon;
+use crate::{
+    fleet::{RulesVersion, session::Outgoing},
+    linux::bpf::Datapath,
+    types::text::{counted, quoted},
+};
 
 pub use self::{
     entries::Note,
     member::{Member, Message, message},
 };
-use super::{Daemon, change::Next};
-use crate::{
-    api::status::{FleetStatus, Status},
-    fleet::{
-        Label, RulesVersion,
-        copy::Identity,
-        holder::StateReading,
-        lease::Report,
-        session::{Outgoing, Update},
-    },
-    state::totals::Totals,
-    types::text::{counted, quoted},
-};
 
-impl Daemon {
+impl<K: Datapath> Daemon<K> {
     pub(super) fn handle_fleet(&mut self, message: Message) -> Result<()> {
         let member = self.fleet.as_mut().context("there is no fleet")?;
         let name = quoted(&member.access.fleet);
@@ -41,14 +35,14 @@ impl Daemon {
                 if member.outage.replace(why.clone()).as_ref() != Some(&why) {
                     let message = format!("{why}; this host goes on limiting, and keeps trying");
                     log::warn!("{message}");
-                    self.events.publish_unlogged("fleet-lost", &member.access.fleet, message);
+                    self.core.events.publish_unlogged("fleet-lost", &member.access.fleet, message);
                 }
                 Ok(())
             }
             Message::Exchange(mut update, reply) => {
                 if member.outage.take().is_some() {
                     let message = format!("joined fleet {name} at {}", member.access.url.address());
-                    self.events.publish("fleet-joined", &member.access.fleet, message);
+                    self.core.events.publish("fleet-joined", &member.access.fleet, message);
                 }
                 if update.refused > 0 {
                     let records = counted(update.refused, "record");
@@ -62,73 +56,15 @@ impl Daemon {
                 }
                 // Each part goes on, whatever has become of the others.
                 let mut outgoing = Outgoing::default();
-                let outcomes =
-                    [self.exchange_entries(&mut update, &mut outgoing), self.exchange_shares(&update, &mut outgoing)];
-                let own = self.fleet.as_ref().and_then(|member| member.copy.rules_version.as_ref());
+                let member = self.fleet.as_mut().context("there is no fleet")?;
+                let mut local = Local { lists: &mut self.lists, bans: &mut self.bans, core: &mut self.core };
+                let entries = member.exchange_entries(&mut local, &mut update, &mut outgoing);
+                let shares = member.exchange_shares(&self.core.kernel, &update, &mut outgoing);
+                let own = member.copy.rules_version.as_ref();
                 outgoing.rules_version = own.filter(|own| own.time > update.rules_time).cloned();
                 _ = reply.send(outgoing);
-                outcomes.into_iter().collect()
+                self.enforce_lists().and(entries).and(shares)
             }
-        }
-    }
-
-    fn exchange_shares(&mut self, update: &Update, outgoing: &mut Outgoing) -> Result<()> {
-        let Some(member) = &mut self.fleet else { return Ok(()) };
-        let Some(memory) = &member.memory else { return Ok(()) };
-        let reading = StateReading { memory, totals: &self.kernel.totals()?, now: self.kernel.now() };
-        let mut identity = member.copy.identity.clone();
-        if let Some(grant) = update.grant.as_ref().filter(|grant| member.holder.accept(grant, reading)) {
-            (identity.membership, identity.left) = (Some(grant.membership), false);
-        }
-        if update.has_twin {
-            log::warn!("another host has this one's id in the fleet, as after cloning a disk; this one takes a new id");
-            identity.id = Identity::draw_id();
-            outgoing.new_id = Some(identity.id.clone());
-        }
-        if update.complete || update.has_twin {
-            member.holder.give_up();
-        }
-        let number = fastrand::u64(..);
-        outgoing.report = member.holder.claim(number, member.copy.hosts(), reading).map(|claims| Report {
-            number,
-            time: update.now(),
-            host: identity.host.clone(),
-            membership: identity.membership.filter(|_| !identity.left),
-            version: member.version(),
-            problem: member.refused.as_ref().map(|(_, why)| Label::new(&why.message)),
-            claims,
-        });
-        member.copy.identify(identity)
-    }
-
-    /// Once a second.
-    pub(super) fn tick_fleet(&mut self) -> Result<()> {
-        let Some(member) = &mut self.fleet else { return Ok(()) };
-        if let Some(memory) = &member.memory {
-            let reading = StateReading { memory, totals: &self.kernel.totals()?, now: self.kernel.now() };
-            member.holder.tick(member.copy.hosts(), reading);
-        }
-        let ticked = member.copy.tick().and(member.connect());
-        if member.behind { self.apply(Next::default()) } else { Ok(()) }.and(ticked)
-    }
-
-    pub(super) fn fleet_status(&self, status: &mut Status, totals: &Totals) {
-        let Some(member) = &self.fleet else { return };
-        status.fleet = Some(FleetStatus {
-            name: member.access.fleet.clone(),
-            store: member.access.url.address(),
-            connected: member.outage.is_none(),
-            error: member.outage.clone(),
-            size: member.copy.hosts(),
-            version: member.version(),
-            problem: member.refused.as_ref().map(|(_, why)| why.to_string()),
-        });
-        let Some(memory) = &member.memory else { return };
-        let shares: HashMap<_, _> =
-            member.holder.shares(StateReading { memory, totals, now: self.kernel.now() }).collect();
-        for rule in &mut status.rules {
-            let place = self.kernel.layout().rules.get(&rule.name);
-            rule.share = place.and_then(|place| shares.get(&place.id)).map(|share| share.fraction());
         }
     }
 }

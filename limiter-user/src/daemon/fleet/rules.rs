@@ -7,6 +7,7 @@ use crate::{
     config::{Rule, fleet::published},
     daemon::{Daemon, change::Next, rules::Running},
     fleet::{RulesVersion, copy::CacheRecord, holder::Holder},
+    linux::bpf::Datapath,
     lists::configured::ConfiguredLists,
     types::{error::Hinted, text::counted},
 };
@@ -16,12 +17,16 @@ fn rules_of(rules_version: &RulesVersion) -> Result<Vec<Rule>> {
         .map_err(|problem| problem.in_file(format_args!("version {}", rules_version.version), &rules_version.text))
 }
 
-impl Daemon {
+impl<K: Datapath> Daemon<K> {
     /// Puts a configuration file in force, and joins, changes or leaves a fleet as it says. Gives the warnings.
-    pub(in crate::daemon) fn apply_file(&mut self, running: Running, sources: ConfiguredLists) -> Result<Vec<String>> {
-        let terms = Member::terms(&running, &self.instance);
+    pub(in crate::daemon) fn apply_file(
+        &mut self,
+        running: Running,
+        configured: ConfiguredLists,
+    ) -> Result<Vec<String>> {
+        let terms = Member::terms(&running, &self.setup.instance);
         if terms == self.fleet.as_ref().map(|member| (member.access.clone(), member.copy.identity.host.clone())) {
-            let warnings = self.apply_lists(running, sources)?;
+            let warnings = self.apply_lists(running, configured)?;
             // The host's own rules may have made room.
             if let Some((rules_version, _)) = self.fleet.as_mut().and_then(|member| member.refused.take()) {
                 self.adopt_rules(rules_version);
@@ -30,8 +35,8 @@ impl Daemon {
         }
 
         // At the start, a password or a certificate that is missing must not keep the limits from loading.
-        terms.iter().filter(|_| self.reloads > 0).try_for_each(|(access, _)| access.client().map(drop))?;
-        let open = |terms| Member::open(terms, &self.instance.store(), Holder::new(self.now()));
+        terms.iter().filter(|_| self.has_started()).try_for_each(|(access, _)| access.client().map(drop))?;
+        let open = |terms| Member::open(terms, &self.setup.store, Holder::new(self.core.now()));
         let mut member = terms.map(open).transpose()?;
         let mut running = running.with_published(Vec::new())?;
         if let Some(member) = &mut member
@@ -46,7 +51,7 @@ impl Daemon {
             }
         }
         let old = std::mem::replace(&mut self.fleet, member);
-        let warnings = match self.apply_lists(running, sources) {
+        let warnings = match self.apply_lists(running, configured) {
             Ok(warnings) => warnings,
             Err(error) => {
                 self.fleet = old;
@@ -61,10 +66,10 @@ impl Daemon {
         Ok(warnings)
     }
 
-    /// `running` with these published rules, if they compile together.
+    /// Gives `running` with these published rules, if they compile together.
     pub(super) fn fitted(&self, running: &Running, rules: Vec<Rule>) -> Result<Running> {
         let running = running.with_published(rules)?;
-        crate::compile::alone(&running.config, &self.kernel.target(&[]))?;
+        crate::compile::alone(&running.config, &self.core.kernel.target(&[]))?;
         Ok(running)
     }
 
@@ -72,14 +77,14 @@ impl Daemon {
     pub(super) fn adopt_rules(&mut self, rules_version: RulesVersion) {
         let outcome = rules_of(&rules_version).and_then(|rules| {
             let count = rules.len();
-            let running = self.running.with_published(rules)?;
+            let running = self.core.running.with_published(rules)?;
             self.apply(Next { running: Some(running), ..Next::default() }).map(|()| count)
         });
         let (Some(member), version) = (&mut self.fleet, rules_version.version) else { return };
         match outcome {
             Ok(count) => {
                 let message = format!("version {version} of the fleet's rules is in force: {}", counted(count, "rule"));
-                self.events.publish("fleet-rules", version, message);
+                self.core.events.publish("fleet-rules", version, message);
                 _ = member
                     .copy
                     .store
@@ -91,7 +96,7 @@ impl Daemon {
                 let message =
                     format!("version {version} of the fleet's rules is refused, and changes nothing: {error:#}");
                 log::error!("{message}");
-                self.events.publish_unlogged("fleet-rules-failed", version, message);
+                self.core.events.publish_unlogged("fleet-rules-failed", version, message);
                 member.refused = Some((rules_version, Hinted::of(&error)));
             }
         }

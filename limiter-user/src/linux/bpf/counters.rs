@@ -3,7 +3,7 @@
 //! When the rules outgrow a map, the next program gets one at least twice as large. The earlier maps stay pinned, and
 //! a total is the sum over all of them. So no count is ever copied, and none is lost to a packet that was under way.
 
-use std::{os::fd::AsFd, path::Path, rc::Rc};
+use std::{path::Path, rc::Rc};
 
 use anyhow::{Result, ensure};
 use aya::maps::{Map, MapData, PerCpuArray};
@@ -53,7 +53,7 @@ impl Counters {
     pub fn totals(&self, pages: u32) -> Result<Totals> {
         let mut copies = vec![Vec::<CounterPage>::new(); pages as usize];
         for (room, map) in &self.0 {
-            let map = Map::PerCpuArray(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?);
+            let map = Map::PerCpuArray(maps::duplicate(map)?);
             let map = PerCpuArray::<_, [u8; size_of::<CounterPage>()]>::try_from(map)?;
             for (page, copies) in (0..*room).zip(&mut copies) {
                 copies.extend(map.get(&page, 0)?.iter().map(|bytes| bytemuck::cast::<_, CounterPage>(*bytes)));

@@ -1,16 +1,16 @@
 //! Keeps a pair of programs first in line at the traffic-control hooks of some interfaces.
 //!
 //! They are pinned tcx links where the kernel has those, since tcx programs run before every filter and may end the
-//! hook. Before Linux 6.6 they are filters of a `clsact` qdisc. Either kind outlives a killed daemon, and passes each
-//! packet on to whatever comes next.
+//! hook. Before Linux 6.6 they are filters of a `clsact` qdisc. Either kind stays until it is detached, and the
+//! next daemon swaps its program with no gap. Each passes the packet on to whatever comes next.
 
 use std::{
-    fs,
+    fs, io,
     os::fd::AsFd,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use aya::{
     Ebpf,
     maps::MapData,
@@ -40,29 +40,40 @@ const PRIORITY: u16 = 1;
 pub struct Hooks {
     object: Ebpf,
     pins: PathBuf,
-    pub interfaces: Vec<u32>,
+    interfaces: Vec<u32>,
 }
 
 impl Hooks {
-    /// Loads the programs of `object`. Nothing is attached before [`Self::attach`]. `marker` is any map.
-    pub fn load(mut object: Ebpf, pins: &Path, interfaces: Vec<u32>, marker: &MapData) -> Result<Self> {
+    /// Loads the programs of `object`, and attaches them in place of any that this instance has there. `marker` is any map.
+    pub fn take_over(mut object: Ebpf, pins: &Path, interfaces: Vec<u32>, marker: &MapData) -> Result<Self> {
         for (name, _) in PROGRAMS {
             classifier(&mut object, name)?.load().map_err(program::refusal)?;
         }
-        marker.pin(pins.join(MARKER))?;
-        Ok(Self { object, pins: pins.into(), interfaces })
+        if !pins.join(MARKER).exists() {
+            marker.pin(pins.join(MARKER))?;
+        }
+        let mut hooks = Self { object, pins: pins.into(), interfaces };
+        hooks.attach(true).map(|_| hooks)
     }
 
     /// Attaches each program wherever it is missing or has been overtaken, and gives the names of those interfaces.
-    pub fn attach(&mut self) -> Result<Vec<String>> {
+    pub fn restore(&mut self) -> Result<Vec<String>> {
+        self.attach(false)
+    }
+
+    fn attach(&mut self, replaces: bool) -> Result<Vec<String>> {
         let mut changed = Vec::new();
         for &index in &self.interfaces {
             for (name, side) in PROGRAMS {
                 let program = classifier(&mut self.object, name)?;
+                if replaces && let Ok(link) = BpfLink::open(&pin(&self.pins, index, side)) {
+                    // If its interface has gone, the next step makes a new link.
+                    _ = link.update(program.fd()?.as_fd());
+                }
                 let attached = match tcx_programs(index, side) {
                     Ok(running) => attach_link(program, &self.pins, index, side, &running),
                     Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-                        attach_filter(program, &self.pins, index, side)
+                        attach_filter(program, &self.pins, index, side, replaces)
                     }
                     Err(error) => Err(error.into()),
                 };
@@ -80,10 +91,8 @@ impl Hooks {
     }
 }
 
-impl Drop for Hooks {
-    fn drop(&mut self) {
-        _ = remove_all(&self.pins).inspect_err(|error| log::warn!("{error:#}"));
-    }
+fn pin(pins: &Path, index: u32, side: TcAttachType) -> PathBuf {
+    pins.join(format!("{PREFIX}{index}-{side:?}").to_lowercase())
 }
 
 fn classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
@@ -104,7 +113,7 @@ fn attach_link(
     if running.iter().position(|&id| id == own).is_some_and(is_first) {
         return Ok(false);
     }
-    let pin = pins.join(format!("{PREFIX}{index}-{side:?}").to_lowercase());
+    let pin = pin(pins, index, side);
     if let Ok(old) = BpfLink::open(&pin) {
         old.detach()?;
         fs::remove_file(&pin)?;
@@ -125,15 +134,30 @@ fn handle(pins: &Path) -> u32 {
     crc32fast::hash(pins.as_os_str().as_encoded_bytes()) | 1
 }
 
-fn attach_filter(program: &mut SchedClassifier, pins: &Path, index: u32, side: TcAttachType) -> Result<bool> {
-    if filters::exists(index, side == TcAttachType::Egress, PRIORITY, handle(pins))? {
+fn filter(pins: &Path, interface: &str, side: TcAttachType) -> io::Result<SchedClassifierLink> {
+    SchedClassifierLink::attached(interface, side, PRIORITY, TcHandle::from(handle(pins)), None)
+}
+
+fn attach_filter(
+    program: &mut SchedClassifier,
+    pins: &Path,
+    index: u32,
+    side: TcAttachType,
+    replaces: bool,
+) -> Result<bool> {
+    let exists = filters::exists(index, side == TcAttachType::Egress, PRIORITY, handle(pins))?;
+    if exists && !replaces {
         return Ok(false);
     }
     let Interface { name, .. } = Interface::by_index(index)?.context("it is gone")?;
     // It may have one already. If it could not get one, the next step says so.
     _ = qdisc_add_clsact(&name);
     let options = NlOptions { priority: PRIORITY, handle: handle(pins).into(), classid: None };
-    let id = program.attach_with_options(&name, side, TcAttachOptions::Netlink(options)).map_err(|error| {
+    let id = match exists {
+        true => program.attach_to_link(filter(pins, &name, side)?),
+        false => program.attach_with_options(&name, side, TcAttachOptions::Netlink(options)),
+    };
+    let id = id.map_err(|error| {
         let needs = "it needs a clsact qdisc, not an ingress one, and no other kind of filter at priority 1";
         Hinted::new(error.to_string()).fix(format!("{needs} (tc qdisc show dev {name})"))
     })?;
@@ -142,26 +166,22 @@ fn attach_filter(program: &mut SchedClassifier, pins: &Path, index: u32, side: T
     Ok(true)
 }
 
-/// Takes off an instance's links and filters, whichever daemon attached them.
-pub fn remove_all(pins: &Path) -> Result<()> {
-    for (pin, link) in links::pinned(pins, PREFIX)? {
+/// Takes off an instance's links and filters from all but these interfaces, whichever daemon attached them.
+pub fn remove_except(pins: &Path, kept: &[u32]) -> Result<()> {
+    let is_kept =
+        |path: &Path| kept.iter().any(|&index| PROGRAMS.iter().any(|&(_, side)| pin(pins, index, side) == path));
+    for (pin, link) in links::pinned(pins, PREFIX)?.into_iter().filter(|(pin, _)| !is_kept(pin)) {
         link.detach().with_context(|| format!("cannot detach {}", pin.display()))?;
         fs::remove_file(pin)?;
     }
     if pins.join(MARKER).exists() {
-        for interface in Interface::all()? {
-            for (_, side) in PROGRAMS {
-                // To drop a link is to detach it.
-                drop(SchedClassifierLink::attached(
-                    &interface.name,
-                    side,
-                    PRIORITY,
-                    TcHandle::from(handle(pins)),
-                    None,
-                ));
-            }
+        for interface in Interface::all()?.iter().filter(|interface| !kept.contains(&interface.index)) {
+            // To drop a link is to detach it.
+            PROGRAMS.iter().for_each(|&(_, side)| drop(filter(pins, &interface.name, side)));
         }
-        fs::remove_file(pins.join(MARKER))?;
+        if kept.is_empty() {
+            fs::remove_file(pins.join(MARKER))?;
+        }
     }
     Ok(())
 }

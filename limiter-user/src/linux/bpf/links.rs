@@ -1,5 +1,6 @@
 //! Which interfaces run the program.
 
+use super::program::program_name;
 use std::{
     fs, io,
     path::{Path, PathBuf},
@@ -7,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::{entry::EntryProgram, pins, sys::BpfLink};
+use super::{Attachment, entry::EntryProgram, pins, sys::BpfLink};
 use crate::{
     linux::host::{
         Framing, Interface, Mode,
@@ -20,18 +21,15 @@ use crate::{
 pub const PREFIX: &str = "link-";
 
 #[derive(Debug)]
-pub struct Attachment {
-    pub index: u32,
-    pub mode: Mode,
-    /// Why it fell back to generic mode.
-    pub note: Option<String>,
+struct Attached {
+    attachment: Attachment,
     /// The id of its program. That is the entry program, unless a version without one has left the link.
     program: u32,
     link: BpfLink,
     pin: PathBuf,
 }
 
-impl Attachment {
+impl Attached {
     fn remove(&self) -> Result<()> {
         self.link.detach().context("cannot detach the program")?;
         // `detach` may have swept the folder already.
@@ -61,7 +59,7 @@ pub fn pinned(folder: &Path, prefix: &str) -> Result<Vec<(PathBuf, BpfLink)>> {
 #[derive(Debug)]
 pub struct Links {
     folder: PathBuf,
-    pub attached: Vec<Attachment>,
+    attached: Vec<Attached>,
 }
 
 impl Links {
@@ -84,7 +82,7 @@ impl Links {
             };
             let pipeline = if program == entry.id { entry.pipeline() } else { Some(program) };
             newest = newest.max(pipeline.map(|pipeline| (pins::folder(folder, pipeline).exists(), pipeline)));
-            attached.push(Attachment { index, mode, note: None, program, link, pin });
+            attached.push(Attached { attachment: Attachment { index, mode, note: None }, program, link, pin });
         }
         Ok((Self { folder: folder.into(), attached }, newest.map(|(_, program)| program)))
     }
@@ -93,8 +91,13 @@ impl Links {
         self.attached.iter().any(|attachment| attachment.program == entry.id)
     }
 
+    pub fn attachments(&mut self) -> Vec<Attachment> {
+        self.prune();
+        self.attached.iter().map(|own| own.attachment.clone()).collect()
+    }
+
     /// Forgets the links whose interfaces have been deleted.
-    pub fn prune(&mut self) {
+    fn prune(&mut self) {
         for gone in self.attached.extract_if(.., |attachment| !attachment.is_live()) {
             _ = fs::remove_file(gone.pin);
         }
@@ -111,10 +114,16 @@ impl Links {
     ) -> Result<()> {
         self.prune();
         let old = self.attached.len();
-        let stays = |attachment: &Attachment| wanted.iter().any(|interface| interface.index == attachment.index);
+        let stays =
+            |Attached { attachment, .. }: &Attached| wanted.iter().any(|interface| interface.index == attachment.index);
         let attempt = || {
             for interface in wanted {
-                match self.attached.iter().find(|attachment| attachment.index == interface.index) {
+                match self
+                    .attached
+                    .iter()
+                    .map(|own| &own.attachment)
+                    .find(|attachment| attachment.index == interface.index)
+                {
                     None => self.attached.push(attach(&self.folder, entry, interface, mode)?),
                     Some(attachment) if mode.is_none_or(|mode| mode == attachment.mode) => {}
                     Some(Attachment { mode, .. }) => bail!(
@@ -144,11 +153,11 @@ impl Links {
     }
 }
 
-fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Option<Mode>) -> Result<Attachment> {
+fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Option<Mode>) -> Result<Attached> {
     let program = entry.descriptor();
     let &Interface { ref name, index, framing, .. } = interface;
     let findings = advice::examine(interface, &Device::read(name));
-    let occupant = advice::program(interface).map(|(finding, _)| finding);
+    let occupant = advice::program(interface, program_name).map(|(finding, _)| finding);
     if let Some(failure) = findings.iter().chain(&occupant).find(|finding| finding.level == Severity::Failure) {
         bail!(failure.hinted());
     }
@@ -175,7 +184,7 @@ fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Op
     };
     let pin = folder.join(format!("{PREFIX}{index}"));
     link.pin(&pin).with_context(|| format!("cannot pin {}", pin.display()))?;
-    Ok(Attachment { index, mode, note, program: entry.id, link, pin })
+    Ok(Attached { attachment: Attachment { index, mode, note }, program: entry.id, link, pin })
 }
 
 /// Drivers answer with a bare error number, so the likely causes are those that `doctor` would give.

@@ -33,6 +33,11 @@ pub fn direct<V>(name: &str, entries: usize) -> Result<MapData> {
     sized(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, [size_of::<u32>(), entries * size_of::<V>(), 1], BPF_F_MMAPABLE)
 }
 
+/// Gives another descriptor of a map. aya's typed maps each own theirs.
+pub fn duplicate(map: &MapData) -> Result<MapData> {
+    Ok(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?)
+}
+
 fn map(array: &MapData, bytes: usize) -> Result<MmapRaw> {
     MmapOptions::new().len(bytes).map_raw(array.fd().as_fd().as_raw_fd()).context("cannot map a BPF array")
 }

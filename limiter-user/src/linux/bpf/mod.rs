@@ -8,12 +8,13 @@ mod banks;
 mod bans;
 mod calls;
 mod counters;
+mod datapath;
 mod entry;
 mod hooks;
 mod links;
 mod maps;
-mod memory;
 mod pins;
+mod policy;
 mod probe;
 mod program;
 mod relocations;
@@ -30,51 +31,40 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::{
-    Ebpf,
     maps::{MapData, RingBuf},
     programs::Xdp,
 };
 use aya_log::EbpfLogger;
 use limiter_ebpf::{
     abi::{
-        bans::Offence,
-        counters::CounterPage,
         features::Features,
         gate::{GATES, Gate},
-        policy::Bank,
         settings::Settings,
         state::GlobalState,
     },
-    base::{
-        time::{Moment, Nanos},
-        word::CacheLine,
-    },
+    base::time::{Moment, Nanos},
+    net::packet::Packet,
 };
 
 use self::{
-    banks::Banks,
-    calls::CallMaps,
-    entry::EntryProgram,
-    links::Links,
-    maps::Mapped,
-    pins::{Folder, Manifest, PinnedState},
+    bans::BanMap, calls::CallMaps, entry::EntryProgram, links::Links, maps::Mapped, pins::PinnedState, policy::Loaded,
     program::Loader,
-    samples::Queue,
 };
 use super::{
-    host::{Framing, Interface, Mode},
+    host::{Framing, Interface},
     instance::has_pins_folder,
 };
 use crate::{
-    compile::{Compiled, Target, Words},
+    compile::Target,
     files::private_folder,
-    state::{delta::MigrationDelta, layout::Layout, totals::Totals},
+    sim::why::Trial,
+    state::{layout::Layout, totals::Totals},
 };
 
-pub use self::{bans::BanTable, links::Attachment, memory::StateMemory, probe::Live, program::Clocks};
-
-/// The gate of each breaker. They belong to one daemon: the next starts with all closed.
-pub type Gates = Arc<Mapped<Gate>>;
+pub use self::{
+    datapath::{Attachment, BanTable, CallHooks, Datapath, Gates, PolicyLoader, Sampler, Staged, StateMemory},
+    program::{Clocks, program_name},
+};
 
 pub struct Kernel {
     pins: PathBuf,
@@ -87,48 +77,12 @@ pub struct Kernel {
     rings: [(&'static str, MapData); 2],
     offences: RingBuf<MapData>,
     logger: EbpfLogger<&'static dyn log::Log>,
-    /// Made when the first policy needs it.
-    bans: Option<BanTable>,
+    /// This is made when the first policy needs it.
+    bans: Option<BanMap>,
     gates: (MapData, Gates),
-    calls: Option<CallMaps>,
-    /// What this daemon last put in force.
+    calls: CallMaps,
+    /// This is what this daemon last put in force.
     loaded: Option<Loaded>,
-}
-
-struct Loaded {
-    object: Ebpf,
-    settings: Settings,
-    banks: Banks,
-    samples: Option<Rc<Queue>>,
-    folder: Folder,
-}
-
-/// A policy that the kernel has accepted, and that no packet meets yet.
-pub struct Prepared {
-    /// None if the policy is in the spare bank of the program in force.
-    loaded: Option<Loaded>,
-    compiled: Compiled,
-    state: PinnedState,
-    list: Rc<MapData>,
-}
-
-impl Prepared {
-    pub fn compiled(&self) -> &Compiled {
-        &self.compiled
-    }
-
-    pub fn memory(&self) -> Result<StateMemory> {
-        Mapped::new(&self.state.memory)
-    }
-}
-
-/// A bulk list in the kernel's memory. A large one is slow to fill, so any thread may make it.
-pub struct ListMap(MapData);
-
-impl ListMap {
-    pub fn new(list: &Words) -> Result<Self> {
-        maps::filled("limiter_list", &list.words).map(Self)
-    }
 }
 
 impl Kernel {
@@ -150,7 +104,6 @@ impl Kernel {
                 .ok()
         });
 
-        hooks::remove_all(pins)?;
         let gate_map = maps::array::<Gate>("limiter_gates", GATES as usize)?;
         let gates = Arc::new(Mapped::new(&gate_map)?);
         let ring = |name| anyhow::Ok((name, MapData::from_pin(loader.stage().join(name))?));
@@ -167,12 +120,23 @@ impl Kernel {
             loader,
             bans: None,
             gates: (gate_map, gates),
-            calls: None,
+            calls: CallMaps::default(),
             loaded: None,
         })
     }
 
-    pub fn target(&self, interfaces: &[Interface]) -> Target {
+    /// Gives the pipeline in force, for test runs.
+    pub fn program(&self) -> Result<&Xdp> {
+        self.loaded.as_ref().context("no policy is in force")?.program()
+    }
+
+    pub fn manual_clock(&self) -> Result<ManualClock> {
+        Mapped::new(&self.state.shared).map(ManualClock)
+    }
+}
+
+impl Datapath for Kernel {
+    fn target(&self, interfaces: &[Interface]) -> Target {
         let bare = interfaces.iter().filter(|interface| interface.framing == Framing::Bare);
         Target {
             tick: self.clocks.tick,
@@ -183,159 +147,46 @@ impl Kernel {
         }
     }
 
-    pub fn layout(&self) -> &Layout {
+    fn layout(&self) -> &Layout {
         &self.state.manifest.layout
     }
 
-    pub fn gates(&self) -> Gates {
+    fn gates(&self) -> Gates {
         self.gates.1.clone()
     }
 
-    pub fn now(&self) -> Moment {
+    fn now(&self) -> Moment {
         self.clocks.now()
     }
 
-    /// Whether the policy in force may answer a packet.
-    pub fn sends_answers(&self) -> bool {
-        self.loaded.as_ref().is_some_and(|loaded| loaded.settings.features.contains(Features::RESET))
+    fn has(&self, feature: Features) -> bool {
+        self.loaded.as_ref().is_some_and(|loaded| loaded.settings.features.contains(feature))
     }
 
-    /// The links whose interfaces still exist.
-    pub fn attachments(&mut self) -> &[Attachment] {
-        self.links.prune();
-        &self.links.attached
+    fn memory(&self) -> Result<StateMemory> {
+        Ok(Rc::new(Mapped::new(&self.state.memory)?))
     }
 
-    /// Readies the policy that `compile` makes to follow a layout, in a bank. `list` replaces the bulk list.
-    pub fn prepare(
-        &mut self,
-        compile: impl Fn(&Layout, Bank) -> Result<Compiled>,
-        list: Option<ListMap>,
-    ) -> Result<Prepared> {
-        let banks = self.loaded.as_ref().map(|loaded| &loaded.banks);
-        let mut compiled = compile(self.layout(), banks.map_or(Bank::FIRST, Banks::spare))?;
-        if compiled.bank != Bank::FIRST && banks.is_some_and(|banks| !banks.has_words_for(&compiled)) {
-            compiled = compile(self.layout(), Bank::FIRST)?;
-        }
-        if let Some(loaded) = &mut self.loaded {
-            loaded.banks.drain();
-        }
-
-        compiled.layout.start_counting(self.layout(), &self.totals()?);
-        let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(CounterPage::RULES));
-        let mut state =
-            PinnedState { manifest: Manifest { layout: compiled.layout.clone(), pages }, ..self.state.clone() };
-        if compiled.moves.new_map {
-            state.memory = maps::direct::<CacheLine>("limiter_state", compiled.layout.lines as usize)?.into();
-        }
-        let new_counters = state.counters.grow(pages)?;
-        let same_maps = list.is_none() && !compiled.moves.new_map && !new_counters;
-        let list = list.map_or_else(|| self.list.clone(), |ListMap(map)| map.into());
-
-        if let Some(loaded) = &mut self.loaded
-            && same_maps
-            && bytemuck::bytes_of(&loaded.settings) == bytemuck::bytes_of(&compiled.settings)
-            && loaded.banks.stage(&compiled)?
-        {
-            state.describe(&loaded.folder.path, compiled.bank)?;
-            return Ok(Prepared { loaded: None, compiled, state, list });
-        }
-        Ok(Prepared { loaded: Some(self.load(&compiled, &state, &list)?), compiled, state, list })
+    fn attachments(&mut self) -> Vec<Attachment> {
+        self.links.attachments()
     }
 
-    fn load(&mut self, compiled: &Compiled, state: &PinnedState, list: &MapData) -> Result<Loaded> {
-        let banks = Banks::new(compiled)?;
-        if compiled.settings.features.contains(Features::BANS) {
-            self.bans()?;
-        }
-        let queue = self.loaded.as_ref().and_then(|loaded| loaded.samples.clone());
-        let samples = compiled
-            .settings
-            .features
-            .contains(Features::SAMPLING)
-            .then(|| queue.map_or_else(|| Queue::new().map(Rc::new), Ok))
-            .transpose()?;
-        let mut maps =
-            vec![("POLICY", &banks.policy), ("RULES", &banks.rules), ("LIST", list), ("GATES", &self.gates.0)];
-        maps.extend(samples.iter().map(|queue| ("SAMPLES", &queue.map)));
-        let pinned: Vec<_> = state.maps().collect();
-        maps.extend(pinned.iter().map(|(name, map)| (name.as_str(), *map)));
-        maps.extend(self.rings.iter().map(|(name, map)| (*name, map)));
-        maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
-        let mut object = self.loader.load(&compiled.settings, &maps)?;
-        let folder =
-            pins::folder(&self.pins, program::verify(&mut object, compiled.settings.features.program())?.info()?.id());
-        let folder = state.publish(self.loader.stage(), folder, compiled.bank)?;
-        Ok(Loaded { object, settings: compiled.settings, banks, samples, folder })
+    fn try_packets(&self, packets: &[Packet]) -> Result<Vec<Trial>> {
+        let live = probe::Live::new(self)?;
+        Ok(packets.iter().map(|packet| Trial::new(&live.probe(), &live.probe(), packet)).collect())
     }
 
-    /// Puts a policy in force on just these interfaces. After a failure the old one still is.
-    pub fn commit(&mut self, prepared: Prepared, interfaces: &[Interface], mode: Option<Mode>) -> Result<()> {
-        let Prepared { loaded, compiled, state, list } = prepared;
-        let manual_clock = (compiled.settings.manual_clock != 0).then(|| self.manual_clock()).transpose()?;
-        let clocks = self.clocks;
-        let now = || manual_clock.as_ref().map_or_else(|| clocks.now(), ManualClock::now);
-        let moves = compiled.moves.rules.iter().any(|(_, keeps_state)| *keeps_state || !compiled.moves.new_map);
-        let memories =
-            moves.then(|| anyhow::Ok([Mapped::new(&self.state.memory)?, Mapped::new(&state.memory)?])).transpose()?;
-        let [from, to] = memories.as_ref().map_or([&[][..]; 2], |[from, to]| [from, to]);
-        let mut delta =
-            if moves { compiled.migration(self.layout()).run(from, to, now()) } else { MigrationDelta::default() };
-        delta.reconcile(from, to, now);
-
-        // A pipeline that no packet can reach yet goes in first, so that the first link finds it.
-        if let Some(new) = loaded.as_ref().filter(|_| self.loaded.is_none() && !self.links.any_runs(&self.entry)) {
-            self.entry.set(new.program()?.fd()?)?;
-        }
-        // This is the commit point, for all interfaces at once.
-        self.links.switch(&mut self.entry, interfaces, mode, |entry| match (&loaded, &mut self.loaded) {
-            (Some(new), _) => entry.set(new.program()?.fd()?),
-            (None, current) => current.as_mut().context("no program is loaded")?.banks.flip(),
-        })?;
-        self.loaded = loaded.or(self.loaded.take());
-        if !delta.is_empty() {
-            // At once, since a source can have its tokens twice until then, and again for the last of the old packets.
-            delta.reconcile(from, to, now);
-            sys::await_packets();
-            delta.reconcile(from, to, now);
-        }
-        (self.state, self.list) = (state, list);
-        self.loaded.iter_mut().for_each(|loaded| loaded.folder.keep());
-        Ok(())
-    }
-
-    pub fn totals(&self) -> Result<Totals> {
+    fn totals(&self) -> Result<Totals> {
         self.state.counters.totals(self.state.manifest.pages).context("cannot read the counters")
     }
 
-    pub fn bans(&mut self) -> Result<&mut BanTable> {
-        Ok(match &mut self.bans {
-            Some(bans) => bans,
-            none => none.insert(BanTable::new()?),
-        })
-    }
-
-    /// Descriptors that are readable while there are offences, and while there are messages for the log.
-    pub fn signals(&self) -> Result<[OwnedFd; 2]> {
+    fn signals(&self) -> Result<[OwnedFd; 2]> {
         let [offences, log] = self.rings.each_ref().map(|(_, map)| map.fd().as_fd().try_clone_to_owned());
         Ok([offences?, log?])
     }
 
-    pub fn next_offence(&mut self) -> Option<Offence> {
-        self.offences.next().map(|bytes| bytemuck::pod_read_unaligned(&bytes))
-    }
-
-    pub fn flush_log(&mut self) {
+    fn flush_log(&mut self) {
         self.logger.flush();
-    }
-
-    /// The program in force, for test runs.
-    pub fn program(&self) -> Result<&Xdp> {
-        self.loaded.as_ref().context("no policy is in force")?.program()
-    }
-
-    pub fn manual_clock(&self) -> Result<ManualClock> {
-        Mapped::new(&self.state.shared).map(ManualClock)
     }
 }
 
@@ -353,17 +204,7 @@ impl ManualClock {
     }
 }
 
-impl Loaded {
-    fn program(&self) -> Result<&Xdp> {
-        Ok(self
-            .object
-            .program(self.settings.features.program())
-            .context("the BPF object is out of date")?
-            .try_into()?)
-    }
-}
-
-/// On how many interfaces the instance with these pins is in force.
+/// Says on how many interfaces the instance with these pins is in force.
 pub fn in_force(pins: &Path) -> Result<usize> {
     Ok(links::pinned(pins, links::PREFIX)?
         .iter()
@@ -379,7 +220,7 @@ pub fn detach(pins: &Path) -> Result<()> {
     for (pin, link) in links::pinned(pins, links::PREFIX)? {
         link.detach().with_context(|| format!("cannot detach {}", pin.display()))?;
     }
-    hooks::remove_all(pins)?;
+    hooks::remove_except(pins, &[])?;
     if pins.exists() {
         fs::remove_dir_all(pins).with_context(|| format!("cannot remove {}", pins.display()))?;
     }

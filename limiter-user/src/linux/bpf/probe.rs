@@ -1,4 +1,4 @@
-//! The policy in force as a [`Env`] on the host. It reads the kernel's maps, and writes only to copies.
+//! The policy in force as an [`Env`] on the host. It reads the kernel's maps, and writes only to copies.
 
 use std::cell::OnceCell;
 
@@ -25,9 +25,9 @@ use limiter_ebpf::{
     pipeline::HostEnv,
 };
 
-use super::{BanTable, Kernel, maps::Mapped};
+use super::{Kernel, bans::BanMap, datapath::Datapath, maps::Mapped};
 
-/// More lines than a packet can touch: under 32 for each of its 16 rules.
+/// This is more lines than a packet can touch: under 32 for each of its 16 rules.
 const COPIES: usize = 512;
 
 pub struct Live<'a> {
@@ -37,7 +37,7 @@ pub struct Live<'a> {
     rules: Vec<CompiledRule>,
     memory: Mapped<CacheLine>,
     shared: Mapped<GlobalState>,
-    bans: Option<&'a BanTable>,
+    bans: Option<&'a BanMap>,
     kernel: &'a Kernel,
 }
 
@@ -50,24 +50,22 @@ pub struct Probe<'a> {
     gates: [OnceCell<Gate>; MAX_SERVICES_MATCHED as usize],
 }
 
-impl Kernel {
-    pub fn live(&self) -> Result<Live<'_>> {
-        let loaded = self.loaded.as_ref().context("no policy is in force")?;
+impl<'a> Live<'a> {
+    pub fn new(kernel: &'a Kernel) -> Result<Self> {
+        let loaded = kernel.loaded.as_ref().context("no policy is in force")?;
         let rules: Vec<_> = Mapped::<Word>::new(&loaded.banks.rules)?.iter().map(Word::get).collect();
         Ok(Live {
             settings: &loaded.settings,
             policy: Mapped::new(&loaded.banks.policy)?,
-            list: Mapped::new(&self.list)?,
+            list: Mapped::new(&kernel.list)?,
             rules: bytemuck::cast_slice(&rules).to_vec(),
-            memory: Mapped::new(&self.state.memory)?,
-            shared: Mapped::new(&self.state.shared)?,
-            bans: self.bans.as_ref(),
-            kernel: self,
+            memory: Mapped::new(&kernel.state.memory)?,
+            shared: Mapped::new(&kernel.state.shared)?,
+            bans: kernel.bans.as_ref(),
+            kernel,
         })
     }
-}
 
-impl Live<'_> {
     pub fn probe(&self) -> Probe<'_> {
         Probe {
             live: self,

@@ -136,3 +136,9 @@ impl Clocks {
         Moment { coarse: advanced(self.read.coarse), fine: advanced(self.read.fine) }
     }
 }
+
+/// Gives the name of any program that is loaded.
+pub fn program_name(id: u32) -> Option<String> {
+    let info = aya::programs::loaded_programs().flatten().find(|info| info.id() == id)?;
+    info.name_as_str().map(String::from)
+}

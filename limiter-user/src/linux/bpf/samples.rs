@@ -1,6 +1,6 @@
 //! The queue of sampled verdicts. It exists only while someone watches.
 
-use std::{cell::RefCell, os::fd::AsFd};
+use std::cell::RefCell;
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
@@ -11,7 +11,7 @@ use limiter_ebpf::{
 };
 
 use super::{
-    Kernel,
+    Kernel, Sampler,
     maps::{self, Mapped},
 };
 
@@ -26,27 +26,20 @@ pub struct Queue {
 impl Queue {
     pub fn new() -> Result<Self> {
         let map = maps::create::<(), ()>("limiter_samples", bpf_map_type::BPF_MAP_TYPE_RINGBUF, QUEUE_BYTES, 0)?;
-        let ring = Map::RingBuf(MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?).try_into()?;
+        let ring = Map::RingBuf(maps::duplicate(&map)?).try_into()?;
         Ok(Self { map, ring: RefCell::new(ring) })
     }
 }
 
-impl Kernel {
-    /// Whether the program in force has the code that samples.
-    pub fn is_sampling(&self) -> bool {
-        self.loaded.as_ref().is_some_and(|loaded| loaded.samples.is_some())
-    }
-
-    /// Has such a program sample until a time on the coarse clock, so that it stops by itself if the daemon dies.
-    pub fn request_samples(&self, order: SampleRequest, until: Nanos) -> Result<()> {
+impl Sampler for Kernel {
+    fn request_samples(&self, request: SampleRequest, until: Nanos) -> Result<()> {
         let shared = Mapped::<GlobalState>::new(&self.state.shared).context("cannot ask for samples")?;
-        shared[0].sample_request.set(bytemuck::cast(order));
+        shared[0].sample_request.set(bytemuck::cast(request));
         shared[0].sample_until.set(until.0);
         Ok(())
     }
 
-    /// The records that are waiting, end to end: each a [`limiter_ebpf::abi::sample::Sample`] and its bytes.
-    pub fn take_samples(&self) -> Vec<u8> {
+    fn take_samples(&self) -> Vec<u8> {
         let mut records = Vec::new();
         if let Some(queue) = self.loaded.as_ref().and_then(|loaded| loaded.samples.as_ref()) {
             let mut ring = queue.ring.borrow_mut();

@@ -61,11 +61,10 @@ pub fn examine(interface: &Interface, device: &Device) -> [Finding; 4] {
     [driver(interface, device), mtu(interface, device), queues(interface, device), offloads(interface, device)]
 }
 
-/// The XDP program that is on an interface, with its name if this process may ask for that.
-pub fn program(interface: &Interface) -> Option<(Finding, Option<String>)> {
+/// Describes the XDP program that is on an interface. `name_of` gives a program's name, if this process may ask for it.
+pub fn program(interface: &Interface, name_of: impl Fn(u32) -> Option<String>) -> Option<(Finding, Option<String>)> {
     let (Interface { name, .. }, (mode, id)) = (interface, interface.program?);
-    let info = aya::programs::loaded_programs().flatten().find(|info| info.id() == id);
-    let called = info.and_then(|info| info.name_as_str().map(str::to_owned));
+    let called = name_of(id);
     let named = called.as_ref().map(|called| format!(", named {called}")).unwrap_or_default();
     let switch = if mode == Mode::Native { "xdpdrv" } else { "xdpgeneric" };
     let finding = Finding::failure(

@@ -1,10 +1,15 @@
-//! `block`, `unblock`, `allow` and `disallow`.
+//! Works out what `block`, `unblock`, `allow` and `disallow` would change, and what to tell the caller.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use limiter_ebpf::base::time::Nanos;
 
-use super::{Daemon, change::Next, fleet::Note, list_state::ClockMap, save::Save};
+use super::{ClockMap, Lists, Origins};
 use crate::{
     api::protocol::{Addition, Done},
     compile::lists::FOR_EVER,
@@ -13,7 +18,7 @@ use crate::{
     lists::{
         entries::{Edit, Kind, Owner, Terms},
         file::MAX_ENTRIES,
-        protected::Role,
+        protected::{Protected, Role},
         stored::Change,
     },
     types::{
@@ -27,7 +32,7 @@ use crate::{
 /// After removing up to this many entries, each is checked for others that still cover it.
 const CHECKED: usize = 10;
 
-pub(super) fn describe(ranges: &[AddressRange]) -> String {
+pub fn describe(ranges: &[AddressRange]) -> String {
     match ranges {
         [range] => range.to_string(),
         _ => format!("{} entries", grouped(ranges.len() as u64)),
@@ -40,10 +45,46 @@ fn owner(name: Option<String>) -> Result<Owner> {
     Ok(Owner { host: None, name })
 }
 
-impl Daemon {
-    pub(super) fn add(&mut self, addition: Addition) -> Result<Done> {
+/// The edits of one command, and the same as the store has them.
+pub struct EntryChange {
+    pub kind: Kind,
+    pub owner: Option<Owner>,
+    pub edits: Vec<(AddressRange, Edit)>,
+    pub stored: Vec<Change>,
+}
+
+impl EntryChange {
+    /// Gives the blocks that it makes or lifts, which a fleet shares.
+    pub fn blocks(&self) -> Vec<DenyTarget> {
+        let ranges: BTreeSet<_> =
+            self.edits.iter().filter(|_| self.kind == Kind::Block).map(|&(range, _)| range).collect();
+        ranges.into_iter().map(DenyTarget::Block).collect()
+    }
+}
+
+/// What an `unblock` or a `disallow` was asked, and what it finds.
+pub struct Removal {
+    kind: Kind,
+    pub owner: Option<Owner>,
+    /// The first few of the ranges that were asked for.
+    asked: Vec<AddressRange>,
+    /// The entries and the bans in force that go.
+    removed: Vec<AddressRange>,
+    /// Every ban that goes, with those that are only remembered.
+    pub unbans: Vec<AddressRange>,
+}
+
+impl Lists {
+    /// Plans a `block` or an `allow`. It is refused if it covers one of the `protected` addresses or the SSH client.
+    pub fn plan_addition(
+        &self,
+        addition: Addition,
+        protected: Option<Protected>,
+        origins: &impl Origins,
+        now: Nanos,
+    ) -> Result<(EntryChange, Done)> {
         let Addition { kind, mut ranges, timed, duration, owner: name, reason, force, ssh_clients } = addition;
-        // By how long they last.
+        // The entries are grouped by how long they last.
         let mut groups: BTreeMap<Duration, Vec<_>> = BTreeMap::new();
         let longest = duration.map_or(Duration::MAX, |duration| duration.min(LONGEST));
         timed
@@ -53,16 +94,13 @@ impl Daemon {
         ranges.extend(timed.iter().map(|&(range, _)| range));
         ranges.sort_unstable();
         ranges.dedup();
-        let held =
-            Kind::BOTH.map(|kind| self.sources.len(kind) + self.list_state.entries.len(kind)).iter().sum::<usize>();
+        let held = Kind::BOTH.map(|kind| self.configured.len(kind) + self.entries.len(kind)).iter().sum::<usize>();
         ensure!(held + ranges.len() <= MAX_ENTRIES, "the lists can hold {} entries", grouped(MAX_ENTRIES as u64));
-        let shared: Vec<_> = ranges.iter().filter(|_| kind == Kind::Block && self.fleet.is_some()).copied().collect();
-        self.check_fleet_room(shared.len())?;
         let (owner, reason) = (owner(name)?, reason.filter(|reason| !reason.is_empty()));
         let reason = reason.map(|reason| label(200)(&reason)).transpose().map_err(|why| anyhow!("--reason: {why}"))?;
-        if kind == Kind::Block && !force {
+        if let Some(protected) = protected {
             let ssh = ssh_clients.into_iter().map(|address| (address, Role::SshClient)).collect();
-            for protected in [ssh, self.discover_protected(&self.running.config)?] {
+            for protected in [ssh, protected] {
                 if let Some((range, (address, role))) =
                     ranges.iter().find_map(|range| Some((range, protected.within(range).next()?)))
                 {
@@ -75,12 +113,12 @@ impl Daemon {
             }
         }
 
-        let clock_map = ClockMap::new(self.now());
+        let clock_map = ClockMap::new(now);
         let verb = if kind == Kind::Block { "blocked" } else { "allowed" };
         let time = duration.map(|duration| format!(" for {}", seconds(duration))).unwrap_or_default();
         let mut done = Done::new(format!("{verb} {}{time}", describe(&ranges)));
         if let (Kind::Block, [range]) = (kind, ranges.as_slice()) {
-            let allowed = self.covering(Kind::Allow, |allow| allow.overlaps(range));
+            let allowed = self.covering(Kind::Allow, |allow| allow.overlaps(range), origins, now);
             done.warnings
                 .extend(allowed.map(|(allow, origin)| format!("{allow} is allowed by {origin}, and that wins")));
         }
@@ -89,8 +127,7 @@ impl Daemon {
         for (duration, ranges) in groups.into_iter().filter(|(_, ranges)| !ranges.is_empty()) {
             let until = if duration == Duration::MAX { FOR_EVER } else { clock_map.now.after(duration) };
             let terms = Arc::new(Terms { until, reason: reason.clone(), forced: force, owner: owner.clone() });
-            let before =
-                |range| Some((range, self.list_state.entries.of_owner(kind, &range, &owner, clock_map.now)?.until));
+            let before = |range| Some((range, self.entries.of_owner(kind, &range, &owner, clock_map.now)?.until));
             shortened.extend(ranges.iter().copied().filter_map(before).filter(|&(_, before)| before > until));
             edits.extend(ranges.iter().map(|&range| (range, Edit::Put(terms.clone()))));
             stored.push(clock_map.addition(kind, ranges, &terms));
@@ -107,48 +144,42 @@ impl Daemon {
             done.warnings
                 .push(format!("this replaces a longer {} of {range}, which had {left}{more}{hint}", kind.name()));
         }
-        self.change_entries(kind, edits, &stored)?;
-        done.warnings
-            .extend(self.tell_fleet(shared.into_iter().map(DenyTarget::Block).collect(), Note::Made(owner.name)));
-        Ok(done)
+        Ok((EntryChange { kind, owner: Some(owner), edits, stored }, done))
     }
 
-    /// With an owner's name, only that owner's blocks go. Without, everyone's do, and the bans too.
-    pub(super) fn remove(&mut self, kind: Kind, mut ranges: Vec<AddressRange>, name: Option<String>) -> Result<Done> {
-        let (now, owner) = (self.now(), name.map(|name| owner(Some(name))).transpose()?);
+    pub fn plan_removal(
+        &self,
+        kind: Kind,
+        mut ranges: Vec<AddressRange>,
+        name: Option<String>,
+        now: Nanos,
+    ) -> Result<(EntryChange, Removal)> {
+        let owner = name.map(|name| owner(Some(name))).transpose()?;
         let asked: Vec<_> = ranges.iter().copied().take(CHECKED).collect();
         let (mut unbans, mut lifted) = (Vec::new(), Vec::new());
         let ends_bans = kind == Kind::Block && owner.is_none();
-        for (range, record) in
-            ranges.iter().filter(|_| ends_bans).flat_map(|&range| self.list_state.bans.overlapping(range))
-        {
+        for (range, record) in ranges.iter().filter(|_| ends_bans).flat_map(|&range| self.bans.overlapping(range)) {
             unbans.push(range);
             lifted.extend((record.until > now).then_some(range));
         }
         let goes = |terms: &Terms| owner.as_ref().is_none_or(|owner| terms.owner == *owner);
-        ranges.retain(|range| self.list_state.entries.get(kind, range, now).any(goes));
+        ranges.retain(|range| self.entries.get(kind, range, now).any(goes));
         let change = Change::Remove { kind, ranges: ranges.clone(), unbans: unbans.clone(), owner: owner.clone() };
-        if !ranges.is_empty() {
-            self.change_entries(
-                kind,
-                ranges.iter().map(|&range| (range, Edit::Remove(owner.clone()))).collect(),
-                &[change],
-            )?;
-        } else if !unbans.is_empty() {
-            self.list_state.store.commit(&[change])?;
-        }
-        let unblocked = ranges.iter().filter(|_| kind == Kind::Block).copied().map(DenyTarget::Block);
-        let note = owner.clone().map_or(Note::LiftedAll, |owner| Note::Lifted(owner.name));
-        let untold = self.tell_fleet(unblocked.chain(unbans.iter().copied().map(DenyTarget::Ban)).collect(), note);
-        for range in unbans {
-            self.list_state.bans.unban(&range);
-            self.ban_manager.write(&mut self.kernel, range, None)?;
-        }
+        let stored = if ranges.is_empty() && unbans.is_empty() { Vec::new() } else { vec![change] };
+        let edits = ranges.iter().map(|&range| (range, Edit::Remove(owner.clone()))).collect();
         ranges.append(&mut lifted);
+        Ok((
+            EntryChange { kind, owner: owner.clone(), edits, stored },
+            Removal { kind, owner, asked, removed: ranges, unbans },
+        ))
+    }
 
+    /// Tells what a removal has done, and what still covers its ranges.
+    pub fn describe_removal(&self, removal: Removal, origins: &impl Origins, now: Nanos) -> Result<Done> {
+        let Removal { kind, owner, asked, removed: ranges, .. } = removal;
         let state = if kind == Kind::Block { "blocked" } else { "allowed" };
         let remaining = asked.iter().filter_map(|range| {
-            let (entry, origin) = self.covering(kind, |entry| entry.contains(range))?;
+            let (entry, origin) = self.covering(kind, |entry| entry.contains(range), origins, now)?;
             let part = if entry == *range { "by an entry".into() } else { format!("as part of {entry}") };
             Some(format!("{range} is still {state}, {part} from {origin}"))
         });
@@ -163,22 +194,22 @@ impl Daemon {
             (false, Some(_)) if owner.is_some() => format!("removed that owner's block of {}", describe(&ranges)),
             (false, _) => format!("no longer {state}: {}", describe(&ranges)),
         };
-        Ok(Done { message, warnings: warnings.into_iter().chain(untold).collect() })
+        Ok(Done { message, warnings })
     }
 
-    fn change_entries(&mut self, kind: Kind, edits: Vec<(AddressRange, Edit)>, stored: &[Change]) -> Result<()> {
-        let change = self.list_state.entries.set(kind, edits);
-        self.apply(Next { save: Save::Store(stored), ..Next::default() })
-            .inspect_err(|_| self.list_state.entries.undo(change))
-    }
-
-    /// The first entry of a kind that passes `test`, and where it came from.
-    fn covering(&self, kind: Kind, test: impl Fn(&AddressRange) -> bool + Copy) -> Option<(AddressRange, String)> {
-        let commands = self.list_state.entries.iter(kind, self.now()).filter(|(range, _)| test(range));
+    /// Finds the first entry of a kind that passes `test`, and where it came from.
+    fn covering(
+        &self,
+        kind: Kind,
+        test: impl Fn(&AddressRange) -> bool + Copy,
+        origins: &impl Origins,
+        now: Nanos,
+    ) -> Option<(AddressRange, String)> {
+        let commands = self.entries.iter(kind, now).filter(|(range, _)| test(range));
         let origin = |(range, Terms { owner, .. }): (AddressRange, &Terms)| {
             let name = owner.name.as_deref().map(|name| format!(" of owner {}", quoted(name))).unwrap_or_default();
-            (range, format!("a command{name}{}", self.elsewhere(DenyTarget::Block(range), Some(owner))))
+            (range, format!("a command{name}{}", origins.elsewhere(DenyTarget::Block(range), Some(owner))))
         };
-        commands.map(origin).chain(self.sources.find(kind, test)).next()
+        commands.map(origin).chain(self.configured.find(kind, test)).next()
     }
 }

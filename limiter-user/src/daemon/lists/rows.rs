@@ -4,16 +4,13 @@ use std::time::{Duration, SystemTime};
 
 use limiter_ebpf::base::time::Nanos;
 
-use super::{Daemon, list_state::ClockMap};
+use super::{ClockMap, Lists, Origins};
 use crate::{
     api::protocol::{Cursor, Row, RowPage},
     bans::Bans,
     compile::lists::FOR_EVER,
     fleet::replica::DenyTarget,
-    lists::{
-        entries::{Kind, Owner},
-        file::Item,
-    },
+    lists::{entries::Kind, file::Item},
     types::addresses::AddressRange,
 };
 
@@ -35,13 +32,22 @@ fn ending(row: Row, until: Nanos, clock_map: ClockMap) -> Row {
     Row { expires_in: Some(until.since(clock_map.now).as_secs_f64()), expires_at: Some(wall.to_string()), ..row }
 }
 
-impl Daemon {
-    pub(super) fn list(&self, all: bool, mut from: Cursor) -> RowPage {
-        let (clock_map, mut rows) = (ClockMap::new(self.now()), Vec::<Row>::new());
+/// The lists at one moment, with what else their rows show.
+pub struct Rows<'a, O> {
+    pub lists: &'a Lists,
+    /// Those whom rules that only observe would have banned.
+    pub dry_run: &'a Bans,
+    pub origins: &'a O,
+    pub now: Nanos,
+}
+
+impl<O: Origins> Rows<'_, O> {
+    pub fn list(&self, all: bool, mut from: Cursor) -> RowPage {
+        let (clock_map, mut rows) = (ClockMap::new(self.now), Vec::<Row>::new());
         let page = |mut rows: Vec<Row>, next| {
             // A file keeps the entries whose timeouts have run out.
             rows.retain(|row| row.expires_in != Some(0.0));
-            RowPage { rows, next, reloads: self.reloads }
+            RowPage { rows, next, reloads: self.lists.reloads }
         };
         while let Some(section) = self.section(all, from, clock_map) {
             let start = rows.len();
@@ -63,20 +69,21 @@ impl Daemon {
         page(rows, None)
     }
 
-    /// The rest of the section that a cursor is in.
+    /// Gives the rest of the section that a cursor is in.
     fn section(&self, all: bool, from: Cursor, clock_map: ClockMap) -> Option<Box<dyn Iterator<Item = Row> + '_>> {
         Some(match from.section {
-            0 => Box::new(self.ban_rows("ban", &self.list_state.bans, from.after, clock_map)),
-            1 => Box::new(self.ban_rows("would-ban", &self.ban_manager.dry_run, from.after, clock_map)),
+            0 => Box::new(self.ban_rows("ban", &self.lists.bans, from.after, clock_map)),
+            1 => Box::new(self.ban_rows("would-ban", self.dry_run, from.after, clock_map)),
             2 => Box::new(self.command_rows(Kind::Allow, from.after, clock_map)),
             3 => Box::new(self.command_rows(Kind::Block, from.after, clock_map)),
             4 => {
-                let inline = self.sources.inline.iter().skip(from.offset);
+                let inline = self.lists.configured.inline.iter().skip(from.offset);
                 Box::new(inline.map(|&(kind, range)| row(kind.name(), Some(range), "configuration".into(), None)))
             }
             section => {
-                let (kind, list) = self.sources.files.get(section - 5)?;
-                let (kind, path, deadline) = (kind.name(), list.path.display(), self.sources.deadline(clock_map.now));
+                let (kind, list) = self.lists.configured.files.get(section - 5)?;
+                let (kind, path, deadline) =
+                    (kind.name(), list.path.display(), self.lists.configured.deadline(clock_map.now));
                 if list.len() > LISTED_IN_FULL && !all {
                     return Some(Box::new(
                         [Row { entries: list.len(), ..row(kind, None, path.to_string(), None) }].into_iter(),
@@ -89,10 +96,10 @@ impl Daemon {
         })
     }
 
-    /// Up to `most` of the bans, and as many of the blocks that commands made.
-    pub(super) fn denied(&self, most: usize) -> Vec<Row> {
-        let clock_map = ClockMap::new(self.now());
-        let bans = self.ban_rows("ban", &self.list_state.bans, None, clock_map).take(most);
+    /// Gives up to `most` of the bans, and as many of the blocks that commands made.
+    pub fn denied(&self, most: usize) -> Vec<Row> {
+        let clock_map = ClockMap::new(self.now);
+        let bans = self.ban_rows("ban", &self.lists.bans, None, clock_map).take(most);
         bans.chain(self.command_rows(Kind::Block, None, clock_map).take(most)).collect()
     }
 
@@ -104,24 +111,20 @@ impl Daemon {
         clock_map: ClockMap,
     ) -> impl Iterator<Item = Row> {
         bans.records_after(after).filter(move |(_, record)| record.until > clock_map.now).map(move |(range, record)| {
-            let origin = format!("rule {}{}", record.rule, self.elsewhere(DenyTarget::Ban(range), None));
+            let origin = format!("rule {}{}", record.rule, self.origins.elsewhere(DenyTarget::Ban(range), None));
             ending(row(kind, Some(range), origin, None), record.until, clock_map)
         })
     }
 
     fn command_rows(&self, kind: Kind, after: Option<AddressRange>, clock_map: ClockMap) -> impl Iterator<Item = Row> {
-        self.list_state.entries.after(kind, after, clock_map.now).map(move |(range, terms)| {
+        self.lists.entries.after(kind, after, clock_map.now).map(move |(range, terms)| {
             let host = if kind == Kind::Block {
-                self.elsewhere(DenyTarget::Block(range), Some(&terms.owner))
+                self.origins.elsewhere(DenyTarget::Block(range), Some(&terms.owner))
             } else {
                 String::new()
             };
             let row = row(kind.name(), Some(range), format!("command{host}"), terms.reason.as_deref());
             ending(Row { owner: terms.owner.name.clone(), ..row }, terms.until, clock_map)
         })
-    }
-
-    pub(super) fn elsewhere(&self, target: DenyTarget, owner: Option<&Owner>) -> String {
-        self.author(target, owner).map(|host| format!(" on {host}")).unwrap_or_default()
     }
 }

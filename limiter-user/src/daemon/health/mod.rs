@@ -1,5 +1,8 @@
 //! Feeds the breakers and the degradation with what the host shows, and carries out `breaker`, `report` and `degrade`.
 
+mod breakers;
+mod checks;
+
 use std::{
     collections::HashMap,
     net::SocketAddr,
@@ -8,11 +11,15 @@ use std::{
 
 use anyhow::{Result, bail};
 use limiter_ebpf::{
-    abi::{dependency::Handshake, verdict::Reason},
+    abi::{
+        dependency::Handshake,
+        verdict::{Reason, RuleId},
+    },
     algorithms::bulkhead::Bulkhead,
 };
 
-use super::{Daemon, circuits::BreakerId};
+use self::breakers::{BreakerId, Circuits};
+use super::core::Core;
 use crate::{
     api::{
         protocol::Done,
@@ -23,17 +30,20 @@ use crate::{
         degrade::{Degrader, Level, Load},
     },
     config::{Config, Triggers},
-    linux::host::{
-        Framing, Interface,
-        cpu::CpuTime,
-        sockets::{self, Listener},
+    linux::{
+        bpf::{CallHooks, Datapath, Gates},
+        host::{
+            Framing, Interface,
+            cpu::CpuTime,
+            sockets::{self, Listener},
+        },
     },
-    state::totals::Totals,
+    state::{connections, totals::Totals},
     types::text::{nearest, quoted, seconds},
 };
 
 /// How often the breakers are updated, and how often the host is polled.
-pub const BEAT: Duration = Duration::from_millis(50);
+pub const INTERVAL: Duration = Duration::from_millis(50);
 const POLL: Duration = Duration::from_millis(200);
 /// A SYN is unanswered once it has had to be sent again, or has become slow if that takes longer.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -41,15 +51,15 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(130);
 const MAX_REMEMBERED: usize = 1 << 18;
 
-#[derive(Default)]
-pub struct LoadMonitor {
+pub struct HealthMonitor {
+    circuits: Circuits,
     degrader: Degrader,
     /// When the host was last looked at, with its CPU time and the packets that had reached it.
     polled: Option<(Instant, Option<CpuTime>, u64)>,
     unanswered: HashMap<Handshake, Instant>,
 }
 
-/// The interfaces that calls to the dependencies may leave by.
+/// Gives the interfaces that calls to the dependencies may leave by.
 pub fn exits(config: &Config, limited: &[Interface]) -> Result<Vec<Interface>> {
     let mut exits = if config.dependencies.is_empty() { Vec::new() } else { limited.to_vec() };
     for address in config.dependencies.iter().flat_map(|dependency| &dependency.addresses) {
@@ -60,21 +70,40 @@ pub fn exits(config: &Config, limited: &[Interface]) -> Result<Vec<Interface>> {
     Ok(exits)
 }
 
-impl Daemon {
-    pub(super) fn has_health(&self) -> bool {
-        !self.circuits.all.is_empty()
-            || self.running.config.degrade != Triggers::default()
-            || self.monitor.degrader.until().is_some()
+pub fn restore_hooks(hooks: &mut impl CallHooks) -> Result<()> {
+    for name in hooks.restore_hooks()? {
+        log::warn!("the hooks for dependencies on {name} had been removed or overtaken, and are first in line again");
+    }
+    Ok(())
+}
+
+impl HealthMonitor {
+    pub fn new(gates: Gates) -> Self {
+        Self { circuits: Circuits::new(gates), degrader: Degrader::default(), polled: None, unanswered: HashMap::new() }
+    }
+
+    /// Says whether there is anything for [`Self::update`] to do.
+    pub fn is_active(&self, config: &Config) -> bool {
+        !self.circuits.all.is_empty() || config.degrade != Triggers::default() || self.degrader.until().is_some()
+    }
+
+    /// Says why the service with this number refuses a packet.
+    pub fn refusal(&self, id: RuleId) -> Option<String> {
+        let (subject, circuit) = self.circuits.all.iter().find(|(_, circuit)| circuit.gate == id.number())?;
+        Some(match circuit.breaker.state() {
+            BreakerState::Closed => format!("{subject} is shed"),
+            state => format!("{subject} is {state}: {}", circuit.breaker.cause()),
+        })
     }
 
     /// Takes up the configuration that has just come into force. `new_caps` are those whose tables may lack connections.
-    pub(super) fn follow_health(&mut self, new_caps: &[(String, Bulkhead)]) -> Result<()> {
-        self.circuits.follow(&self.running.config, self.kernel.layout());
-        self.set_callees()?;
+    pub fn follow(&mut self, core: &mut Core<impl Datapath>, new_caps: &[(String, Bulkhead)]) -> Result<()> {
+        self.circuits.follow(&core.running.config, core.kernel.layout());
+        self.set_callees(core)?;
         let open = if new_caps.is_empty() { Vec::new() } else { sockets::connections()? };
         // The caps never see a connection from this host to itself, unless they are on the loopback device.
-        let sees_local = self.bindings.present().iter().any(Interface::is_loopback);
-        for service in &self.running.config.services {
+        let sees_local = core.bindings.present().iter().any(Interface::is_loopback);
+        for service in &core.running.config.services {
             if let Some((_, bulkhead)) = new_caps.iter().find(|(key, _)| *key == service.key()) {
                 let foreign = |server: SocketAddr, client: SocketAddr| {
                     sees_local || !client.ip().is_loopback() && client.ip() != server.ip()
@@ -82,50 +111,40 @@ impl Daemon {
                 let own = open.iter().copied().filter(|&(server, client)| {
                     service.scope.serves(server) && service.scope.admits(client.ip()) && foreign(server, client)
                 });
-                self.kernel.count_connections(bulkhead, own)?;
+                connections::count(&core.kernel.memory()?, bulkhead, own);
             }
         }
-        self.settle()
+        self.settle(core)
     }
 
     /// Moves the hooks to where the routes now lead.
-    pub(super) fn follow_routes(&mut self) -> Result<()> {
-        let moved = self.kernel.hook(&exits(&self.running.config, &self.bindings.present())?)?;
-        if moved { self.set_callees() } else { Ok(()) }
+    pub fn follow_routes(&mut self, core: &mut Core<impl Datapath>) -> Result<()> {
+        core.kernel.hook(&exits(&core.running.config, &core.bindings.present())?)?;
+        self.set_callees(core)
     }
 
-    pub(super) fn restore_hooks(&mut self) -> Result<()> {
-        for name in self.kernel.restore_hooks()? {
-            log::warn!(
-                "the hooks for dependencies on {name} had been removed or overtaken, and are first in line again"
-            );
-        }
-        Ok(())
-    }
-
-    fn set_callees(&mut self) -> Result<()> {
+    fn set_callees(&mut self, core: &mut Core<impl Datapath>) -> Result<()> {
         let all = self.circuits.all.iter();
-        self.kernel.set_callees(
+        core.kernel.set_callees(
             all.filter_map(|(subject, circuit)| Some((subject.address?, circuit.gate, circuit.breaker.terms.slow))),
         )
     }
 
-    /// Every [`BEAT`].
-    pub(super) fn beat(&mut self) -> Result<()> {
-        self.circuits.advance(self.now());
-        let due = self.monitor.polled.is_none_or(|(last, ..)| last.elapsed() >= POLL);
-        let polled = if due { self.poll_load().and_then(|()| self.poll_calls()) } else { Ok(()) };
-        self.settle().and(polled)
+    /// Runs every [`INTERVAL`].
+    pub fn update(&mut self, core: &mut Core<impl Datapath>) -> Result<()> {
+        self.circuits.advance(core.now());
+        let due = self.polled.is_none_or(|(last, ..)| last.elapsed() >= POLL);
+        let polled = if due { self.poll_load(core).and_then(|()| self.poll_calls(core)) } else { Ok(()) };
+        self.settle(core).and(polled)
     }
 
-    fn poll_load(&mut self) -> Result<()> {
-        let triggers = self.running.config.degrade;
+    fn poll_load(&mut self, core: &mut Core<impl Datapath>) -> Result<()> {
+        let triggers = core.running.config.degrade;
         let cpu = triggers.cpu.and_then(|_| CpuTime::now());
         // What limits and blocks drop is no load. What is shed would be, and must count, or shedding would flap.
-        let totals = triggers.packets.map(|_| self.kernel.totals()).transpose()?;
+        let totals = triggers.packets.map(|_| core.kernel.totals()).transpose()?;
         let packets = totals.map_or(0, |totals| totals.passed().packets + totals.reason(Reason::Shed).packets);
-        let Some((then, earlier_cpu, earlier_packets)) = self.monitor.polled.replace((Instant::now(), cpu, packets))
-        else {
+        let Some((then, earlier_cpu, earlier_packets)) = self.polled.replace((Instant::now(), cpu, packets)) else {
             return Ok(());
         };
         let closed = self.circuits.all.values().filter(|circuit| circuit.breaker.state() == BreakerState::Closed);
@@ -134,24 +153,24 @@ impl Daemon {
             latency: closed.filter_map(|circuit| circuit.latency).max(),
             packets: Some(packets.saturating_sub(earlier_packets) as f64 / then.elapsed().as_secs_f64()),
         };
-        if self.monitor.degrader.observe(&triggers, &load, self.kernel.now().coarse) {
+        if self.degrader.observe(&triggers, &load, core.kernel.now().coarse) {
             let message = self.degradation();
-            self.events.publish("degrade", self.monitor.degrader.level(), message);
+            core.events.publish("degrade", self.degrader.level(), message);
         }
         Ok(())
     }
 
-    fn poll_calls(&mut self) -> Result<()> {
-        let now = self.now();
+    fn poll_calls(&mut self, core: &mut Core<impl Datapath>) -> Result<()> {
+        let now = core.now();
         let callees = self.circuits.all.iter().filter(|(subject, _)| subject.address.is_some());
         let callees: HashMap<_, _> =
             callees.map(|(subject, circuit)| (circuit.gate, (subject.clone(), circuit.breaker.terms.slow))).collect();
-        let remembered = &mut self.monitor.unanswered;
+        let remembered = &mut self.unanswered;
         if remembered.len() > MAX_REMEMBERED / 2 {
             remembered.retain(|_, since| since.elapsed() < LAST_RETRY);
         }
         for handshake in
-            self.kernel.unanswered(|gate| callees.get(&gate).map_or(Duration::ZERO, |(_, slow)| FIRST_RETRY.max(*slow)))
+            core.kernel.unanswered(|gate| callees.get(&gate).map_or(Duration::ZERO, |(_, slow)| FIRST_RETRY.max(*slow)))
         {
             let is_new = remembered.len() >= MAX_REMEMBERED || remembered.insert(handshake, Instant::now()).is_none();
             if let Some((subject, _)) = callees.get(&handshake.gate()).filter(|_| is_new) {
@@ -159,7 +178,7 @@ impl Daemon {
             }
         }
 
-        let watched: Vec<_> = self
+        let watched: Vec<_> = core
             .running
             .config
             .services
@@ -168,7 +187,7 @@ impl Daemon {
             .collect();
         let mut listeners = if watched.is_empty() { Vec::new() } else { sockets::listeners()? };
         // What listens on loopback is out of reach of the limited interfaces, and so another program.
-        let sees_local = self.bindings.present().iter().any(Interface::is_loopback);
+        let sees_local = core.bindings.present().iter().any(Interface::is_loopback);
         listeners.retain(|listener| sees_local || !listener.address.ip().is_loopback());
         for service in watched {
             let own = || listeners.iter().filter(|listener| service.scope.serves(listener.address));
@@ -186,12 +205,13 @@ impl Daemon {
     }
 
     /// Puts every state in force, and tells of those that are new.
-    fn settle(&mut self) -> Result<()> {
-        let (now, config, degrader) = (self.now(), &self.running.config, &self.monitor.degrader);
+    fn settle(&mut self, core: &mut Core<impl Datapath>) -> Result<()> {
+        let (now, config, degrader) = (core.now(), &core.running.config, &self.degrader);
         for subject in std::mem::take(&mut self.circuits.changed) {
             let Some(breaker) = self.circuits.all.get(&subject).map(|circuit| &circuit.breaker) else { continue };
-            let time = breaker.until().map(|until| format!(" for {}", seconds(until.since(now)))).unwrap_or_default();
-            self.events.publish(
+            let next = if breaker.state() == BreakerState::Closed { " for" } else { ", retry in" };
+            let time = breaker.until().map(|until| format!("{next} {}", seconds(until.since(now)))).unwrap_or_default();
+            core.events.publish(
                 "breaker",
                 &subject.name,
                 format_args!("{subject} is {}{time}: {}", breaker.state(), breaker.cause()),
@@ -204,7 +224,7 @@ impl Daemon {
             for rule in
                 warming.filter(|rule| recovered.is_some_and(|service| service.scope.shares_traffic(&rule.scope)))
             {
-                self.kernel.reset_warmup(&self.kernel.layout().rules[&rule.name])?;
+                core.kernel.layout().rules[&rule.name].reset_warmup(&core.kernel.memory()?);
             }
         }
         self.circuits.enforce(degrader.level(), degrader.until(), now);
@@ -213,11 +233,11 @@ impl Daemon {
 
     fn degradation(&self) -> String {
         let what = ["nothing is shed", "low-priority services are shed", "all but critical services are shed"];
-        let degrader = &self.monitor.degrader;
+        let degrader = &self.degrader;
         format!("degrade {}, so {}: {}", degrader.level(), what[degrader.level() as usize], degrader.cause())
     }
 
-    /// The breakers that a name stands for: a service, each address of a dependency, or one such address.
+    /// Gives the breakers that a name stands for: a service, each address of a dependency, or one such address.
     fn subjects(&self, name: &str) -> Result<Vec<BreakerId>> {
         let all = || self.circuits.all.keys();
         let named: Vec<_> = all()
@@ -232,13 +252,18 @@ impl Daemon {
         Ok(named)
     }
 
-    /// `breaker` and `report`: makes one change to each breaker of a name.
-    fn change_breakers(&mut self, name: &str, change: impl Fn(&mut Breaker) -> bool) -> Result<Done> {
+    /// Makes one change to each breaker of a name.
+    fn change_breakers(
+        &mut self,
+        core: &mut Core<impl Datapath>,
+        name: &str,
+        change: impl Fn(&mut Breaker) -> bool,
+    ) -> Result<Done> {
         let subjects = self.subjects(name)?;
-        self.circuits.advance(self.now());
-        self.settle()?;
+        self.circuits.advance(core.now());
+        self.settle(core)?;
         subjects.iter().for_each(|subject| self.circuits.change(subject, &change));
-        self.settle()?;
+        self.settle(core)?;
         let states: Vec<_> = subjects
             .iter()
             .map(|subject| format!("{subject} is {}", self.circuits.all[subject].breaker.state()))
@@ -246,30 +271,36 @@ impl Daemon {
         Ok(Done::new(states.join("\n")))
     }
 
-    pub(super) fn command_breaker(
+    pub fn command_breaker(
         &mut self,
+        core: &mut Core<impl Datapath>,
         name: &str,
         state: Option<BreakerState>,
         duration: Option<Duration>,
     ) -> Result<Done> {
-        let until = duration.map(|duration| self.now().after(duration));
-        self.change_breakers(name, |breaker| breaker.command(state, until))
+        let until = duration.map(|duration| core.now().after(duration));
+        self.change_breakers(core, name, |breaker| breaker.command(state, until))
     }
 
-    pub(super) fn report(&mut self, name: &str, calls: Calls) -> Result<Done> {
-        let now = self.now();
-        self.change_breakers(name, |breaker| breaker.record(Signal::Reports, calls, now))
+    pub fn report(&mut self, core: &mut Core<impl Datapath>, name: &str, calls: Calls) -> Result<Done> {
+        let now = core.now();
+        self.change_breakers(core, name, |breaker| breaker.record(Signal::Reports, calls, now))
     }
 
-    pub(super) fn degrade(&mut self, level: Option<Level>, duration: Option<Duration>) -> Result<Done> {
-        let until = duration.map(|duration| self.now().after(duration));
-        self.monitor.degrader.command(level, until);
-        self.settle()?;
+    pub fn degrade(
+        &mut self,
+        core: &mut Core<impl Datapath>,
+        level: Option<Level>,
+        duration: Option<Duration>,
+    ) -> Result<Done> {
+        let until = duration.map(|duration| core.now().after(duration));
+        self.degrader.command(level, until);
+        self.settle(core)?;
         Ok(Done::new(self.degradation()))
     }
 
-    pub(super) fn health_status(&self, status: &mut Status, totals: &Totals) {
-        let (now, config, degrader) = (self.now(), &self.running.config, &self.monitor.degrader);
+    pub fn describe(&self, core: &Core<impl Datapath>, totals: &Totals, status: &mut Status) {
+        let (now, config, degrader) = (core.now(), &core.running.config, &self.degrader);
         status.degrade = DegradeStatus { level: degrader.level(), cause: degrader.cause().into() };
         let of = |name: &str, address| {
             let circuit = self.circuits.all.get(&BreakerId { name: name.into(), address })?;
@@ -283,7 +314,7 @@ impl Daemon {
             Some((status, self.circuits.gate(circuit).refused.get()))
         };
         for service in &config.services {
-            let Some(((own, _), place)) = of(&service.name, None).zip(self.kernel.layout().rules.get(&service.key()))
+            let Some(((own, _), place)) = of(&service.name, None).zip(core.kernel.layout().rules.get(&service.key()))
             else {
                 continue;
             };

@@ -7,9 +7,9 @@ use std::{
 
 use anyhow::Result;
 
-use super::{list_state::ListState, rules::Running};
 use crate::{
     api::status::FailedList,
+    daemon::rules::Running,
     files::{self, private_folder},
     lists::{
         configured::ConfiguredLists,
@@ -18,6 +18,7 @@ use crate::{
 };
 
 /// A copy is named for the checksums of its file's path and of its text.
+#[derive(Clone)]
 pub struct LastGood(PathBuf);
 
 fn stem(path: &Path) -> String {
@@ -35,14 +36,17 @@ impl LastGood {
     }
 
     /// Reads a configuration's lists. One that fails is replaced by its copy, or else left out.
-    pub fn read(&self, running: &Running, list_state: &ListState) -> Result<(ConfiguredLists, Vec<FailedList>)> {
+    pub fn read(
+        &self,
+        running: &Running,
+        is_sound: impl Fn(&List) -> Result<()>,
+    ) -> Result<(ConfiguredLists, Vec<FailedList>)> {
         let mut failed = Vec::new();
         let sources = ConfiguredLists::read_with(&running.config, running.folder(), |path, check| {
-            let error =
-                match List::read(path).and_then(check).and_then(|list| list_state.check_list(&list).map(|()| list)) {
-                    Ok(list) => return Ok(Some(list)),
-                    Err(error) => format!("{error:#}"),
-                };
+            let error = match List::read(path).and_then(check).and_then(|list| is_sound(&list).map(|()| list)) {
+                Ok(list) => return Ok(Some(list)),
+                Err(error) => format!("{error:#}"),
+            };
             let copy = self.copies().find(|(name, _)| name.starts_with(&stem(path)));
             let copy =
                 copy.and_then(|(_, copy)| List::parse(path, &files::read(&copy, MAX_BYTES).ok()?).and_then(check).ok());

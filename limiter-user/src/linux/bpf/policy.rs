@@ -1,0 +1,172 @@
+//! Loads a compiled policy, and turns the packets to it.
+
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, maps::MapData, programs::Xdp};
+use limiter_ebpf::{
+    abi::{counters::CounterPage, features::Features, policy::Bank, settings::Settings},
+    base::word::CacheLine,
+};
+
+use super::{
+    Kernel, ManualClock,
+    banks::Banks,
+    datapath::{Datapath, PolicyLoader, Staged, StateMemory},
+    maps::{self, Mapped},
+    pins::{self, Folder, Manifest, PinnedState},
+    program,
+    samples::Queue,
+    sys,
+};
+use crate::{
+    compile::{Compiled, Words},
+    linux::host::{Interface, Mode},
+    state::{delta::MigrationDelta, layout::Layout},
+};
+
+/// A pipeline program, with the maps that only it uses.
+pub struct Loaded {
+    object: Ebpf,
+    pub settings: Settings,
+    pub banks: Banks,
+    pub samples: Option<Rc<Queue>>,
+    folder: Folder,
+}
+
+impl Loaded {
+    pub fn program(&self) -> Result<&Xdp> {
+        Ok(self
+            .object
+            .program(self.settings.features.program())
+            .context("the BPF object is out of date")?
+            .try_into()?)
+    }
+}
+
+pub struct StagedPolicy {
+    /// This is `None` if the policy is in the spare bank of the program in force.
+    loaded: Option<Loaded>,
+    compiled: Compiled,
+    state: PinnedState,
+    list: Rc<MapData>,
+}
+
+impl Staged for StagedPolicy {
+    fn compiled(&self) -> &Compiled {
+        &self.compiled
+    }
+
+    fn memory(&self) -> Result<StateMemory> {
+        Ok(Rc::new(Mapped::new(&self.state.memory)?))
+    }
+}
+
+pub struct ListMap(MapData);
+
+impl PolicyLoader for Kernel {
+    type List = ListMap;
+    type Staged = StagedPolicy;
+
+    fn list_filler(&self) -> impl FnOnce(&Words) -> Result<ListMap> + Send + 'static {
+        |list| maps::filled("limiter_list", &list.words).map(ListMap)
+    }
+
+    fn prepare(
+        &mut self,
+        compile: impl Fn(&Layout, Bank) -> Result<Compiled>,
+        list: Option<ListMap>,
+    ) -> Result<StagedPolicy> {
+        let banks = self.loaded.as_ref().map(|loaded| &loaded.banks);
+        let mut compiled = compile(self.layout(), banks.map_or(Bank::FIRST, Banks::spare))?;
+        if compiled.bank != Bank::FIRST && banks.is_some_and(|banks| !banks.has_words_for(&compiled)) {
+            compiled = compile(self.layout(), Bank::FIRST)?;
+        }
+        if let Some(loaded) = &mut self.loaded {
+            loaded.banks.drain();
+        }
+
+        compiled.layout.start_counting(self.layout(), &self.totals()?);
+        let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(CounterPage::RULES));
+        let mut state =
+            PinnedState { manifest: Manifest { layout: compiled.layout.clone(), pages }, ..self.state.clone() };
+        if compiled.moves.new_map {
+            state.memory = maps::direct::<CacheLine>("limiter_state", compiled.layout.lines as usize)?.into();
+        }
+        let new_counters = state.counters.grow(pages)?;
+        let same_maps = list.is_none() && !compiled.moves.new_map && !new_counters;
+        let list = list.map_or_else(|| self.list.clone(), |ListMap(map)| map.into());
+
+        if let Some(loaded) = &mut self.loaded
+            && same_maps
+            && bytemuck::bytes_of(&loaded.settings) == bytemuck::bytes_of(&compiled.settings)
+            && loaded.banks.stage(&compiled)?
+        {
+            state.describe(&loaded.folder.path, compiled.bank)?;
+            return Ok(StagedPolicy { loaded: None, compiled, state, list });
+        }
+        Ok(StagedPolicy { loaded: Some(self.load(&compiled, &state, &list)?), compiled, state, list })
+    }
+
+    fn commit(&mut self, staged: StagedPolicy, interfaces: &[Interface], mode: Option<Mode>) -> Result<()> {
+        let StagedPolicy { loaded, compiled, state, list } = staged;
+        let manual_clock = (compiled.settings.manual_clock != 0).then(|| self.manual_clock()).transpose()?;
+        let clocks = self.clocks;
+        let now = || manual_clock.as_ref().map_or_else(|| clocks.now(), ManualClock::now);
+        let moves = compiled.moves.rules.iter().any(|(_, keeps_state)| *keeps_state || !compiled.moves.new_map);
+        let memories =
+            moves.then(|| anyhow::Ok([Mapped::new(&self.state.memory)?, Mapped::new(&state.memory)?])).transpose()?;
+        let [from, to] = memories.as_ref().map_or([&[][..]; 2], |[from, to]| [from, to]);
+        let mut delta =
+            if moves { compiled.migration(self.layout()).run(from, to, now()) } else { MigrationDelta::default() };
+        delta.reconcile(from, to, now);
+
+        // A pipeline that no packet can reach yet goes in first, so that the first link finds it.
+        if let Some(new) = loaded.as_ref().filter(|_| self.loaded.is_none() && !self.links.any_runs(&self.entry)) {
+            self.entry.set(new.program()?.fd()?)?;
+        }
+        // This is the commit point, for all interfaces at once.
+        self.links.switch(&mut self.entry, interfaces, mode, |entry| match (&loaded, &mut self.loaded) {
+            (Some(new), _) => entry.set(new.program()?.fd()?),
+            (None, current) => current.as_mut().context("no program is loaded")?.banks.flip(),
+        })?;
+        self.loaded = loaded.or(self.loaded.take());
+        if !delta.is_empty() {
+            // It is done at once, since a source can have its tokens twice until then, and again for the last of the old packets.
+            delta.reconcile(from, to, now);
+            sys::await_packets();
+            delta.reconcile(from, to, now);
+        }
+        (self.state, self.list) = (state, list);
+        self.loaded.iter_mut().for_each(|loaded| loaded.folder.keep());
+        Ok(())
+    }
+}
+
+impl Kernel {
+    fn load(&mut self, compiled: &Compiled, state: &PinnedState, list: &MapData) -> Result<Loaded> {
+        let banks = Banks::new(compiled)?;
+        if compiled.settings.features.contains(Features::BANS) {
+            self.ban_map()?;
+        }
+        let queue = self.loaded.as_ref().and_then(|loaded| loaded.samples.clone());
+        let samples = compiled
+            .settings
+            .features
+            .contains(Features::SAMPLING)
+            .then(|| queue.map_or_else(|| Queue::new().map(Rc::new), Ok))
+            .transpose()?;
+        let mut maps =
+            vec![("POLICY", &banks.policy), ("RULES", &banks.rules), ("LIST", list), ("GATES", &self.gates.0)];
+        maps.extend(samples.iter().map(|queue| ("SAMPLES", &queue.map)));
+        let pinned: Vec<_> = state.maps().collect();
+        maps.extend(pinned.iter().map(|(name, map)| (name.as_str(), *map)));
+        maps.extend(self.rings.iter().map(|(name, map)| (*name, map)));
+        maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
+        let mut object = self.loader.load(&compiled.settings, &maps)?;
+        let folder =
+            pins::folder(&self.pins, program::verify(&mut object, compiled.settings.features.program())?.info()?.id());
+        let folder = state.publish(self.loader.stage(), folder, compiled.bank)?;
+        Ok(Loaded { object, settings: compiled.settings, banks, samples, folder })
+    }
+}
