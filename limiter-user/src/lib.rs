@@ -27,4 +27,6 @@ pub mod linux;
 pub mod lists;
 pub mod sim;
 pub mod state;
+#[cfg(test)]
+mod testing;
 pub mod types;

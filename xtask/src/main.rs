@@ -6,12 +6,14 @@ mod ebpf;
 mod folders;
 mod fuzz;
 mod launch;
+mod layers;
 mod package;
 mod packages;
 mod process;
 mod stack;
 mod test;
 mod toolchain;
+mod upgrade;
 mod vm;
 
 use std::{ffi::OsString, process::ExitCode};
@@ -51,6 +53,8 @@ enum Task {
         #[command(flatten)]
         selection: vm::Selection,
     },
+    /// Build the last release from the history, and have this limiter take over from it
+    Upgrade,
     /// Feed the readers of outside input from a coverage-guided fuzzer
     Fuzz(fuzz::Fuzz),
     /// Measure the cost per packet beside a textbook limiter, and the daemon's speed and size
@@ -76,6 +80,7 @@ impl Task {
             Self::Run { arguments } => launch::limiter(&arguments),
             Self::Test(kernel) => setup().and_then(|()| test::run(&kernel)),
             Self::Vm { kernel, selection } => vm::run(&kernel, &selection),
+            Self::Upgrade => upgrade::run(),
             Self::Fuzz(fuzz) => fuzz.run(),
             Self::Bench { arguments } => launch::bench(&arguments),
             Self::Package(package) => package.build().map(|path| println!("{}", path.display())),

@@ -1,10 +1,11 @@
 //! Every check, the quickest first.
 
 use anyhow::Result;
+use std::process::Command;
 
 use crate::{
     cargo::{Built, cargo},
-    ebpf,
+    ebpf, layers,
     process::{Run, is_root, step},
     vm,
 };
@@ -12,6 +13,9 @@ use crate::{
 pub fn run(kernel: &vm::Kernel) -> Result<()> {
     step("Checking", "the formatting");
     cargo(&["fmt", "--all", "--check"]).run()?;
+
+    step("Checking", "the direction of imports");
+    layers::check()?;
 
     step("Linting", "the BPF programs");
     let ebpf = ebpf::Builder::new()?;
@@ -23,16 +27,21 @@ pub fn run(kernel: &vm::Kernel) -> Result<()> {
     clippy.args(["--features", "limiter-fuzz/libfuzzer-sys", "--", "-Dwarnings"]).run()?;
 
     step("Testing", "on this kernel");
-    // The tests run the binaries, which `cargo test` alone does not build.
-    Built::dev(&["--bins"])?;
-    let mut test = cargo(&["test", "--workspace", "--no-fail-fast"]);
-    if !is_root() {
-        // Only the tests run as root, so the build leaves no files that the user cannot remove.
-        test.args(["--config", "target.'cfg(unix)'.runner = 'sudo'"]);
-    }
-    test.run()?;
+    tests(&["--no-fail-fast"])?.run()?;
 
     vm::run(kernel, &vm::Selection::default())?;
     step("Passed", "every check");
     Ok(())
+}
+
+/// Builds the binaries that the tests run, which `cargo test` alone does not, and gives that command.
+pub fn tests(arguments: &[&str]) -> Result<Command> {
+    Built::dev(&["--bins"])?;
+    let mut test = cargo(&["test", "--workspace"]);
+    if !is_root() {
+        // Only the tests run as root, so the build leaves no files that the user cannot remove.
+        test.args(["--config", "target.'cfg(unix)'.runner = 'sudo --preserve-env=LIMITER_RELEASED'"]);
+    }
+    test.args(arguments);
+    Ok(test)
 }

@@ -35,3 +35,6 @@ impl Pace {
         (weight == 1 || (u64::from(random()) * u64::from(weight)) >> 32 == 0).then_some(weight)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -134,3 +134,6 @@ impl Bans {
         around.chain(inside).map(|(&range, record)| (range, record)).collect()
     }
 }
+
+#[cfg(test)]
+mod tests;

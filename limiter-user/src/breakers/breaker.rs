@@ -208,3 +208,6 @@ impl Signal {
         matches!(self, Self::Checks | Self::Reports)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -122,3 +122,6 @@ impl Degrader {
         true
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -52,3 +52,6 @@ pub fn request(service: &Service, compiled: &CompiledRule) -> TableRequest {
         can_shrink: false,
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -171,3 +171,6 @@ fn remove(document: &mut DocumentMut, place: usize) {
         None => document.set_trailing(format!("{apart}\n{}", text(Some(document.trailing())))),
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -10,6 +10,8 @@ mod rule;
 mod scope;
 pub mod section;
 mod service;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 use std::{collections::HashSet, net::SocketAddr, path::PathBuf};

@@ -227,3 +227,6 @@ impl Replica {
         self.records.retain(|_, record| record.kept_until > now);
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -57,3 +57,6 @@ impl Change {
 }
 
 pub type Store = Journal<Change>;
+
+#[cfg(test)]
+mod tests;

@@ -4,6 +4,9 @@
 
 mod buckets;
 mod changes;
+mod errors;
+#[path = "../../../limiter-user/src/testing.rs"]
+mod inputs;
 mod keys;
 mod lists;
 mod model;

@@ -1,9 +1,7 @@
 //! A policy in force, and a clock to set.
 
-use std::{
-    net::{IpAddr, Ipv4Addr},
-    time::Duration,
-};
+pub use super::inputs::{rules, source};
+use std::{net::IpAddr, time::Duration};
 
 use limiter::{
     api::status::{Reading, RuleStatus, Status},
@@ -31,11 +29,6 @@ pub struct Rig {
     config: Config,
 }
 
-/// Source number `n`, for up to four million.
-pub fn source(n: u32) -> IpAddr {
-    Ipv4Addr::from_bits(0x6440_0000 + n).into()
-}
-
 pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
@@ -47,12 +40,6 @@ pub fn from(n: u32) -> Packet {
 
 pub fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
-}
-
-/// Rules named `a`, `b` and so on, from keys with `;` between them.
-pub fn rules(all: &[&str]) -> String {
-    let rule = |(name, keys): (char, &&str)| format!("[[rule]]\nname = '{name}'\n{}\n", keys.replace(';', "\n"));
-    ('a'..).zip(all).map(rule).collect()
 }
 
 impl Rig {
@@ -73,7 +60,7 @@ impl Rig {
         self.apply(None);
     }
 
-    /// Compiles again, with the screen as it is now.
+    /// Compiles again, with the lists as they are now.
     pub fn apply(&mut self, list: Option<Words>) {
         self.engine
             .apply(|old, bank| compile::compile(&self.config, &self.lists, &self.target, old, bank).unwrap(), list);

@@ -1,22 +1,13 @@
-//! The first tier: the packet path built for the host, and the daemon's logic. None of it needs root.
+//! The first tier: the packet path built for the host, and what drives it. None of it needs root.
 
-mod bans;
-mod breakers;
-mod bulkheads;
 #[path = "../cases/mod.rs"]
 mod cases;
-mod config;
-mod degrade;
 mod delta;
-mod edits;
 mod engine;
 mod fleet;
-mod list_shapes;
-mod lists;
+mod mutations;
 mod parser;
 mod replay;
-mod sampling;
-mod store;
 mod sweep;
 
 use engine::Engine;

@@ -1,8 +1,13 @@
 //! Other versions of the kernel, and of limiter.
 
-use std::{collections::HashSet, fs, io, path::Path};
+use std::{collections::HashSet, env, fs, io, path::Path};
 
 use anyhow::Result;
+use aya::programs::{
+    Xdp,
+    links::{FdLink, PinnedLink},
+};
+use aya_obj::programs::XdpAttachType;
 use limiter_tests::{
     daemon::Daemon,
     instance::{CONFIG, binary},
@@ -15,7 +20,7 @@ use object::{Object, ObjectSection, ObjectSymbol};
 
 use crate::{
     bans::{banning, offend},
-    lab::{Lab, PORT, TEN_A_DAY, ip, ten_a_day},
+    lab::{Lab, PORT, TEN_A_DAY, config, ip, ten_a_day},
     trials::footprint::files,
 };
 
@@ -113,6 +118,41 @@ fn a_new_binary_with_the_same_layout_takes_over_with_no_gap_and_all_state() -> R
     assert!(programs(&lab)?.0 == entry && programs(&lab)?.1 != pipeline);
     assert_eq!(lab.send(CLIENT_V4, 14)?, 4);
     assert_eq!(lab.limiter.status()?.rule("main").packets(), (20, 30));
+    Ok(())
+}
+
+/// Leaves the link on the pipeline itself, as the last release does, which has no entry program.
+fn remove_entry_program(lab: &Lab) -> Result<()> {
+    let (pins, pipeline) = (lab.limiter.pins(), lab.limiter.pipeline()?.expect("one is in force"));
+    let link = PinnedLink::from_pin(pins.join(format!("link-{}", lab.network.server.index_of(DEVICE)?)))?;
+    let mut pipeline = Xdp::from_program_info(pipeline, "pipeline".into(), XdpAttachType::Interface)?;
+    pipeline.attach_to_link(FdLink::from(link).try_into()?)?;
+    Ok(["entry", "pipeline"].iter().try_for_each(|pin| fs::remove_file(pins.join(pin)))?)
+}
+
+/// `cargo xtask upgrade` runs this with the release's own binary. Otherwise this one stands in for it.
+#[test]
+fn the_last_release_is_taken_over_with_no_gap_and_with_its_blocks_bans_and_counters() -> Result<()> {
+    let (lab, released) = (Lab::new()?, env::var_os("LIMITER_RELEASED"));
+    let old = format!("shift; set -- '{}' \"$@\"", released.clone().map_or(binary()?, Into::into).display());
+    lab.limiter.write(CONFIG, &config(&banning("1h")))?;
+    let daemon = lab.limiter.restart_after(&old)?;
+    run(&mut lab.limiter.script(&format!("{old}; exec \"$@\""), "block 198.51.100.1"))?.success()?;
+    offend(&lab, "198.51.100.2", 30)?;
+    daemon.await_logged("banned 198.51.100.2")?;
+    daemon.stop(Signal::USR2)?.success()?;
+    if released.is_none() {
+        remove_entry_program(&lab)?;
+    }
+    let (attached, pipeline) = programs(&lab)?;
+    assert_eq!(attached, pipeline);
+
+    let daemon = assert_no_gap(&lab, || lab.limiter.restart())?;
+    let (attached, pipeline) = programs(&lab)?;
+    assert!(attached != pipeline && !daemon.log()?.contains("fresh state"), "{}", daemon.log()?);
+    lab.await_listed(&["ban 198.51.100.2", "block 198.51.100.1"])?;
+    assert_eq!(lab.limiter.status()?.rule("main").packets().0, 10);
+    assert_eq!(lab.send(CLIENT_V4, 14)?, 10);
     Ok(())
 }
 

@@ -7,7 +7,11 @@ mod cell;
 pub mod coverage;
 mod ipset;
 mod lines;
+#[cfg(test)]
+mod shapes;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::{
     io::Read,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use limiter::fleet::{
+use crate::fleet::{
     Label, StoreTime,
     lease::Report,
     replica::{Author, DenyEntry, DenyTarget, Key, Record, Replica},

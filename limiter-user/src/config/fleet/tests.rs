@@ -1,8 +1,8 @@
 //! `[fleet]`, and published rules.
 
-use limiter::config::{Config, fleet::published};
+use crate::config::{Config, fleet::published};
 
-use crate::cases::rig::rules;
+use crate::testing::rules;
 
 fn refusal(text: &str) -> String {
     Config::parse(text).unwrap_err().in_file("f.toml", text).to_string()

@@ -1,4 +1,4 @@
-use limiter::{
+use crate::{
     breakers::degrade::{
         Degrader,
         Level::{self, Low, Normal, Off},

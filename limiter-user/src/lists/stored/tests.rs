@@ -1,11 +1,11 @@
 use std::{fs, path::Path};
 
-use limiter::lists::{
+use crate::lists::{
     entries::Kind,
     stored::{Change, Store, WallTime},
 };
 
-use crate::cases::rig::source;
+use crate::testing::source;
 
 fn block(n: u32) -> Change {
     Change::Add {

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::HashSet};
 
-use limiter::{
+use crate::{
     compile::{self, Target},
     config::Config,
 };
@@ -13,7 +13,7 @@ use limiter_ebpf::{
     net::address::{Family, SourceKind},
 };
 
-use crate::cases::rig::source;
+use crate::testing::source;
 
 struct Host {
     memory: Vec<CacheLine>,

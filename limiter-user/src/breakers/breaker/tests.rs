@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use limiter::{
+use crate::{
     breakers::breaker::{
         Breaker,
         BreakerState::{self, Closed, HalfOpen, Open},

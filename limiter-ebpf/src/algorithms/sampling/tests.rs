@@ -1,6 +1,6 @@
 //! The kernel's choice of which packets to report.
 
-use limiter_ebpf::{algorithms::sampling::Pace, base::time::Nanos};
+use crate::{algorithms::sampling::Pace, base::time::Nanos};
 
 /// The samples, and the sum of their weights, from one second at this rate.
 fn sample(pace: &mut Pace, second: u64, rate: u64, random: &mut fastrand::Rng) -> (u64, u64) {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use limiter::{lists::file::List, types::addresses::AddressRange};
+use crate::{lists::file::List, types::addresses::AddressRange};
 use limiter_ebpf::net::address::{Address, Family};
 use proptest::{prelude::*, test_runner::RngSeed};
 

@@ -1,4 +1,4 @@
-use limiter::config::edit::{self, Keys};
+use crate::config::edit::{self, Keys};
 
 const FILE: &str = "\
 # My limits.
@@ -53,7 +53,7 @@ fn rules_that_are_written_inline_can_be_changed() {
         "rule = [{ name = 'a', rate = '1/s' }]\nallow = '10.0.0.1'",
         "allow = '10.0.0.1'\n[rule]\nname = 'a'\nrate = '1/s'",
     ] {
-        let config = limiter::config::Config::parse(&edited(text, "a", &[("rate", "2/s")])).unwrap();
+        let config = crate::config::Config::parse(&edited(text, "a", &[("rate", "2/s")])).unwrap();
         assert_eq!((config.rules.len(), config.rules[0].limit.rate.count, config.allow.len()), (1, 2, 1));
     }
 }

@@ -1,13 +1,13 @@
 use std::time::Duration;
 
-use limiter::{
+use crate::{
     bans::{BanOutcome, Bans},
     config::BanTerms,
     types::addresses::AddressRange,
 };
 use limiter_ebpf::{abi::bans::MAX_BANS, base::time::Nanos};
 
-use crate::cases::rig::source;
+use crate::testing::source;
 
 const TERMS: BanTerms = BanTerms {
     after: 10,

@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use limiter::{
+use crate::{
     config::DEFAULT_MAX_COVERAGE,
     lists::file::{Item, List, coverage},
 };

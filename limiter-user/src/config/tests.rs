@@ -1,10 +1,10 @@
-use limiter::{
+use crate::{
     compile::{self, Target},
     config::{Config, Traffic},
     types::{addresses::AddressRange, units::Rate},
 };
 
-use crate::cases::{random, rig::rules};
+use crate::testing::rules;
 
 /// What `check` says of a file that it refuses.
 fn refusal(text: &str) -> String {
@@ -112,39 +112,6 @@ fn past_the_limits_the_refusal_says_which() {
 fn control_characters_stay_out_of_names_and_messages() {
     let message = refusal("[[rule]]\nname = \"a\\u001b[2J\" # \u{202e}\nrate = '1/s'");
     assert!(message.contains("control character") && !message.contains(['\x1b', '\u{202e}']), "{message}");
-}
-
-#[test]
-fn no_mangled_file_panics() {
-    let mut random = fastrand::Rng::with_seed(5);
-    let scraps = [
-        "9999999999999999999",
-        "0",
-        ".",
-        "-",
-        "'",
-        "[",
-        "\n",
-        "é",
-        "k",
-        "G",
-        "/",
-        "day",
-        "1e9",
-        " ",
-        "warmup = '1s'\n",
-    ];
-    let mut accepted = 0;
-    for _ in 0..4000 {
-        let mut text = rules(&[&random::rule(&mut random)]);
-        let place = random.usize(..text.len());
-        text.replace_range(place..(place + random.usize(..3)).min(text.len()), scraps[random.usize(..scraps.len())]);
-        match Config::parse(&text).and_then(|config| compile::alone(&config, &Target::default())) {
-            Ok(_) => accepted += 1,
-            Err(problem) => assert!(problem.in_file("f", &text).to_string().starts_with("f: ")),
-        }
-    }
-    assert!(accepted > 50, "{accepted}");
 }
 
 #[test]
