@@ -18,6 +18,13 @@ groups:
           summary: "{{ $labels.interface }} on {{ $labels.instance }} is not limited"
           description: It is gone, or runs another XDP program. Run `limiter doctor`.
 
+      - alert: LimiterInternalError
+        expr: increase(limiter_packets_total{reason="internal_error"}[10m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} passes packets that it could not judge"
+          description: This is a bug in limiter. Restart it, and report the output of `limiter config`.
+
       - alert: LimiterListFailed
         expr: limiter_lists_failed > 0
         labels: { severity: warning }

@@ -14,7 +14,7 @@ use crate::{
 /// The most bytes of a frame that follow its sample.
 pub const MAX_CAPTURED: u32 = 2048;
 
-/// What the daemon asks for, as one word of [`super::state::Shared`].
+/// What the daemon asks for, as one word of [`super::state::GlobalState`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct SampleRequest {

@@ -31,7 +31,7 @@ pub struct Settings {
     /// The most cells in a sliding window.
     pub longest_ring: u32,
 
-    /// If this is nonzero, both clocks read [`super::state::Shared::time`]. It is for tests of the loaded program.
+    /// If this is nonzero, both clocks read [`super::state::GlobalState::time`]. It is for tests of the loaded program.
     pub manual_clock: u32,
 
     /// The number of `bare_interfaces` that are filled.

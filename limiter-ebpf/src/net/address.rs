@@ -96,8 +96,8 @@ impl Address {
         Self { high: u64::from_be_bytes(*high), low: u64::from_be_bytes(*low) }
     }
 
-    /// Whether an IPv6 address lies between Teredo's and the link-local ones, as nearly all do. One comparison then
-    /// shows that it is of [`SourceKind::V6`].
+    /// Says whether an IPv6 address lies between Teredo's and the link-local ones, as nearly all do. One comparison
+    /// then shows that it is of [`SourceKind::V6`].
     #[inline(always)]
     pub fn is_ordinary_v6(self) -> bool {
         (0x2001_0001..0xfe80_0000).contains(&((self.high >> 32) as u32))

@@ -16,35 +16,35 @@ use crate::{
     types::{addresses::AddressRange, error::Hinted},
 };
 
-/// Room for the largest list, given on standard input.
+/// This is room for the largest list, given on standard input.
 pub const MAX_REQUEST_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Request {
-    /// Answered with [`crate::api::status::Status`].
+    /// It is answered with [`crate::api::status::Status`].
     Status,
-    /// Answered with the text.
+    /// It is answered with the text.
     Config,
-    /// Answered with a [`RowPage`].
+    /// It is answered with a [`RowPage`].
     List {
         all: bool,
         from: Cursor,
     },
-    /// Answered with [`Row`]s: up to this many bans, and as many blocks from commands.
+    /// It is answered with [`Row`]s: up to this many bans, and as many blocks from commands.
     Denied {
         most: usize,
     },
-    /// Answered with [`crate::sim::why::Answer`].
+    /// It is answered with [`crate::api::why::Answer`].
     Why(Question),
-    /// Answered with [`Roster`].
+    /// It is answered with [`Roster`].
     Roster,
 
-    /// Answered with nothing, and then with a line for each [`Event`].
+    /// It is answered with nothing, and then with a line for each [`Event`].
     Events {
         recent: usize,
     },
-    /// Answered with nothing, and then with [`Batch`]es.
+    /// It is answered with nothing, and then with [`Batch`]es.
     Samples {
         frames: bool,
     },
@@ -59,7 +59,7 @@ pub enum Request {
         name: String,
         duration: Option<Duration>,
     },
-    /// With no state or level, back to automatic.
+    /// With no state or level, it goes back to automatic.
     Breaker {
         name: String,
         state: Option<BreakerState>,
@@ -101,7 +101,7 @@ pub struct Addition {
     pub owner: Option<String>,
     pub reason: Option<String>,
     pub force: bool,
-    /// Where the person who typed the command is logged in from.
+    /// The addresses that the person who typed the command is logged in from.
     pub ssh_clients: Vec<IpAddr>,
 }
 
@@ -145,17 +145,17 @@ pub struct RowPage {
 /// One line of `limiter list`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Row {
-    /// `allow`, `block`, `ban`, or `would-ban` for a rule that only observes.
+    /// This is `allow`, `block`, `ban`, or `would-ban` for a rule that only observes.
     pub kind: String,
-    /// None for a row that stands for a whole large file.
+    /// This is `None` for a row that stands for a whole large file.
     pub address: Option<AddressRange>,
     pub entries: usize,
-    /// `command`, `configuration`, `FILE:LINE` or `rule NAME`. In a fleet, `on HOST` may follow.
+    /// This is `command`, `configuration`, `FILE:LINE` or `rule NAME`. In a fleet, `on HOST` may follow.
     pub origin: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<String>,
     pub reason: Option<String>,
-    /// Seconds left, and the time in RFC 3339.
+    /// The seconds that are left, and the same time in RFC 3339.
     pub expires_in: Option<f64>,
     pub expires_at: Option<String>,
 }
@@ -174,12 +174,12 @@ pub struct FleetHost {
     pub name: String,
     pub this: bool,
     pub silent: bool,
-    /// Seconds ago.
+    /// The seconds since its last report.
     pub last_seen: f64,
-    /// Of the published rules, or zero, and why it is not the latest.
+    /// The version of the published rules that it runs, or zero, and why that is not the latest.
     pub version: u32,
     pub problem: Option<String>,
-    /// By rule, its part of each total.
+    /// Its part of each total, by rule.
     pub shares: BTreeMap<String, f64>,
     /// The sources, or other keys, whose limits it shares with the other hosts.
     pub heavy_keys: usize,
@@ -188,7 +188,7 @@ pub struct FleetHost {
 /// One line of `limiter events`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Event {
-    /// In RFC 3339.
+    /// The time, in RFC 3339.
     pub time: String,
     pub kind: String,
     /// The address, rule, breaker or file.
@@ -204,7 +204,7 @@ pub struct Batch {
     pub gap: bool,
     /// What to add to a sample's time, wrapping, for nanoseconds since 1970.
     pub epoch: u64,
-    /// By number, those that the samples name: `rule NAME` or `service NAME`.
+    /// The rules and services that the samples name, by number, as `rule NAME` or `service NAME`.
     pub refusers: BTreeMap<u32, String>,
     pub interfaces: Vec<Tap>,
 }
@@ -223,7 +223,7 @@ pub struct Tap {
     pub bare: bool,
 }
 
-/// Each sample of a batch, with what was captured of its frame.
+/// Gives each sample of a batch, with what was captured of its frame.
 pub fn samples(mut records: &[u8]) -> impl Iterator<Item = (Sample, &[u8])> {
     std::iter::from_fn(move || {
         let sample: Sample = bytemuck::pod_read_unaligned(records.split_off(..size_of::<Sample>())?);

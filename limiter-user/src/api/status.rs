@@ -42,7 +42,7 @@ pub struct FleetStatus {
     pub error: Option<String>,
     /// The number of hosts, when this one last heard.
     pub size: u16,
-    /// Of the published rules in force, or zero, and why it is not the latest.
+    /// The version of the published rules in force, or zero, and why that is not the latest.
     pub version: u32,
     pub problem: Option<String>,
 }
@@ -51,7 +51,7 @@ pub struct FleetStatus {
 pub struct InterfaceStatus {
     pub name: String,
     pub mode: InterfaceMode,
-    /// Why it is not native.
+    /// This is why it is not native.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
 }
@@ -85,7 +85,7 @@ pub struct RuleStatus {
     pub passed_per_second: Count,
     pub limited_per_second: Count,
     pub table: TableStatus,
-    /// Seconds until a `set --for` undoes itself.
+    /// The seconds until a `set --for` undoes itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_in: Option<f64>,
     /// It is one of the fleet's rules.
@@ -111,7 +111,7 @@ pub struct ListStatus {
     pub allows: usize,
     pub blocks: usize,
     pub bans: usize,
-    /// Offenders that went unbanned for want of room.
+    /// The number of offenders that there was no room to ban.
     pub bans_refused: u64,
 }
 
@@ -136,7 +136,7 @@ pub struct BreakerStatus {
     /// For a dependency, this is the state of the address which is best off.
     pub state: BreakerState,
     pub cause: String,
-    /// Seconds until it is next half open, or until a command ends.
+    /// The seconds until it is next half open, or until a command ends.
     pub expires_in: Option<f64>,
     pub shed: bool,
     /// Packets to a service, or calls to a dependency.
@@ -178,7 +178,7 @@ impl Reading<'_> {
 }
 
 impl Status {
-    /// The part that comes from the rules and the counters.
+    /// Gives the part that comes from the rules and the counters.
     pub fn new(config: &Config, layout: &Layout, reading: Reading) -> Self {
         let Reading { now, before, .. } = reading;
         let rules = config.rules.iter().filter_map(|rule| {

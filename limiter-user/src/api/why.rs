@@ -9,10 +9,10 @@ use crate::config::RuleAction;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Question {
     pub source: IpAddr,
-    /// As in a rule's `match`. With none, a packet is tried for each kind of traffic that the rules name.
+    /// The traffic, as in a rule's `match`. With none, a packet is tried for each kind of traffic that the rules name.
     pub traffic: Option<String>,
     pub destination: Option<IpAddr>,
-    /// Of the IP packet.
+    /// The length of the IP packet.
     pub length: u16,
     /// A TCP packet belongs to an open connection, and so is no SYN.
     pub established: bool,
@@ -33,11 +33,11 @@ pub struct Fate {
     pub traffic: String,
     pub destination: IpAddr,
     pub verdict: Decision,
-    /// As in `status`.
+    /// The reason, by its name in `status`.
     pub reason: String,
     /// The rule that refuses it.
     pub rule: Option<String>,
-    /// In words: the list, ban or rule that decides.
+    /// The list, ban or rule that decides, in words.
     pub because: String,
     pub rules: Vec<Allowance>,
 }
@@ -50,7 +50,7 @@ pub struct Allowance {
     /// What could be sent at once, now and after a long rest.
     pub left: u64,
     pub of: u64,
-    /// `packets`, `connections` or `bytes`.
+    /// This is `packets`, `connections` or `bytes`.
     pub unit: String,
 }
 

@@ -19,7 +19,7 @@ pub struct BanRecord {
     pub rule: Arc<str>,
     pub length: Duration,
     pub until: Nanos,
-    /// When good behaviour will have wiped the record clean.
+    /// The time at which a repeat no longer doubles the ban.
     pub forgotten: Nanos,
 }
 
@@ -37,7 +37,7 @@ pub struct Bans {
     /// Each record is in one of these, under the time at which it leaves it.
     active: BTreeSet<(Nanos, AddressRange)>,
     on_probation: BTreeSet<(Nanos, AddressRange)>,
-    /// How many of those serving have each prefix length, by kind of source.
+    /// The number of bans in force with each prefix length, by kind of source.
     lengths: [BTreeMap<u8, usize>; 3],
 }
 
@@ -113,18 +113,18 @@ impl Bans {
         self.lengths.each_ref().map(|lengths| lengths.keys().copied().collect())
     }
 
-    /// Those serving and those on probation.
+    /// Gives the bans in force, and the expired ones that a repeat would double.
     pub fn records(&self) -> impl Iterator<Item = (AddressRange, &BanRecord)> {
         self.records.iter().map(|(&range, record)| (range, record))
     }
 
-    /// Those that come after a range.
+    /// Gives those that come after a range.
     pub fn records_after(&self, range: Option<AddressRange>) -> impl Iterator<Item = (AddressRange, &BanRecord)> {
         let start = range.map_or(Bound::Unbounded, Bound::Excluded);
         self.records.range((start, Bound::Unbounded)).map(|(&range, record)| (range, record))
     }
 
-    /// The records that share an address with `range`.
+    /// Gives the records that share an address with `range`.
     pub fn overlapping(&self, range: AddressRange) -> Vec<(AddressRange, &BanRecord)> {
         let start = AddressRange { last: range.first, ..range };
         let inside = self.records.range(start..).take_while(|(other, _)| other.overlaps(&range));

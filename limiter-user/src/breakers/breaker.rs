@@ -46,7 +46,7 @@ pub enum Signal {
     AcceptQueue,
 }
 
-/// In the order of how little gets through.
+/// The states are in the order of how little gets through.
 #[derive(
     Clone,
     Copy,
@@ -107,11 +107,11 @@ pub struct Breaker {
     pub terms: BreakerTerms,
     state: BreakerState,
     cause: Cause,
-    /// When being open, or a command, ends.
+    /// This is when being open, or a command, ends.
     until: Option<Nanos>,
-    /// How long it was last open, and on whose word.
+    /// The time for which it was last open, and the signal that tripped it.
     opened: Option<(Duration, Signal)>,
-    /// For each signal, the calls in the window, or since it became half open.
+    /// The calls of each signal in the window, or since it became half open.
     calls: [VecDeque<(Nanos, Calls)>; 4],
 }
 
@@ -139,7 +139,7 @@ impl Breaker {
         self.until
     }
 
-    /// Whether a signal has a failure that still counts, or its successes could close the breaker.
+    /// Says whether a signal has a failure that still counts, or its successes could close the breaker.
     pub fn heeds(&self, signal: Signal) -> bool {
         self.state == BreakerState::HalfOpen || self.calls[signal as usize].iter().any(|(_, calls)| calls.bad() > 0)
     }

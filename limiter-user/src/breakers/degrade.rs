@@ -11,7 +11,8 @@ use crate::config::{Priority, Triggers};
 const RISE: Duration = Duration::from_millis(500);
 /// Load must stay under this share of every trigger for a step down.
 const CALM: f64 = 0.8;
-/// For how long, at first and at most. It doubles each time that a step down brings the load straight back.
+/// A level is held for this long, at first and at most. It doubles each time that a step down brings the load straight
+/// back.
 const HOLD: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(120));
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ pub struct Degrader {
     /// A level that was given by command, and when that ends.
     commanded: Option<(Level, Option<Nanos>)>,
     cause: String,
-    /// Whether the load is over a trigger or calm, and since when.
+    /// This says whether the load is over a trigger or calm, and since when.
     trend: Option<(bool, Nanos)>,
     lowered: Option<Nanos>,
     relapses: u32,
@@ -61,12 +62,12 @@ impl Degrader {
         if self.cause.is_empty() { "since the start" } else { &self.cause }
     }
 
-    /// When a command ends.
+    /// Says when a command ends.
     pub fn until(&self) -> Option<Nanos> {
         self.commanded?.1
     }
 
-    /// With no level, gives it back to the triggers, which start from `off`.
+    /// Sets the level, or with none gives it back to the triggers, which start from `off`.
     pub fn command(&mut self, level: Option<Level>, until: Option<Nanos>) {
         if level.is_some() || self.commanded.is_some() {
             let cause = if level.is_some() { "by command" } else { "the command is over" };

@@ -33,7 +33,7 @@ impl CheckArgs {
     }
 }
 
-/// A configuration that is known to compile, and its lists.
+/// Gives a configuration that is known to compile, and its lists.
 pub fn load(file: &Path) -> Result<(Config, ConfiguredLists)> {
     let text = files::read(file, MAX_FILE_BYTES)?;
     let located = |problem: Problem| problem.in_file(file.display(), &text);

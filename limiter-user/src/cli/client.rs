@@ -15,7 +15,7 @@ use crate::{
     types::error::Hinted,
 };
 
-/// Several times what the largest list takes to load.
+/// This is several times what the largest list takes to load.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 const GARBLED: &str = "cannot understand the daemon; after an upgrade, restart it";
@@ -65,7 +65,7 @@ impl Client<'_> {
         }
     }
 
-    /// `None` if no daemon listens.
+    /// Gives `None` if no daemon listens.
     pub fn try_call<T: DeserializeOwned>(self, request: &Request) -> Result<Option<T>> {
         Ok(self.open(request)?.map(|(answer, _)| answer))
     }
@@ -114,7 +114,7 @@ impl Stream {
         serde_json::from_slice(&line).context(GARBLED)
     }
 
-    /// The next batch of samples, and its records. One comes twenty times a second.
+    /// Waits for the next batch of samples, and its records. One comes twenty times a second.
     pub fn batch(&mut self) -> Result<(Batch, Vec<u8>)> {
         let batch: Batch = self.message()?;
         let mut records = vec![0; batch.bytes];

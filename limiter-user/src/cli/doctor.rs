@@ -31,7 +31,7 @@ pub struct Doctor {
 
 #[derive(Serialize)]
 struct SubjectFinding {
-    /// `host`, or an interface.
+    /// This is `host`, or an interface.
     subject: String,
     #[serde(flatten)]
     finding: Finding,

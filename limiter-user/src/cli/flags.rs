@@ -23,7 +23,7 @@ impl Misuse {
     }
 }
 
-/// The value of `--for`.
+/// Reads the value of `--for`.
 pub fn duration(text: &str) -> Result<Duration, String> {
     units::duration(Duration::from_millis(1)..=units::LONGEST)(text)
 }

@@ -84,7 +84,7 @@ impl<const N: usize> TextTable<N> {
     }
 }
 
-/// A whole [`TextTable`], without its last line end.
+/// Gives a whole [`TextTable`], without its last line end.
 pub fn table<const N: usize>(header: [&str; N], numbers: usize, rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut text = TextTable::new(numbers).lines(std::iter::once(header.map(String::from)).chain(rows));
     text.pop();

@@ -254,7 +254,7 @@ struct StepBuilder<'a> {
 }
 
 impl StepBuilder<'_> {
-    /// The step for a packet that may match `set`, and that has been told apart by `side` of the sides.
+    /// Gives the step for a packet that may match `set`, and that has been told apart by `side` of the sides.
     fn step(&mut self, set: MemberSet, side: usize) -> Result<Step, Problem> {
         if let Some(&step) = self.known[side].get(&set) {
             return Ok(step);

@@ -21,9 +21,9 @@ pub const FOR_EVER: Nanos = Nanos(u64::MAX);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Listed {
     pub range: AddressRange,
-    /// One of the kinds of [`Listing`].
+    /// This is one of the kinds of [`Listing`].
     pub kind: u32,
-    /// On the coarse clock.
+    /// Its deadline on the coarse clock.
     pub until: Nanos,
 }
 

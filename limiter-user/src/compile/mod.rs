@@ -45,7 +45,7 @@ const DEPTH_STEP: u32 = 6;
 /// The machine that a policy is compiled for.
 #[derive(Clone, Debug)]
 pub struct Target {
-    /// Of the coarse clock.
+    /// The length of a tick of the coarse clock.
     pub tick: Duration,
     pub cpus: u32,
     /// The indexes of the interfaces that have no Ethernet header.
@@ -74,7 +74,7 @@ impl Target {
 }
 
 impl Default for Target {
-    /// One CPU with a perfect clock, on which a policy does just what it says.
+    /// This is one CPU with a perfect clock, on which a policy does just what it says.
     fn default() -> Self {
         Self {
             tick: Duration::ZERO,
@@ -96,7 +96,7 @@ pub struct ListInput {
     pub recent: Vec<Listed>,
     /// What bans and unforced blocks spare.
     pub protected: Vec<AddressRange>,
-    /// By kind of source, the prefix lengths of the bans in force.
+    /// The prefix lengths of the bans in force, by kind of source.
     pub ban_lengths: [BTreeSet<u8>; 3],
     pub ban_secret: Secret,
 }
@@ -106,7 +106,7 @@ pub struct Compiled {
     pub settings: Settings,
     pub bank: Bank,
     pub policy: Words,
-    /// By number.
+    /// The rules and services, by number.
     pub rules: Vec<CompiledRule>,
     pub layout: Layout,
     pub moves: Moves,
@@ -117,7 +117,7 @@ impl Compiled {
         Migration { old, layout: &self.layout, moves: &self.moves, rules: &self.rules }
     }
 
-    /// The caps whose tables are new or copied, and so may lack connections, by the key of their service.
+    /// Gives the caps whose tables are new or copied, and so may lack connections, by the key of their service.
     pub fn new_caps(&self) -> Vec<(String, Bulkhead)> {
         let fresh = self.moves.rules.iter();
         let caps =
@@ -202,7 +202,7 @@ pub fn compile(
     Ok(Compiled { settings, bank, policy, rules, layout, moves })
 }
 
-/// The order in which a packet meets its rules, and so which one a refusal is counted under: the narrowest first.
+/// Gives the order in which a packet meets its rules, and so which one a refusal is counted under: the narrowest first.
 /// It does not depend on their order in the file.
 fn breadth(rule: &Rule) -> impl Ord {
     let per = rule.limit.per;

@@ -39,7 +39,7 @@ const STRIKE_CELLS: u32 = 10;
 const LARGEST_PACKET: u64 = 1 << 19;
 pub const SMALL_PACKET: u64 = 64;
 
-/// Everything but the places of its tables.
+/// Compiles everything but the places of its tables.
 pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
     let limit = &rule.limit;
     let per = limit.per;
@@ -80,7 +80,7 @@ pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
     }
 }
 
-/// What a packet of this size counts for.
+/// Gives what a packet of this size counts for.
 fn amount(rate: Rate, bytes: u64) -> u64 {
     if rate.unit == Unit::Bytes { bytes } else { 1 }
 }
@@ -125,7 +125,7 @@ fn meter(limit: &Limit, tick: Duration) -> Meter {
 
 /// `largest` is the most that one packet counts for.
 fn window(cell: Duration, span: u32, ring: u32, limit: u64, largest: u64) -> Window {
-    /// As many CPUs as may add to a count at the moment when it becomes full.
+    /// This many CPUs may add to a count at the moment when it becomes full.
     const RACERS: u64 = 1024;
     let cell = cell.as_nanos() as u64;
     // An eviction score has room for 2^19 cells of the largest step.
@@ -151,7 +151,7 @@ fn bucket(rate: Rate, burst: u64, dearest: f64) -> Bucket {
     Bucket { scale: scale as u32, shift, cost: cost as u64, capacity: burst * cost as u64, horizon }
 }
 
-/// At most 20 µs of the rate, and for all CPUs together at most a hundredth of the burst.
+/// A CPU takes at most 20 µs of the rate in advance, and all together at most a hundredth of the burst.
 fn prefetch(limit: &Limit, bucket: &Bucket, target: &Target) -> u64 {
     if !limit.per.is_total() || !matches!(limit.algorithm, Algorithm::TokenBucket { .. }) {
         return 0;

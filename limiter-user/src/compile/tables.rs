@@ -36,8 +36,8 @@ pub fn request(rule: &Rule, compiled: &CompiledRule, memory: u64) -> TableReques
     }
 }
 
-/// The tables that a rule would like. No table's slots take more than a sixteenth of the memory, and with their side
-/// words no more than a fifth.
+/// Gives the tables that a rule would like. No table's slots take more than a sixteenth of the memory, and with their
+/// side words no more than a fifth.
 fn wanted_tables(rule: &Rule, compiled: &CompiledRule, memory: u64) -> [TableShape; 3] {
     let shape = |sets: u64, side_words: u32| {
         let most = (memory / 16).min(memory / 5 * 2 / u64::from(2 + side_words)) / LINE_BYTES;

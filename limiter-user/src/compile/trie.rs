@@ -78,7 +78,7 @@ impl Cut {
         (first, first | !(u128::MAX << self.shift))
     }
 
-    /// The children that a span touches.
+    /// Gives the children that a span touches.
     fn children(&self, span: &Span) -> std::ops::RangeInclusive<usize> {
         let (_, end) = self.child((1 << self.bits) - 1);
         let index = |address: Address| ((address.bits().clamp(self.base, end) - self.base) >> self.shift) as usize;
@@ -134,7 +134,7 @@ impl TrieBuilder<'_> {
         TrieEntry::leaf(bounds, value)
     }
 
-    /// None for a small trie, or where it would let most addresses through anyway.
+    /// Gives no filter for a small trie, or where it would let most addresses through anyway.
     fn filter(&mut self, spans: &[Span]) -> TrieEntry {
         let root_bits = spans.len().next_power_of_two().ilog2();
         if root_bits <= CACHED_BITS {

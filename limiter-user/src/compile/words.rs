@@ -8,14 +8,14 @@ pub struct Words {
 }
 
 impl Default for Words {
-    /// An array whose word 0 is taken, so that an index of zero can mean "none".
+    /// Makes an array whose word 0 is taken, so that an index of zero can mean "none".
     fn default() -> Self {
         Self { start: 0, words: vec![0] }
     }
 }
 
 impl Words {
-    /// The index of the next word to be added.
+    /// Gives the index of the next word to be added.
     pub fn end(&self) -> u32 {
         self.start + self.words.len() as u32
     }

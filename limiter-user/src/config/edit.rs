@@ -11,7 +11,7 @@ use crate::types::text::bare;
 pub struct Keys(pub Vec<(String, Vec<String>)>);
 
 impl Keys {
-    /// The rule `name`: these keys laid over `old`.
+    /// Gives the rule `name`: these keys laid over `old`.
     pub fn over(&self, name: &str, old: Option<&Table>) -> Table {
         let mut rule = old.cloned().unwrap_or_else(|| Table::from_iter([("name", name)]));
         // A new algorithm takes the place of the old one's settings, where it has no use for them.
@@ -71,7 +71,7 @@ fn word(value: &Value) -> Option<String> {
     value.as_str().map(String::from).or_else(|| value.as_integer().map(|number| number.to_string()))
 }
 
-/// The document's rules, in whichever of TOML's ways they are written.
+/// Gives the document's rules, in whichever of TOML's ways they are written.
 fn rules(document: &mut DocumentMut) -> Vec<&mut dyn TableLike> {
     match document.get_mut("rule") {
         Some(Item::ArrayOfTables(tables)) => tables.iter_mut().map(|table| table as _).collect(),
@@ -82,7 +82,7 @@ fn rules(document: &mut DocumentMut) -> Vec<&mut dyn TableLike> {
     }
 }
 
-/// The same, brought into the `[[rule]]` form.
+/// Gives the same, brought into the `[[rule]]` form.
 fn tables(document: &mut DocumentMut) -> &mut ArrayOfTables {
     let item = document.entry("rule").or_insert(Item::None);
     let tables =
@@ -131,8 +131,8 @@ pub fn change(document: &mut DocumentMut, name: &str, old: Option<&Table>, new: 
     }
 }
 
-/// `edited`, with the very bytes of `original` for the lines before and after the change. toml_edit writes bare line
-/// feeds, and ends the last line.
+/// Gives `edited`, with the very bytes of `original` for the lines before and after the change. toml_edit writes bare
+/// line feeds, and ends the last line.
 pub fn with_line_ends_of(original: &str, edited: &str) -> String {
     let (old, new): (Vec<_>, Vec<_>) = (original.split_inclusive('\n').collect(), edited.lines().collect());
     let same = |(old, new): &(&&str, &&str)| old.lines().next() == Some(**new);

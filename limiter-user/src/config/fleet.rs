@@ -27,7 +27,7 @@ pub struct Fleet {
     pub name: String,
     /// What `fleet status` calls this host.
     pub host: Option<String>,
-    /// As written: relative to the configuration file.
+    /// The paths are as written, relative to the configuration file.
     pub files: Credentials,
 }
 
@@ -41,7 +41,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Those that are given, by their keys in the configuration.
+    /// Gives those that are set, by their keys in the configuration.
     pub fn named(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
         let all = [&self.password, &self.ca, &self.certificate, &self.key];
         [key::PASSWORD_FILE, key::CA_FILE, key::CERT_FILE, key::KEY_FILE]
@@ -119,7 +119,7 @@ impl StoreUrl {
         self.0.clone().into_connection_info().expect("it was tried when it was read")
     }
 
-    /// For messages.
+    /// Gives the address, for messages.
     pub fn address(&self) -> String {
         self.connection().addr().to_string()
     }
@@ -146,7 +146,7 @@ impl fmt::Debug for StoreUrl {
     }
 }
 
-/// The rules of a file for `fleet apply`.
+/// Reads the rules of a file for `fleet apply`.
 pub fn published(text: &str) -> Result<Vec<Rule>, Problem> {
     if text.len() as u64 > MAX_PUBLISHED_BYTES {
         return Err(Problem::new(None, format!("a fleet's rules can take up to {} MiB", MAX_PUBLISHED_BYTES >> 20)));

@@ -28,7 +28,7 @@ pub struct Limit {
     pub prefixes: [u8; 2],
     /// Only SYNs count.
     pub connections: bool,
-    /// For a limit that sources share.
+    /// Only a limit that sources share has this.
     pub shed: Option<ShedMode>,
     pub warmup: Option<WarmupTerms>,
     /// The user asked for the fine clock.
@@ -151,7 +151,7 @@ impl Limit {
     }
 }
 
-/// For people, like `100/s per source, burst 20`. Defaults go unsaid.
+/// Shows it for people, like `100/s per source, burst 20`. Defaults go unsaid.
 impl fmt::Display for Limit {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let what = if self.connections { " connections" } else { "" };

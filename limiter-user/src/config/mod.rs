@@ -43,14 +43,14 @@ pub struct Config {
     pub interfaces: Vec<String>,
     /// The most bytes that the rules' tables take together.
     pub memory: u64,
-    /// Where `/metrics` is served.
+    /// This is where `/metrics` is served.
     pub metrics: Option<SocketAddr>,
     pub allow: Vec<AddressRange>,
     pub block: Vec<AddressRange>,
-    /// As written: relative to the configuration file.
+    /// The paths are as written, relative to the configuration file.
     pub allow_files: Vec<PathBuf>,
     pub block_files: Vec<PathBuf>,
-    /// How much of the Internet one entry of a file may cover, up to 1.
+    /// This is how much of the Internet one entry of a file may cover, up to 1.
     pub max_coverage: f64,
     /// What bans spare.
     pub management: Vec<Traffic>,

@@ -17,7 +17,7 @@ impl Problem {
         Self { message: message.into(), span }
     }
 
-    /// The message under the file's name, line and column, with the line itself.
+    /// Gives the message under the file's name, line and column, with the line itself.
     pub fn in_file(&self, name: impl fmt::Display, text: &str) -> anyhow::Error {
         const CONTEXT: usize = 60;
         let Some(span) = &self.span else { return anyhow::anyhow!("{name}: {self}") };

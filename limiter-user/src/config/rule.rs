@@ -19,11 +19,12 @@ pub struct Rule {
     pub ban: Option<BanTerms>,
     /// Its name in the fleet's rules, if it is one of those.
     pub published: Option<String>,
-    /// Where it starts in its file.
+    /// This is where it starts in its file.
     pub span: Option<Range<usize>>,
 }
 
-/// In the order in which otherwise equal rules are asked: a dry run first, so that it sees all the traffic.
+/// The actions are in the order in which otherwise equal rules are asked: a dry run first, so that it sees all the
+/// traffic.
 #[derive(
     Clone,
     Copy,

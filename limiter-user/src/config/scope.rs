@@ -42,7 +42,7 @@ impl Scope {
         Ok(scope)
     }
 
-    /// A bit for each of the management ranges that it names a port of, counted from one.
+    /// Gives a bit for each of the management ranges that it names a port of, counted from one.
     pub fn named(&self, management: &[Traffic]) -> u16 {
         let named = (1..).zip(management).filter(|(_, range)| self.traffic.iter().any(|own| own.shares_a_port(range)));
         named.map(|(number, _)| 1 << number).sum()
@@ -52,7 +52,7 @@ impl Scope {
         self.traffic.is_empty() || self.traffic.iter().any(|traffic| traffic.protocol == Protocol::Tcp)
     }
 
-    /// Whether it takes in TCP to a socket, which may be bound to any address.
+    /// Says whether it takes in TCP to a socket, which may be bound to any address.
     pub fn serves(&self, socket: SocketAddr) -> bool {
         let traffic = Traffic { protocol: Protocol::Tcp, ports: Some(socket.port()..=socket.port()) };
         self.traffic.iter().any(|own| own.overlaps(&traffic))
@@ -63,13 +63,13 @@ impl Scope {
         (self.from.is_empty() || holds(&self.from, source)) && !holds(&self.except, source)
     }
 
-    /// Whether some protocol and port is in both.
+    /// Says whether some protocol and port is in both.
     pub fn shares_traffic(&self, other: &Self) -> bool {
         let shared = |own: &Traffic| other.traffic.iter().any(|theirs| own.overlaps(theirs));
         self.traffic.is_empty() || other.traffic.is_empty() || self.traffic.iter().any(shared)
     }
 
-    /// One line for people, like `udp/53 from 10.0.0.0/8 +2`.
+    /// Gives one line for people, like `udp/53 from 10.0.0.0/8 +2`.
     pub fn summary(&self) -> String {
         fn some<T: ToString>(items: &[T], shown: usize) -> String {
             let list = items.iter().take(shown).map(T::to_string).collect::<Vec<_>>().join(",");

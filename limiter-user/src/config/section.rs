@@ -48,7 +48,7 @@ impl<'a> Section<'a> {
         self.table.contains_key(key)
     }
 
-    /// A problem with `key`, or with the section if it lacks that key.
+    /// Gives a problem with `key`, or with the section if it lacks that key.
     pub fn problem(&self, key: &str, message: impl AsRef<str>) -> Problem {
         let span = self.table.get(key).and_then(Item::span).or_else(|| self.span());
         Problem::new(span, format!("{key}: {}", message.as_ref()))
@@ -67,7 +67,7 @@ impl<'a> Section<'a> {
         self.get(key, parse)?.ok_or_else(missing)
     }
 
-    /// The values of a list, or the single value that stands for one.
+    /// Gives the values of a list, or the single value that stands for one.
     pub fn each<T>(&self, key: &str, parse: impl Fn(&str) -> Parsed<T>) -> Result<Vec<T>, Problem> {
         let one = |value: &Value| {
             let text = match value {
@@ -86,13 +86,13 @@ impl<'a> Section<'a> {
         }
     }
 
-    /// Like [`Self::each`], where one text may also hold several words with commas or spaces between them.
+    /// Works like [`Self::each`], where one text may also hold several words with commas or spaces between them.
     pub fn words<T>(&self, key: &str, parse: impl Fn(&str) -> Parsed<T>) -> Result<Vec<T>, Problem> {
         let lists = self.each(key, |text| words(text).iter().map(|word| parse(word)).collect::<Parsed<Vec<T>>>())?;
         Ok(lists.into_iter().flatten().collect())
     }
 
-    /// The tables under `key`, in any of TOML's ways to write them.
+    /// Gives the tables under `key`, in any of TOML's ways to write them.
     pub fn sections(&self, key: &str, kind: &'static str, known: &[&str]) -> Result<Vec<Self>, Problem> {
         let inline = |value: &'a Value| match value.as_inline_table() {
             Some(table) => Self::new(table, value.span(), kind, known),
@@ -130,7 +130,7 @@ pub fn words(text: &str) -> Vec<String> {
     words
 }
 
-/// One of a few words, whatever its case and whether it is written with `-`, `_` or a space.
+/// Reads one of a few words, whatever its case and whether it is written with `-`, `_` or a space.
 pub fn keyword<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Parsed<T> {
     move |text| {
         let word = text.to_lowercase().replace(['_', ' '], "-");
@@ -141,7 +141,7 @@ pub fn keyword<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Parsed<T> {
     }
 }
 
-/// A name or a remark that is safe to print.
+/// Reads a name or a remark that is safe to print.
 pub fn label(max_length: usize) -> impl Fn(&str) -> Parsed<String> {
     move |text| {
         let text = &bare(text);

@@ -21,7 +21,7 @@ use crate::types::{
 };
 
 const MAX_CONNECTIONS: u64 = 1_000_000;
-/// Each SYN looks at about four times this many places.
+/// Each SYN looks at about four times this many slots.
 const MAX_PER_SOURCE: u64 = 2000;
 
 /// Something that this host serves.
@@ -64,7 +64,7 @@ pub struct HealthCheck {
     /// A name, or an address with no brackets.
     pub host: String,
     pub port: u16,
-    /// What to ask for. None for a check that only connects.
+    /// The path to ask for, unless the check only connects. None for a check that only connects.
     pub path: Option<String>,
     pub every: Duration,
     pub timeout: Duration,
@@ -92,7 +92,7 @@ impl Default for BreakerTerms {
 /// Any one of these starts shedding.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Triggers {
-    /// From 0 to 1.
+    /// The share of the CPUs' time, from 0 to 1.
     pub cpu: Option<f64>,
     pub latency: Option<Duration>,
     /// A second.
@@ -152,7 +152,7 @@ pub(super) fn read(file: &Section, rules: &[Rule]) -> Result<(Vec<Service>, Vec<
 }
 
 impl Service {
-    /// Its name among the rules, with which it shares counters and memory.
+    /// Gives its name among the rules, with which it shares counters and memory.
     pub fn key(&self) -> String {
         format!("{} (service)", self.name)
     }
@@ -200,8 +200,8 @@ impl Dependency {
         Ok(Self { name, addresses, health: Health::read(section)? })
     }
 
-    /// Where to check one of the addresses. A URL that names a host, or any one of the addresses, stands for each of
-    /// them in turn. One with another address is checked as it is, on behalf of all.
+    /// Says where to check one of the addresses. A URL that names a host, or any one of the addresses, stands for each
+    /// of them in turn. One with another address is checked as it is, on behalf of all.
     pub fn check_target(&self, check: &HealthCheck, address: SocketAddr) -> SocketAddr {
         let named = check.host.parse::<IpAddr>().ok();
         match named.filter(|named| self.addresses.iter().all(|own| own.ip() != *named)) {

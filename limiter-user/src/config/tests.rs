@@ -35,7 +35,8 @@ fn rates_are_read_as_other_tools_spell_them() {
         ("1/day", &["1/d", "1/24h"]),
         ("1100/s", &["1.1k/s"]),
         ("1/2s", &["0.5/s"]),
-        ("1250kB/s", &["10Mbit/s", "10 Mbps", "10mbit", "1.25MB/s", "1250 kbytes/second"]),
+        ("10Mbit/s", &["10Mbit/s", "10 Mbps", "10mbit", "10,000 kbit/second"]),
+        ("1250kB/s", &["1.25MB/s", "1250 kbytes/second"]),
         ("1048576B/s", &["1MiB/s"]),
     ];
     for (canonical, others) in spellings {

@@ -12,9 +12,9 @@ use crate::types::{Parsed, text::quoted};
 pub enum Protocol {
     Tcp,
     Udp,
-    /// Of both families.
+    /// This is ICMP and ICMPv6.
     Icmp,
-    /// One whose ports, if it has any, are not read.
+    /// The ports of such a protocol, if it has any, are not read.
     Other(u8),
 }
 
@@ -72,7 +72,7 @@ impl Traffic {
         self.shares_a_port(other) || self.protocol == other.protocol && (self.ports.is_none() || other.ports.is_none())
     }
 
-    /// Whether both name ports, and share one.
+    /// Says whether both name ports, and share one.
     pub fn shares_a_port(&self, other: &Self) -> bool {
         let (Some(ours), Some(theirs)) = (&self.ports, &other.ports) else { return false };
         self.protocol == other.protocol && ours.start() <= theirs.end() && theirs.start() <= ours.end()

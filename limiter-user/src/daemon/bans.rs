@@ -45,9 +45,9 @@ pub struct BanManager {
     policies: HashMap<u32, BanPolicy>,
     /// The management ranges that each rule names, and that its bans therefore cover.
     management: HashMap<Arc<str>, u16>,
-    /// Whether the kernel's bans were all written with that `management`.
+    /// This says whether the kernel's bans were all written with that `management`.
     is_written: bool,
-    /// Those whom rules that only observe would have banned.
+    /// The sources that rules which only observe would have banned.
     pub dry_run: Bans,
     pub refused: u64,
     /// The bans that began in this second, and `refused` when it began.

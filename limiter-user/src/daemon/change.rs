@@ -55,7 +55,7 @@ struct Built {
 struct Prepared {
     bindings: Bindings,
     metrics: Option<TcpListener>,
-    /// In a fleet, the rules that it shares and their state.
+    /// The rules that a fleet shares, and their state.
     shared: Option<(Vec<FleetRule>, StateMemory)>,
     new_caps: NewCaps,
 }

@@ -28,7 +28,7 @@ use crate::{
 };
 
 pub const MAX_CLIENTS: usize = 256;
-/// How long a client may take while others wait for its place.
+/// This is how long a client may take while others wait for its place.
 const CROWDED_TIMEOUT: Duration = Duration::from_millis(500);
 /// The most readers of one kind of stream.
 pub const MAX_FOLLOWERS: usize = 64;
@@ -61,7 +61,7 @@ impl Permit {
 }
 
 impl Caller {
-    /// The future that sends the answer.
+    /// Gives the future that sends the answer.
     pub fn answer<T: Serialize>(mut self, result: Result<T>) -> impl Future<Output = ()> + use<T> {
         let response = result.map_or_else(|error| Response::Error(Hinted::of(&error)), Response::Ok);
         let line = line(&response);

@@ -8,7 +8,7 @@ use tokio::sync::broadcast;
 use super::control::{Caller, MAX_FOLLOWERS, line};
 use crate::{api::protocol::Event, types::error::Hinted};
 
-/// How far a reader may fall behind: two of the largest batches of bans.
+/// This is how far a reader may fall behind: two of the largest batches of bans.
 const BACKLOG: usize = 4096;
 const REMEMBERED: usize = 1000;
 

@@ -16,11 +16,11 @@ const GONE: &str = "it is missing or runs another XDP program, and is limited as
 
 #[derive(Clone, Debug)]
 struct Binding {
-    /// As it is configured.
+    /// The name as it is configured.
     name: String,
     /// What that stands for now.
     interface: Option<Interface>,
-    /// Why the interface that now has the name cannot be limited.
+    /// This is why the interface that now has the name cannot be limited.
     refusal: Option<String>,
 }
 
@@ -39,7 +39,7 @@ fn is_attached(attached: &[Attachment], index: u32) -> bool {
 }
 
 impl Bindings {
-    /// For the start of a daemon, when those of these interfaces that are missing may still be on their way.
+    /// Starts the bindings of a new daemon, whose missing interfaces may still be on their way.
     pub fn awaiting(names: &[String]) -> Result<Self> {
         let mut all = Vec::new();
         for name in names {

@@ -9,7 +9,7 @@ use tokio::{
 use crate::api::protocol::MAX_REQUEST_BYTES;
 
 const STEP: usize = 1 << 16;
-/// For all but lists of addresses: room for a fleet's rules, with every byte escaped.
+/// This bounds all but lists of addresses, and is room for a fleet's rules with every byte escaped.
 const MAX_PLAIN_BYTES: u64 = 16 << 20;
 
 pub async fn line(stream: &mut UnixStream) -> Result<Vec<u8>> {

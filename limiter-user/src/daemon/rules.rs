@@ -29,13 +29,13 @@ const FLAG_RULE: &str = "default";
 /// What `run` was given, and what the fleet has published.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
-    /// Absolute.
+    /// The absolute path of the configuration file.
     pub file: Option<PathBuf>,
-    /// In place of the file's.
+    /// These replace the file's interfaces.
     pub interfaces: Vec<String>,
     pub flags: Keys,
     pub published: Arc<[Rule]>,
-    /// Where sshd has been found to listen.
+    /// This is where sshd has been found to listen.
     pub ssh_ports: Vec<u16>,
 }
 
@@ -135,7 +135,7 @@ impl Running {
         Ok(Self { config, origin, permanent, text, overrides })
     }
 
-    /// With these as the fleet's rules.
+    /// Gives the same with these as the fleet's rules.
     pub fn with_published(&self, rules: Vec<Rule>) -> Result<Self, Problem> {
         if rules.is_empty() && self.origin.published.is_empty() {
             return Ok(self.clone());
@@ -147,7 +147,7 @@ impl Running {
         )
     }
 
-    /// With these among the management ports. None if that changes nothing.
+    /// Gives the same with these among the management ports, unless that changes nothing. None if that changes nothing.
     pub fn with_ssh_ports(&self, mut ssh_ports: Vec<u16>) -> Result<Option<Self>, Problem> {
         ssh_ports.retain(|&port| port != 22);
         if !self.config.finds_management || ssh_ports == self.origin.ssh_ports {
@@ -220,7 +220,7 @@ impl Running {
         Ok((next, save))
     }
 
-    /// When the first override runs out.
+    /// Says when the first override runs out.
     pub fn next_expiry(&self) -> Option<Instant> {
         self.overrides.values().map(|change| change.until).min()
     }
@@ -229,24 +229,24 @@ impl Running {
         self.overrides.get(name).map(|change| change.until)
     }
 
-    /// Without the overrides that have run out by `now`, and their names.
+    /// Gives the same without the overrides that have run out by `now`, and their names.
     pub fn expired(&self, now: Instant) -> Result<(Self, Vec<String>)> {
         let (kept, gone): (BTreeMap<_, _>, _) =
             self.overrides.clone().into_iter().partition(|(_, change)| change.until > now);
         Ok((Self::new(self.origin.clone(), self.permanent.clone(), kept)?, gone.into_keys().collect()))
     }
 
-    /// The configuration that will be left when every override has run out, if that is another.
+    /// Gives the configuration that will be left when every override has run out, if that is another.
     pub fn without_overrides(&self) -> Option<Result<Config, Problem>> {
         (!self.overrides.is_empty()).then(|| Config::parse(&self.permanent))
     }
 
-    /// What list files are relative to.
+    /// Gives what list files are relative to.
     pub fn folder(&self) -> &Path {
         self.origin.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"))
     }
 
-    /// A problem that was found after parsing, with its place in the file if the text is the file's.
+    /// Gives a problem that was found after parsing, with its place in the file if the text is the file's.
     pub fn explain(&self, problem: &Problem) -> anyhow::Error {
         match &self.origin.file {
             Some(path) if files::read(path, MAX_FILE_BYTES).is_ok_and(|text| text == self.text) => {
@@ -256,7 +256,7 @@ impl Running {
         }
     }
 
-    /// Text that loads as this configuration, from any folder, but for its secrets.
+    /// Gives text that loads as this configuration, from any folder, but for its secrets.
     pub fn printed(&self) -> Result<String> {
         let mut document = document(&self.text)?;
         if !self.origin.interfaces.is_empty() {

@@ -132,7 +132,7 @@ async fn respond(mut stream: TcpStream, scrapes: mpsc::Sender<Scrape>) -> Option
     timeout(TIME_TO_READ, stream.write_all(response.as_bytes())).await.ok()?.ok()
 }
 
-/// The method, and the path without its query.
+/// Reads the method, and the path without its query.
 async fn read(stream: &mut TcpStream) -> Option<(String, String)> {
     let (mut head, mut length) = (vec![0; MAX_HEAD_BYTES], 0);
     loop {

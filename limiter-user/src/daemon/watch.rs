@@ -25,13 +25,13 @@ use crate::{
 
 /// The pause between batches.
 pub const PAUSE: Duration = Duration::from_millis(50);
-/// How long the program goes on sampling without word from the daemon.
+/// This is how long the program goes on sampling without word from the daemon.
 const LEASE: Duration = Duration::from_secs(5);
 /// Samples of passed packets, and of dropped ones, that all CPUs share in a quarter of a second. A source with a
 /// thousandth of the traffic is then counted to within about a tenth after five seconds, even on one CPU of two.
 const BUDGET: u32 = 16384;
 const LEAST_BUDGET: u32 = 256;
-/// How many batches a reader may fall behind.
+/// This is how many batches a reader may fall behind.
 const BACKLOG: usize = 8;
 
 pub struct Watchers {

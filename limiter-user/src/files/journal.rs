@@ -32,7 +32,7 @@ const REST: u32 = 20;
 #[derive(Debug, Serialize, Deserialize)]
 struct JournalHeader {
     version: u32,
-    /// Of the wall clock by which the lines that follow were written.
+    /// The setting of the wall clock by which the lines that follow were written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     clock: Option<ClockSetting>,
 }
@@ -42,7 +42,7 @@ pub struct Journal<C> {
     path: PathBuf,
     /// Opened by the first change, so a limiter that stores nothing needs no disk.
     file: Option<File>,
-    /// Where the last whole line ends.
+    /// This is where the last whole line ends.
     length: u64,
     /// That length, and `clock`, before the last write.
     previous: (u64, Option<ClockSetting>),
@@ -50,7 +50,7 @@ pub struct Journal<C> {
     compacted: u64,
     unsynced: bool,
     changes: PhantomData<C>,
-    /// As the last header has it.
+    /// The clock's setting, as the last header has it.
     clock: Option<ClockSetting>,
     /// The file lacks something that is in force, is damaged, or has times by a clock that has since been set.
     outdated: bool,
@@ -63,7 +63,8 @@ impl<C: Serialize + DeserializeOwned> Journal<C> {
         Self::open_timed(folder, |change, _| replay(change))
     }
 
-    /// Like [`Self::open`], with the milliseconds by which the wall clock has been set since each change was written.
+    /// Works like [`Self::open`], with the milliseconds by which the wall clock has been set since each change was
+    /// written.
     pub fn open_timed(folder: &Path, mut replay: impl FnMut(C, i64)) -> Result<Self> {
         let mut store = Self {
             path: folder.join("store.jsonl"),
@@ -172,7 +173,7 @@ impl<C: Serialize + DeserializeOwned> Journal<C> {
         Ok(())
     }
 
-    /// Whether something else has removed the file, replaced it or cut it short.
+    /// Says whether something else has removed the file, replaced it or cut it short.
     fn is_lost(&self) -> bool {
         let open = self.file.as_ref().and_then(|file| file.metadata().ok());
         match fs::metadata(&self.path) {
@@ -192,7 +193,7 @@ impl<C: Serialize + DeserializeOwned> Journal<C> {
         self.length == 0 && !self.outdated
     }
 
-    /// Whether a rewrite is due: most of the file is out of date, or it does not hold what is in force.
+    /// Says whether a rewrite is due: most of the file is out of date, or it does not hold what is in force.
     pub fn wants_rewrite(&self) -> bool {
         let bloated = self.length > 2 * self.compacted + (1 << 20);
         (bloated || self.outdated || self.is_lost()) && Instant::now() >= self.next_rewrite

@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use encoding_rs::Encoding;
 
-/// All of `input` as text, in UTF-8 or in what its byte order mark says.
+/// Reads all of `input` as text, in UTF-8 or in what its byte order mark says.
 pub fn read_text(input: impl Read, max_bytes: u64) -> Result<String> {
     Ok(encoding_rs::UTF_8.decode(&read_bytes(input, max_bytes)?).0.into_owned())
 }

@@ -11,7 +11,7 @@ use rustix::{
 
 use crate::types::error::Hinted;
 
-/// How long a pipe's writer may take to turn up.
+/// This is how long a pipe's writer may take to turn up.
 const GRACE: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 
 /// A plain `open` of a pipe waits for a writer, for ever. Reads of this file do not wait either.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct ClockSetting {
     /// Names that other clock: the boot, and the time namespace.
     boot: String,
-    /// When it began, in milliseconds since 1970.
+    /// This is when it began, in milliseconds since 1970.
     booted: i64,
 }
 
@@ -20,7 +20,7 @@ pub fn jump(milliseconds: i64) -> i64 {
 }
 
 impl ClockSetting {
-    /// `None` without /proc.
+    /// Gives `None` without /proc.
     pub fn now() -> Option<Self> {
         let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
         let namespace = fs::read_link("/proc/self/ns/time").unwrap_or_default();
@@ -31,7 +31,7 @@ impl ClockSetting {
         })
     }
 
-    /// The [`jump`] since `earlier`, unless that was in another boot.
+    /// Gives the [`jump`] since `earlier`, unless that was in another boot.
     pub fn since(&self, earlier: &Self) -> Option<i64> {
         (self.boot == earlier.boot).then(|| jump(self.booted.saturating_sub(earlier.booted)))
     }

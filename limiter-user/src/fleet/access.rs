@@ -64,7 +64,7 @@ impl Access {
         Ok(Some(password.into()))
     }
 
-    /// An error as one line. A server may quote what it was sent, so the password is taken out.
+    /// Gives an error as one line. A server may quote what it was sent, so the password is taken out.
     pub fn explain(&self, error: &anyhow::Error) -> String {
         let mut text = match error.downcast_ref::<redis::RedisError>() {
             Some(error) if error.is_timeout() => "it does not answer".into(),
@@ -81,7 +81,7 @@ impl Access {
     }
 }
 
-/// A PEM file that has a block of this kind.
+/// Reads a PEM file that has a block of this kind.
 fn pem(path: &Path, kind: &str) -> Result<Vec<u8>> {
     let text = files::read(path, 16 << 20)?;
     ensure!(text.contains(&format!("{kind}-----")), "{} holds no {} in PEM form", path.display(), kind.to_lowercase());

@@ -16,7 +16,7 @@ use crate::{files::journal::Journal, types::random};
 /// Who a host is in its fleet.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
-    /// Drawn at random, since machines may share a name.
+    /// The id is drawn at random, since machines may share a name.
     pub id: String,
     pub host: Label,
     #[serde(rename = "standing")]

@@ -20,7 +20,7 @@ pub fn decode<T: DeserializeOwned>(bytes: impl AsRef<[u8]>) -> Option<T> {
     serde_json::from_slice(bytes.as_ref()).ok().map(|Versioned { value, .. }| value)
 }
 
-/// Whether a value is from a later release, and so not this one's to replace.
+/// Says whether a value is from a later release, and so not this one's to replace.
 pub fn is_later(bytes: impl AsRef<[u8]>) -> bool {
     #[derive(Deserialize)]
     struct Head {

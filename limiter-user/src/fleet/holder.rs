@@ -35,8 +35,8 @@ const KEYS_OF_A_FLEET: usize = 16384;
 const FEWEST_KEYS: usize = 16;
 /// Demands above this many times the limit rank alike, so that every host picks the same flooders.
 const FLOOD: f64 = 4.0;
-/// For how long a key that several hosts share stays held once it is quiet. Else each pause would earn it a fresh burst
-/// on every host.
+/// A key that several hosts share stays held for this long once it is quiet. Otherwise each pause would earn it a fresh
+/// burst on every host.
 const LINGER: Duration = Duration::from_secs(30);
 
 /// A rule with `scope = "fleet"`.
@@ -59,12 +59,12 @@ impl FleetRule {
         shared.collect()
     }
 
-    /// An amount in this time, as a multiple of the rate.
+    /// Gives an amount in this time, as a multiple of the rate.
     fn load(&self, amount: u64, elapsed: Duration) -> f64 {
         self.rate.nanos_for(amount) / elapsed.as_nanos().max(1) as f64
     }
 
-    /// What tells its keys from the same keys of another rule.
+    /// Gives what tells its keys from the same keys of another rule.
     fn salt(&self) -> u64 {
         self.name.as_str().bytes().fold(0, |salt, byte| Secret::PUBLIC.chain(salt, byte.into()))
     }
@@ -83,13 +83,13 @@ pub struct StateReading<'a> {
 struct Memo {
     number: u32,
     key: u64,
-    /// In the last measurement, and the mean of the last two.
+    /// The load in the last measurement, and the mean of the last two.
     load: f64,
     demand: f64,
     /// The rule's counters, for a total.
     offered: Option<u64>,
     freed: Share,
-    /// When a key was last heavy or in debt.
+    /// This is when a key was last heavy or in debt.
     busy: Nanos,
 }
 
@@ -102,12 +102,12 @@ struct Asked {
 
 #[derive(Debug)]
 pub struct Holder {
-    /// By number.
+    /// The rules, by number.
     rules: BTreeMap<u32, FleetRule>,
     memos: BTreeMap<Subject, Memo>,
     asked: Option<Asked>,
     polled: Nanos,
-    /// When the report was made whose answer is in force.
+    /// This is when the report was made whose answer is in force.
     renewed: Nanos,
 }
 
@@ -143,7 +143,7 @@ impl Holder {
         true
     }
 
-    /// The claims of report `number`, unless the last one may still be answered.
+    /// Gives the claims of report `number`, unless the last one may still be answered.
     pub fn claim(&mut self, number: u64, hosts: u16, reading: StateReading) -> Option<Vec<Claim>> {
         let time = reading.now.coarse;
         if self.asked.as_ref().is_some_and(|asked| time < asked.time.after(LEASE)) {
@@ -161,7 +161,7 @@ impl Holder {
         Some(claims)
     }
 
-    /// Once a second. Without the store, it lets go of keys that have gone quiet, and in time takes the fallbacks.
+    /// Runs once a second. Without the store, it lets go of keys that have gone quiet, and in time takes the fallbacks.
     pub fn tick(&mut self, hosts: u16, reading: StateReading) {
         if reading.now.coarse.since(self.renewed) < ALONE {
             return;
@@ -172,7 +172,7 @@ impl Holder {
         }
     }
 
-    /// The share of each total, by the number of its rule.
+    /// Gives the share of each total, by the number of its rule.
     pub fn shares<'a>(&'a self, reading: StateReading<'a>) -> impl Iterator<Item = (u32, Share)> {
         let totals = self.rules.values().filter(|shared| shared.rule.fleet.demand.sets == 0);
         totals.map(move |shared| (shared.number, account(shared, None, reading).share()))
@@ -249,7 +249,7 @@ impl Holder {
     }
 }
 
-/// The total of a rule, or the key that has this slot in its table of demand.
+/// Gives the total of a rule, or the key that has this slot in its table of demand.
 fn account<'a>(
     shared: &'a FleetRule,
     slot: Option<Slot<'a>>,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
 use super::{Label, StoreTime};
 
-/// How long an answer holds, from when its report was made. The host then keeps no more than its fallback.
+/// An answer holds for this long, from when its report was made. The host then keeps no more than its fallback.
 pub const LEASE: Duration = Duration::from_secs(3);
 /// After this much silence the others take what a host had beyond its fallback, and leave it all of that.
 pub const SILENT: Duration = Duration::from_millis(3500);
@@ -44,7 +44,7 @@ pub struct Claim {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    /// Drawn at random.
+    /// The number is drawn at random.
     pub number: u64,
     pub time: StoreTime,
     pub host: Label,
@@ -80,13 +80,13 @@ pub struct Lease {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
-    /// Of the report.
+    /// The number of the report.
     pub number: u64,
     /// The [`super::plan::Plan::age`] at which it was made.
     pub age: Duration,
     #[serde(rename = "standing")]
     pub membership: Membership,
-    /// One for each claim.
+    /// There is one for each claim.
     pub leases: Vec<Lease>,
 }
 

@@ -15,12 +15,12 @@ use super::{
     session::{Outgoing, Session, Update},
 };
 
-pub const BEAT: Duration = Duration::from_millis(250);
-/// The least time between two beats, however much there is to say.
+pub const INTERVAL: Duration = Duration::from_millis(250);
+/// The least time between two exchanges, however much there is to say.
 const HURRIED: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(2);
-/// How long a daemon that stops waits for its shares to be given back.
+/// This is how long a daemon that stops waits for its shares to be given back.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What the thread needs of its host.
@@ -33,7 +33,7 @@ pub trait Host: Send + 'static {
     fn lose(&mut self, why: String);
 }
 
-/// Work for the connection. It gives what is to be done after the beat that follows, once the host has seen the result.
+/// Work for the connection. It gives what is to be done after the exchange that follows, once the host has seen the result.
 type Job = Box<dyn FnOnce(Result<&mut Session, String>) -> Box<dyn FnOnce()> + Send>;
 
 enum Command {
@@ -54,7 +54,7 @@ impl Link {
         Ok(link)
     }
 
-    /// Asks for the next beat at once.
+    /// Asks for the next exchange at once.
     pub fn hurry(&self) {
         _ = self.0.send(Command::Hurry);
     }
@@ -105,7 +105,7 @@ fn run(access: &Access, mut id: String, mut host: impl Host, commands: &Receiver
         let mut next = match beaten {
             Ok(more) => {
                 retry = FIRST_RETRY;
-                started + if more { HURRIED } else { BEAT }
+                started + if more { HURRIED } else { INTERVAL }
             }
             Err(error) => {
                 id = session.take().map_or(id, |session| session.id);

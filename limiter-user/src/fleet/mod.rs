@@ -37,12 +37,12 @@ impl StoreTime {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
 
-    /// A time to order a change by: the present, but after the change that it replaces.
+    /// Gives a time to order a change by: the present, but after the change that it replaces.
     pub fn following(self, replaced: Option<Self>) -> Self {
         self.max(replaced.map_or(self, |replaced| replaced + Duration::from_millis(1)))
     }
 
-    /// Whether a change could have this time. One from much later could never be replaced.
+    /// Says whether a change could have this time. One from much later could never be replaced.
     pub fn is_credible(self, now: Self) -> bool {
         self.since(now) < crate::types::units::LONGEST
     }
@@ -64,7 +64,7 @@ pub struct Label(String);
 impl Label {
     const LONGEST: usize = 200;
 
-    /// As much of `text` as fits.
+    /// Keeps as much of `text` as fits.
     pub fn new(text: &str) -> Self {
         let clean = crate::types::text::printable(text).replace('\n', " ");
         Self(if clean.is_empty() { "-".into() } else { clean.chars().take(Self::LONGEST).collect() })

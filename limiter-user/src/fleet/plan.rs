@@ -23,9 +23,9 @@ const LONGEST_STEP: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
     pub time: StoreTime,
-    /// For how long rounds have been played. An outage of the store, or a jump of its clock, makes no host silent.
+    /// The time for which rounds have run. An outage of the store, or a jump of its clock, makes no host silent.
     pub age: Duration,
-    /// After the store has lost its data: how many hosts there were, and how many of those are back.
+    /// The number of hosts before the store lost its data, and how many of those are back.
     pub expected: u16,
     pub returned: u16,
     /// Tokens that one host has freed and no other has taken yet.
@@ -61,7 +61,7 @@ impl MemberState {
 pub struct FleetState {
     pub epoch: u64,
     pub plan: Plan,
-    /// By the id of the host.
+    /// The members, by the id of the host.
     pub members: BTreeMap<String, MemberState>,
 }
 
@@ -80,12 +80,12 @@ struct Party<'a> {
     /// The most that it may be using, and falling back to.
     leased: Share,
     fallback: Share,
-    /// Where its answer goes, if it awaits one.
+    /// This is where its answer goes, if it awaits one.
     answer: Option<&'a mut Lease>,
 }
 
 impl FleetState {
-    /// The hosts that are still awaited after a loss of data.
+    /// Gives the hosts that are still awaited after a loss of data.
     pub fn missing(&self) -> usize {
         if self.plan.age < FORGOTTEN { self.plan.expected.saturating_sub(self.plan.returned).into() } else { 0 }
     }
@@ -161,8 +161,8 @@ impl FleetState {
     }
 }
 
-/// What `live` hosts may share when this much is `kept` for the rest. Each has half an even part whatever is kept,
-/// or hosts that replace dead ones would be shut.
+/// Gives what `live` hosts may share when this much is `kept` for the rest. Each has half an even part whatever is
+/// kept, or hosts that replace dead ones would be shut.
 fn room(kept: Share, live: usize, hosts: usize) -> Share {
     (Share::WHOLE - kept).max(Share::of_fraction(live as f64 / (2 * hosts.max(1)) as f64))
 }

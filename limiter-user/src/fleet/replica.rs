@@ -18,12 +18,12 @@ use serde::{Deserialize, Serialize};
 use super::{Format, Label, StoreTime};
 use crate::types::{addresses::AddressRange, units::DAY};
 
-/// Room for every ban that a host can enforce, as many blocks, and the lifts of both.
+/// This is room for every ban that a host can enforce, as many blocks, and the lifts of both.
 pub const MAX_RECORDS: usize = 1 << 20;
-/// For how long a record outlives one that it replaces. A host that is away for longer may bring that one back.
+/// A record outlives one that it replaces by this long. A host that is away for longer may bring that one back.
 const MEMORY: Duration = Duration::from_secs(30 * DAY.as_secs());
 const BRIEFEST: Duration = Duration::from_secs(60);
-/// By family. No host can check what a wider range would cut off on another.
+/// The widest prefix that is shared, in each family. No host can check what a wider range would cut off on another.
 const WIDEST: [u8; 2] = [8, 16];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,7 +47,7 @@ pub struct DenyEntry {
     pub until: StoreTime,
     /// A block's reason, or the rule that made a ban.
     pub why: Option<Label>,
-    /// For a ban: its length in milliseconds, and when good behaviour will have wiped it out.
+    /// A ban's length in milliseconds, and the time at which a repeat no longer doubles it.
     pub probation: Option<(u64, StoreTime)>,
 }
 
@@ -68,11 +68,11 @@ pub type Key = (DenyTarget, Option<Author>);
 pub struct Record {
     pub time: StoreTime,
     pub target: DenyTarget,
-    /// None for a lift.
+    /// This is `None` for a lift.
     #[serde(rename = "sanction")]
     pub entry: Option<DenyEntry>,
     pub host: Label,
-    /// When it can be thrown away.
+    /// This is when it can be thrown away.
     pub kept_until: StoreTime,
     // The store finds a record by its text, so an unversioned one must be written again just as it was.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -98,13 +98,13 @@ pub struct Replica {
     outdated: Vec<Record>,
 }
 
-/// The entries of a map for one target, that with no author first.
+/// Gives the entries of a map for one target, that with no author first.
 fn of_target<T>(map: &BTreeMap<Key, T>, target: DenyTarget) -> impl Iterator<Item = (&Key, &T)> {
     map.range((target, None)..).take_while(move |((other, _), _)| *other == target)
 }
 
 impl Replica {
-    /// The latest record of each author.
+    /// Gives the latest record of each author.
     pub fn get(&self, target: DenyTarget) -> impl Iterator<Item = &Record> {
         of_target(&self.records, target).map(|(_, record)| record)
     }
@@ -117,7 +117,7 @@ impl Replica {
         self.pending.iter().map(|(key, &lifted)| (key, lifted))
     }
 
-    /// Whether a change on this host is about to replace the records of this key.
+    /// Says whether a change on this host is about to replace the records of this key.
     pub fn is_pending(&self, key: &Key) -> bool {
         self.pending.contains_key(key) || self.pending.contains_key(&(key.0, None))
     }
@@ -211,7 +211,7 @@ impl Replica {
         made
     }
 
-    /// Up to `most` records for the store to add, and as many for it to remove.
+    /// Gives up to `most` records for the store to add, and as many for it to remove.
     ///
     /// Each host starts at a place of its own, so that they fill an empty store together and not over again.
     pub fn outgoing(&mut self, most: usize, random: &mut fastrand::Rng) -> [Vec<Record>; 2] {

@@ -57,7 +57,7 @@ pub struct Update {
     /// The time of the store's rules, and the rules themselves when they are new to this connection.
     pub rules_time: StoreTime,
     pub rules_version: Option<RulesVersion>,
-    /// How many values made no sense, and were left out.
+    /// The number of invalid values that were ignored.
     pub refused: usize,
     /// This host should plan the next round.
     pub has_turn: bool,
@@ -118,7 +118,7 @@ fn text(record: &Record) -> Bytes {
     serde_json::to_vec(record).expect("plain data")
 }
 
-/// A random number that a sorted set's score and a counter both hold exactly.
+/// Gives a random number that a sorted set's score and a counter both hold exactly.
 fn random_mark() -> u64 {
     1 << 50 | random::secret()[0] >> 14
 }
@@ -203,7 +203,7 @@ impl Session {
         Ok(Update { time, read_at, grant, records, complete, rules_time, rules_version, refused, has_turn, has_twin })
     }
 
-    /// The records since the last read, unless some have been trimmed away.
+    /// Gives the records since the last read, unless some have been trimmed away.
     fn read_log(&mut self) -> Result<Option<Vec<Bytes>>> {
         let (changes, log): (Option<u64>, Option<StreamReadReply>) = pipe()
             .atomic()
@@ -218,7 +218,7 @@ impl Session {
         Ok(Some(texts.flat_map(|text| text.split(|&byte| byte == b'\n').map(Vec::from).collect::<Vec<_>>()).collect()))
     }
 
-    /// Every record. What changes meanwhile is in the log, after the place that is noted first.
+    /// Reads every record. What changes meanwhile is in the log, after the place that is noted first.
     fn read_all(&mut self) -> Result<Vec<Bytes>> {
         let (epoch, changes, marker, last): (u64, u64, f64, StreamRangeReply) = pipe()
             .atomic()

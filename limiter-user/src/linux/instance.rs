@@ -24,7 +24,7 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Instance(String);
 
-/// Held by the one process that may change an instance's state in the kernel.
+/// The one process that may change an instance's state in the kernel holds this.
 #[derive(Debug)]
 pub struct Lock(#[expect(dead_code, reason = "closing the file releases the lock")] File);
 
@@ -45,12 +45,13 @@ impl Instance {
         self.0 == "default"
     }
 
-    /// How to start a command for this instance, for messages.
+    /// Says how to start a command for this instance, for messages.
     pub fn command(&self) -> String {
         if self.is_default() { "limiter".into() } else { format!("limiter --instance {self}") }
     }
 
-    /// `None` if another process keeps it. One that does not answer may be starting or on its way out, and is waited for.
+    /// Gives `None` if another process keeps it. One that does not answer may be starting or on its way out, and is
+    /// waited for.
     pub fn lock(&self) -> Result<Option<Lock>> {
         private_folder(Path::new(RUNTIME))?;
         let path = self.socket().with_extension("lock");
@@ -83,7 +84,7 @@ impl Instance {
     }
 }
 
-/// Whether the folder that holds every instance's pins is there. Anyone may create in a BPF file system that was
+/// Says whether the folder that holds every instance's pins is there. Anyone may create in a BPF file system that was
 /// mounted with no mode, so there it must not be another user's, who could empty it or make it a link to anywhere.
 pub fn has_pins_folder(pins: &Path) -> Result<bool> {
     let folder = pins.parent().context("the pins are in a folder")?;

@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-/// How many lock-outs are named one by one.
+/// This is how many lock-outs are named one by one.
 const MAX_WARNINGS: usize = 20;
 const INLINE: &str = "the configuration";
 
@@ -69,7 +69,7 @@ impl ConfiguredLists {
         Ok(sources)
     }
 
-    /// When an entry of a file ends, on the clock that now reads `now`.
+    /// Says when an entry of a file ends, on the clock that now reads `now`.
     pub fn deadline(&self, now: Nanos) -> impl Fn(&Item) -> Nanos + Copy + use<> {
         let read_at = Nanos(now.0.saturating_sub(self.read_at.elapsed().as_nanos() as u64));
         move |item| item.timeout.map_or(FOR_EVER, |timeout| read_at.after(timeout))
@@ -80,7 +80,7 @@ impl ConfiguredLists {
         self.inline.iter().filter(|(own, _)| *own == kind).count() + files.sum::<usize>()
     }
 
-    /// How much a configuration holds, in a few words.
+    /// Says how much a configuration holds, in a few words.
     pub fn summary(&self, config: &Config) -> String {
         let lists =
             Kind::BOTH.into_iter().filter(|&kind| self.len(kind) > 0).map(|kind| counted(self.len(kind), kind.name()));
@@ -111,13 +111,13 @@ impl ConfiguredLists {
         self.inline.iter().map(|&(kind, range)| Listed::permanent(range, kind.listing(false))).chain(files)
     }
 
-    /// Those of `subnets` that a file's block covers whole.
+    /// Gives those of `subnets` that a file's block covers whole.
     pub fn covered(&self, subnets: &BTreeSet<AddressRange>) -> BTreeSet<AddressRange> {
         let blocks = self.files.iter().filter(|(kind, _)| *kind == Kind::Block).flat_map(|(_, list)| list.ranges());
         blocks.flat_map(|range| subnets_in(subnets, range)).copied().collect()
     }
 
-    /// The entries of one kind that pass `test`, each with where it stands.
+    /// Gives the entries of one kind that pass `test`, each with where it stands.
     pub fn find(
         &self,
         kind: Kind,
@@ -131,7 +131,7 @@ impl ConfiguredLists {
         inline.map(|&(_, range)| (range, INLINE.to_owned())).chain(files)
     }
 
-    /// A message for each block that covers a protected address or a connected subnet, which it will spare.
+    /// Gives a message for each block that covers a protected address or a connected subnet, which it will spare.
     pub fn lock_outs(&self, protected: &Protected) -> Vec<String> {
         let blocks = self.find(Kind::Block, |range| protected.within(range).next().is_some());
         let spared = blocks.map(|(range, place)| {

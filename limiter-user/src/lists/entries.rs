@@ -67,9 +67,9 @@ pub struct Terms {
 /// What a command does to one range. Removals sort first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Edit {
-    /// One owner's entry, or everyone's.
+    /// This removes one owner's entry, or everyone's.
     Remove(Option<Owner>),
-    /// In place of what the same owner had.
+    /// This replaces what the same owner had.
     Put(Arc<Terms>),
 }
 
@@ -78,11 +78,11 @@ type Owners = SmallVec<[Arc<Terms>; 1]>;
 
 #[derive(Debug, Default)]
 pub struct Entries {
-    /// By kind.
+    /// The entries, by kind.
     all: [BTreeMap<AddressRange, Owners>; 2],
-    /// By kind, how many ranges end at each time.
+    /// The number of ranges that end at each time, by kind.
     deadlines: [BTreeMap<Nanos, usize>; 2],
-    /// Those that are not in the bulk list.
+    /// The entries that are not in the bulk list.
     recent: BTreeSet<(Kind, AddressRange)>,
     bulk_version: u64,
 }
@@ -118,7 +118,8 @@ impl Entries {
         change
     }
 
-    /// Like [`Self::set`], for changes read from the store. [`Self::regroup`] follows the last. Gives what was there.
+    /// Works like [`Self::set`], for changes read from the store. [`Self::regroup`] follows the last. Gives what was
+    /// there.
     pub fn restore(&mut self, kind: Kind, range: AddressRange, edit: &Edit) -> Owners {
         let (owner, added) = match edit {
             Edit::Put(terms) => (Some(&terms.owner), Some(terms.clone())),
@@ -150,7 +151,7 @@ impl Entries {
         old
     }
 
-    /// How many ranges are in force.
+    /// Says how many ranges are in force.
     pub fn count(&self, kind: Kind, now: Nanos) -> usize {
         self.len(kind) - self.deadlines[kind as usize].range(..=now).map(|(_, count)| count).sum::<usize>()
     }
@@ -174,7 +175,7 @@ impl Entries {
         self.recent.retain(|(kind, range)| self.all[*kind as usize].contains_key(range));
     }
 
-    /// The terms of each owner whose entry for just this range is in force.
+    /// Gives the terms of each owner whose entry for just this range is in force.
     pub fn get(&self, kind: Kind, range: &AddressRange, now: Nanos) -> impl Iterator<Item = &Terms> + use<'_> {
         let owners = self.all[kind as usize].get(range).into_iter().flatten();
         owners.map(Arc::as_ref).filter(move |terms| terms.until > now)
@@ -184,7 +185,7 @@ impl Entries {
         self.get(kind, range, now).find(|terms| terms.owner == *owner)
     }
 
-    /// Including any that have expired since the last sweep.
+    /// Counts the ranges, with any that have expired since the last sweep.
     pub fn len(&self, kind: Kind) -> usize {
         self.all[kind as usize].len()
     }
@@ -193,7 +194,7 @@ impl Entries {
         self.after(kind, None, now)
     }
 
-    /// The entries of the ranges that come after one.
+    /// Gives the entries of the ranges that come after one.
     pub fn after(
         &self,
         kind: Kind,

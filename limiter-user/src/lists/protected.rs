@@ -46,7 +46,7 @@ impl Protected {
         self
     }
 
-    /// The protected addresses in `range`.
+    /// Gives the protected addresses in `range`.
     pub fn within(&self, range: &AddressRange) -> impl Iterator<Item = (IpAddr, Role)> {
         let bounds = range.first.ip(range.family)..=range.last.ip(range.family);
         self.addresses.range(bounds).map(|(&address, &role)| (address, role))

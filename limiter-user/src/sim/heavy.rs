@@ -50,7 +50,7 @@ impl<T> Tally<T> {
 }
 
 pub struct Heavy<T> {
-    /// Under a secret seed, as senders choose the keys.
+    /// The seed is secret, as senders choose the keys.
     tallies: HashMap<Source, Tally<T>, FxSeededState>,
     floor: u64,
     packets: u64,
@@ -82,7 +82,7 @@ impl<T: Default> Heavy<T> {
         &mut tally.more
     }
 
-    /// Of all sources, forgotten or not.
+    /// Gives the packets of all sources, evicted or not.
     pub fn packets(&self) -> u64 {
         self.packets
     }
@@ -91,7 +91,7 @@ impl<T: Default> Heavy<T> {
         self.tallies.get(&source)
     }
 
-    /// The first `count` by some measure, the greatest first.
+    /// Gives the first `count` by some measure, the greatest first.
     pub fn top<K: Ord>(&self, count: usize, measure: impl Fn(&Tally<T>) -> K) -> Vec<(Source, &Tally<T>)> {
         let mut all: Vec<_> = self.tallies.iter().map(|(&source, tally)| (source, tally)).collect();
         let order = |(source, tally): &(Source, &Tally<T>)| (Reverse(measure(tally)), *source);

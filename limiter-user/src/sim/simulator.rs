@@ -36,7 +36,7 @@ use crate::{
 /// A frame in memory.
 #[derive(Debug)]
 pub struct HostFrame<'a> {
-    /// As much of it as is at hand. After a rejection, the reset.
+    /// The bytes that are at hand. After a rejection, the reset.
     pub bytes: &'a mut [u8],
     /// Its length on the wire.
     pub length: usize,
@@ -144,7 +144,7 @@ impl Simulator {
         self.pages.borrow().iter().map(std::slice::from_ref).collect()
     }
 
-    /// The offences reported since the last call.
+    /// Gives the offences reported since the last call.
     pub fn offences(&self) -> Vec<Offence> {
         self.offences.take()
     }

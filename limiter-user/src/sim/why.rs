@@ -57,7 +57,7 @@ impl Context for Described {
 /// What would happen to one packet.
 pub struct Trial {
     pub verdict: Verdict,
-    /// For each rule that it matches, what its key has left, and what that has when it owes nothing.
+    /// The allowance in each rule that it matches: what its key has left, and what that has when it owes nothing.
     pub allowances: Vec<(RuleId, u64, u64)>,
 }
 
@@ -80,7 +80,7 @@ pub fn matches<'a>(env: &'a impl Env, packet: &Packet) -> impl Iterator<Item = R
     std::iter::successors(first(policy).continue_value(), |step| step.next(env)).map_while(|step| step.rule())
 }
 
-/// What a limit counts.
+/// Gives what a limit counts.
 pub fn unit(limit: &Limit) -> &'static str {
     match limit.rate.unit {
         Unit::Bytes => "bytes",

@@ -17,7 +17,7 @@ pub struct Account<'a> {
     pub rule: &'a CompiledRule,
     pub memory: &'a [CacheLine],
     pub now: Moment,
-    /// In the rule's tables.
+    /// Its key in the rule's tables.
     pub key: u64,
     pub leased: &'a Word,
 }
@@ -43,7 +43,7 @@ impl Account<'_> {
         self.rule.meter.table.lookup(self.memory, self.key)
     }
 
-    /// How much of the fleet's whole burst or window it has used.
+    /// Says how much of the fleet's whole burst or window it has used.
     pub fn spent(&self) -> Share {
         let (meter, now) = (&self.rule.meter, self.now.on(self.rule.clock()));
         let state = self.slot().map(|slot| slot.state.get());
@@ -53,14 +53,14 @@ impl Account<'_> {
         }))
     }
 
-    /// What no other host may have. What a window has admitted stays with the host until the window moves on.
+    /// Gives what no other host may have. What a window has admitted stays with the host until the window moves on.
     pub fn held(&self) -> Share {
         let counted = if self.rule.meter.window.cell == 0 { Share::NONE } else { self.spent() };
         // A host whose lease has ended may soon take all of its fallback.
         self.share().max(counted).max(if self.has_lapsed() { self.fallback() } else { Share::NONE })
     }
 
-    /// Zero for a full bucket, and one for an empty one.
+    /// Gives zero for a full bucket, and one for an empty one.
     fn emptiness(&self, state: u64) -> f64 {
         let bucket = &self.rule.meter.bucket;
         bucket.debt(state, bucket.score(self.now.on(self.rule.clock())).now) as f64 / bucket.capacity as f64

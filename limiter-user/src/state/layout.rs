@@ -19,7 +19,7 @@ use crate::{config::Problem, types::random};
 /// Goes up when a packet is given another key or a state word another form. It is part of each rule's meaning.
 pub const KEY_VERSION: u32 = 2;
 pub const LINE_BYTES: u64 = size_of::<CacheLine>() as u64;
-/// Room for a few rules to come, since to grow the state map is to copy it.
+/// This is room for a few rules to come, since to grow the state map is to copy it.
 const FIRST_SIZE: u64 = 9 << 20;
 const DEMAND_SETS: u32 = 4096;
 const MIN_SETS: u32 = 16;

@@ -76,7 +76,7 @@ impl Totals {
     }
 }
 
-/// From each page in turn, as every CPU has it.
+/// Sums each page in turn, as every CPU has it.
 impl<P: AsRef<[CounterPage]>> FromIterator<P> for Totals {
     fn from_iter<I: IntoIterator<Item = P>>(pages: I) -> Self {
         let mut totals = Self::default();

@@ -42,14 +42,14 @@ impl Units {
         }
     }
 
-    /// Whether it admits more than `before` in some way, and less in none.
+    /// Says whether it admits more than `before` in some way, and less in none.
     pub fn is_looser_than(&self, before: &Self) -> bool {
         let terms = |own: &Self, other: &Self| (u128::from(own.rate[0]) * u128::from(other.rate[1]), own.at_once);
         let (new, old) = (terms(self, before), terms(before, self));
         new != old && new.0 >= old.0 && new.1 >= old.1
     }
 
-    /// The limit and the strikes, over these tables.
+    /// Gives the limit and the strikes, over these tables.
     pub fn meters(&self, tables: [Table; 2]) -> Option<[Timed; 2]> {
         let timed = |number: usize, clock| {
             let meter = bytemuck::try_pod_read_unaligned(bytemuck::cast_slice(&self.meters[number])).ok()?;
@@ -68,12 +68,12 @@ impl Timed {
         self.meter.score(now.on(self.clock))
     }
 
-    /// The debt of one packet or byte.
+    /// Gives the debt of one packet or byte.
     pub fn unit(&self) -> u64 {
         if self.meter.is_window() { 1 } else { self.meter.bucket.cost }
     }
 
-    /// Whether a state word means the same to both. A window's does not depend on its limit.
+    /// Says whether a state word means the same to both. A window's does not depend on its limit.
     pub fn reads_like(&self, other: &Self) -> bool {
         let form = |Self { meter: Meter { bucket, window, .. }, clock }: Self| {
             (clock, bucket, window.cell, window.span, window.ring, window.step)

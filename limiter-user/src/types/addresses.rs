@@ -25,24 +25,24 @@ impl std::hash::Hash for AddressRange {
 }
 
 impl AddressRange {
-    /// The prefix of this length that holds `address`.
+    /// Gives the prefix of this length that holds `address`.
     pub fn prefix(family: Family, address: Address, length: u8) -> Self {
         let host = u128::MAX.checked_shr(length.into()).unwrap_or(0);
         let [first, last] = [address.bits() & !host, address.bits() | host].map(Address::from_bits);
         Self { family, first, last }
     }
 
-    /// The one source that `address` belongs to, under a rule's prefix lengths for IPv4 and IPv6.
+    /// Gives the one source that `address` belongs to, under a rule's prefix lengths for IPv4 and IPv6.
     pub fn source(family: Family, address: Address, lengths: [u8; 2]) -> Self {
         Self::prefix(family, address, SourceKind::of(family, address).length(lengths))
     }
 
-    /// The kind of source that a ban of this range is looked up for.
+    /// Gives the kind of source that a ban of this range is looked up for.
     pub fn source_kind(&self) -> SourceKind {
         SourceKind::of(self.family, self.first)
     }
 
-    /// What is left of it without `holes`, which are sorted.
+    /// Gives what is left of it without `holes`, which are sorted.
     pub fn without<'a>(self, holes: impl IntoIterator<Item = &'a Self>) -> Vec<Self> {
         let (mut parts, mut next) = (Vec::new(), Some(self.first.bits()));
         let mut keep =
@@ -58,7 +58,7 @@ impl AddressRange {
         parts
     }
 
-    /// The length, if the range is a prefix.
+    /// Gives the length, if the range is a prefix.
     pub fn length(&self) -> Option<u8> {
         let length = (self.first.bits() ^ self.last.bits()).leading_zeros() as u8;
         (*self == Self::prefix(self.family, self.first, length)).then_some(length)

@@ -5,19 +5,19 @@ use std::time::Duration;
 /// They give a direction to the text beside them, and come along unseen when right-to-left text is pasted.
 const DIRECTION_MARKS: [char; 3] = ['\u{61c}', '\u{200e}', '\u{200f}'];
 
-/// A name without what cannot be seen of it.
+/// Gives a name without what cannot be seen of it.
 pub fn bare(name: &str) -> String {
     name.replace(DIRECTION_MARKS, "").trim().into()
 }
 
-/// Whether a character could move a terminal's cursor, start a line in a log, or reorder what is shown.
+/// Says whether a character could move a terminal's cursor, start a line in a log, or reorder what is shown.
 pub fn is_disruptive(character: char) -> bool {
     character.is_control()
         || DIRECTION_MARKS.contains(&character)
         || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// `text` with every disruptive character but the line feed replaced.
+/// Gives `text` with every disruptive character but the line feed replaced.
 pub fn printable(text: &str) -> String {
     let shown = |character| match character {
         '\t' => ' ',
@@ -27,12 +27,13 @@ pub fn printable(text: &str) -> String {
     text.chars().map(shown).collect()
 }
 
-/// Like [`printable`], and every further line is indented, so that none can pass for a message of its own.
+/// Works like [`printable`], and every further line is indented, so that none can pass for a message of its own.
 pub fn message(text: &str) -> String {
     printable(text).replace("\n ", "\n").replace('\n', "\n ")
 }
 
-/// `json` with every disruptive character escaped. Those that JSON itself allows can only stand inside its strings.
+/// Gives `json` with every disruptive character escaped. Those that JSON itself allows can only stand inside its
+/// strings.
 pub fn printable_json(json: String) -> String {
     if !json.contains(is_disruptive) {
         return json;
@@ -55,26 +56,26 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
-/// The nearest of `known` to a word that is none of them.
+/// Gives the nearest of `known` to a word that is none of them.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word: String = word.to_lowercase().chars().take(80).collect();
     let likeness = |known| strsim::jaro_winkler(&word, known) + strsim::normalized_damerau_levenshtein(&word, known);
     known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
-/// `1234567` as `1,234,567`.
+/// Writes `1234567` as `1,234,567`.
 pub fn grouped(number: u64) -> String {
     let digits = number.to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
     groups.join(",")
 }
 
-/// `1 rule`, `2 rules`.
+/// Writes `1 rule` or `2 rules`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{} {noun}{}", grouped(count as u64), if count == 1 { "" } else { "s" })
 }
 
-/// `1234567` as `1.23M`.
+/// Writes `1234567` as `1.23M`.
 pub fn short(number: u64) -> String {
     let mut value = number as f64;
     for suffix in ["", "k", "M", "G", "T", "P"] {
@@ -87,7 +88,7 @@ pub fn short(number: u64) -> String {
     format!("{value:.1}E")
 }
 
-/// A duration, rounded up to whole seconds.
+/// Gives a duration, rounded up to whole seconds.
 pub fn seconds(duration: Duration) -> String {
     humantime::format_duration(Duration::from_secs(duration.as_secs_f64().ceil() as u64)).to_string()
 }

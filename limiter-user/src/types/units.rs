@@ -91,7 +91,7 @@ fn number(digits: &str, has_suffix: bool) -> Result<f64, String> {
     format!("{}.{fraction}", groups.concat()).parse().map_err(|_| "does not start with a positive number".into())
 }
 
-/// A plain count.
+/// Reads a plain count.
 pub fn count(range: RangeInclusive<u64>) -> impl Fn(&str) -> Parsed<u64> {
     move |text| match Quantity::parse(text)? {
         Quantity { unit: Some(Unit::Bytes), .. } => Err(format!("{} is a size, not a count", quoted(text))),
@@ -179,7 +179,7 @@ impl Rate {
         self.count as f64 / self.period.as_secs_f64()
     }
 
-    /// How long `amount` packets or bytes take at this rate, in nanoseconds.
+    /// Says how long `amount` packets or bytes take at this rate, in nanoseconds.
     pub fn nanos_for(self, amount: u64) -> f64 {
         amount as f64 * self.period.as_nanos() as f64 / self.count as f64
     }

@@ -26,7 +26,7 @@ pub struct Rig {
     pub engine: Engine,
     pub target: Target,
     pub lists: ListInput,
-    config: Config,
+    pub config: Config,
 }
 
 pub fn ip(text: &str) -> IpAddr {

@@ -62,7 +62,7 @@ struct Snapshot {
     sources: Vec<SourceRow>,
     /// Packets from sources too light to be listed, such as spoofed ones.
     unlisted_per_second: u64,
-    /// And the blocks that commands made.
+    /// The bans, and the blocks that commands made.
     bans: Vec<Row>,
 }
 

@@ -38,7 +38,7 @@ pub struct SourceRow {
     /// The numbers come from a sample. Nineteen times in twenty, `passed + dropped` is within `margin` of the truth.
     pub estimated: bool,
     pub margin: u64,
-    /// Of its last packet.
+    /// The protocol and port of its last packet.
     pub traffic: String,
     /// The rule or service, or else the reason, of its last drop.
     pub dropped_by: Option<String>,
@@ -54,7 +54,7 @@ struct Detail {
 
 pub struct SourceTable {
     all: Heavy<Detail>,
-    /// With the time at which each began. The last is being filled.
+    /// The recent intervals, each with the time at which it began. The last is being filled.
     turns: VecDeque<(Instant, Heavy<()>)>,
     /// Samples were lost on the way here.
     lossy: bool,

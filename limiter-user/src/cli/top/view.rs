@@ -51,11 +51,11 @@ pub struct View {
     pub snapshot: Snapshot,
     /// Packets a second that passed and were dropped, the latest first.
     pub history: VecDeque<[u64; 2]>,
-    /// Why the snapshot is old.
+    /// This is why the snapshot is old.
     pub lost: Option<String>,
     pub focus: Pane,
     pub by_drops: bool,
-    /// For each pane, the first cell of the selected row. Rows move, and a key must act on the one that was chosen.
+    /// The first cell of the selected row of each pane. Rows move, and a key must act on the one that was chosen.
     selected: [Option<String>; 3],
     notice: Option<Notice>,
 }
@@ -132,7 +132,7 @@ impl View {
         rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect()
     }
 
-    /// None if the row that was chosen has left the table.
+    /// Gives `None` if the row that was chosen has left the table.
     pub fn selection(&self, pane: Pane, rows: &[Vec<String>]) -> Option<usize> {
         rows.iter().position(|row| Some(&row[0]) == self.selected[pane as usize].as_ref())
     }
@@ -202,7 +202,7 @@ fn first_line(error: &anyhow::Error) -> String {
     printable(&Hinted::of(error).message)
 }
 
-/// In its two largest units.
+/// Gives a time in its two largest units.
 pub fn time_left(left: f64) -> String {
     seconds(Duration::from_secs_f64(left)).split(' ').take(2).collect::<Vec<_>>().join(" ")
 }

@@ -90,7 +90,7 @@ impl<K: Datapath> Daemon<K> {
     }
 }
 
-/// Every host by name, and how many more are awaited.
+/// Gives every host by name, and how many more are awaited.
 fn hosts(state: &FleetState, own: &str, now: StoreTime) -> (Vec<FleetHost>, usize) {
     let hosts = state.members.iter().map(|(id, member)| {
         let (report, silent) = (&member.report, member.is_silent(now));

@@ -69,7 +69,7 @@ pub enum Note {
     LiftedAll,
 }
 
-/// The owner that a record's block has in the lists of the host `own_id`.
+/// Gives the owner that a record's block has in the lists of the host `own_id`.
 fn owner_of(author: Option<&Author>, own_id: &str) -> Owner {
     let host = author.map_or("", |author| author.host.as_str());
     let name = author.and_then(|author| author.owner.as_ref()).map(ToString::to_string);

@@ -49,12 +49,12 @@ pub struct Member {
     pub(super) access: Access,
     pub(super) copy: LocalCache,
     pub(super) holder: Holder,
-    /// None until a policy is in force.
+    /// This is `None` until a policy is in force.
     pub(super) memory: Option<StateMemory>,
     pub(super) link: Option<(Link, mpsc::UnboundedReceiver<Message>)>,
-    /// Where the store was last found. A ban there would cut the hosts off from its own lift.
+    /// This is where the store was last found. A ban there would cut the hosts off from its own lift.
     pub(super) store_addresses: Vec<IpAddr>,
-    /// Why the store cannot be used.
+    /// This is why the store cannot be used.
     pub(super) outage: Option<String>,
     /// Newer rules that cannot be put in force here, and why.
     pub(super) refused: Option<(RulesVersion, Hinted)>,
@@ -62,7 +62,7 @@ pub struct Member {
 }
 
 impl Member {
-    /// How to reach the fleet that a configuration names, and this host's name in it.
+    /// Says how to reach the fleet that a configuration names, and this host's name in it.
     pub(super) fn terms(running: &Running, instance: &Instance) -> Option<(Access, Label)> {
         let fleet = running.config.fleet.clone()?;
         let files = fleet.files.relative_to(running.folder());
@@ -125,13 +125,13 @@ impl Member {
         self.copy.rules_version.as_ref().map_or(0, |rules_version| rules_version.version)
     }
 
-    /// The latest version of the rules that this host has seen, in force or not.
+    /// Gives the latest version of the rules that this host has seen, in force or not.
     pub(super) fn latest(&self) -> Option<&RulesVersion> {
         self.refused.as_ref().map(|(rules_version, _)| rules_version).or(self.copy.rules_version.as_ref())
     }
 }
 
-/// The next message from the link's thread. Without a fleet there is never one.
+/// Waits for the next message from the link's thread. Without a fleet there is never one.
 pub async fn message(member: &mut Option<Member>) -> Option<Message> {
     member.as_mut()?.link.as_mut()?.1.recv().await
 }

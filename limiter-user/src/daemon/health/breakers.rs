@@ -27,9 +27,9 @@ use crate::{
     types::text::quoted,
 };
 
-/// How long a gate stays shut after the daemon last said so.
+/// A gate stays shut for this long after the daemon last said so.
 const LEASE: Duration = Duration::from_secs(2);
-/// How long past its time, so that it does not open wide just before it becomes half open.
+/// It stays shut this long past its time, so that it does not open wide just before it becomes half open.
 const OVERLAP: Duration = Duration::from_millis(200);
 
 /// A longer pause of the daemon, as for a large reload, could be what made a check slow or late.
@@ -55,30 +55,30 @@ pub struct Circuit {
     pub breaker: Breaker,
     pub gate: u32,
     pub health: Health,
-    /// How long its last check took, if that got an answer or ran out of time.
+    /// This is how long its last check took, if that got an answer or ran out of time.
     pub latency: Option<Duration>,
     priority: Priority,
     check_target: Option<SocketAddr>,
-    /// None while a check is under way.
+    /// This is `None` while a check is under way.
     next_check: Option<Instant>,
-    /// When it was last given probes.
+    /// This is when it was last given probes.
     granted: Nanos,
     /// What its gate's counts of handshakes were when they were last read.
     handshakes: Calls,
 }
 
-/// With when the check began.
+/// The outcome of a check, with the time at which it began.
 type Checked = (BreakerId, (Instant, Outcome));
 
 pub struct Circuits {
     pub all: BTreeMap<BreakerId, Circuit>,
-    /// Those that have entered a state since the daemon last asked.
+    /// The breakers that have entered a state since the daemon last asked.
     pub changed: Vec<BreakerId>,
     gates: Gates,
-    /// When time last passed here, and when the daemon last came back from being held up.
+    /// This is when time last passed here, and when the daemon last came back from being held up.
     advanced: Instant,
     resumed: Instant,
-    /// When a check that could not be made was last logged.
+    /// This is when a check that could not be made was last logged.
     complained: Option<Instant>,
     checked: (mpsc::Sender<Checked>, mpsc::Receiver<Checked>),
 }

@@ -81,7 +81,7 @@ pub async fn run(check: &HealthCheck, target: Option<SocketAddr>, gates: &[Gate]
     (started, outcome.unwrap_or_else(Outcome::NotMade))
 }
 
-/// Of descriptors, memory or local ports.
+/// Says whether the daemon has run out of descriptors, memory or local ports.
 fn is_shortage(error: &io::Error) -> bool {
     use libc::{EADDRINUSE, EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC};
     matches!(error.raw_os_error(), Some(EMFILE | ENFILE | ENOMEM | ENOBUFS | ENOSPC | EADDRINUSE))
@@ -124,7 +124,7 @@ async fn ask(
     Ok(status.is_some_and(|status| (200..400).contains(&status)))
 }
 
-/// The first status that is not an interim one, such as 103 Early Hints. `None` for what is not HTTP.
+/// Gives the first status that is not an interim one, such as 103 Early Hints. `None` for what is not HTTP.
 async fn final_status(answer: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<u16>> {
     let mut head = Vec::new();
     loop {

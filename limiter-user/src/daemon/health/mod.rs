@@ -42,19 +42,19 @@ use crate::{
     types::text::{nearest, quoted, seconds},
 };
 
-/// How often the breakers are updated, and how often the host is polled.
+/// The breakers are updated this often, and the host is polled less often.
 pub const INTERVAL: Duration = Duration::from_millis(50);
 const POLL: Duration = Duration::from_millis(200);
 /// A SYN is unanswered once it has had to be sent again, or has become slow if that takes longer.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
-/// For how long the kernel sends one SYN again. Those are all one call.
+/// The kernel sends one SYN again for this long. Those are all one call.
 const LAST_RETRY: Duration = Duration::from_secs(130);
 const MAX_REMEMBERED: usize = 1 << 18;
 
 pub struct HealthMonitor {
     circuits: Circuits,
     degrader: Degrader,
-    /// When the host was last looked at, with its CPU time and the packets that had reached it.
+    /// This is when the host was last looked at, with its CPU time and the packets that had reached it.
     polled: Option<(Instant, Option<CpuTime>, u64)>,
     unanswered: HashMap<Handshake, Instant>,
 }

@@ -39,7 +39,7 @@ pub fn describe(ranges: &[AddressRange]) -> String {
     }
 }
 
-/// This host's owner of that name.
+/// Gives this host's owner of that name.
 fn owner(name: Option<String>) -> Result<Owner> {
     let name = name.map(|name| label(64)(&name)).transpose().map_err(|why| anyhow!("--owner: {why}"))?;
     Ok(Owner { host: None, name })

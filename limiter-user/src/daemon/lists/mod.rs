@@ -63,7 +63,7 @@ pub struct Lists {
     /// The list files that had entries when they were last in force.
     filled_lists: Vec<PathBuf>,
     pub store: Store,
-    /// How the clocks stood when the stored times were worked out.
+    /// This is how the clocks stood when the stored times were worked out.
     clock_map: ClockMap,
 }
 

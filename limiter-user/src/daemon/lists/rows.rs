@@ -35,7 +35,7 @@ fn ending(row: Row, until: Nanos, clock_map: ClockMap) -> Row {
 /// The lists at one moment, with what else their rows show.
 pub struct Rows<'a, O> {
     pub lists: &'a Lists,
-    /// Those whom rules that only observe would have banned.
+    /// The sources that rules which only observe would have banned.
     pub dry_run: &'a Bans,
     pub origins: &'a O,
     pub now: Nanos,

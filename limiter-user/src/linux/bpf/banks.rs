@@ -98,7 +98,7 @@ impl Banks {
     }
 }
 
-/// The number of the bank that is active in a pinned policy.
+/// Gives the number of the bank that is active in a pinned policy.
 pub fn active_in(policy: &MapData) -> Result<u32> {
     Ok((Mapped::<Word>::new(policy)?[0].get() != u64::from(Bank::FIRST.start)).into())
 }

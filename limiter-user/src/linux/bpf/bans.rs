@@ -19,7 +19,7 @@ pub struct BanMap {
     pub(super) filter_map: MapData,
     entries: HashMap<MapData, u64, u64>,
     filter: Mapped<Word>,
-    /// How many bans rest on each bit that is set.
+    /// This is how many bans rest on each bit that is set.
     weights: FxHashMap<u32, u32>,
 }
 

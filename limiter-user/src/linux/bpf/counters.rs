@@ -43,13 +43,13 @@ impl Counters {
         Ok(grows)
     }
 
-    /// With the names to pin them under.
+    /// Gives the maps, with the names to pin them under.
     pub fn maps(&self) -> impl Iterator<Item = (String, &MapData)> {
         let name = |age, room| if age == 0 { NAME.into() } else { format!("{NAME}{room}") };
         self.0.iter().rev().enumerate().map(move |(age, (room, map))| (name(age, room), &**map))
     }
 
-    /// The sums of the first `pages` pages.
+    /// Gives the sums of the first `pages` pages.
     pub fn totals(&self, pages: u32) -> Result<Totals> {
         let mut copies = vec![Vec::<CounterPage>::new(); pages as usize];
         for (room, map) in &self.0 {

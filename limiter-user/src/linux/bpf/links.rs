@@ -37,13 +37,13 @@ impl Attached {
         Ok(())
     }
 
-    /// Whether its interface still exists.
+    /// Says whether its interface still exists.
     fn is_live(&self) -> bool {
         self.link.attachment().is_ok_and(|attachment| attachment.is_some())
     }
 }
 
-/// The links that are pinned in `folder` under names that start with `prefix`, with their paths.
+/// Gives the links that are pinned in `folder` under names that start with `prefix`, with their paths.
 pub fn pinned(folder: &Path, prefix: &str) -> Result<Vec<(PathBuf, BpfLink)>> {
     let entries = match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),

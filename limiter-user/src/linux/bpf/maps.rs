@@ -23,12 +23,12 @@ fn sized(name: &str, kind: bpf_map_type, [key, value, entries]: [usize; 3], flag
     MapData::create(definition, name, None).with_context(|| format!("the kernel would not give {size} MiB for {name}"))
 }
 
-/// An array of zeroes that can be mapped. That also aligns its values to cache lines.
+/// Creates an array of zeroes that can be mapped. That also aligns its values to cache lines.
 pub fn array<V>(name: &str, entries: usize) -> Result<MapData> {
     create::<u32, V>(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, entries, BPF_F_MMAPABLE)
 }
 
-/// The same as one long value, for [`limiter_ebpf::abi::direct_maps`].
+/// Creates the same as one long value, for [`limiter_ebpf::abi::direct_maps`].
 pub fn direct<V>(name: &str, entries: usize) -> Result<MapData> {
     sized(name, bpf_map_type::BPF_MAP_TYPE_ARRAY, [size_of::<u32>(), entries * size_of::<V>(), 1], BPF_F_MMAPABLE)
 }
@@ -42,7 +42,7 @@ fn map(array: &MapData, bytes: usize) -> Result<MmapRaw> {
     MmapOptions::new().len(bytes).map_raw(array.fd().as_fd().as_raw_fd()).context("cannot map a BPF array")
 }
 
-/// An array that holds `values`, whose size is a multiple of eight bytes.
+/// Creates an array that holds `values`, whose size is a multiple of eight bytes.
 pub fn filled<V: Pod>(name: &str, values: &[V]) -> Result<MapData> {
     let array = array::<V>(name, values.len())?;
     let bytes: &[u8] = bytemuck::cast_slice(values);

@@ -34,7 +34,7 @@ const POLICY: &str = "POLICY";
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub layout: Layout,
-    /// How many pages of counters have ever been used.
+    /// This is how many pages of counters have ever been used.
     pub pages: u32,
 }
 

@@ -32,7 +32,7 @@ const MAPS: [&str; 10] =
 
 /// aya takes existing maps only by their pins, so each load passes them through a folder.
 pub struct Loader {
-    /// Kept, because making one parses the whole of the kernel's BTF.
+    /// It is kept, because making one parses the whole of the kernel's BTF.
     aya: EbpfLoader<'static>,
     stage: PathBuf,
 }
@@ -47,7 +47,7 @@ impl Loader {
         Self { aya, stage }
     }
 
-    /// Where the last load's maps are pinned, each under its name in the object.
+    /// Says where the last load's maps are pinned, each under its name in the object.
     pub fn stage(&self) -> &Path {
         &self.stage
     }
@@ -94,7 +94,7 @@ pub fn verify<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
     loaded.map(|()| program).map_err(refusal)
 }
 
-/// The end of the verifier's log, which is where it says why.
+/// Gives the end of the verifier's log, which is where it says why.
 pub fn refusal(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     let log = verifier_log.to_string();

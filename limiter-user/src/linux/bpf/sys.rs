@@ -73,7 +73,7 @@ impl BpfLink {
         unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, [self.0.as_raw_fd()]) }.map(drop)
     }
 
-    /// The index of its interface and the id of its program, or `None` once the interface is gone.
+    /// Gives the index of its interface and the id of its program, or `None` once the interface is gone.
     pub fn attachment(&self) -> io::Result<Option<(u32, u32)>> {
         #[repr(C)]
         struct Fields(i32, u32, u64);
@@ -93,7 +93,7 @@ fn tcx(side: TcAttachType) -> bpf_attach_type {
     if side == TcAttachType::Ingress { bpf_attach_type::BPF_TCX_INGRESS } else { bpf_attach_type::BPF_TCX_EGRESS }
 }
 
-/// The ids of the tcx programs at a hook, in the order in which they run. A kernel without tcx gives `EINVAL`.
+/// Gives the ids of the tcx programs at a hook, in the order in which they run. A kernel without tcx gives `EINVAL`.
 pub fn tcx_programs(interface: u32, side: TcAttachType) -> io::Result<Vec<u32>> {
     /// The kernel's `BPF_MPROG_MAX`.
     const MOST: usize = 64;

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::{
     Framing, Interface, Mode,
     device::{Device, Queues},
-    drivers::{Driver, Resets},
+    drivers::Driver,
 };
 use crate::types::error::Hinted;
 
@@ -56,7 +56,7 @@ impl Finding {
     }
 }
 
-/// The driver, the MTU, the queues and the offloads.
+/// Examines the driver, the MTU, the queues and the offloads.
 pub fn examine(interface: &Interface, device: &Device) -> [Finding; 4] {
     [driver(interface, device), mtu(interface, device), queues(interface, device), offloads(interface, device)]
 }
@@ -100,11 +100,7 @@ fn driver(interface: &Interface, device: &Device) -> Finding {
         _ if let Some(Driver { resets, .. }) = Driver::named(driver) => {
             let format =
                 if driver == "gve" { " in its GQI-QPL queue format alone (see `dmesg | grep gve`)" } else { "" };
-            let resets = match resets {
-                Resets::Never => "",
-                Resets::AtAttach => ", and resets when limiter attaches or detaches",
-                Resets::AtEachProgram => ", and resets whenever its XDP program is replaced",
-            };
+            let resets = if resets { ", and resets when limiter attaches or detaches" } else { "" };
             Finding::ok("driver", format!("{driver} has native XDP{format}{resets}"))
         }
         _ if driver.is_empty() => generic("its driver has no native XDP".into(), None),

@@ -36,7 +36,7 @@ pub fn examine(interface: &Interface, device: &Device, all: &[Interface], mode: 
     }
 }
 
-/// The first device that uses VLANs among those stacked on `interface`, at any height.
+/// Gives the first device that uses VLANs among those stacked on `interface`, at any height.
 fn vlan_above<'a>(interface: &Interface, all: &'a [Interface]) -> Option<&'a Interface> {
     let mut above = all.iter().filter(|it| it.lower == Some(interface.index) || interface.controller == Some(it.index));
     above.find_map(|upper| if upper.uses_vlans { Some(upper) } else { vlan_above(upper, all) })

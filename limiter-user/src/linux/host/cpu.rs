@@ -18,7 +18,7 @@ impl CpuTime {
         Some(Self { idle: ticks.get(3..5)?.iter().sum(), all: ticks.iter().sum() })
     }
 
-    /// From 0 to 1.
+    /// Gives the busy share of the time, from 0 to 1.
     pub fn busy_since(self, earlier: Self) -> Option<f64> {
         let all = self.all.checked_sub(earlier.all).filter(|&all| all > 0)?;
         Some(1.0 - self.idle.saturating_sub(earlier.idle) as f64 / all as f64)

@@ -15,7 +15,7 @@ const ANSWER_WORDS: usize = 2048;
 
 /// The offloads that merge packets before XDP can see them, by the kernel's names and by ethtool's.
 const MERGERS: [(&str, &str); 2] = [("rx-lro", "lro"), ("rx-gro-hw", "rx-gro-hw")];
-/// Those that take the VLAN tag out of a frame.
+/// These offloads take the VLAN tag out of a frame.
 const STRIPPERS: [(&str, &str); 2] =
     [("rx-vlan-hw-parse", "rxvlan"), ("rx-vlan-stag-hw-parse", "rx-vlan-stag-hw-parse")];
 
@@ -26,7 +26,7 @@ pub struct Device {
     /// The version of Linux that the driver is part of.
     pub kernel: [u32; 2],
     pub queues: Option<Queues>,
-    /// Those of each kind that are on.
+    /// The offloads of each kind that are on.
     pub mergers: Vec<Offload>,
     pub strippers: Vec<Offload>,
 }

@@ -1,30 +1,22 @@
 //! What each driver with native XDP can do, as of Linux 6.12's source.
 
-/// Whether it takes a packet in several buffers, and so any MTU.
+/// This says whether it takes a packet in several buffers, and so any MTU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Buffers {
     One,
-    /// From this version of Linux on.
+    /// It takes several from this version of Linux on.
     Several([u32; 2]),
-}
-
-/// When it stops its queues, and so loses traffic for a moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Resets {
-    /// Not that is known.
-    Never,
-    AtAttach,
-    AtEachProgram,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Driver {
     pub buffers: Buffers,
-    pub resets: Resets,
+    /// It stops its queues when a program is attached or detached, and so loses traffic for a moment.
+    pub resets: bool,
 }
 
 impl Driver {
-    /// By the name that `ethtool -i` gives.
+    /// Finds it by the name that `ethtool -i` gives.
     pub fn named(name: &str) -> Option<Self> {
         let buffers = match name {
             "atlantic" | "bnxt_en" | "bonding" | "mlx5_core" | "mvneta" | "veth" => Buffers::Several([6, 1]),
@@ -35,11 +27,21 @@ impl Driver {
             | "mlx4_en" | "mvpp2" | "nfp" | "qede" | "sfc" | "tun" | "vmxnet3" => Buffers::One,
             _ => return None,
         };
-        let resets = match name {
-            "bnxt_en" | "gve" | "qede" => Resets::AtEachProgram,
-            "atlantic" | "ena" | "i40e" | "ice" | "igb" | "ixgbe" | "mlx5_core" | "nfp" | "vmxnet3" => Resets::AtAttach,
-            _ => Resets::Never,
-        };
+        let resets = matches!(
+            name,
+            "atlantic"
+                | "bnxt_en"
+                | "ena"
+                | "gve"
+                | "i40e"
+                | "ice"
+                | "igb"
+                | "ixgbe"
+                | "mlx5_core"
+                | "nfp"
+                | "qede"
+                | "vmxnet3"
+        );
         Some(Self { buffers, resets })
     }
 

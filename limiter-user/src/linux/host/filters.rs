@@ -8,7 +8,7 @@ use netlink_packet_route::{
 
 use super::netlink::{Extent, ask};
 
-/// Whether one side of an interface has a filter of this priority and handle.
+/// Says whether one side of an interface has a filter of this priority and handle.
 pub fn exists(interface: u32, egress: bool, priority: u16, handle: u32) -> Result<bool> {
     let mut question = TcMessage::with_index(interface.cast_signed());
     let minor = if egress { TcHandle::MIN_EGRESS } else { TcHandle::MIN_INGRESS };

@@ -16,7 +16,7 @@ use crate::types::{error::Hinted, text::quoted};
 /// Where an XDP program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    /// In the driver.
+    /// It runs in the driver.
     Native,
     /// Later, once the kernel has made a socket buffer of the packet.
     Generic,
@@ -43,7 +43,7 @@ pub struct Interface {
     pub index: u32,
     pub framing: Framing,
     pub mtu: u32,
-    /// For a virtual device: `veth`, `bridge`, `tun` and so on.
+    /// The kind of a virtual device: `veth`, `bridge`, `tun` and so on.
     pub kind: Option<String>,
     /// The device that a VLAN or the like sits on, and the bridge or bond that this is a port of.
     pub lower: Option<u32>,
@@ -55,7 +55,7 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// Every interface of this network namespace.
+    /// Gives every interface of this network namespace.
     pub fn all() -> Result<Vec<Self>> {
         Self::query(LinkMessage::default(), Extent::All)
     }
@@ -75,7 +75,7 @@ impl Interface {
         Ok(Self::query(question, Extent::One)?.pop())
     }
 
-    /// Like [`Self::by_name`], with an error that lists the names there are.
+    /// Works like [`Self::by_name`], with an error that lists the names there are.
     pub fn require(name: &str) -> Result<Self> {
         let Some(interface) = Self::by_name(name)? else {
             let names = Self::names()?;
@@ -87,12 +87,12 @@ impl Interface {
         Ok(interface)
     }
 
-    /// The first few that there are, for a message.
+    /// Gives the first few that there are, for a message.
     pub fn names() -> Result<String> {
         Ok(Self::all()?.into_iter().take(20).map(|interface| interface.name).collect::<Vec<_>>().join(", "))
     }
 
-    /// The one that the route to `address` leaves by.
+    /// Gives the one that the route to `address` leaves by.
     pub fn towards(address: IpAddr) -> Result<Option<Self>> {
         let mut question = RouteMessage::default();
         (question.header.address_family, question.header.destination_prefix_length) =
@@ -129,7 +129,7 @@ impl Interface {
     }
 }
 
-/// The addresses of these interfaces, but for those that are good only on their link.
+/// Gives the addresses of these interfaces, but for those that are good only on their link.
 pub fn addresses(interfaces: &[Interface]) -> Result<Vec<IpAddr>> {
     let mut found = Vec::new();
     let answered = ask(RouteNetlinkMessage::GetAddress(AddressMessage::default()), Extent::All, |answer| {

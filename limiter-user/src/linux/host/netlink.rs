@@ -54,7 +54,7 @@ fn read_answers<M: NetlinkDeserializable>(mut rest: &[u8], each: &mut impl FnMut
     Ok(ControlFlow::Continue(()))
 }
 
-/// A socket that becomes readable when an interface, an address, a route or a nexthop changes.
+/// Opens a socket that becomes readable when an interface, an address, a route or a nexthop changes.
 pub fn changes() -> io::Result<OwnedFd> {
     let groups = libc::RTMGRP_LINK
         | libc::RTMGRP_IPV4_IFADDR

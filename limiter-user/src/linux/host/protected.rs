@@ -76,12 +76,12 @@ fn note_gateways(protected: &mut Protected, attributes: &[RouteAttribute]) {
     }
 }
 
-/// An address as resolv.conf and sshd write it: perhaps with a zone, perhaps mapped into IPv6.
+/// Reads an address as resolv.conf and sshd write it: perhaps with a zone, perhaps mapped into IPv6.
 fn zoned(text: &str) -> Option<IpAddr> {
     text.split('%').next()?.parse().ok().map(|address: IpAddr| address.to_canonical())
 }
 
-/// The resolvers and the DHCP servers. The kernel announces no change to those.
+/// Gives the resolvers and the DHCP servers. The kernel announces no change to those.
 pub fn named_in_files() -> Vec<(IpAddr, Role)> {
     let servers = dhcp::servers().into_iter().map(|address| (address, Role::DhcpServer));
     servers.chain(resolvers().into_iter().map(|address| (address, Role::Resolver))).collect()
@@ -94,7 +94,7 @@ fn resolvers() -> Vec<IpAddr> {
     text.lines().filter_map(address).collect()
 }
 
-/// Where this process's user is logged in from. sudo clears the variables that say so, so the processes above this
+/// Says where this process's user is logged in from. sudo clears the variables that say so, so the processes above this
 /// one are asked too.
 pub fn ssh_clients() -> Vec<IpAddr> {
     let parent = |process: &String| {

@@ -67,7 +67,7 @@ pub fn listeners() -> Result<Vec<Listener>> {
     Ok(all)
 }
 
-/// The local and remote ends of each connection that the local side has not closed.
+/// Gives the local and remote ends of each connection that the local side has not closed.
 pub fn connections() -> Result<Vec<(SocketAddr, SocketAddr)>> {
     let mut all = Vec::new();
     each(StateFlags::ESTABLISHED | StateFlags::CLOSE_WAIT, |local, remote, _| all.push((local, remote)))?;

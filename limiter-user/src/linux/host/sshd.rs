@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, os::unix::fs::MetadataExt, path::Path};
 use super::sockets::{self, Listener};
 
 const CONFIGURATION: &str = "/etc/ssh";
-/// Where the socket that starts sshd on demand is given other ports.
+/// This is where the socket that starts sshd on demand is given other ports.
 const SOCKET_UNITS: [&str; 3] = [
     "/etc/systemd/system/ssh.socket*",
     "/etc/systemd/system/ssh*.socket.d/*.conf",
@@ -72,7 +72,7 @@ fn configured(pattern: &str, depth: u32, ports: &mut BTreeSet<u16>) {
     }
 }
 
-/// Of `2222`, `192.0.2.1:2222` or `[::]:2222`. A bare IPv6 address has none.
+/// Reads the port of `2222`, `192.0.2.1:2222` or `[::]:2222`. A bare IPv6 address has none.
 fn port(word: &str) -> Option<u16> {
     match word.rsplit_once(':') {
         Some((host, port)) => port.parse().ok().filter(|_| !host.contains(':') || host.ends_with(']')),

@@ -18,7 +18,7 @@ pub fn is_separator(character: char) -> bool {
     character.is_whitespace() || matches!(character, ',' | ';' | '#' | '|' | '"')
 }
 
-/// Whether a word is an address, a prefix or a range, or a damaged one. A date, a time and a version are not.
+/// Says whether a word is an address, a prefix or a range, or a damaged one. A date, a time and a version are not.
 pub fn is_address_like(word: &str) -> bool {
     let word = word.trim_matches(|c: char| !c.is_alphanumeric() && c != ':');
     let start = word.split(['/', '-', '–', '%', ']']).next().unwrap_or("");
@@ -28,14 +28,14 @@ pub fn is_address_like(word: &str) -> bool {
     dotted || start.len() > 2 && start.parse::<IpAddr>().is_ok()
 }
 
-/// The first word of a text that is like an address.
+/// Gives the first word of a text that is like an address.
 pub fn find_address(text: &str) -> Option<&str> {
     // Most remarks have neither of an address's signs.
     text.bytes().find(|byte| matches!(byte, b'.' | b':'))?;
     text.split(|c| is_separator(c) || matches!(c, '=' | '\'')).find(|word| is_address_like(word))
 }
 
-/// An address, a prefix or a range, unless it looks like the end of a download that was cut short.
+/// Reads an address, a prefix or a range, unless it looks like the end of a download that was cut short.
 pub fn parse(text: &str) -> Result<AddressRange, String> {
     let range: AddressRange = text.parse()?;
     // To lose its last digits leaves a prefix's length under these, with bits set after it.
@@ -52,18 +52,18 @@ pub fn is_single(range: &AddressRange) -> bool {
     range.length() == Some(bits(range.family))
 }
 
-/// Whether a word is a netmask, such as 255.255.255.0. No host has such an address.
+/// Says whether a word is a netmask, such as 255.255.255.0. No host has such an address.
 pub fn is_netmask(word: &str) -> bool {
     word.starts_with("255.") && word.parse::<Ipv4Addr>().is_ok_and(|mask| ipnet::ipv4_mask_to_prefix(mask).is_ok())
 }
 
-/// The first word of a text, and the rest.
+/// Gives the first word of a text, and the rest.
 fn next_word(text: &str) -> (&str, &str) {
     let text = text.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
     text.split_at(text.find(is_separator).unwrap_or(text.len()))
 }
 
-/// The entry that a text starts with, in any of its spellings, and what follows it.
+/// Gives the entry that a text starts with, in any of its spellings, and what follows it.
 pub fn leading_entry(text: &str) -> Result<(AddressRange, &str), String> {
     let (first, rest) = next_word(text);
     if rest.is_empty() && !first.contains("..") {

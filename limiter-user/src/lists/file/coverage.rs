@@ -13,7 +13,7 @@ const UNICAST_V4_END: u128 = 224 << 120;
 const REGISTRY_BLOCKS: [(u128, u32); 6] =
     [(0x2001, 16), (0x2400, 12), (0x2600, 12), (0x2800, 12), (0x2a00, 12), (0x2c00, 12)];
 
-/// From 0 to 1, of the range's own family.
+/// Gives the share of its family's Internet that a range covers, from 0 to 1.
 pub fn of(range: &AddressRange) -> f64 {
     let (first, last) = (range.first.bits(), range.last.bits());
     if range.family == Family::V4 {

@@ -39,7 +39,7 @@ impl<'a> Dump<'a> {
         self.members.is_empty()
     }
 
-    /// `None` for a line that is not ipset's.
+    /// Gives `None` for a line that is not ipset's.
     pub fn line(&mut self, number: usize, line: &'a str) -> Option<Result<(), String>> {
         let (verb, rest) = line.split_once(char::is_whitespace).filter(|_| line.starts_with(['a', 'c', 'f']))?;
         let (rest, comment) = rest.split_once(" comment \"").unwrap_or((rest, ""));

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::types::{addresses::AddressRange, text::quoted};
 
-/// How many lines of title may stand above a header.
+/// This is how many lines of title may stand above a header.
 const MAX_TITLE: usize = 10;
 
 pub fn split(text: &str) -> impl Iterator<Item = &str> {
@@ -65,7 +65,7 @@ pub fn read(text: &str, list: &mut List) -> Result<Option<Fault>, Fault> {
     Ok(numbers.doubt().or(commented_out.filter(|_| list.is_empty())))
 }
 
-/// An entry, and perhaps a remark.
+/// Reads an entry, and perhaps a remark.
 fn plain(number: usize, line: &str, list: &mut List, numbers: &mut Numbers) -> Result<(), String> {
     let (range, rest) = cell::leading_entry(line)?;
     if !rest.is_empty() {
@@ -95,7 +95,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(is_separator).filter(|word| !word.is_empty())
 }
 
-/// Where a hosts file sends the names that it blocks.
+/// Says where a hosts file sends the names that it blocks.
 fn is_sinkhole(range: &AddressRange) -> bool {
     let address = range.first.ip(range.family);
     cell::is_single(range) && (address.is_unspecified() || address.is_loopback())
@@ -116,7 +116,7 @@ fn is_former_comment(line: &str) -> bool {
         && !words(line).any(is_numeric)
 }
 
-/// How to mend a line that is not wrong, but in a form that is not read.
+/// Says how to mend a line that is not wrong, but in a form that is not read.
 fn hint(line: &str) -> &'static str {
     if matches!(line, "[" | "{") || line.starts_with("[\"") || line.starts_with("[{") {
         "; give JSON one entry to a line, as `jq -c '.[]'` does"

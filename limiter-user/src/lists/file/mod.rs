@@ -34,7 +34,7 @@ use crate::{
 /// The most entries in all lists together.
 pub const MAX_ENTRIES: usize = 16_000_000;
 pub const MAX_BYTES: u64 = 1 << 30;
-/// How much is tried before the rest is read, so that what is no list at all is refused at once.
+/// This is how much is tried before the rest is read, so that what is no list at all is refused at once.
 const HEAD_BYTES: u64 = 256 << 10;
 const MAX_REMARK: usize = 200;
 
@@ -42,9 +42,9 @@ const MAX_REMARK: usize = 200;
 struct ListEntry {
     range: AddressRange,
     line: u32,
-    /// Where its remark ends in the list's text of remarks.
+    /// This is where its remark ends in the list's text of remarks.
     remark_end: u32,
-    /// Seconds from when the list was read, or zero for an entry that stays.
+    /// The seconds from when the list was read, or zero for an entry that stays.
     timeout: u32,
 }
 

@@ -116,7 +116,7 @@ fn is_time(text: &str) -> bool {
     !is_address_like(text) && (is_stamp || text.contains(['-', '/', ' ']))
 }
 
-/// A line that is a JSON object.
+/// Reads a line that is a JSON object.
 pub fn object(number: usize, line: &str, list: &mut List, numbers: &mut Numbers) -> Result<(), String> {
     let object: serde_json::Map<_, _> =
         serde_json::from_str(line).map_err(|_| format!("{} is not a JSON object", quoted(line)))?;
@@ -150,7 +150,8 @@ pub struct ColumnNames {
 }
 
 impl ColumnNames {
-    /// `line` as the header of `rest`: if it names a column of addresses, or stands above one with a name of its own.
+    /// Takes `line` as the header of `rest`, if it names a column of addresses or stands above one with a name of its
+    /// own.
     pub fn of(line: &str, rest: &str) -> Option<Self> {
         let next = lines::split(rest)
             .map(lines::trim)

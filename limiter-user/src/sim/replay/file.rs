@@ -17,7 +17,7 @@ use crate::types::error::Hinted;
 
 /// Four times the longest packet that tcpdump writes, and small enough to stay in the cache.
 const BUFFER: usize = 1 << 20;
-/// In the flags of pcapng.
+/// This is the direction in the flags of pcapng.
 const FLAGS_OUTGOING: u32 = 2;
 
 pub struct PacketRecord<'a> {
@@ -25,7 +25,7 @@ pub struct PacketRecord<'a> {
     pub time: Duration,
     pub link: DataLink,
     pub bytes: &'a [u8],
-    /// On the wire.
+    /// Its length on the wire.
     pub length: usize,
     pub outgoing: bool,
 }

@@ -21,7 +21,7 @@ pub enum Decoded<'a> {
 
 pub struct Captured<'a> {
     pub frame: HostFrame<'a>,
-    /// How many of the frame's bytes were really captured.
+    /// This is how many of the frame's bytes were really captured.
     pub kept: usize,
     pub device: CaptureDevice,
 }
@@ -49,7 +49,7 @@ impl LinkHeader {
         Self { length, ether_type: None, outgoing: false, device: CaptureDevice::Only }
     }
 
-    /// `None` if the bytes end inside it.
+    /// Gives `None` if the bytes end inside it.
     fn read(link: DataLink, bytes: &[u8]) -> Result<Option<Self>> {
         let cooked = |length, protocol: usize, direction: usize, device| {
             let head = bytes.get(..length)?;

@@ -54,7 +54,7 @@ const LONGEST: Duration = Duration::from_secs(100 * 365 * DAY.as_secs());
 /// The keys that all rules together, and that any one, keep count of in a window. The latter stay in the cache.
 const KEYS: usize = 1 << 22;
 const KEYS_OF_A_RULE: usize = 14_000;
-/// How much of two packets is compared: an IPv6 header, and a TCP header with its checksum.
+/// This is how much of two packets is compared: an IPv6 header, and a TCP header with its checksum.
 const COMPARED: usize = 60;
 
 #[derive(Serialize)]
@@ -64,7 +64,7 @@ pub struct ReplayReport {
     pub status: Status,
     pub capture: CaptureSummary,
     pub rates: Vec<RuleRates>,
-    /// Those with the most packets dropped, and then the heaviest.
+    /// The sources with the most packets dropped, and then the heaviest.
     pub sources: Vec<SourceReport>,
 }
 
@@ -82,7 +82,7 @@ pub struct CaptureSummary {
     pub possible_copies: u64,
     /// Packets that were recorded more than a second before an earlier one, and are taken to come with it.
     pub out_of_order: u64,
-    /// Why the end of the file was not read.
+    /// This is why the end of the file was not read.
     pub damage: Option<String>,
 }
 
@@ -117,10 +117,10 @@ struct Tracked<'a> {
 
 pub struct Replay<'a> {
     config: &'a Config,
-    /// If there are any, the only destinations that are judged.
+    /// If there are any, only these destinations are judged.
     destinations: &'a [AddressRange],
     simulator: Simulator,
-    /// By number.
+    /// The rules, by number.
     rules: Vec<Tracked<'a>>,
     bans: Bans,
     secret: Secret,
@@ -236,7 +236,7 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// As the daemon does, but with no delay.
+    /// Bans as the daemon does, but with no delay.
     fn ban_offenders(&mut self, now: Nanos) {
         let key = |range: AddressRange| {
             BanIndex::key(&self.secret, &Prefix::new(range.family, range.length().unwrap_or(0)), range.first)
@@ -293,7 +293,7 @@ fn window(rule: &Rule) -> Duration {
     rule.limit.rate.period.max(Duration::from_secs(1))
 }
 
-/// How much of its transport header decides a packet's fate: up to the port of UDP, or the flags of TCP.
+/// Says how much of its transport header decides a packet's fate: up to the port of UDP, or the flags of TCP.
 fn needed(selector: Selector) -> usize {
     match selector {
         _ if selector < Selector::tcp(0) => 4,

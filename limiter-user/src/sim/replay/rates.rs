@@ -11,14 +11,14 @@ use rustc_hash::FxHashMap;
 const PRECISION: u32 = 12;
 
 pub struct Rates {
-    /// In nanoseconds.
+    /// The length of a window, in nanoseconds.
     window: u64,
     ends: u64,
     room: usize,
     amounts: FxHashMap<u64, u64>,
     /// The keys with this many leading zeroes count towards the percentile.
     level: u32,
-    /// For each amount, how many times a key sent that in a window.
+    /// The number of times that a key sent each amount in a window.
     histogram: BTreeMap<u64, u64>,
     peak: u64,
     estimated: bool,
