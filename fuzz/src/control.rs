@@ -81,7 +81,8 @@ fn check(input: &[u8]) -> bool {
     requests.len() == lines.count()
 }
 
-/// A change is refused in one line and perhaps a fix, or is in force, saved in a form that loads, and touches no other rule.
+/// A change is refused in one line and perhaps a fix, or is in force, saved in a form that loads, and touches no other
+/// rule.
 fn edit(running: &mut Running, name: &str, keys: Option<&Keys>, duration: Option<Duration>) {
     let (next, save) = match running.edited(name, keys, duration) {
         Ok((next, _)) if sends_packets(&next.config).is_err() => return,

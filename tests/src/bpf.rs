@@ -69,6 +69,18 @@ pub fn attach_constant(
     })
 }
 
+/// Gives the ids of all maps without opening any. To open and close a program array while it is being freed makes the
+/// kernel keep it for ever.
+pub fn map_ids() -> impl Iterator<Item = u32> {
+    let next = |&id: &u32| {
+        let mut fields = [id, 0];
+        // SAFETY: the pointer and the size describe `fields`, which are the id to start after and the next one.
+        let result = unsafe { libc::syscall(libc::SYS_bpf, bpf_cmd::BPF_MAP_GET_NEXT_ID, &raw mut fields, 8) };
+        (result == 0).then_some(fields[1])
+    };
+    std::iter::successors(next(&0), next)
+}
+
 /// A command of bpf(2) that returns a descriptor.
 fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
     // SAFETY: every member of the union is plain integers.

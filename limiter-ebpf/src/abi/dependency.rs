@@ -59,8 +59,8 @@ impl Attempt {
     /// This is longer than a packet waits in a queue, and shorter than the second after which a SYN is sent again.
     const LEAVING: u64 = 500 * Nanos::MILLISECOND;
 
-    /// Says whether a SYN seen at `now` is the one that was last admitted. It meets the egress hook of each device that it
-    /// crosses, such as a VLAN, the bond beneath that and a port of the bond, and is judged only by the first.
+    /// Says whether a SYN seen at `now` is the one that was last admitted. It meets the egress hook of each device that
+    /// it crosses, such as a VLAN, the bond beneath that and a port of the bond, and is judged only by the first.
     #[inline(always)]
     pub fn is_still_leaving(self, now: Nanos) -> bool {
         now.0 < self.admitted.0.wrapping_add(Self::LEAVING)

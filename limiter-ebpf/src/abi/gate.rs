@@ -40,7 +40,8 @@ impl Gate {
     }
 }
 
-/// Gives the gate and the bit that stand for a local port. A check may cross gates other than its own, and passes them all.
+/// Gives the gate and the bit that stand for a local port. A check may cross gates other than its own, and passes them
+/// all.
 #[inline(always)]
 pub fn check_bit(port: u16) -> (u32, u64) {
     ((port / 64).into(), 1 << (port % 64))

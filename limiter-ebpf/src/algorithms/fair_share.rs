@@ -58,8 +58,8 @@ pub fn level(load: u64) -> u64 {
 }
 
 impl Shed {
-    /// Gives the part of the zone that `load` stands for. It is logarithmic, so that it tells light sources apart as well
-    /// as heavy ones, and so that a random load still spreads the drops at a thousandfold overload.
+    /// Gives the part of the zone that `load` stands for. It is logarithmic, so that it tells light sources apart as
+    /// well as heavy ones, and so that a random load still spreads the drops at a thousandfold overload.
     #[inline(always)]
     fn reserve(&self, load: u64) -> u64 {
         self.reserve_at(level(load))
@@ -104,7 +104,8 @@ impl SourceStats {
     const REPUTATION_SHIFT: u32 = 36;
     const MAX_REPUTATION: u64 = 15;
     const ESTABLISHED: u64 = 8;
-    /// A slice with a refusal costs this much reputation. A long-established source outlasts two, as at the start of an overload.
+    /// A slice with a refusal costs this much reputation. A long-established source outlasts two, as at the start of an
+    /// overload.
     const PENALTY: u64 = 3;
     /// A record with no load and no reputation is evicted at once.
     pub const EVICT_BELOW: u64 = Self::SEEN | Self::REFUSED;

@@ -8,7 +8,8 @@ use crate::{
     collections::set::EvictionScore,
 };
 
-/// The longest that a CPU may be held up between reading the clock and reading a state that another CPU has since written.
+/// The longest that a CPU may be held up between reading the clock and reading a state that another CPU has since
+/// written.
 pub const MAX_SKEW: u64 = 4 * Nanos::SECOND;
 
 /// A bucket counts time in `2^shift / scale` nanoseconds, chosen so that a token costs a whole number of them and the

@@ -2,7 +2,8 @@
 
 use core::ops::{Add, Div, Sub};
 
-/// A share counts in 2^20 parts, which leaves each of 2,000 hosts 500. Sums may pass the whole, and differences stop at nothing.
+/// A share counts in 2^20 parts, which leaves each of 2,000 hosts 500. Sums may pass the whole, and differences stop at
+/// nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Share(u64);
 
@@ -38,12 +39,12 @@ impl Share {
     /// Gives this share of another.
     #[inline(always)]
     pub fn of(self, other: Self) -> Self {
-        Self(other.fewer(self.0))
+        Self(other.scale_limit(self.0))
     }
 
     /// Raises what a bucket charges, so that it admits only this share.
     #[inline(always)]
-    pub fn dearer(self, cost: u64) -> u64 {
+    pub fn scale_cost(self, cost: u64) -> u64 {
         if self == Self::WHOLE {
             return cost;
         }
@@ -54,7 +55,7 @@ impl Share {
 
     /// Lowers the limit of a window, so that it admits only this share.
     #[inline(always)]
-    pub fn fewer(self, limit: u64) -> u64 {
+    pub fn scale_limit(self, limit: u64) -> u64 {
         limit.wrapping_mul(self.0) >> Self::BITS
     }
 }

@@ -7,8 +7,8 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 /// A 64-bit atomic.
 ///
 /// `get` and `set` are relaxed: on arm64 another CPU may see two of them in either order. `add`, and a
-/// `compare_exchange` that succeeds, are full barriers. So where order matters, the writer publishes with one of those, and the reader reaches
-/// the other words through [`after`].
+/// `compare_exchange` that succeeds, are full barriers. So where order matters, the writer publishes with one of those,
+/// and the reader reaches the other words through [`after`].
 #[repr(transparent)]
 #[derive(Debug, Default)]
 pub struct Word(AtomicU64);

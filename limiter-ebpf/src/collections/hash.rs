@@ -9,8 +9,8 @@ use crate::net::address::{Address, ByKind, Family, SourceKind};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Prefix {
     mask: Address,
-    /// The salt keeps equal bits apart when their family or length differs. It is scaled by a secret, or anyone could work out
-    /// the IPv6 network that has the digest of an IPv4 address.
+    /// The salt keeps equal bits apart when their family or length differs. It is scaled by a secret, or anyone could
+    /// work out the IPv6 network that has the digest of an IPv4 address.
     salt: u64,
 }
 

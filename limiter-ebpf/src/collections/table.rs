@@ -2,7 +2,8 @@
 //!
 //! A key lives in its primary [set](super::set) or, if that was full, in its secondary one. A slot whose time has
 //! passed is free, so nothing is ever collected. When all eight slots are in use, a new key evicts the one that owes
-//! least, and a key that has been refused outranks any that has not. So spoofed sources evict each other, not a flooder.
+//! least, and a key that has been refused outranks any that has not. So spoofed sources evict each other, not a
+//! flooder.
 
 use bytemuck::{Pod, Zeroable};
 

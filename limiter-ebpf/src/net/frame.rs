@@ -8,7 +8,8 @@ pub trait Frame: Sized {
     /// Gives the `T` at `offset`, if it lies in the linear part: the first buffer, which can be read directly.
     fn linear<T: Header>(&self, offset: usize) -> Option<&T>;
 
-    /// Gives the `T` at `offset`, wherever it lies. Some drivers leave even the Ethernet header outside the linear part.
+    /// Gives the `T` at `offset`, wherever it lies. Some drivers leave even the Ethernet header outside the linear
+    /// part.
     #[inline(always)]
     fn at<T: Header>(&self, offset: usize) -> Option<&T> {
         self.linear(offset)

@@ -125,7 +125,8 @@ impl Packet {
         self.tcp_header(frame).map(|header| u16::from_be_bytes([header[0], header[1]]))
     }
 
-    /// Copies it field by field. The compiler would copy words, and then pack the small fields of every packet to match.
+    /// Copies it field by field. The compiler would copy words, and then pack the small fields of every packet to
+    /// match.
     #[inline(always)]
     pub fn by_fields(&self) -> Self {
         let hidden = |field: u32| opaque(field.into()) as u32;

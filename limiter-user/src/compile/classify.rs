@@ -201,7 +201,7 @@ struct Classes {
     trie: Trie,
     matching: Vec<MemberSet>,
     /// The members that name an address on this side.
-    choosy: MemberSet,
+    selective: MemberSet,
 }
 
 impl Classes {
@@ -237,8 +237,8 @@ impl Classes {
             });
             spans
         });
-        let choosy = MemberSet::of(named.iter().map(|(included, excluded)| included.len() + excluded.len() > 0));
-        Self { trie: trie::build(words, &spans), matching, choosy }
+        let selective = MemberSet::of(named.iter().map(|(included, excluded)| included.len() + excluded.len() > 0));
+        Self { trie: trie::build(words, &spans), matching, selective }
     }
 }
 
@@ -261,7 +261,7 @@ impl StepBuilder<'_> {
         }
         let step = match self.sides.get(side) {
             None => self.list(&set)?,
-            Some(classes) if classes.trie.depth == 0 || set.and(&classes.choosy).all(|word| word == 0) => {
+            Some(classes) if classes.trie.depth == 0 || set.and(&classes.selective).all(|word| word == 0) => {
                 self.step(MemberSet(set.and(&classes.matching[0]).collect()), side + 1)?
             }
             Some(classes) => Step::by([Side::Destination, Side::Source][side], self.table(&set, classes, side)?),

@@ -1,4 +1,5 @@
-//! Every key of the configuration, declared once. A rule's keys are also flags of `run` and `set`, and bring their help.
+//! Every key of the configuration, declared once. A rule's keys are also flags of `run` and `set`, and bring their
+//! help.
 
 /// A rule's key as a flag. The flag has a hyphen for each underscore.
 pub struct Flag {

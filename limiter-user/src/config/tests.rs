@@ -14,7 +14,7 @@ fn refusal(text: &str) -> String {
 
 #[test]
 fn rates_are_read_as_other_tools_spell_them() {
-    let spellings: [(&str, &[&str]); 8] = [
+    let spellings: [(&str, &[&str]); 9] = [
         (
             "1000/s",
             &[

@@ -111,7 +111,8 @@ fn offend(daemon: &mut Daemon<Fake>, source: &str) {
 
 /// Runs a command with each of the kernel's steps failing in turn, on a host with one block and one ban.
 ///
-/// A command that fails changes nothing, now or after a restart. One that succeeds is in force, now and after a restart.
+/// A command that fails changes nothing, now or after a restart. One that succeeds is in force, now and after a
+/// restart.
 fn fail_at_each_step(edit_files: impl Fn(&Host), command: impl Fn(&mut Daemon<Fake>) -> Result<Done>) {
     let run = |fails_after| {
         let host = Host::new();

@@ -80,7 +80,7 @@ pub struct StateReading<'a> {
 
 /// What is known of a subject between two measurements.
 #[derive(Clone, Copy, Debug, Default)]
-struct Memo {
+struct History {
     number: u32,
     key: u64,
     /// The load in the last measurement, and the mean of the last two.
@@ -104,7 +104,7 @@ struct Asked {
 pub struct Holder {
     /// The rules, by number.
     rules: BTreeMap<u32, FleetRule>,
-    memos: BTreeMap<Subject, Memo>,
+    histories: BTreeMap<Subject, History>,
     asked: Option<Asked>,
     polled: Nanos,
     /// This is when the report was made whose answer is in force.
@@ -113,7 +113,7 @@ pub struct Holder {
 
 impl Holder {
     pub fn new(now: Nanos) -> Self {
-        Self { rules: BTreeMap::new(), memos: BTreeMap::new(), asked: None, polled: now, renewed: now }
+        Self { rules: BTreeMap::new(), histories: BTreeMap::new(), asked: None, polled: now, renewed: now }
     }
 
     /// Takes up the rules of a new policy.
@@ -134,7 +134,7 @@ impl Holder {
             let freed = self
                 .account(subject, reading)
                 .map(|account| account.take_up(lease.share, lease.fallback, lease.tokens));
-            self.memos.entry(subject.clone()).and_modify(|memo| memo.freed = freed.unwrap_or_default());
+            self.histories.entry(subject.clone()).and_modify(|history| history.freed = freed.unwrap_or_default());
         }
         for header in self.rules.values().filter_map(|shared| shared.rule.header(reading.memory)) {
             header.leases_until.set(asked.time.after(LEASE).0);
@@ -150,13 +150,13 @@ impl Holder {
             return None;
         }
         self.measure(hosts, reading);
-        let claims = self.memos.iter().filter_map(|(subject, memo)| {
+        let claims = self.histories.iter().filter_map(|(subject, history)| {
             let account = self.account(subject, reading)?;
-            let (demand, held, fallback) = (Share::of_fraction(memo.demand), account.held(), account.fallback());
-            Some(Claim { subject: subject.clone(), demand, held, fallback, freed: memo.freed })
+            let (demand, held, fallback) = (Share::of_fraction(history.demand), account.held(), account.fallback());
+            Some(Claim { subject: subject.clone(), demand, held, fallback, freed: history.freed })
         });
         let claims: Vec<_> = claims.collect();
-        self.memos.values_mut().for_each(|memo| memo.freed = Share::NONE);
+        self.histories.values_mut().for_each(|history| history.freed = Share::NONE);
         self.asked = Some(Asked { number, time, subjects: claims.iter().map(|claim| claim.subject.clone()).collect() });
         Some(claims)
     }
@@ -167,7 +167,7 @@ impl Holder {
             return;
         }
         self.measure(hosts, reading);
-        for account in self.memos.keys().filter_map(|subject| self.account(subject, reading)) {
+        for account in self.histories.keys().filter_map(|subject| self.account(subject, reading)) {
             account.take_up(account.fallback(), account.fallback(), Share::NONE);
         }
     }
@@ -179,24 +179,24 @@ impl Holder {
     }
 
     fn account<'a>(&'a self, subject: &Subject, reading: StateReading<'a>) -> Option<Account<'a>> {
-        let memo = self.memos.get(subject)?;
-        let shared = self.rules.get(&memo.number)?;
+        let history = self.histories.get(subject)?;
+        let shared = self.rules.get(&history.number)?;
         let demand = &shared.rule.fleet.demand;
         match subject {
             Subject::Total(name) => (*name == shared.name && demand.sets == 0).then(|| account(shared, None, reading)),
             Subject::Key(_) if demand.sets <= 1 => None,
-            Subject::Key(_) => Some(account(shared, Some(demand.lookup(reading.memory, memo.key)?), reading)),
+            Subject::Key(_) => Some(account(shared, Some(demand.lookup(reading.memory, history.key)?), reading)),
         }
     }
 
     /// Measures the demand since the last measurement, and chooses the keys to hold.
     fn measure(&mut self, hosts: u16, reading: StateReading) {
         let elapsed = reading.now.coarse.since(std::mem::replace(&mut self.polled, reading.now.coarse));
-        let before = std::mem::take(&mut self.memos);
+        let before = std::mem::take(&mut self.histories);
         let noted = |subject: &Subject, shared: &FleetRule, key, load| {
             let old = before.get(subject).filter(|old| old.number == shared.number);
             let demand = f64::midpoint(load, old.map_or(load, |old| old.load));
-            Memo { number: shared.number, key, load, demand, ..old.copied().unwrap_or_default() }
+            History { number: shared.number, key, load, demand, ..old.copied().unwrap_or_default() }
         };
         // What stays below this on every host adds up to a quarter of the limit.
         let heavy = 0.25 / f64::from(hosts);
@@ -212,7 +212,8 @@ impl Holder {
                 let earlier =
                     before.get(&subject).filter(|old| old.number == shared.number).and_then(|old| old.offered);
                 let load = shared.load(offered.saturating_sub(earlier.unwrap_or(offered)), elapsed);
-                self.memos.insert(subject.clone(), Memo { offered: Some(offered), ..noted(&subject, shared, 0, load) });
+                self.histories
+                    .insert(subject.clone(), History { offered: Some(offered), ..noted(&subject, shared, 0, load) });
             }
             let salt = shared.salt();
             for slot in demand.slots(reading.memory).filter(|slot| slot.state.get() != 0) {
@@ -227,24 +228,25 @@ impl Holder {
                 if !is_held {
                     record.share.set(0);
                 }
-                let mut memo = noted(&subject, shared, slot.key.get() & !FLAGS, load);
+                let mut history = noted(&subject, shared, slot.key.get() & !FLAGS, load);
                 // A key is held until its debt is paid, so that to take turns on the hosts earns nothing.
                 let (account, now) = (account(shared, Some(slot), reading), reading.now.coarse);
                 let owes = account.spent() != Share::NONE;
-                if memo.demand >= heavy / 2.0 || owes {
-                    memo.busy = now;
+                if history.demand >= heavy / 2.0 || owes {
+                    history.busy = now;
                 }
-                let wanted = memo.busy == now || account.fallback() < Share::WHOLE && now.since(memo.busy) < LINGER;
-                let weight = memo.demand.min(FLOOD) + f64::from(owes) + f64::from(is_held) * heavy;
-                keys.push((if wanted { weight } else { 0.0 }, subject, memo, slot));
+                let wanted =
+                    history.busy == now || account.fallback() < Share::WHOLE && now.since(history.busy) < LINGER;
+                let weight = history.demand.min(FLOOD) + f64::from(owes) + f64::from(is_held) * heavy;
+                keys.push((if wanted { weight } else { 0.0 }, subject, history, slot));
             }
         }
         keys.sort_unstable_by(|(a, a_name, ..), (b, b_name, ..)| b.total_cmp(a).then_with(|| a_name.cmp(b_name)));
         let most = (KEYS_OF_A_FLEET / usize::from(hosts.max(1))).clamp(FEWEST_KEYS, KEYS_OF_A_HOST);
-        for (rank, (weight, subject, memo, slot)) in keys.into_iter().enumerate() {
-            let holds = rank < most && weight > 0.0 && !self.memos.contains_key(&subject);
+        for (rank, (weight, subject, history, slot)) in keys.into_iter().enumerate() {
+            let holds = rank < most && weight > 0.0 && !self.histories.contains_key(&subject);
             slot.state.set(if holds { DemandRecord::LEASED } else { 0 });
-            self.memos.extend(holds.then_some((subject, memo)));
+            self.histories.extend(holds.then_some((subject, history)));
         }
     }
 }

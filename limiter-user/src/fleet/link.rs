@@ -33,7 +33,8 @@ pub trait Host: Send + 'static {
     fn lose(&mut self, why: String);
 }
 
-/// Work for the connection. It gives what is to be done after the exchange that follows, once the host has seen the result.
+/// Work for the connection. It gives what is to be done after the exchange that follows, once the host has seen the
+/// result.
 type Job = Box<dyn FnOnce(Result<&mut Session, String>) -> Box<dyn FnOnce()> + Send>;
 
 enum Command {

@@ -74,7 +74,7 @@ enum Presence {
 }
 
 /// One host's claim to one subject.
-struct Party<'a> {
+struct Claimant<'a> {
     claim: &'a Claim,
     presence: Presence,
     /// The most that it may be using, and falling back to.
@@ -133,17 +133,17 @@ impl FleetState {
                 if matches!(claim.subject, Subject::Key(_)) {
                     fallback = fallback.min(Share::WHOLE / hosts);
                 }
-                let party = Party { claim, presence, leased, fallback, answer: awaits.then_some(lease) };
-                subjects.entry(&claim.subject).or_default().push(party);
+                let claimant = Claimant { claim, presence, leased, fallback, answer: awaits.then_some(lease) };
+                subjects.entry(&claim.subject).or_default().push(claimant);
             }
         }
 
         let mut pools: BTreeMap<_, _> = self.plan.pools.drain(..).map(|Pool(subject, pool)| (subject, pool)).collect();
         // Until their leases have ended, the missing hosts may hold anything.
         let frozen = missing > 0 && age < SILENT + LONGEST_STEP;
-        for (subject, parties) in subjects {
+        for (subject, claimants) in subjects {
             let absent = if matches!(subject, Subject::Total(_)) { (missing, vacant) } else { (0, Share::NONE) };
-            let pool = divide(parties, absent, frozen, pools.remove(subject).unwrap_or_default());
+            let pool = divide(claimants, absent, frozen, pools.remove(subject).unwrap_or_default());
             self.plan.pools.extend((pool != Share::NONE).then(|| Pool(subject.clone(), pool)));
         }
     }
@@ -168,18 +168,20 @@ fn room(kept: Share, live: usize, hosts: usize) -> Share {
 }
 
 /// Answers the claims to one subject, and gives the tokens that are left in its pool.
-fn divide(parties: Vec<Party>, (missing, vacant): (usize, Share), frozen: bool, mut pool: Share) -> Share {
-    let hosts = parties.len() + missing;
-    let (live, silent): (Vec<_>, Vec<_>) = parties.into_iter().partition(|party| party.presence == Presence::Live);
-    let duration = room(silent.iter().map(|party| party.fallback).sum::<Share>() + vacant, live.len(), hosts);
-    let quiet = silent.iter().filter(|party| party.presence == Presence::Quiet);
-    let room = duration - quiet.map(|party| party.leased - party.fallback).sum();
-    let fallback = duration / live.len();
+fn divide(claimants: Vec<Claimant>, (missing, vacant): (usize, Share), frozen: bool, mut pool: Share) -> Share {
+    let hosts = claimants.len() + missing;
+    let (live, silent): (Vec<_>, Vec<_>) =
+        claimants.into_iter().partition(|claimant| claimant.presence == Presence::Live);
+    let long_term_room =
+        room(silent.iter().map(|claimant| claimant.fallback).sum::<Share>() + vacant, live.len(), hosts);
+    let quiet = silent.iter().filter(|claimant| claimant.presence == Presence::Quiet);
+    let room = long_term_room - quiet.map(|claimant| claimant.leased - claimant.fallback).sum();
+    let fallback = long_term_room / live.len();
 
-    let targets = level(room, &live.iter().map(|party| party.claim.demand).collect::<Vec<_>>());
-    let mut free = if frozen { Share::NONE } else { room - live.iter().map(|party| party.leased).sum() };
-    pool = pool + live.iter().filter(|party| party.answer.is_some()).map(|party| party.claim.freed).sum();
-    for (Party { claim, answer, .. }, target) in live.into_iter().zip(targets) {
+    let targets = level(room, &live.iter().map(|claimant| claimant.claim.demand).collect::<Vec<_>>());
+    let mut free = if frozen { Share::NONE } else { room - live.iter().map(|claimant| claimant.leased).sum() };
+    pool = pool + live.iter().filter(|claimant| claimant.answer.is_some()).map(|claimant| claimant.claim.freed).sum();
+    for (Claimant { claim, answer, .. }, target) in live.into_iter().zip(targets) {
         let Some(answer) = answer else { continue };
         let share = target.min(claim.held + free);
         let tokens = pool.min(share - claim.held);
@@ -187,7 +189,7 @@ fn divide(parties: Vec<Party>, (missing, vacant): (usize, Share), frozen: bool, 
         *answer = Lease { share, fallback, tokens };
     }
     // A report that has grown stale on its way is answered with what the host would have anyway.
-    for Party { claim, answer, fallback, .. } in silent {
+    for Claimant { claim, answer, fallback, .. } in silent {
         answer.into_iter().for_each(|answer| *answer = Lease { share: claim.held.min(fallback), fallback, ..*answer });
     }
     pool.min(free)

@@ -306,7 +306,8 @@ impl Session {
         Ok(self.commit(change)?.then_some(rules_version).flatten())
     }
 
-    /// Lets `change` read and alter the state of the shares. None if another host got in first, so that nothing was changed.
+    /// Lets `change` read and alter the state of the shares. None if another host got in first, so that nothing was
+    /// changed.
     pub fn revise<T>(&mut self, change: impl FnOnce(&mut FleetState, StoreTime) -> T) -> Result<Option<T>> {
         type Hash = BTreeMap<Bytes, Bytes>;
         let (time, epoch, stored, reports, grants): (_, Option<u64>, Option<Bytes>, Hash, Hash) = self

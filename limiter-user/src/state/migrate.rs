@@ -44,7 +44,8 @@ pub struct Migration<'a> {
 }
 
 impl Migration<'_> {
-    /// Readies the places of the rules that move. `from` and `to` are the old and new state maps, which may be the same.
+    /// Readies the places of the rules that move. `from` and `to` are the old and new state maps, which may be the
+    /// same.
     pub fn run(&self, from: &[CacheLine], to: &[CacheLine], now: Moment) -> MigrationDelta {
         let mut delta = MigrationDelta::default();
         for (name, keeps_state) in &self.moves.rules {

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use limiter_tests::{
+    daemon::Daemon,
     figures::{Summary, grouped},
     instance::Instance,
     interrupt,
@@ -17,8 +18,8 @@ use limiter_tests::{
 
 use crate::{
     Options,
-    control::{cpu_share, megabytes},
-    flood,
+    control::{cpu_share, megabytes, timed_command},
+    flood, prefixes,
     programs::Judge,
     workloads::{PORT, RANDOM, config, rule},
 };
@@ -27,6 +28,9 @@ use crate::{
 const AFTER: u32 = 10;
 /// For how many seconds the daemon's CPU time is watched.
 const WATCHED: usize = 3;
+/// The size of the list that is reloaded, and the most sources that are banned meanwhile.
+const RELOADED: u32 = 10_000_000;
+const MOST_OFFENDERS: u32 = 1000;
 /// No wait lasts longer.
 const LONGEST: Duration = Duration::from_secs(60);
 
@@ -41,13 +45,46 @@ pub fn report(options: &Options) -> Result<()> {
     floods.into_iter().try_for_each(|(name, sources)| measure(options, name, sources))
 }
 
+/// Times `status` and new bans, in turn, for as long as a large list is being reloaded.
+pub fn report_reload(_: &Options) -> Result<()> {
+    let network = Network::new()?;
+    let instance = Instance::new(&network.server)?;
+    prefixes::write(&instance, RELOADED, false)?;
+    let (_daemon, judge) = start(&network, &instance, &format!("block_files = '{}'\n", prefixes::FILE))?;
+    let (mut statuses, mut delays) = (Vec::new(), Vec::new());
+    thread::scope(|scope| {
+        let reload = scope.spawn(|| timed_command(&instance, "reload"));
+        for source in (1..=MOST_OFFENDERS).map(offender).take_while(|_| !reload.is_finished()) {
+            // A source that the list blocks would look banned at once.
+            if judge.passes(&Packet::udp(source, PORT + 1).bytes())? {
+                delays.push(delay(&judge, source)?);
+                statuses.push(timed_command(&instance, "status")?);
+            }
+        }
+        reload.join().expect("it does not panic")
+    })?;
+    println!("\n| During a reload of {} prefixes | Median (ms) | Slowest (ms) |", grouped(RELOADED.into()));
+    println!("|---|--:|--:|");
+    for (name, times) in [("`status`", statuses), ("Threshold to ban", delays)] {
+        let slowest = times.iter().copied().fold(0.0, f64::max);
+        println!("| {name} | {} | {slowest:.1} |", Summary::of(times));
+    }
+    Ok(())
+}
+
+/// Starts a daemon with `settings` and a total that bans, and fills that total.
+fn start(network: &Network, instance: &Instance, settings: &str) -> Result<(Daemon, Judge)> {
+    let keys = format!("match = 'udp/{PORT}'\nper = 'total'\nrate = '1/day'\nban = {{ after = {AFTER}, for = '1h' }}");
+    let daemon = instance.start_with(&config(&format!("{settings}{}", rule("main", &keys))))?;
+    let judge = Judge::new(&network.server)?;
+    ensure!(judge.passes(&Packet::udp(offender(0), PORT).bytes())?, "the first packet was refused");
+    Ok((daemon, judge))
+}
+
 fn measure(options: &Options, name: &str, sources: u32) -> Result<()> {
     let network = Network::new()?;
     let instance = Instance::new(&network.server)?;
-    let keys = format!("match = 'udp/{PORT}'\nper = 'total'\nrate = '1/day'\nban = {{ after = {AFTER}, for = '1h' }}");
-    let daemon = instance.start_with(&config(&rule("main", &keys)))?;
-    let judge = Judge::new(&network.server)?;
-    ensure!(judge.passes(&Packet::udp(offender(0), PORT).bytes())?, "the first packet was refused");
+    let (daemon, judge) = start(&network, &instance, "")?;
     let seconds = || (0..WATCHED).map(|_| cpu_share(&daemon)).collect::<Result<Vec<_>>>();
     let watch = || {
         thread::scope(|scope| {

@@ -116,7 +116,7 @@ fn upkeep(options: &Options, count: u32, ipv6: bool) -> Result<()> {
     let block = repeated(options.rounds.get(), |round| format!("block 198.51.100.{}", round % 256))?;
     let set = repeated(options.rounds.get(), |round| format!("set main --rate {}/s", 2000 + round))?;
     let (resident, peak) = (megabytes(daemon, "VmRSS")?, megabytes(daemon, "VmHWM")?);
-    let maps = map_memory(&instance, daemon.pid())? as f64 / 1e6;
+    let maps = map_memory(instance, daemon.pid())? as f64 / 1e6;
     println!(
         "| {} | {start:.0} | {reload} | {block} | {set} | {resident:.0} | {peak:.0} | {maps:.0} |",
         name(count, ipv6)

@@ -96,6 +96,7 @@ const TABLES: &[(&str, Report)] = &[
     ("lists", lists::report),
     ("loading", lists::report_upkeep),
     ("bans", bans::report),
+    ("reloading", bans::report_reload),
     ("hooks", hooks::report),
     ("breakers", breakers::report),
     ("fleet", fleet::report),

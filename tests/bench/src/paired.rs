@@ -1,7 +1,8 @@
 //! Tells a few nanoseconds apart in sends that take thousands.
 //!
-//! A send across a veth returns once the other side has handled the packet. Subjects take turns at batches so short that
-//! neighbours meet the same load on the machine, and the median of their differences leaves out the interrupted ones.
+//! A send across a veth returns once the other side has handled the packet. Subjects take turns at batches so short
+//! that neighbours meet the same load on the machine, and the median of their differences leaves out the interrupted
+//! ones.
 
 use std::time::Instant;
 

@@ -60,7 +60,8 @@ fn what_either_policy_admits_around_the_switch_is_counted_once() {
         for (per, sources) in [("'source'", &[1, 2, 3][..]), ("'total'; shed = 'random'", &[1])] {
             let mut switch = Switch::new(&format!("rate = '20/day'; algorithm = '{algorithm}'; per = {per}"), 5);
             for round in 1..=2 {
-                // The new table knows the first source from the copy, the second from its own packets, and not the third.
+                // The new table knows the first source from the copy, the second from its own packets, and not the
+                // third.
                 sources.iter().for_each(|&source| assert_eq!(passed(&switch.old, ms(round), source, 3), 3));
                 sources.iter().take(2).for_each(|&source| assert_eq!(passed(&switch.new, ms(round), source, 1), 1));
                 (0..2).for_each(|_| switch.reconcile(ms(round)));

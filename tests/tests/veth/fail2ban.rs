@@ -62,10 +62,10 @@ fn fail2ban_blocks_and_unblocks_through_the_action() -> Result<()> {
     lab.limiter.write("auth.log", &(attempts + "bad password from 198.51.100.2\n"))?;
     lab.await_listed(&["block 198.51.100.1", "block 2001:db8:bad::1"])?;
     assert_eq!(lab.probe(SOURCES)?, "DDP");
-    let [timed, duration] = &lab.limiter.list()?[..] else { panic!("{:?}", lab.listed()?) };
+    let [timed, permanent] = &lab.limiter.list()?[..] else { panic!("{:?}", lab.listed()?) };
     assert_eq!(timed.reason.as_deref(), Some("fail2ban: login"));
     assert!(timed.expires_in.is_some_and(|left| (3400.0..=3600.0).contains(&left)), "{timed:?}");
-    assert_eq!((duration.reason.as_deref(), duration.expires_in), (Some("fail2ban: probes"), None));
+    assert_eq!((permanent.reason.as_deref(), permanent.expires_in), (Some("fail2ban: probes"), None));
 
     let client = |words: &str| run(fail2ban(&lab, "fail2ban-client")?.args(words.split(' ')))?.success();
     client("set login banip 2001:db8:bad::1")?;

@@ -93,8 +93,8 @@ fn a_deleted_interface_holds_up_no_change_and_is_limited_again_with_its_state() 
     }
     assert_eq!(send_by(&lab, SPARE, 30)?, 4);
     daemon.assert_logged(&["veth1 is gone", "limiting veth1"]);
-    let links = std::fs::read_dir(lab.limiter.pins())?.flatten().filter(|pin| !pin.path().is_dir());
-    assert_eq!(links.count(), 2);
+    let links = std::fs::read_dir(lab.limiter.pins())?.flatten();
+    assert_eq!(links.filter(|pin| pin.file_name().to_string_lossy().starts_with("link-")).count(), 2);
     Ok(())
 }
 

@@ -70,7 +70,7 @@ fn a_request_with_no_end_is_refused_under_a_cap_on_memory() -> Result<()> {
         stream.write_all(start.as_bytes())?;
         assert!((0..8192).any(|_| stream.write_all(&[b' '; 1 << 16]).is_err()), "it took 512 MiB");
         let answer = answer(stream)?;
-        assert!(answer["error"].as_str().is_some_and(|error| error.contains(why)), "{answer}");
+        assert!(answer["error"]["message"].as_str().is_some_and(|error| error.contains(why)), "{answer}");
     }
     lab.limiter.status().map(drop)
 }

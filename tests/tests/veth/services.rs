@@ -58,7 +58,7 @@ fn an_open_service_resets_new_connections_drops_udp_and_lets_the_rest_drain() ->
         lab.limiter.cli("breaker api auto")?;
         assert_eq!((&*outcomes(&lab.network.client, &addresses)?, lab.send(CLIENT_V4, 5)?), ("PPP", 5));
         (0..2).try_for_each(|_| listener.accept().map(drop))?;
-        daemon.assert_logged(&["is open: by command", "is closed: the command is over"]);
+        daemon.assert_logged(&["is open: by command", "is closed: the command has expired"]);
         lab.limiter.cli("detach")?;
     }
     Ok(())
@@ -110,9 +110,9 @@ fn a_command_outranks_the_outcomes_until_its_time_is_over() -> Result<()> {
     lab.limiter.cli("reload")?;
     assert_eq!(lab.call_ports(&[PORT])?, "D");
     lab.limiter.cli("breaker api open --for 200ms")?;
-    assert_eq!(lab.limiter.await_breaker("api", "closed")?.cause, "the command is over");
+    assert_eq!(lab.limiter.await_breaker("api", "closed")?.cause, "the command has expired");
     assert_eq!(lab.call_ports(&[PORT])?, "P");
-    daemon.assert_logged(&["is closed: by command", "is open: by command", "is closed: the command is over"]);
+    daemon.assert_logged(&["is closed: by command", "is open: by command", "is closed: the command has expired"]);
     Ok(())
 }
 

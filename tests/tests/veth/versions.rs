@@ -70,7 +70,8 @@ fn seasoned() -> Result<(Lab, Daemon)> {
     Ok((lab, daemon))
 }
 
-/// While `work` runs, the block and the ban let nothing through to a port with no rule, and a third source loses nothing.
+/// While `work` runs, the block and the ban let nothing through to a port with no rule, and a third source loses
+/// nothing.
 fn assert_no_gap<T>(lab: &Lab, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let (shut, open) = (Sink::new(&lab.network.server, PORT + 1)?, Sink::new(&lab.network.server, PORT + 2)?);
     let packets = [("198.51.100.1", 1), ("198.51.100.2", 1), ("198.51.100.3", 2)];

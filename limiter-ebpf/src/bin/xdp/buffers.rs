@@ -33,7 +33,8 @@ pub unsafe fn linear<'a, T: Header>((data, end): (usize, usize), offset: usize) 
     })
 }
 
-/// Gives a copy of the `T` at `offset`. `load` is given an offset, a destination and a length, and returns zero on success.
+/// Gives a copy of the `T` at `offset`. `load` is given an offset, a destination and a length, and returns zero on
+/// success.
 ///
 /// # Safety
 ///

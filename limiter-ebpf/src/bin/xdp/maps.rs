@@ -28,7 +28,8 @@ use limiter_ebpf::{
     env::Env,
 };
 
-/// It is mutable only so that the compiler does not fold these values in. The daemon fills it, and the kernel freezes it.
+/// It is mutable only so that the compiler does not fold these values in. The daemon fills it, and the kernel freezes
+/// it.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".rodata.settings")]
 static mut SETTINGS: Settings = Settings::EMPTY;

@@ -62,7 +62,7 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
         }
 
         if let Some(source) = source {
-            let load = || demand.share.dearer(amount.wrapping_mul(self.rule().shed.weight) >> 8);
+            let load = || demand.share.scale_cost(amount.wrapping_mul(self.rule().shed.weight) >> 8);
             let stats = match fits {
                 false => source.stats.refused(),
                 true if level != 0 => source.stats.loaded(load()),

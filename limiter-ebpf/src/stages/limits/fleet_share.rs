@@ -1,7 +1,7 @@
 //! This host's share of a limit that a fleet holds together.
 //!
-//! The daemon leases shares from the other hosts and writes them to the state. A lease that it does not renew falls back
-//! by itself, so the fleet's sum holds with the daemon dead.
+//! The daemon leases shares from the other hosts and writes them to the state. A lease that it does not renew falls
+//! back by itself, so the fleet's sum holds with the daemon dead.
 
 use super::limit::RuleView;
 use crate::{

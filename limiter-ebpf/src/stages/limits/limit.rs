@@ -33,7 +33,7 @@ pub struct Demand {
 impl Demand {
     #[inline(always)]
     pub fn cost(&self, bucket: &Bucket) -> u64 {
-        self.share.dearer(self.amount.wrapping_mul(bucket.cost))
+        self.share.scale_cost(self.amount.wrapping_mul(bucket.cost))
     }
 }
 
@@ -57,7 +57,7 @@ impl<'a, E: Env> RuleView<'a, E> {
         if self.has(Features::WINDOW) {
             // To take nothing moves the window on to the present.
             self.take(&slot, score.now, Demand { amount: 0, share });
-            let limit = share.fewer(meter.window.limit).max(1);
+            let limit = share.scale_limit(meter.window.limit).max(1);
             return Some((limit.saturating_sub(score.rank(0, slot.state.get())), limit));
         }
         let (bucket, cost) = (&meter.bucket, Demand { amount: 1, share }.cost(&meter.bucket).max(1));
@@ -123,7 +123,7 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
     pub(super) fn take(&self, slot: &Slot, time: u64, demand: Demand) -> bool {
         let meter = &self.rule().meter;
         if self.has(Features::WINDOW) {
-            let limit = demand.share.fewer(meter.window.limit);
+            let limit = demand.share.scale_limit(meter.window.limit);
             meter.window.take(self.env, &meter.table, slot, time, demand.amount, limit)
         } else {
             meter.bucket.take(slot.state, time, demand.cost(&meter.bucket))

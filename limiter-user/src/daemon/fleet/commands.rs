@@ -1,4 +1,5 @@
-//! `fleet status`, `fleet apply` and `fleet forget`. Each is answered when the store has been, without holding up the loop.
+//! `fleet status`, `fleet apply` and `fleet forget`. Each is answered when the store has been, without holding up the
+//! loop.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tokio::sync::oneshot;

@@ -41,9 +41,9 @@ pub enum Outcome {
 }
 
 /// Lets a local port through every gate, until it is dropped. Only the daemon's one thread writes these words.
-struct Pass<'a>(&'a Word, u64);
+struct Exemption<'a>(&'a Word, u64);
 
-impl<'a> Pass<'a> {
+impl<'a> Exemption<'a> {
     fn new(gates: &'a [Gate], port: u16) -> Self {
         let (gate, bit) = check_bit(port);
         let word = &gates[gate as usize].check_ports;
@@ -52,7 +52,7 @@ impl<'a> Pass<'a> {
     }
 }
 
-impl Drop for Pass<'_> {
+impl Drop for Exemption<'_> {
     fn drop(&mut self) {
         self.0.set(self.0.get() & !self.1);
     }
@@ -98,7 +98,7 @@ async fn ask(
         SocketAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into()),
     };
     socket.bind(SocketAddr::new(any, 0))?;
-    let _pass = Pass::new(gates, socket.local_addr()?.port());
+    let _exemption = Exemption::new(gates, socket.local_addr()?.port());
     let mut stream = socket.connect(target).await?;
     let Some(path) = &check.path else { return Ok(true) };
 

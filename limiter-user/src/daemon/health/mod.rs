@@ -96,7 +96,8 @@ impl HealthMonitor {
         })
     }
 
-    /// Takes up the configuration that has just come into force. `new_caps` are those whose tables may lack connections.
+    /// Takes up the configuration that has just come into force. `new_caps` are those whose tables may lack
+    /// connections.
     pub fn follow(&mut self, core: &mut Core<impl Datapath>, new_caps: &[(String, Bulkhead)]) -> Result<()> {
         self.circuits.follow(&core.running.config, core.kernel.layout());
         self.set_callees(core)?;

@@ -4,7 +4,7 @@
 
 use std::{
     fs,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::Path,
 };
 
@@ -23,7 +23,7 @@ const SLOT_PIN: &str = "pipeline";
 
 pub struct EntryProgram {
     pub id: u32,
-    program: ProgramFd,
+    program: OwnedFd,
     slot: ProgramArray<MapData>,
     /// The same map, since aya cannot read a program array.
     slot_map: MapData,
@@ -38,9 +38,9 @@ impl EntryProgram {
             object.map("PIPELINE").context("the BPF object is out of date")?.pin(&slot_pin)?;
             program::verify(object, "limiter")?.pin(&program_pin)?;
         }
-        let info = ProgramInfo::from_pin(program_pin)?;
+        let (id, program) = (ProgramInfo::from_pin(&program_pin)?.id(), sys::open_pinned(&program_pin)?);
         let slot = Map::ProgramArray(MapData::from_pin(&slot_pin)?).try_into()?;
-        Ok(Self { id: info.id(), program: info.fd()?, slot, slot_map: MapData::from_pin(slot_pin)? })
+        Ok(Self { id, program, slot, slot_map: MapData::from_pin(slot_pin)? })
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {

@@ -44,7 +44,8 @@ pub struct Hooks {
 }
 
 impl Hooks {
-    /// Loads the programs of `object`, and attaches them in place of any that this instance has there. `marker` is any map.
+    /// Loads the programs of `object`, and attaches them in place of any that this instance has there. `marker` is any
+    /// map.
     pub fn take_over(mut object: Ebpf, pins: &Path, interfaces: Vec<u32>, marker: &MapData) -> Result<Self> {
         for (name, _) in PROGRAMS {
             classifier(&mut object, name)?.load().map_err(program::refusal)?;

@@ -1,6 +1,5 @@
 //! Which interfaces run the program.
 
-use super::program::program_name;
 use std::{
     fs, io,
     path::{Path, PathBuf},
@@ -8,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::{Attachment, entry::EntryProgram, pins, sys::BpfLink};
+use super::{Attachment, entry::EntryProgram, pins, program::program_name, sys::BpfLink};
 use crate::{
     linux::host::{
         Framing, Interface, Mode,

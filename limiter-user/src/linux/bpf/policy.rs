@@ -132,7 +132,8 @@ impl PolicyLoader for Kernel {
         })?;
         self.loaded = loaded.or(self.loaded.take());
         if !delta.is_empty() {
-            // It is done at once, since a source can have its tokens twice until then, and again for the last of the old packets.
+            // It is done at once, since a source can have its tokens twice until then, and again for the last of the
+            // old packets.
             delta.reconcile(from, to, now);
             sys::await_packets();
             delta.reconcile(from, to, now);

@@ -1,5 +1,5 @@
-//! XDP and tcx links by system call. aya cannot detach a pinned link at once or tell its interface, and when a driver refuses
-//! a link, aya attaches by other means that cannot be pinned.
+//! XDP and tcx links by system call. aya cannot detach a pinned link at once or tell its interface, and when a driver
+//! refuses a link, aya attaches by other means that cannot be pinned.
 
 use std::{
     ffi::CString,
@@ -53,8 +53,7 @@ impl BpfLink {
     }
 
     pub fn open(path: &Path) -> io::Result<Self> {
-        // SAFETY: the command returns a new descriptor.
-        at_path(bpf_cmd::BPF_OBJ_GET, path, 0).map(|fd| Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+        open_pinned(path).map(Self)
     }
 
     pub fn pin(&self, path: &Path) -> io::Result<()> {
@@ -87,6 +86,12 @@ impl BpfLink {
         };
         Ok((interface != 0).then_some((interface, program)))
     }
+}
+
+/// Opens a pinned object. aya opens a program by its id, which takes `CAP_SYS_ADMIN`.
+pub fn open_pinned(path: &Path) -> io::Result<OwnedFd> {
+    // SAFETY: the command returns a new descriptor.
+    at_path(bpf_cmd::BPF_OBJ_GET, path, 0).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 fn tcx(side: TcAttachType) -> bpf_attach_type {

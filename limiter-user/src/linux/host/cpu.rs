@@ -12,7 +12,8 @@ pub struct CpuTime {
 impl CpuTime {
     pub fn now() -> Option<Self> {
         let text = fs::read_to_string("/proc/stat").ok()?;
-        // User, nice, system, idle, waiting for I/O, interrupts, soft interrupts, stolen. Guests are within the first two.
+        // User, nice, system, idle, waiting for I/O, interrupts, soft interrupts, stolen. Guests are within the first
+        // two.
         let ticks: Vec<u64> =
             text.lines().next()?.split_whitespace().skip(1).take(8).map_while(|field| field.parse().ok()).collect();
         Some(Self { idle: ticks.get(3..5)?.iter().sum(), all: ticks.iter().sum() })

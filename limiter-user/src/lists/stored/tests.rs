@@ -44,7 +44,7 @@ fn format_1_opens_whole() {
     let text = r#"{"version":1}
 {"add":{"kind":"allow","ranges":["10.0.0.0/8","2001:db8::1-2001:db8::9"],"until":1800000000000,"reason":"office","forced":false}}
 {"ban":{"range":"192.0.2.7","rule":"dns","length_ms":60000,"until":1800000000000,"forgotten":1800000120000}}
-{"remove":{"kind":"block","ranges":[],"unbans":["192.0.2.7"]}}
+{"remove":{"kind":"block","ranges":[],"pardons":["192.0.2.7"]}}
 {"lists":["/etc/limiter/drop.txt"]}
 "#;
     let folder = tempfile::tempdir().unwrap();

@@ -8,10 +8,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::{
-    maps::{MapInfo, loaded_maps},
+    maps::MapInfo,
     programs::{loaded_links, loaded_programs},
 };
 use limiter_tests::{
+    bpf::map_ids,
     daemon::Daemon,
     instance::Instance,
     process::{field, wait_for},
@@ -42,7 +43,7 @@ impl Objects {
         let (mut held, mut left) = (Self::default(), Vec::new());
         daemon.map(|daemon| held.note(daemon)).transpose()?;
         let freed = wait_for("the kernel to free what is not in use", || {
-            let maps = loaded_maps().flatten().map(|map| (KINDS[0], map.id()));
+            let maps = map_ids().map(|id| (KINDS[0], id));
             let programs = loaded_programs().flatten().map(|program| (KINDS[1], program.id()));
             let links = loaded_links().flatten().map(|link| (KINDS[2], link.id()));
             let live = maps.chain(programs).chain(links).map(|(kind, id)| (kind, id.into()));
