@@ -74,6 +74,13 @@ pub fn bounded_offset(offset: usize) -> usize {
     opaque(offset as u64) as usize % (1 << 15)
 }
 
+/// Shows the verifier that an index is below `count`, a power of two. Linux 6.1 forgets the bounds of a 32-bit value
+/// that is spilled to the stack.
+#[inline(always)]
+pub fn bounded_index(index: usize, count: usize) -> usize {
+    opaque(index as u64) as usize % count
+}
+
 /// Counts a loop in 64 bits. Linux 6.1 forgets a narrower counter that is spilled, and takes the loop to be endless.
 #[inline(always)]
 pub fn counter(first: u32, end: u32) -> core::ops::Range<u64> {

@@ -5,6 +5,7 @@ use crate::{
         counters::CounterPage,
         verdict::{Action, Reason, Verdict},
     },
+    base::verifier::bounded_index,
     env::Env,
     net::packet::Packet,
 };
@@ -12,19 +13,20 @@ use crate::{
 #[inline(always)]
 pub fn run(env: &impl Env, packet: &Packet, verdict: Verdict) {
     let length = packet.length;
+    let reason = || bounded_index(verdict.reason as usize, Reason::COUNT);
     // The usual verdicts have arms of their own, in which the offsets of their counters are constants.
     match (verdict.action, verdict.rule()) {
         (_, None) if verdict.reason == Reason::Unmatched => {
             env.counters(0, |page| page.reason(Reason::Unmatched).record(length))
         }
-        (_, None) => env.counters(0, |page| page.reason(verdict.reason).record(length)),
+        (_, None) => env.counters(0, |page| page.reasons[reason()].record(length)),
         (Action::Pass, Some(id)) => env.counters(CounterPage::of(id), |page| {
             page.reason(Reason::WithinLimits).record(length);
             page.rule(id).passed.record(length);
         }),
         (_, Some(id)) => env.counters(CounterPage::of(id), |page| {
             page.rule(id).limited.record(length);
-            page.reason(verdict.reason).record(length);
+            page.reasons[reason()].record(length);
         }),
     };
 }
