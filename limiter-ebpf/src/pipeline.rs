@@ -33,7 +33,7 @@ fn decide(env: &impl Subprograms, frame: &impl Context, packet: &Packet, parsed:
 
     let blocked = lists::run(env, policy, packet)?;
     let denial = blocked.or_else(|| bans::run(env, packet, port));
-    exemptions::run(env, policy, packet, port, denial)?;
+    exemptions::run(env, policy, packet, denial)?;
 
     let matched = classify::by_address(env, policy, packet, port)?;
     let rules = services::run(env, frame, packet, port, matched)?;

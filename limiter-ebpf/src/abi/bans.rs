@@ -68,6 +68,11 @@ impl BanIndex {
         self.counts[0] | self.counts[1] | self.counts[2] == 0
     }
 
+    /// Gives the key of the ban on a prefix.
+    pub fn key_of(secret: &Secret, family: Family, first: Address, length: u8) -> u64 {
+        Self::key(secret, &Prefix::new(family, length).keyed(secret), first)
+    }
+
     #[inline(always)]
     pub fn key(secret: &Secret, prefix: &Prefix, source: Address) -> u64 {
         secret.hash(prefix.digest(source, secret))

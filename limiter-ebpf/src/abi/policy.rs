@@ -102,11 +102,11 @@ impl Policy {
 /// One step of the classifier: a table to look an address class up in, or a link in a list of rules.
 ///
 /// ```text
-///  63    32       26           25        24      23      20      19            18           17      16   15      0
-/// | target | before total | service | too big | management | by source | by destination | inline | link | RuleId |
+///  63    32       26           25      23      20      19            18           17      16   15      0
+/// | target | before total | service | management | by source | by destination | inline | link | RuleId |
 /// ```
 ///
-/// The target is the index of the table, or of the next link. Only a first step has `too big` and `management`.
+/// The target is the index of the table, or of the next link. Only a first step has `management`.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Step(pub u64);
@@ -137,7 +137,6 @@ impl Step {
 
     const LINK: u64 = 1 << 16;
     const MANAGEMENT_SHIFT: u32 = 20;
-    const TOO_BIG: u64 = 1 << 24;
     const BEFORE_TOTAL: u64 = 1 << 26;
 
     /// Makes a link to `rule`, which the step at word `next` follows, unless that is zero.
@@ -164,16 +163,6 @@ impl Step {
     #[inline(always)]
     pub fn management(self) -> u32 {
         (self.0 >> Self::MANAGEMENT_SHIFT) as u32 & 15
-    }
-
-    /// Marks a first step as that of a "packet too big" error.
-    pub fn too_big(self) -> Self {
-        Self(self.0 | Self::TOO_BIG)
-    }
-
-    #[inline(always)]
-    pub fn is_too_big(self) -> bool {
-        self.0 & Self::TOO_BIG != 0
     }
 
     /// Marks a link from which only buckets with no warm-up or fleet share lead on, to a total that sheds.

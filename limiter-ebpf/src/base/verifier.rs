@@ -71,7 +71,7 @@ pub fn untracked_by(value: u32, unknown: u32) -> u32 {
 /// Shows the verifier a bound on an offset into a frame. No header starts anywhere near that far in.
 #[inline(always)]
 pub fn bounded_offset(offset: usize) -> usize {
-    opaque(offset as u64) as usize % (1 << 15)
+    bounded_index(offset, 1 << 15)
 }
 
 /// Shows the verifier that an index is below `count`, a power of two. Linux 6.1 forgets the bounds of a 32-bit value

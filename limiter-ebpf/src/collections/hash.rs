@@ -9,15 +9,36 @@ use crate::net::address::{Address, ByKind, Family, SourceKind};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Prefix {
     mask: Address,
-    /// The salt keeps equal bits apart when their family or length differs. It is scaled by a secret, or anyone could
-    /// work out the IPv6 network that has the digest of an IPv4 address.
+    /// The salt keeps equal bits apart when their family or length differs.
+    ///
+    /// ```text
+    ///  63     9     8     7      0
+    /// | secret | family | length |
+    /// ```
     salt: u64,
 }
 
 impl Prefix {
+    const TAG: u64 = 0x1ff;
+
+    /// Makes one that is yet to be [`Self::keyed`].
     pub fn new(family: Family, length: u8) -> Self {
         let mask = Address::from_bits(!u128::MAX.checked_shr(length.into()).unwrap_or(0));
-        Self { mask, salt: ((family.index() as u64) << 8 | u64::from(length)).wrapping_mul(GOLDEN) }
+        Self { mask, salt: (family.index() as u64) << 8 | u64::from(length) }
+    }
+
+    /// Makes its salt secret, or anyone could work out the IPv6 network that has the digest of an IPv4 address.
+    #[must_use]
+    pub fn keyed(self, secret: &Secret) -> Self {
+        let tag = self.salt & Self::TAG;
+        Self { salt: secret.hash(secret.chain(tag, 0)) & !Self::TAG | tag, ..self }
+    }
+
+    /// Gives it the salt that all hosts agree on.
+    #[inline(always)]
+    #[must_use]
+    pub fn public(self) -> Self {
+        Self { salt: (self.salt & Self::TAG).wrapping_mul(GOLDEN), ..self }
     }
 
     /// Makes one for each kind of source, from a rule's lengths for IPv4 and IPv6.
@@ -28,7 +49,7 @@ impl Prefix {
 
     #[inline(always)]
     pub fn digest(&self, address: Address, secret: &Secret) -> u64 {
-        let upper = address.high & self.mask.high ^ self.salt.wrapping_mul(secret.whitener | 1);
+        let upper = address.high & self.mask.high ^ self.salt;
         match self.mask.low {
             0 => upper,
             mask => secret.chain(upper, address.low & mask),
@@ -66,6 +87,12 @@ impl Secret {
     pub fn hash(&self, digest: u64) -> u64 {
         let mixed = (digest ^ self.whitener).wrapping_mul(self.multiplier);
         (mixed ^ mixed >> 32).wrapping_mul(GOLDEN)
+    }
+
+    /// Spreads a small number over a word, in a way that no sender can cancel with the bits of an address.
+    #[inline(always)]
+    pub fn spread(&self, number: u64) -> u64 {
+        number.wrapping_mul(self.multiplier)
     }
 
     /// Folds one more word into a digest.

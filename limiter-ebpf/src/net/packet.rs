@@ -87,6 +87,11 @@ impl Selector {
     }
 
     #[inline(always)]
+    pub fn is_too_big(self) -> bool {
+        self.0 & !1 == Self::TOO_BIG_V4.0
+    }
+
+    #[inline(always)]
     pub fn is_tcp(self) -> bool {
         self.is_tcp_segment() || self.is_syn()
     }

@@ -11,7 +11,7 @@
 use super::{Denial, Flow, in_range};
 use crate::{
     abi::{
-        policy::{Policy, Step, TrieId},
+        policy::{Policy, TrieId},
         verdict::{Reason, Verdict},
     },
     env::Env,
@@ -22,7 +22,7 @@ use crate::{
 };
 
 #[inline(always)]
-pub fn run(env: &impl Env, policy: Policy, packet: &Packet, port: Step, mut denial: Option<Denial>) -> Flow {
+pub fn run(env: &impl Env, policy: Policy, packet: &Packet, mut denial: Option<Denial>) -> Flow {
     if denial.is_some_and(|denial| denial != Denial::ForcedBlock)
         && in_range(policy.find(env, TrieId::Protected, packet.family, &packet.source))? != 0
     {
@@ -30,7 +30,7 @@ pub fn run(env: &impl Env, policy: Policy, packet: &Packet, port: Step, mut deni
     }
     Flow::Break(Verdict::of(match denial {
         Some(Denial::ForcedBlock | Denial::Block) => Reason::Blocked,
-        _ if port.is_too_big() && env.shared().too_big.admit(env.coarse_now()) => Reason::PacketTooBig,
+        _ if packet.selector.is_too_big() && env.shared().too_big.admit(env.coarse_now()) => Reason::PacketTooBig,
         Some(denial) if !is_from_link(packet) => match denial {
             Denial::Ban => Reason::Banned,
             _ => Reason::Blocked,

@@ -55,7 +55,7 @@ fn a_full_table_refuses_a_new_ban_and_keeps_the_old_ones() {
 }
 
 #[test]
-fn a_pardon_finds_the_bans_around_and_inside_a_range() {
+fn an_unban_finds_the_bans_around_and_inside_a_range() {
     let mut bans = Bans::default();
     for range in ["2001:db8::/48", "2001:db8:0:5::/64", "2001:db8:1::/64", "10.0.0.0/24", "10.0.0.0", "10.0.1.1"] {
         offend(&mut bans, range.parse().unwrap(), 0).unwrap();

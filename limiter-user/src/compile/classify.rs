@@ -116,10 +116,6 @@ pub fn build(members: &[Matcher], management: &[Traffic], start: u32) -> Result<
             }
         }
     }
-    for selector in [Selector::TOO_BIG_V4, Selector::TOO_BIG_V6] {
-        let word = &mut builder.words.words[selector.0 as usize];
-        *word = Step(*word).too_big().0;
-    }
     Ok(Classifier {
         words: builder.words,
         sources: source_trie,

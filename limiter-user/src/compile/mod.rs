@@ -224,7 +224,7 @@ fn ban_index(config: &Config, lists: &ListInput) -> Result<BanIndex, Problem> {
             }
         }
         for (prefix, &length) in index.prefixes[kind.index()].iter_mut().zip(&lengths) {
-            *prefix = Prefix::new(kind.family(), length);
+            *prefix = Prefix::new(kind.family(), length).keyed(&index.secret);
             index.counts[kind.index()] += 1;
         }
     }

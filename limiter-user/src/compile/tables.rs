@@ -79,4 +79,8 @@ pub fn install(place: &Placement, rule: &mut CompiledRule) {
     rule.strikes.table = strikes.evicting(rule.strikes.score(any_time), 0);
     rule.fleet.demand = demand.evicting(DemandRecord::SCORE, 1);
     rule.service.bulkhead.table = limit;
+    let sources = [&mut rule.source, &mut rule.stats_prefix, &mut rule.offender, &mut rule.service.bulkhead.source];
+    for prefix in sources.into_iter().flatten().chain(&mut rule.destination) {
+        *prefix = prefix.keyed(&limit.secret);
+    }
 }

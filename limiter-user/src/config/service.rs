@@ -64,7 +64,7 @@ pub struct HealthCheck {
     /// A name, or an address with no brackets.
     pub host: String,
     pub port: u16,
-    /// The path to ask for, unless the check only connects. None for a check that only connects.
+    /// The path to ask for, unless the check only connects.
     pub path: Option<String>,
     pub every: Duration,
     pub timeout: Duration,

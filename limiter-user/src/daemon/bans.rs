@@ -6,7 +6,7 @@ use anyhow::Result;
 use limiter_ebpf::{
     abi::bans::{Ban, BanIndex, MAX_BANS},
     base::time::Nanos,
-    collections::hash::{Prefix, Secret},
+    collections::hash::Secret,
 };
 
 use super::{
@@ -105,7 +105,7 @@ impl BanManager {
     }
 
     fn key(&self, range: AddressRange) -> u64 {
-        BanIndex::key(&self.secret, &Prefix::new(range.family, range.length().unwrap_or(0)), range.first)
+        BanIndex::key_of(&self.secret, range.family, range.first, range.length().unwrap_or(0))
     }
 
     /// Starts a ban in the kernel.

@@ -147,7 +147,7 @@ impl Running {
         )
     }
 
-    /// Gives the same with these among the management ports, unless that changes nothing. None if that changes nothing.
+    /// Gives the same with these among the management ports, unless that changes nothing.
     pub fn with_ssh_ports(&self, mut ssh_ports: Vec<u16>) -> Result<Option<Self>, Problem> {
         ssh_ports.retain(|&port| port != 22);
         if !self.config.finds_management || ssh_ports == self.origin.ssh_ports {

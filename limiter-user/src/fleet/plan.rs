@@ -98,8 +98,8 @@ impl FleetState {
         plan.age = plan.age.saturating_add(now.since(std::mem::replace(&mut plan.time, now)).min(LONGEST_STEP));
         self.members.retain(|_, member| member.unheard(plan) < FORGOTTEN);
         let newcomers = self.members.values().filter(|member| is_new || member.grant.is_none());
-        let standings = newcomers.filter_map(|member| member.report.membership);
-        for before in standings.filter(|before| is_new || before.epoch != self.epoch) {
+        let memberships = newcomers.filter_map(|member| member.report.membership);
+        for before in memberships.filter(|before| is_new || before.epoch != self.epoch) {
             (plan.expected, plan.returned) = (plan.expected.max(before.hosts), plan.returned.saturating_add(1));
         }
 

@@ -17,7 +17,7 @@ use super::{totals::RuleTotals, units::Units};
 use crate::{config::Problem, types::random};
 
 /// Goes up when a packet is given another key or a state word another form. It is part of each rule's meaning.
-pub const KEY_VERSION: u32 = 2;
+pub const KEY_VERSION: u32 = 3;
 pub const LINE_BYTES: u64 = size_of::<CacheLine>() as u64;
 /// This is room for a few rules to come, since to grow the state map is to copy it.
 const FIRST_SIZE: u64 = 9 << 20;
@@ -139,7 +139,7 @@ pub struct Moves {
     pub rules: Vec<(String, bool)>,
 }
 
-/// Places `requests`. In an state map that stays, nothing new overlaps anything in `old`, which is still in use.
+/// Places `requests`. In a state map that stays, nothing new overlaps anything in `old`, which is still in use.
 pub fn plan(mut requests: Vec<TableRequest>, memory: u64, old: &Layout) -> Result<(Layout, Moves), Problem> {
     let memory = memory.min(direct_maps::MAX_BYTES);
     shrink(&mut requests, memory)?;

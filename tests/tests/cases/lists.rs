@@ -10,7 +10,6 @@ use limiter_ebpf::{
         policy::Listing,
     },
     base::time::Nanos,
-    collections::hash::Prefix,
     net::address::{Address, Family},
 };
 use limiter_tests::packet::Packet;
@@ -140,7 +139,7 @@ fn a_ban_spares_management_and_the_gateway_and_ends_by_itself() {
     let mut rig = Rig::new(&["match = 'udp/9'; rate = '1/s'; per = 'subnet'; ban = { after = 2 }"]);
     rig.lists.protected = vec![source(254).into()];
     rig.apply(None);
-    let key = |n| BanIndex::key(&rig.lists.ban_secret, &Prefix::new(Family::V4, 24), source(n).into());
+    let key = |n| BanIndex::key_of(&rig.lists.ban_secret, Family::V4, source(n).into(), 24);
     let keys = [key(0), key(256)];
     rig.engine.set_ban(keys[0], Some(Ban::new(deadline(ms(5000)), 0)));
     rig.engine.set_ban(keys[1], Some(Ban::new(deadline(ms(5000)), 1 << 1)));

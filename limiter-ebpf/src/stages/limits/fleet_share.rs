@@ -12,7 +12,6 @@ use crate::{
         verdict::RuleId,
     },
     algorithms::share::Share,
-    collections::hash::Secret,
     env::Env,
     net::packet::Packet,
 };
@@ -32,9 +31,7 @@ pub fn fleet_share(env: &impl Env, packet: &Packet, id: RuleId, counts: bool) ->
             rule.demand_record(env, &demand.lookup_or_insert(env, limit.key(packet), DemandRecord::SCORE.now)?)?;
         let count = record.count.get();
         if counts && count & !DemandRecord::LEASED < *enough && record.count.add(rule.amount(packet)) == 0 {
-            // The lowest bit keeps the families apart, since anyone can work a public digest out.
-            let name = Secret::PUBLIC.hash(limit.digest(packet, &Secret::PUBLIC)) & !1;
-            record.name.set(name | packet.family.index() as u64);
+            record.name.set(limit.public_name(packet));
         }
         if count & DemandRecord::LEASED == 0 { 0 } else { record.share.get() }
     };

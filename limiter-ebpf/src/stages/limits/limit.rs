@@ -84,21 +84,37 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         if self.has(Features::FINE_CLOCK) { self.env.fine_now() } else { self.env.coarse_now() }
     }
 
+    /// Gives the packet's key in this rule's table.
     #[inline(always)]
     pub fn key(&self, packet: &Packet) -> u64 {
         let table = &self.rule().meter.table;
-        table.key(self.digest(packet, &table.secret))
+        let secret = &table.secret;
+        let source = self.rule().source[packet.source_kind.index()].digest(packet.source, secret);
+        if !self.has(Features::WIDE_KEY) {
+            return table.key(source);
+        }
+        // The ports are spread beside the first hash, so they add nothing to the time until the key is known.
+        let destination = self.rule().destination[packet.family.index()].digest(packet.destination, secret);
+        table.key(secret.chain(source, destination ^ secret.spread(self.ports(packet))))
+    }
+
+    /// Gives what all hosts of a fleet call the packet's key. It is part of the records in their store.
+    #[inline(always)]
+    pub(super) fn public_name(&self, packet: &Packet) -> u64 {
+        let secret = &Secret::PUBLIC;
+        let mut digest = self.rule().source[packet.source_kind.index()].public().digest(packet.source, secret);
+        if self.has(Features::WIDE_KEY) {
+            let destination = self.rule().destination[packet.family.index()].public();
+            digest = secret.chain(digest, destination.digest(packet.destination, secret));
+            digest = secret.chain(digest, self.ports(packet));
+        }
+        // The lowest bit keeps the families apart, since anyone can work a public digest out.
+        secret.hash(digest) & !1 | packet.family.index() as u64
     }
 
     #[inline(always)]
-    pub(super) fn digest(&self, packet: &Packet, secret: &Secret) -> u64 {
-        let source = self.rule().source[packet.source_kind.index()].digest(packet.source, secret);
-        if !self.has(Features::WIDE_KEY) {
-            return source;
-        }
-        let destination = self.rule().destination[packet.family.index()].digest(packet.destination, secret);
-        let port = u32::from(packet.selector.port()) & self.rule().port_mask;
-        secret.chain(secret.chain(source, destination), port.into())
+    fn ports(&self, packet: &Packet) -> u64 {
+        (u32::from(packet.selector.port()) & self.rule().port_mask).into()
     }
 
     /// Gives the part of `share` that the rule is warm enough for, once `amount` has arrived.

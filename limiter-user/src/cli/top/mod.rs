@@ -41,14 +41,14 @@ use crate::{
 
 const TURN: Duration = Duration::from_secs(1);
 /// The most bans that are listed, and the most blocks.
-const SANCTIONS: usize = 1000;
+const MAX_DENIED: usize = 1000;
 
 #[derive(Debug, Args)]
 #[command(after_help = "Keys:\n  \
     up, down  select\n  tab       go to the next table\n  s         sort sources by packets or by drops\n  \
     b, B      block the selected source for 10 minutes, or until it is unblocked\n  \
     u         unblock it, or lift its ban\n  q         quit\n\n\
-    SourceTable are counted while top runs. In a flood they are sampled, and ~ marks the estimates.")]
+    Sources are counted while top runs. In a flood they are sampled, and ~ marks the estimates.")]
 pub struct Top {
     /// With --json, or with no terminal: how long to watch for the one snapshot
     #[arg(long = "for", value_name = "DURATION", value_parser = duration, default_value = "2s")]
@@ -91,7 +91,7 @@ impl<'a> Feed<'a> {
             self.sources.add(&batch, &records);
         }
         let (sources, unlisted_per_second) = self.sources.turn();
-        let bans = self.client.call(&Request::Denied { most: SANCTIONS })?;
+        let bans = self.client.call(&Request::Denied { most: MAX_DENIED })?;
         Ok(Snapshot { status: self.client.call(&Request::Status)?, sources, unlisted_per_second, bans })
     }
 }

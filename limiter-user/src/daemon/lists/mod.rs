@@ -177,7 +177,8 @@ impl Lists {
 
     /// Counts what is in force.
     pub fn status(&self, now: Nanos) -> ListStatus {
-        let [allows, blocks] = Kind::BOTH.map(|kind| self.configured.len(kind) + self.counts(now)[kind as usize]);
+        let counts = self.counts(now);
+        let [allows, blocks] = Kind::BOTH.map(|kind| self.configured.len(kind) + counts[kind as usize]);
         ListStatus { allows, blocks, bans: self.bans.active(), bans_refused: 0 }
     }
 

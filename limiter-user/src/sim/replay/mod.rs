@@ -16,7 +16,7 @@ use limiter_ebpf::{
         verdict::{Reason, RuleId},
     },
     base::time::Nanos,
-    collections::hash::{Prefix, Secret},
+    collections::hash::Secret,
     env::Env,
     net::{
         packet::{Packet, Selector},
@@ -239,7 +239,7 @@ impl<'a> Replay<'a> {
     /// Bans as the daemon does, but with no delay.
     fn ban_offenders(&mut self, now: Nanos) {
         let key = |range: AddressRange| {
-            BanIndex::key(&self.secret, &Prefix::new(range.family, range.length().unwrap_or(0)), range.first)
+            BanIndex::key_of(&self.secret, range.family, range.first, range.length().unwrap_or(0))
         };
         for offence in self.simulator.offences() {
             while let Some(range) = self.bans.release(now) {
