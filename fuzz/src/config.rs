@@ -1,14 +1,15 @@
-//! The configuration file. The lists that it names are not opened.
+//! The configuration file. The lists and the files that it names are not opened.
 
 use std::{io::Write, time::Duration};
 
 use limiter::{
     compile::{self, Words},
-    config::{Config, Traffic, edit::Keys, fleet::published},
+    config::{Config, ListSource, Traffic, edit::Keys, fleet::published},
     daemon::{Origin, rules::Running},
     sim::simulator::{HostFrame, Simulator},
     types::{addresses::AddressRange, text::is_disruptive, units::Rate},
 };
+use limiter_ebpf::abi::verdict::Reason;
 use tempfile::NamedTempFile;
 
 use crate::{Target, assert_one_safe_line, packet::shapes, text};
@@ -17,12 +18,13 @@ pub const TARGET: Target = Target { name: "config", seeds, check };
 
 pub const RULES: &str = include_str!("../seeds/rules.toml");
 pub const SERVICES: &str = include_str!("../seeds/services.toml");
+const CONDITIONS: &str = include_str!("../seeds/conditions.toml");
 /// Larger tables take too long to fill with zeroes.
 const MOST_LINES: u32 = 1 << 14;
 
 fn seeds() -> Vec<Vec<u8>> {
     let least = "[rule]\r\nname = 'a'\r\nrate = '1,000/min'\r\n";
-    [RULES, SERVICES, least].map(Vec::from).into()
+    [RULES, SERVICES, CONDITIONS, least].map(Vec::from).into()
 }
 
 fn check(input: &[u8]) -> bool {
@@ -40,6 +42,10 @@ fn check(input: &[u8]) -> bool {
     if config.check_fleet().is_err() {
         // No daemon runs on it, so it must be fit to publish.
         assert_eq!(published(&text).unwrap().len(), config.rules.len());
+        return true;
+    }
+
+    if text.contains("include") {
         return true;
     }
 
@@ -65,10 +71,7 @@ pub(crate) fn load(contents: &[u8]) -> (Running, NamedTempFile) {
 
 /// All but where things stand in the text.
 pub(crate) fn meaning(config: &Config) -> String {
-    let mut config = config.clone();
-    config.rules.iter_mut().for_each(|rule| rule.span = None);
-    config.services.iter_mut().for_each(|service| service.span = None);
-    format!("{config:?}")
+    format!("{:?}", config.without_spans())
 }
 
 pub(crate) fn prints_itself(running: &Running) {
@@ -76,6 +79,11 @@ pub(crate) fn prints_itself(running: &Running) {
     expected.fleet.iter_mut().for_each(|fleet| fleet.files = fleet.files.relative_to(running.folder()));
     for path in expected.allow_files.iter_mut().chain(&mut expected.block_files) {
         *path = running.folder().join(&path);
+    }
+    for list in &mut expected.lists {
+        if let ListSource::File(path) | ListSource::Url { ca: Some(path), .. } = &mut list.source {
+            *path = running.folder().join(&path);
+        }
     }
     let services = expected.services.iter_mut().map(|service| &mut service.health);
     let checks = services.chain(expected.dependencies.iter_mut().map(|dependency| &mut dependency.health));
@@ -89,12 +97,12 @@ pub(crate) fn prints_itself(running: &Running) {
 fn reads_what_it_prints(config: &Config) {
     for rule in &config.rules {
         assert_one_safe_line(&format!("{} {} {}", rule.name, rule.scope.summary(), rule.limit));
-        assert_eq!(Rate::parse(&rule.limit.rate.to_string()), Ok(rule.limit.rate));
+        assert_eq!(Rate::parse_or_zero(&rule.limit.rate.to_string()), Ok(rule.limit.rate));
         for traffic in &rule.scope.traffic {
             assert_eq!(Traffic::parse(&traffic.to_string()), Ok(vec![traffic.clone()]));
         }
     }
-    for range in config.allow.iter().chain(&config.block) {
+    for range in config.allow.ranges.iter().chain(&config.block.ranges) {
         assert_eq!(range.to_string().parse::<AddressRange>(), Ok(*range));
     }
     let services = config.services.iter().map(|service| (&service.name, &service.health));
@@ -119,6 +127,7 @@ pub(crate) fn sends_packets(config: &Config) -> Result<(), limiter::config::Prob
         simulator.judge(Duration::from_secs(1000 + step / 8), &mut HostFrame::ethernet(&mut shape.bytes()));
     }
     let totals = simulator.totals();
+    assert_eq!(totals.reason(Reason::InternalError).packets, 0);
     assert_eq!(totals.passed().packets + totals.dropped().packets, shapes.len() as u64);
     Ok(())
 }

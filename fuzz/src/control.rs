@@ -7,9 +7,10 @@ use limiter::{
     api::protocol::Request,
     breakers::breaker::{Breaker, Signal},
     compile::lists::BulkList,
-    config::{BreakerTerms, Config, Traffic, edit::Keys, fleet},
+    config::{BreakerTerms, Config, edit::Keys, fleet},
     daemon::rules::Running,
     lists::entries::{Edit, Entries, Owner, Terms},
+    sim::example::Example,
     types::text::seconds,
 };
 use limiter_ebpf::base::time::Nanos;
@@ -50,7 +51,7 @@ fn check(input: &[u8]) -> bool {
                 let edit = Edit::Put(Terms { until, reason: None, forced: false, owner: Owner::default() }.into());
                 entries.set(addition.kind, addition.ranges.iter().map(|&range| (range, edit.clone())));
                 assert_eq!(entries.count(addition.kind, NOW), entries.iter(addition.kind, NOW).count());
-                BulkList::new(entries.recent(NOW));
+                BulkList::new(entries.recent(NOW), &[]);
             }
             Request::RemoveEntries { kind, ranges, .. } => {
                 entries.set(*kind, ranges.iter().map(|&range| (range, Edit::Remove(None))));
@@ -60,15 +61,21 @@ fn check(input: &[u8]) -> bool {
                 breaker.record(Signal::Reports, *calls, NOW);
                 assert_one_safe_line(&breaker.cause().to_string());
             }
-            Request::Why(question) => {
-                question.traffic.iter().filter_map(|text| Traffic::parse(text).err()).for_each(|why| {
-                    assert_one_safe_line(&why);
-                });
-            }
+            Request::Why(question) => match question.packet() {
+                Ok((traffic, conditions)) => traffic.into_iter().for_each(|traffic| {
+                    let (source, established) = (question.source, question.established);
+                    let example =
+                        Example { source, destination: source, traffic, conditions: conditions.clone(), established };
+                    assert!(example.bytes().len() >= 20);
+                }),
+                Err(why) => assert_one_safe_line(&why),
+            },
             Request::Publish { text } => match fleet::published(text) {
                 Ok(published) => {
                     let mut config = Config::parse(RULES).unwrap();
-                    config.adopt(&published).unwrap();
+                    if let Err(problem) = config.adopt(&published) {
+                        assert!(problem.message.contains("no list named"), "{problem}");
+                    }
                     let names: HashSet<_> = config.rules.iter().map(|rule| &rule.name).collect();
                     assert_eq!(names.len(), config.rules.len(), "two rules have one name");
                     sends_packets(&config).unwrap_or_else(|problem| assert_one_safe_line(&problem.message));

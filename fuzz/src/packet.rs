@@ -36,7 +36,7 @@ thread_local! {
 pub fn shapes() -> Vec<Built> {
     let mut shapes = Vec::new();
     for source in ["10.0.0.1", "2001:db8::1"].map(|text| text.parse::<IpAddr>().unwrap()) {
-        let (udp, syn) = (Built::udp(source, 53), Built::syn(source, 443));
+        let (udp, syn) = (Built::udp(source, 53).data(b"\xff\xff\xff\xffTSource"), Built::syn(source, 443));
         let longer = match source {
             IpAddr::V4(_) => syn.clone().options(3),
             IpAddr::V6(_) => {
@@ -67,6 +67,7 @@ fn check(input: &[u8]) -> bool {
     assert!(packet.length as usize <= bytes.len(), "{packet:?} is longer than its frame");
     if let Some(sliced) = slice(bytes, bare) {
         agrees_with_etherparse(&sliced, parsed);
+        parsed.iter().for_each(|packet| has_the_same_fields(&sliced, packet, &frame));
     }
 
     // Long enough after the last input for every bucket to be full again.
@@ -124,6 +125,29 @@ fn agrees_with_etherparse(sliced: &SlicedPacket, parsed: Result<Packet, Reason>)
         }
         Err(Reason::NeighbourDiscovery) => assert_eq!(selector, None),
         Err(reason) => assert!(!reason.passes(), "an IP packet passes as {reason:?}"),
+    }
+}
+
+/// Conditions read what the other parser does.
+fn has_the_same_fields(sliced: &SlicedPacket, packet: &Packet, frame: &HostFrame) {
+    match &sliced.net {
+        Some(NetSlice::Ipv4(ip)) => assert_eq!(packet.ttl, ip.header().ttl()),
+        Some(NetSlice::Ipv6(ip)) => assert_eq!(packet.ttl, ip.header().hop_limit()),
+        _ => return,
+    }
+    let (source_port, payload) = match &sliced.transport {
+        Some(TransportSlice::Udp(udp)) => (udp.source_port(), udp.payload()),
+        Some(TransportSlice::Tcp(tcp)) => {
+            assert_eq!(packet.flags, tcp.header_slice()[13]);
+            (tcp.source_port(), tcp.payload())
+        }
+        _ => return,
+    };
+    assert_eq!(packet.source_port, source_port);
+    // etherparse ends a datagram at its UDP length, and limiter at its IP length.
+    for offset in (0..payload.len() + 2).filter(|_| packet.payload(frame).unwrap().len() == payload.len()).take(20) {
+        let word = std::array::from_fn(|at| payload.get(offset + at).copied().unwrap_or(0));
+        assert_eq!(packet.payload_word(frame, offset), Some(u64::from_be_bytes(word)), "at {offset}");
     }
 }
 

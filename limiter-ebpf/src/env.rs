@@ -3,10 +3,11 @@
 use crate::{
     abi::{
         bans::{Ban, Offence},
+        classifier::Step,
         counters::{CounterPage, RuleCounters},
         features::Features,
         gate::{Gate, check_bit},
-        policy::{PolicyWords, Step},
+        policy::{ListClass, Listing, PolicyWords},
         rule::CompiledRule,
         settings::Settings,
         state::GlobalState,
@@ -15,6 +16,7 @@ use crate::{
     algorithms::{share::Share, window::Rings},
     base::time::Nanos,
     net::{
+        address::{Address, Family},
         frame::Frame,
         packet::Packet,
         parse::{self, Unparsed},
@@ -40,6 +42,14 @@ pub trait Env: Rings + PolicyWords {
 
     /// Gives a word of the bulk list.
     fn bulk_list(&self, index: u32) -> Option<u64>;
+
+    /// Gives what the bulk list says of an address now.
+    #[inline(always)]
+    fn bulk_listing(&self, family: Family, address: &Address) -> Option<Listing> {
+        let word = |index| self.bulk_list(index);
+        Listing(self.settings().bulk_list.find(family, address, word)?).at(|| self.coarse_now(), word)
+    }
+
     fn rule(&self, id: RuleId) -> Option<&CompiledRule>;
     fn shared(&self) -> &GlobalState;
 
@@ -88,6 +98,14 @@ pub trait Subprograms: Env {
     fn refund(&self, packet: &Packet, id: RuleId, share: Share);
     /// Counts a refusal towards a ban.
     fn strike(&self, packet: &Packet, id: RuleId);
+}
+
+/// The subprograms of the classifier, which read a frame of type `F` too.
+pub trait Classifier<F>: Env {
+    /// Gives the index of the result of the lookup at word `index`.
+    fn look_up(&self, frame: &F, packet: &Packet, index: u32, class: ListClass) -> Option<u32>;
+    /// Gives the first rule that the packet matches in the group at word `index`, and notes the others in it.
+    fn match_group(&self, frame: &F, packet: &mut Packet, index: u32, class: ListClass) -> Option<Step>;
 }
 
 /// A frame at a hook, and what that hook can do with it. XDP runs each of these as a global function too.

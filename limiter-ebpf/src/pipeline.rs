@@ -4,20 +4,24 @@ use core::{convert::Infallible, mem::MaybeUninit, ops::ControlFlow::Break};
 
 use crate::{
     abi::{
-        policy::Step,
+        classifier::Step,
+        policy::ListClass,
         verdict::{RuleId, Verdict},
     },
     algorithms::share::Share,
-    env::{Context, Env, Subprograms},
-    net::packet::Packet,
+    env::{Classifier, Context, Env, Subprograms},
+    net::{frame::Frame, packet::Packet},
     stages::{Flow, answer, bans, classify, count, exemptions, limits, lists, parse, services},
 };
 
-/// Decides what happens to a frame, and counts it.
+/// Decides what happens to a frame, and counts it. What it reads of the packet is kept in `storage`.
 #[inline(always)]
-pub fn run<E: Subprograms>(env: &E, frame: &mut impl Context) -> Verdict {
-    let mut storage = MaybeUninit::uninit();
-    let (packet, parsed) = parse::run::<E>(frame, &mut storage);
+pub fn run<E: Subprograms + Classifier<F>, F: Context>(
+    env: &E,
+    frame: &mut F,
+    storage: &mut MaybeUninit<Packet>,
+) -> Verdict {
+    let (packet, parsed) = parse::run::<E>(frame, storage);
     let Break(verdict) = decide(env, frame, packet, parsed);
     let verdict = answer::run(env, frame, packet, verdict);
     count::run(env, packet, verdict);
@@ -26,22 +30,41 @@ pub fn run<E: Subprograms>(env: &E, frame: &mut impl Context) -> Verdict {
 
 /// Runs the stages in turn, until one gives a verdict.
 #[inline(always)]
-fn decide(env: &impl Subprograms, frame: &impl Context, packet: &Packet, parsed: Flow) -> Flow<Infallible> {
+fn decide<F: Context>(
+    env: &(impl Subprograms + Classifier<F>),
+    frame: &F,
+    packet: &mut Packet,
+    parsed: Flow,
+) -> Flow<Infallible> {
     parsed?;
     let policy = env.current();
     let port = classify::by_port(env, policy, packet)?;
 
-    let blocked = lists::run(env, policy, packet)?;
+    let (blocked, class) = lists::run(env, policy, packet)?;
     let denial = blocked.or_else(|| bans::run(env, packet, port));
     exemptions::run(env, policy, packet, denial)?;
 
-    let matched = classify::by_address(env, policy, packet, port)?;
+    let matched = classify::by_conditions(env, frame, packet, port, class)?;
     let rules = services::run(env, frame, packet, port, matched)?;
     limits::run(env, packet, rules)
 }
 
 /// An [`Env`] on the host, whose subprograms are plain calls.
-pub trait HostEnv: Env {}
+pub trait HostEnv: Env + Sized {
+    fn judge(&self, frame: &mut impl Context) -> Verdict {
+        run(self, frame, &mut MaybeUninit::uninit())
+    }
+}
+
+impl<E: HostEnv, F: Frame> Classifier<F> for E {
+    fn look_up(&self, frame: &F, packet: &Packet, index: u32, class: ListClass) -> Option<u32> {
+        classify::look_up(self, frame, packet, index, class)
+    }
+
+    fn match_group(&self, frame: &F, packet: &mut Packet, index: u32, class: ListClass) -> Option<Step> {
+        classify::match_group(self, frame, packet, index, class)
+    }
+}
 
 impl<E: HostEnv> Subprograms for E {
     fn shed_early(&self, packet: &Packet, first: Step) -> Option<RuleId> {

@@ -32,6 +32,14 @@ groups:
           summary: A list on {{ $labels.instance }} failed to load, and is out of date or left out
           description: "`limiter status` names the file and the line. Mend it, and run `limiter reload`."
 
+      - alert: LimiterFeedStale
+        expr: limiter_list_stale == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The list {{ $labels.list }} on {{ $labels.instance }} is not being refreshed
+          description: Its last good copy is in force, if it has one. `limiter status` shows its age and the error.
+
       - alert: LimiterDroppingMuch
         expr: |
           sum by (instance) (rate(limiter_packets_total{verdict="dropped"}[2m])) > 100

@@ -96,9 +96,10 @@ fn setup() -> Result<()> {
         packages::PYTHON,
         packages::VIEW,
         packages::FLEET,
+        packages::RIVALS,
         packages::DEBIAN,
     ])?;
-    packages::unpack_fail2ban()?;
+    ["fail2ban", "nginx"].into_iter().try_for_each(packages::unpack)?;
     packages::install_valkey()?;
     toolchain::install_linters()?;
     toolchain::Toolchain::install().map(drop)

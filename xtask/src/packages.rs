@@ -26,7 +26,7 @@ pub const NETWORK: &[Tool] = &[tool("ip", "iproute2")];
 pub const TRAFFIC: &[Tool] = &[tool("ping", "iputils-ping"), tool("iperf3", "iperf3"), tool("faketime", "faketime")];
 /// To run fail2ban.
 pub const PYTHON: &[Tool] = &[tool("python3", "python3")];
-/// The limiters and block lists that the benchmark compares with.
+/// The limiters and block lists that the benchmark and the tests compare with.
 pub const RIVALS: &[Tool] =
     &[tool("xdp-filter", "xdp-tools"), tool("nft", "nftables"), tool("iptables-legacy", "iptables")];
 /// To read a command's peak memory, in the benchmark.
@@ -89,20 +89,20 @@ pub fn install(groups: &[&[Tool]]) -> Result<()> {
         .run()
 }
 
-/// Puts Debian's fail2ban in `target/fail2ban`. To install it would start a service that guards this machine.
-pub fn unpack_fail2ban() -> Result<()> {
+/// Puts a package in `target/NAME`. To install it would start a service on this machine.
+pub fn unpack(name: &str) -> Result<()> {
     let target = folders::workspace().join("target");
-    if target.join("fail2ban").exists() {
+    if target.join(name).exists() {
         return Ok(());
     }
     refresh()?;
     fs::create_dir_all(&target)?;
     let scratch = TempDir::new_in(&target)?;
-    download("fail2ban", scratch.path())?;
+    download(name, scratch.path())?;
     let package = fs::read_dir(&scratch)?.next().context("apt-get downloaded nothing")??.path();
     let unpacked = scratch.path().join("unpacked");
     Command::new("dpkg-deb").arg("--extract").arg(package).arg(&unpacked).run()?;
-    Ok(fs::rename(unpacked, target.join("fail2ban"))?)
+    Ok(fs::rename(unpacked, target.join(name))?)
 }
 
 /// Makes `target/valkey/bin/valkey-server`. Debian has had Valkey since release 13, and conda-forge serves the rest.

@@ -13,7 +13,7 @@ bitflags::bitflags! {
     impl Features: u32 {
         /// A rule runs on the fine clock.
         const FINE_CLOCK = 1;
-        /// A rule's key has the destination or the port.
+        /// A rule's key has the destination or a port.
         const WIDE_KEY = 1 << 1;
         /// A rule has no key.
         const TOTAL = 1 << 2;
@@ -37,18 +37,24 @@ bitflags::bitflags! {
         const SERVICE = 1 << 12;
         /// A service has caps on its connections.
         const BULKHEAD = 1 << 13;
+        /// A rule's rate is zero, so it has no table.
+        const DROP_ALL = 1 << 14;
 
         /// Some packet meets more than one rule, or one that is not [`Self::INLINE`].
         const CHAINS = 1 << 16;
         /// There are allowlist or blocklist entries.
         const LISTS = 1 << 17;
         const BANS = 1 << 18;
-        /// Some rule names source or destination addresses.
-        const ADDRESSES = 1 << 19;
+        /// The classifier has switches.
+        const SWITCHES = 1 << 19;
         /// Someone runs `top` or `capture`.
         const SAMPLING = 1 << 20;
         /// Some dropped frames are described in the log.
         const DIAGNOSTICS = 1 << 21;
+        /// The classifier has groups.
+        const GROUPS = 1 << 22;
+        /// The bulk list has allows or blocks, and not just the named lists of rules.
+        const BULK_LISTINGS = 1 << 23;
     }
 }
 

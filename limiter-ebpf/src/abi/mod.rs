@@ -1,6 +1,7 @@
 //! The values of the maps. The daemon and the program share these types, so neither has an offset of its own.
 
 pub mod bans;
+pub mod classifier;
 pub mod counters;
 pub mod dependency;
 pub mod direct_maps;

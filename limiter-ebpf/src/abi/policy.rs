@@ -7,13 +7,12 @@
 //! ```text
 //! | start of the bank in force | bank 0 | bank 1 |
 //!
-//! bank: | a Step for each Selector | two roots for each TrieId | tries, tables and lists of Steps |
+//! bank: | a Step for each Selector | two roots for each TrieId | tries, lookups, groups and lists of Steps |
 //! ```
 
-use bytemuck::{Pod, Zeroable};
-
-use super::verdict::RuleId;
+use super::classifier::Step;
 use crate::{
+    base::{time::Nanos, verifier::less_mask},
     collections::trie::{self, TrieEntry},
     net::{
         address::{Address, Family},
@@ -45,13 +44,10 @@ pub enum TrieId {
     Recent,
     /// This host's own addresses, gateways and resolvers.
     Protected,
-    /// The classes of address that rules tell apart.
-    Sources,
-    Destinations,
 }
 
 impl TrieId {
-    pub const COUNT: usize = 4;
+    pub const COUNT: usize = 2;
 
     /// Gives the offset in a bank of its root for IPv4, which that for IPv6 follows.
     #[inline(always)]
@@ -63,6 +59,22 @@ impl TrieId {
 /// The words of the policy. An index out of range gives `None`.
 pub trait PolicyWords {
     fn policy(&self, index: u32) -> Option<u64>;
+
+    /// Gives `N` words from `index` on.
+    #[inline(always)]
+    fn record<const N: usize>(&self, index: u32) -> Option<[u64; N]> {
+        let mut words = [0; N];
+        for (word, index) in words.iter_mut().zip(index..) {
+            *word = self.policy(index)?;
+        }
+        Some(words)
+    }
+
+    /// Says whether any link may belong to a [`super::classifier::Group`].
+    #[inline(always)]
+    fn has_groups(&self) -> bool {
+        true
+    }
 
     /// Gives the depth that a trie has at most, which the verifier takes as the bound of the loop. Zero leaves it out.
     #[inline(always)]
@@ -99,124 +111,15 @@ impl Policy {
     }
 }
 
-/// One step of the classifier: a table to look an address class up in, or a link in a list of rules.
-///
-/// ```text
-///  63    32       26           25      23      20      19            18           17      16   15      0
-/// | target | before total | service | management | by source | by destination | inline | link | RuleId |
-/// ```
-///
-/// The target is the index of the table, or of the next link. Only a first step has `management`.
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
-pub struct Step(pub u64);
-
-/// What a link stands for. Services come first in a list.
-#[repr(u64)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LinkKind {
-    Service = 1 << 25,
-    /// A rule that needs only [`super::features::Features::INLINE`].
-    Inline = 1 << 17,
-    Other = 0,
-}
-
-/// The address that a step's table goes by.
-#[repr(u64)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
-    Destination = 1 << 18,
-    Source = 1 << 19,
-}
-
-impl Step {
-    /// No rule matches.
-    pub const END: Self = Self(0);
-    /// The most management port ranges that a step can tell apart.
-    pub const MANAGEMENT_RANGES: usize = 15;
-
-    const LINK: u64 = 1 << 16;
-    const MANAGEMENT_SHIFT: u32 = 20;
-    const BEFORE_TOTAL: u64 = 1 << 26;
-
-    /// Makes a link to `rule`, which the step at word `next` follows, unless that is zero.
-    pub fn link(rule: RuleId, kind: LinkKind, next: u32) -> Self {
-        Self(u64::from(next) << 32 | Self::LINK | kind as u64 | u64::from(rule.0))
-    }
-
-    /// Makes a step to the table at word `table`, which has a step for each class of address.
-    pub fn by(side: Side, table: u32) -> Self {
-        Self(u64::from(table) << 32 | side as u64)
-    }
-
-    #[inline(always)]
-    pub fn is_by(self, side: Side) -> bool {
-        self.0 & side as u64 != 0
-    }
-
-    /// Marks a first step as lying in management range `number`, counted from one.
-    pub fn in_management(self, number: usize) -> Self {
-        Self(self.0 & !(15 << Self::MANAGEMENT_SHIFT) | (number as u64) << Self::MANAGEMENT_SHIFT)
-    }
-
-    /// Gives the number of the management range, or zero.
-    #[inline(always)]
-    pub fn management(self) -> u32 {
-        (self.0 >> Self::MANAGEMENT_SHIFT) as u32 & 15
-    }
-
-    /// Marks a link from which only buckets with no warm-up or fleet share lead on, to a total that sheds.
-    pub fn before_total(self) -> Self {
-        Self(self.0 | Self::BEFORE_TOTAL)
-    }
-
-    #[inline(always)]
-    pub fn is_before_total(self) -> bool {
-        self.0 & Self::BEFORE_TOTAL != 0
-    }
-
-    #[inline(always)]
-    pub fn rule(self) -> Option<RuleId> {
-        (self.0 & Self::LINK != 0).then_some(RuleId(u32::from(self.0 as u16)))
-    }
-
-    #[inline(always)]
-    pub fn is(self, kind: LinkKind) -> bool {
-        self.0 & kind as u64 != 0
-    }
-
-    #[inline(always)]
-    pub fn is_last(self) -> bool {
-        self.target() == 0
-    }
-
-    /// Gives the next link, if there is one.
-    #[inline(always)]
-    pub fn next(self, words: &impl PolicyWords) -> Option<Self> {
-        if self.is_last() { None } else { self.entry(words, 0) }
-    }
-
-    /// Gives the step that its table has for a class of address.
-    #[inline(always)]
-    pub fn entry(self, words: &impl PolicyWords, class: u32) -> Option<Self> {
-        words.policy(self.target().wrapping_add(class)).map(Self)
-    }
-
-    #[inline(always)]
-    fn target(self) -> u32 {
-        (self.0 >> 32) as u32
-    }
-}
-
 /// What the lists say of an address, as the value in a trie.
 ///
 /// ```text
-///  29                 4       3             2           1       0
-/// | index of deadlines | file block | forced block | block | allow |
+///  29    5     4         3             2           1       0
+/// | class | temporary | file block | forced block | block | allow |
 /// ```
 ///
-/// A bit stands for a permanent entry. If there are temporary ones, the index leads to a deadline on the coarse clock
-/// for each kind.
+/// A bit stands for a permanent entry. If there are temporary ones, the class gives way to the index of a record: a
+/// deadline on the coarse clock for each kind, and then the class.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Listing(pub u32);
 
@@ -229,8 +132,48 @@ impl Listing {
     /// A block from a list file also spares the link's own protocols and "packet too big".
     pub const FILE_BLOCK: u32 = 3;
 
+    const TEMPORARY: u32 = 1 << Self::KINDS;
+    const SHIFT: u32 = Self::KINDS + 1;
+
+    /// `kinds` has the bits of the permanent entries.
+    pub fn permanent(kinds: u32, class: ListClass) -> Self {
+        Self(class.0 << Self::SHIFT | kinds)
+    }
+
+    pub fn temporary(kinds: u32, record: u32) -> Self {
+        Self(record << Self::SHIFT | Self::TEMPORARY | kinds)
+    }
+
+    /// Gives it with the bits of the temporary entries that have not expired, and with its class.
+    #[inline(always)]
+    pub fn at(self, now: impl FnOnce() -> Nanos, word: impl Fn(u32) -> Option<u64>) -> Option<Self> {
+        if self.0 & Self::TEMPORARY == 0 {
+            return Some(self);
+        }
+        let (record, mut kinds, Nanos(now)) = (self.0 >> Self::SHIFT, self.0 % Self::TEMPORARY, now());
+        for kind in 0..Self::KINDS {
+            kinds |= less_mask(now, word(record + kind)?) as u32 & 1 << kind;
+        }
+        Some(Self((word(record + Self::KINDS)? as u32) << Self::SHIFT | kinds))
+    }
+
     #[inline(always)]
     pub fn has(self, kind: u32) -> bool {
         self.0 & 1 << kind != 0
     }
+
+    /// It must have come from [`Self::at`].
+    #[inline(always)]
+    pub fn class(self) -> ListClass {
+        ListClass(self.0 >> Self::SHIFT)
+    }
+}
+
+/// The number of a combination of named lists: those that hold an address. Zero is none of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ListClass(pub u32);
+
+impl ListClass {
+    /// The address has not been looked up yet.
+    pub const UNKNOWN: Self = Self(u32::MAX);
 }

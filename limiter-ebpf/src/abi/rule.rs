@@ -26,7 +26,7 @@ pub struct CompiledRule {
 
     /// The index of the line that holds its [`super::state::RuleHeader`].
     pub header: u32,
-    /// The parts of the destination port, and for each family of the address, that are in a wide key.
+    /// The parts of [`Packet::ports`], and for each family of the destination, that are in a wide key.
     pub port_mask: u32,
     pub destination: [Prefix; 2],
     /// What a CPU takes from a total in advance, in the bucket's units, so that CPUs seldom write to it.

@@ -17,7 +17,7 @@ pub struct Settings {
     /// The length of a tick of the coarse clock, in nanoseconds.
     pub tick: u64,
 
-    /// The large list of allows and blocks, which has an array of its own.
+    /// The large list of allows, blocks and named lists, which has an array of its own.
     pub bulk_list: Trie,
     /// Each of the [`TrieId`] tries is no deeper than this. Zero leaves it out.
     pub depths: [u32; TrieId::COUNT],
@@ -26,6 +26,10 @@ pub struct Settings {
     pub features: Features,
     /// The most rules that one packet matches.
     pub most_rules: u32,
+    /// The most switches on a packet's way, the most lookups in a group, and the most depth of a lookup's trie.
+    pub most_switches: u32,
+    pub most_group_lookups: u32,
+    pub lookup_depth: u64,
     /// The most services that one packet matches.
     pub most_services: u32,
     /// The most cells in a sliding window.

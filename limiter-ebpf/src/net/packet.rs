@@ -1,5 +1,7 @@
 //! The few facts about a packet that rules look at.
 
+use core::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use network_types::ip::IpProto;
 
@@ -69,17 +71,6 @@ impl Selector {
         if self < Self::portless(0) { self.0 as u16 } else { 0 }
     }
 
-    #[inline(always)]
-    pub fn of_udp(header: &[u8; 8]) -> Self {
-        Self::udp(u16::from_be_bytes([header[2], header[3]]))
-    }
-
-    #[inline(always)]
-    pub fn of_tcp(header: &[u8; 20]) -> Self {
-        let port = u16::from_be_bytes([header[2], header[3]]);
-        if header[13] & (SYN | ACK) == SYN { Self::syn(port) } else { Self::tcp(port) }
-    }
-
     /// Says whether it is any TCP segment but a SYN.
     #[inline(always)]
     pub fn is_tcp_segment(self) -> bool {
@@ -111,23 +102,79 @@ pub struct Packet {
     pub selector: Selector,
     /// The length of the IP packet with its header, or of the frame where that is not known.
     pub length: u32,
-    /// This is nonzero for any piece of a fragmented packet.
-    pub fragment: u8,
+    pub part: Part,
     pub source_kind: SourceKind,
     /// The offset of the transport header in the frame, or of the data of a later fragment.
     pub transport: u16,
+    /// This is zero for a packet that has none.
+    pub source_port: u16,
+    /// The time to live, or the hop limit.
+    pub ttl: u8,
+    /// The flags of TCP, or the type of ICMP.
+    pub flags: u8,
+    /// The offset of the IP header in the frame.
+    pub network: u32,
+    /// The rules that it matches, in the classifier's group for it.
+    pub matched: u64,
 }
 
+/// Which part of its datagram a packet is.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Part(pub(super) u8);
+
+impl Part {
+    pub const WHOLE: Self = Self(0);
+    pub const FIRST: Self = Self(1);
+    pub const LATER: Self = Self(2);
+}
+
+/// No condition reads a payload beyond this many bytes, which is more than a jumbo frame has.
+pub const MAX_PAYLOAD_READ: usize = 9216;
+
 impl Packet {
+    #[inline(always)]
+    pub(super) fn read_udp(&mut self, header: &[u8; 8]) {
+        self.source_port = u16::from_be_bytes([header[0], header[1]]);
+        self.selector = Selector::udp(u16::from_be_bytes([header[2], header[3]]));
+    }
+
+    #[inline(always)]
+    pub(super) fn read_tcp(&mut self, header: &[u8; 20]) {
+        (self.source_port, self.flags) = (u16::from_be_bytes([header[0], header[1]]), header[13]);
+        let port = u16::from_be_bytes([header[2], header[3]]);
+        self.selector = if self.flags & (SYN | ACK) == SYN { Selector::syn(port) } else { Selector::tcp(port) };
+    }
+
+    /// Gives the source port in the upper half, and the destination port in the lower.
+    #[inline(always)]
+    pub fn ports(&self) -> u32 {
+        u32::from(self.source_port) << 16 | u32::from(self.selector.port())
+    }
+
     #[inline(always)]
     pub fn tcp_header<'a>(&self, frame: &'a impl Frame) -> Option<&'a [u8; 20]> {
         frame.at(bounded_offset(self.transport.into())).filter(|_| self.selector.is_tcp())
     }
 
-    /// Gives the source port of a TCP segment.
+    /// Gives the offsets in the frame of a TCP or UDP payload. The end may lie before the start.
     #[inline(always)]
-    pub fn source_port(&self, frame: &impl Frame) -> Option<u16> {
-        self.tcp_header(frame).map(|header| u16::from_be_bytes([header[0], header[1]]))
+    pub fn payload(&self, frame: &impl Frame) -> Option<Range<usize>> {
+        let header = if self.selector.is_tcp() { usize::from(self.tcp_header(frame)?[12] >> 4) * 4 } else { 8 };
+        Some(usize::from(self.transport) + header..self.network as usize + self.length as usize)
+    }
+
+    /// Gives eight bytes of that payload as a big-endian number, with zeroes for those past its end.
+    #[inline(always)]
+    pub fn payload_word(&self, frame: &impl Frame, offset: usize) -> Option<u64> {
+        let payload = self.payload(frame)?;
+        let wanted = payload.start + offset + 8;
+        // The headers come before the payload, so the eight bytes before its end can always be read.
+        let end = wanted.min(payload.end);
+        if wanted - end >= 8 {
+            return Some(0);
+        }
+        Some(u64::from_be_bytes(*frame.at(bounded_offset(end - 8))?) << ((wanted - end) * 8))
     }
 
     /// Copies it field by field. The compiler would copy words, and then pack the small fields of every packet to
@@ -137,11 +184,28 @@ impl Packet {
         let hidden = |field: u32| opaque(field.into()) as u32;
         let (family, selector) =
             (Family::numbered(hidden(self.family.index() as u32)), Selector(hidden(self.selector.0)));
-        let (fragment, transport) = (hidden(self.fragment.into()) as u8, hidden(self.transport.into()) as u16);
+        let (part, transport) = (Part(hidden(self.part.0.into()) as u8), hidden(self.transport.into()) as u16);
         let source_kind = SourceKind(hidden(self.source_kind.0.into()) as u8);
         let address = |address: Address| Address { high: opaque(address.high), low: opaque(address.low) };
         let (source, destination) = (address(self.source), address(self.destination));
-        Self { source, destination, family, selector, length: hidden(self.length), fragment, source_kind, transport }
+        let (source_port, length) = (hidden(self.source_port.into()) as u16, hidden(self.length));
+        let (ttl, flags) = (hidden(self.ttl.into()) as u8, hidden(self.flags.into()) as u8);
+        let (network, matched) = (hidden(self.network), 0);
+        Self {
+            source,
+            destination,
+            family,
+            selector,
+            length,
+            part,
+            source_kind,
+            transport,
+            source_port,
+            ttl,
+            flags,
+            network,
+            matched,
+        }
     }
 
     #[inline(always)]

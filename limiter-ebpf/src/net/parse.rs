@@ -10,7 +10,7 @@ use network_types::{
 use super::{
     address::{Address, Family, SourceKind},
     frame::{self, Frame},
-    packet::{ICMP, ICMPV6, Packet, Selector, TCP, UDP, VRRP},
+    packet::{ICMP, ICMPV6, Packet, Part, Selector, TCP, UDP, VRRP},
 };
 use crate::base::verifier::{bounded_offset, less_mask, untracked};
 
@@ -24,7 +24,7 @@ pub const MAX_OFFSET: usize = EthHdr::LEN + MAX_TAGS * VlanHdr::LEN + Ipv6Hdr::L
 const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
 const ROUTING: u8 = IpProto::Ipv6Route as u8;
 const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
-const AUTHENTICATION: u8 = IpProto::Ah as u8;
+pub const AUTHENTICATION: u8 = IpProto::Ah as u8;
 const DESTINATION_OPTIONS: u8 = IpProto::Ipv6Opts as u8;
 
 pub const IPV4: u16 = EtherType::Ipv4 as u16;
@@ -57,12 +57,12 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
     const IP: usize = EthHdr::LEN;
     let packet = &mut Packet::zeroed();
     let finish = |packet: &mut Packet, protocol, header_length, udp: Option<&[u8; 8]>, length: usize| {
-        packet.selector = match protocol {
-            UDP if length >= header_length + 8 => Selector::of_udp(udp?),
-            TCP if length >= header_length + 20 => Selector::of_tcp(frame.linear(IP + header_length)?),
+        match protocol {
+            UDP if length >= header_length + 8 => packet.read_udp(udp?),
+            TCP if length >= header_length + 20 => packet.read_tcp(frame.linear(IP + header_length)?),
             _ => return None,
-        };
-        (packet.length, packet.transport) = (length as u32, (IP + header_length) as u16);
+        }
+        (packet.length, packet.network, packet.transport) = (length as u32, IP as u32, (IP + header_length) as u16);
         frame.has_linear(IP + length).then_some(*packet)
     };
     // One check covers the headers of the shortest packet that comes this way.
@@ -73,11 +73,11 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
         if header.vihl != 0x45 || u16::from_ne_bytes(header.frags) & (MORE_FRAGMENTS | FRAGMENT_OFFSET).to_be() != 0 {
             return None;
         }
-        addresses_v4(header, packet);
+        read_v4(header, packet);
         finish(packet, header.proto, Ipv4Hdr::LEN, start.last_chunk(), u16::from_be_bytes(header.tot_len).into())
     } else {
         let header = frame.linear::<Ipv6Hdr>(IP).filter(|header| ether_type == IPV6 && header.vcf[0] >> 4 == 6)?;
-        addresses_v6(header, packet);
+        read_v6(header, packet);
         packet.source_kind = packet.source.is_ordinary_v6().then_some(SourceKind::V6)?;
         finish(
             packet,
@@ -90,23 +90,24 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
 }
 
 #[inline(always)]
-fn addresses_v4(header: &Ipv4Hdr, packet: &mut Packet) {
+fn read_v4(header: &Ipv4Hdr, packet: &mut Packet) {
     (packet.source, packet.destination) = (Address::v4(&header.src_addr), Address::v4(&header.dst_addr));
-    (packet.family, packet.source_kind) = (Family::V4, SourceKind::V4);
+    (packet.family, packet.source_kind, packet.ttl) = (Family::V4, SourceKind::V4, header.ttl);
 }
 
 #[inline(always)]
-fn addresses_v6(header: &Ipv6Hdr, packet: &mut Packet) {
+fn read_v6(header: &Ipv6Hdr, packet: &mut Packet) {
     (packet.source, packet.destination) = (Address::v6(&header.src_addr), Address::v6(&header.dst_addr));
-    packet.family = Family::V6;
+    (packet.family, packet.ttl) = (Family::V6, header.hop_limit);
 }
 
-/// Reads any frame. After an error, only the packet's length is set.
+/// Reads any frame into a blank packet. After an error, only the packet's length is set.
 #[inline(always)]
 pub fn any(frame: &impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     let frame_length = frame.length();
     packet.length = frame_length as u32;
     let (ether_type, ip) = network_header(frame)?;
+    packet.network = ip as u32;
     let room = frame_length.wrapping_sub(ip);
     match ether_type {
         IPV4 => ipv4(frame, packet, ip, room),
@@ -166,48 +167,45 @@ fn ipv4(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
     let header = header.ok_or(Unparsed::Malformed)?;
     let header_length = usize::from(header.vihl & 15) * 4;
     measure(packet, header.tot_len, 0, header_length, room)?;
-    addresses_v4(header, packet);
+    read_v4(header, packet);
     let fragment = u16::from_be_bytes(header.frags) & (MORE_FRAGMENTS | FRAGMENT_OFFSET);
-    packet.fragment = (fragment != 0).into();
+    packet.part = if fragment == 0 { Part::WHOLE } else { Part::FIRST };
     let (mut protocol, mut offsets) = (header.proto, Offsets { ip, transport: ip + header_length });
     if fragment & FRAGMENT_OFFSET != 0 {
-        (packet.selector, packet.transport) = (Selector::portless(protocol), offsets.transport as u16);
-        return Ok(());
+        return later_fragment(packet, offsets, protocol);
     }
     if protocol == AUTHENTICATION {
         let &[next, words] = within(frame, packet, offsets)?;
         (protocol, offsets.transport) = (next, offsets.transport + (usize::from(words) + 2) * 4);
     }
-    transport(frame, packet, offsets, protocol, header.ttl)
+    transport(frame, packet, offsets, protocol)
 }
 
 #[inline(always)]
 fn ipv6(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Result<(), Unparsed> {
     let header = frame.at::<Ipv6Hdr>(ip).filter(|header| header.vcf[0] >> 4 == 6).ok_or(Unparsed::Malformed)?;
     measure(packet, header.payload_len, Ipv6Hdr::LEN, 0, room)?;
-    addresses_v6(header, packet);
+    read_v6(header, packet);
     // It has no place on the wire (RFC 4942, 2.2), and a dual-stack socket would take it for the IPv4 address.
     if packet.source.is_v4_mapped() {
         return Err(Unparsed::Malformed);
     }
     packet.source_kind = SourceKind(untracked(SourceKind::of(Family::V6, packet.source).0.into()) as u8);
-    packet.fragment = 0;
     let (mut protocol, mut offsets) = (header.next_hdr, Offsets { ip, transport: ip + Ipv6Hdr::LEN });
     for _ in 0..=MAX_EXTENSIONS {
         // Masks in place of branches leave the verifier one path through each turn.
         let is = |kind: u8| less_mask((protocol ^ kind).into(), 1) as usize;
         let (fragment, authentication) = (is(FRAGMENT), is(AUTHENTICATION));
         if is(HOP_BY_HOP) | is(ROUTING) | is(DESTINATION_OPTIONS) | fragment | authentication == 0 {
-            return transport(frame, packet, offsets, protocol, header.hop_limit);
+            return transport(frame, packet, offsets, protocol);
         }
         let &[next, size, high, low, ..] = within::<8>(frame, packet, offsets)?;
         // A fragment header has no size. That of an authentication header is in 4 bytes, and the others' in 8.
         let half = (usize::from(size) & !fragment) * 4;
         offsets.transport += 8 + half + (half & !authentication);
-        packet.fragment |= fragment as u8;
+        packet.part.0 |= fragment as u8 & Part::FIRST.0;
         if usize::from(u16::from_be_bytes([high, low]) >> 3) & fragment != 0 {
-            (packet.selector, packet.transport) = (Selector::portless(next), offsets.transport as u16);
-            return Ok(());
+            return later_fragment(packet, offsets, next);
         }
         protocol = next;
     }
@@ -227,34 +225,43 @@ fn within<'a, const N: usize>(
     frame.at(bounded_offset(offsets.transport)).ok_or(Unparsed::TooDeep)
 }
 
+#[inline(always)]
+fn later_fragment(packet: &mut Packet, offsets: Offsets, protocol: u8) -> Result<(), Unparsed> {
+    (packet.selector, packet.part) = (Selector::portless(protocol), Part::LATER);
+    packet.transport = offsets.transport as u16;
+    Ok(())
+}
+
 /// A first fragment must hold the whole fixed part of its transport header, or the rest could hide the SYN flag.
 #[inline(always)]
-fn transport(
-    frame: &impl Frame,
-    packet: &mut Packet,
-    offsets: Offsets,
-    protocol: u8,
-    hop_limit: u8,
-) -> Result<(), Unparsed> {
+fn transport(frame: &impl Frame, packet: &mut Packet, offsets: Offsets, protocol: u8) -> Result<(), Unparsed> {
     let offsets = Offsets { transport: untracked(offsets.transport as u64) as u16 as usize, ..offsets };
-    packet.transport = offsets.transport as u16;
-    packet.selector = match (packet.family, protocol) {
-        (_, UDP) => Selector::of_udp(within(frame, packet, offsets)?),
-        (_, TCP) => Selector::of_tcp(within(frame, packet, offsets)?),
-        (Family::V4, ICMP) => match within::<8>(frame, packet, offsets)? {
-            [3, 4, ..] => Selector::TOO_BIG_V4,
-            _ => Selector::portless(ICMP),
-        },
-        (Family::V6, ICMPV6) => match within::<8>(frame, packet, offsets)?[0] {
-            2 => Selector::TOO_BIG_V6,
-            // A host ignores these unless they come whole and from its own link (RFC 4861, RFC 6980).
-            133..=137 if hop_limit == 255 && packet.fragment == 0 => return Err(Unparsed::NeighbourDiscovery),
-            // A switch that snoops on multicast stops forwarding solicitations to a host that misses its queries.
-            130 if hop_limit == 1 && packet.source.is_link_local_v6() => return Err(Unparsed::NeighbourDiscovery),
-            _ => Selector::portless(ICMPV6),
-        },
-        (_, VRRP) if hop_limit == 255 => Selector::VRRP_ON_LINK,
-        _ => Selector::portless(protocol),
-    };
+    (packet.transport, packet.selector) = (offsets.transport as u16, Selector::portless(protocol));
+    match (packet.family, protocol) {
+        (_, UDP) => packet.read_udp(within(frame, packet, offsets)?),
+        (_, TCP) => packet.read_tcp(within(frame, packet, offsets)?),
+        (Family::V4, ICMP) => {
+            let &[kind, code, ..] = within::<8>(frame, packet, offsets)?;
+            packet.flags = kind;
+            if kind == 3 && code == 4 {
+                packet.selector = Selector::TOO_BIG_V4;
+            }
+        }
+        (Family::V6, ICMPV6) => {
+            packet.flags = within::<8>(frame, packet, offsets)?[0];
+            match packet.flags {
+                2 => packet.selector = Selector::TOO_BIG_V6,
+                // A host ignores these unless they come whole and from its own link (RFC 4861, RFC 6980).
+                133..=137 if packet.ttl == 255 && packet.part == Part::WHOLE => {
+                    return Err(Unparsed::NeighbourDiscovery);
+                }
+                // A switch that snoops on multicast stops forwarding solicitations to a host that misses its queries.
+                130 if packet.ttl == 1 && packet.source.is_link_local_v6() => return Err(Unparsed::NeighbourDiscovery),
+                _ => {}
+            }
+        }
+        (_, VRRP) if packet.ttl == 255 => packet.selector = Selector::VRRP_ON_LINK,
+        _ => {}
+    }
     Ok(())
 }

@@ -5,8 +5,7 @@ use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 use super::{
     address::{Address, Family},
     frame::Frame,
-    packet::{ACK, Packet, RST, SYN, TCP},
-    parse,
+    packet::{ACK, Packet, Part, RST, SYN, TCP},
 };
 use crate::base::verifier::{opaque, reloaded};
 
@@ -18,9 +17,9 @@ const HOP_LIMIT: u8 = 64;
 /// VLAN tags. Other frames are left alone. `allowed` is asked last, so that no budget is spent on those.
 #[inline(always)]
 pub fn rewrite(frame: &mut impl Frame, packet: &Packet, allowed: impl FnOnce() -> bool) -> Option<()> {
-    let (_, ip) = parse::network_header(frame).ok()?;
+    let ip = packet.network as usize;
     let unicast = is_unicast(packet.family, packet.source) && is_unicast(packet.family, packet.destination);
-    if packet.fragment != 0 || !unicast {
+    if packet.part != Part::WHOLE || !unicast {
         return None;
     }
     let syn = packet.tcp_header(frame)?;

@@ -4,8 +4,8 @@ use super::Denial;
 use crate::{
     abi::{
         bans::{BanIndex, Offence},
+        classifier::Step,
         features::Features,
-        policy::Step,
         verdict::RuleId,
     },
     base::{time::Nanos, verifier::reloaded},

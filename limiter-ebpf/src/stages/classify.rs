@@ -1,16 +1,22 @@
-//! Finds the rules that match a packet, in at most three loads however many rules there are.
+//! Finds the rules that match a packet. It pays only for the conditions that rules have on its own port.
 //!
-//! The packet's selector indexes the first step. Where the rules for that port name addresses, the step leads to a
-//! table with a step for each class of destination, and then of source. What is left is a linked list of rules.
+//! The packet's selector indexes the first step. See [`crate::abi::classifier`] for what may follow.
 
 use super::{Flow, in_range};
 use crate::{
     abi::{
+        classifier::{Field, Group, GroupLookup, Lookup, MAX_GROUP_LOOKUPS, MAX_SWITCHES, Step},
         features::Features,
-        policy::{Policy, Side, Step, TrieId},
+        policy::{ListClass, Policy},
     },
-    env::Env,
-    net::packet::Packet,
+    base::verifier::counter,
+    collections::trie,
+    env::{Classifier, Env},
+    net::{
+        address::{Address, Family},
+        frame::Frame,
+        packet::{Packet, Part},
+    },
 };
 
 #[inline(always)]
@@ -18,15 +24,93 @@ pub fn by_port(env: &impl Env, policy: Policy, packet: &Packet) -> Flow<Step> {
     in_range(policy.first_step(env, packet.selector))
 }
 
-/// Follows the tables of addresses, if there are any, to the list of services and rules.
+/// Follows the switches and the group, if there are any, to the list of services and rules. `class` is the source's.
 #[inline(always)]
-pub fn by_address(env: &impl Env, policy: Policy, packet: &Packet, port: Step) -> Flow<Step> {
-    let follow = |step: Step, side, trie, address| {
-        if !env.has(Features::ADDRESSES) || env.depth(trie) == 0 || !step.is_by(side) {
-            return Some(step);
+pub fn by_conditions<E: Classifier<F>, F>(
+    env: &E,
+    frame: &F,
+    packet: &mut Packet,
+    mut step: Step,
+    class: ListClass,
+) -> Flow<Step> {
+    if env.has(Features::SWITCHES) {
+        for _ in counter(0, env.settings().most_switches.min(MAX_SWITCHES)) {
+            if !step.is_switch() {
+                break;
+            }
+            step = Step(in_range(env.look_up(frame, packet, step.target(), class).and_then(|at| env.policy(at)))?);
         }
-        step.entry(env, policy.find(env, trie, packet.family, address)?)
+    }
+    if env.has(Features::GROUPS) && step.is_group() {
+        step = in_range(env.match_group(frame, packet, step.target(), class))?;
+    }
+    Flow::Continue(step)
+}
+
+/// Notes in the packet which rules of the group at word `index` it matches, and gives the first.
+#[inline(always)]
+pub fn match_group<E: Classifier<F>, F>(
+    env: &E,
+    frame: &F,
+    packet: &mut Packet,
+    index: u32,
+    class: ListClass,
+) -> Option<Step> {
+    let group = || env.record::<{ Group::WORDS }>(index).map(bytemuck::cast::<_, Group>);
+    let links = index.wrapping_add(Group::WORDS as u32);
+    let mut holding = group().map(|group| group.rules | group.exceptions)?;
+    for number in counter(0, env.settings().most_group_lookups.min(MAX_GROUP_LOOKUPS)) {
+        if number >= group()?.lookups {
+            break;
+        }
+        let at = links.wrapping_add(Group::TERMS + number as u32 * GroupLookup::WORDS as u32);
+        let lookup: GroupLookup = bytemuck::cast(env.record::<{ GroupLookup::WORDS }>(at)?);
+        if holding & lookup.terms != 0 {
+            holding &= !env.policy(env.look_up(frame, packet, lookup.index as u32, class)?)?;
+        }
+    }
+    packet.matched = group()?.matching(holding);
+    if packet.matched == 0 { Some(Step::END) } else { Step::lowest(env, links, packet.matched) }
+}
+
+/// Carries out the lookup at word `index`, and gives the index of its result.
+#[inline(always)]
+pub fn look_up(env: &impl Env, frame: &impl Frame, packet: &Packet, index: u32, class: ListClass) -> Option<u32> {
+    let lookup = || env.record::<{ Lookup::WORDS }>(index).map(bytemuck::cast::<_, Lookup>);
+    let (family, key) = key(env, frame, packet, &lookup()?, class)?;
+    let root = if family == Family::V4 { lookup()?.roots[0] } else { lookup()?.roots[1] };
+    let offset = trie::find(root, env.settings().lookup_depth as u32, family, &key, |index| env.policy(index))?;
+    Some(index.wrapping_add(offset))
+}
+
+/// Reads the field that a lookup goes by.
+#[inline(always)]
+fn key(
+    env: &impl Env,
+    frame: &impl Frame,
+    packet: &Packet,
+    lookup: &Lookup,
+    class: ListClass,
+) -> Option<(Family, Address)> {
+    let number = match Field::from_repr(lookup.field)? {
+        Field::SourcePort => packet.source_port.into(),
+        Field::Source => return Some((packet.family, packet.source)),
+        Field::Destination => return Some((packet.family, packet.destination)),
+        Field::SourceLists if class != ListClass::UNKNOWN => class.0,
+        field @ (Field::SourceLists | Field::DestinationLists) => {
+            let address = if field == Field::SourceLists { &packet.source } else { &packet.destination };
+            env.bulk_listing(packet.family, address)?.class().0
+        }
+        Field::Length => packet.length,
+        Field::Ttl => packet.ttl.into(),
+        Field::IcmpType if packet.part == Part::LATER => Field::NO_ICMP_TYPE,
+        Field::TcpFlags | Field::IcmpType => packet.flags.into(),
+        Field::Fragment => (packet.part != Part::WHOLE).into(),
+        Field::Payload => {
+            let high = packet.payload_word(frame, lookup.offset as usize)? & lookup.mask;
+            return Some((Family::V6, Address { high, low: 0 }));
+        }
+        Field::PayloadLength => packet.payload(frame)?.len() as u32,
     };
-    let step = in_range(follow(port, Side::Destination, TrieId::Destinations, &packet.destination))?;
-    in_range(follow(step, Side::Source, TrieId::Sources, &packet.source))
+    Some((Family::V4, Address { high: u64::from(number) << 32, low: 0 }))
 }

@@ -11,7 +11,7 @@ use crate::{
 
 /// Reads the packet into `storage`. If that gives a verdict, only the packet's length is known.
 #[inline(always)]
-pub fn run<'a, E: Env>(frame: &impl Context, storage: &'a mut MaybeUninit<Packet>) -> (&'a Packet, Flow) {
+pub fn run<'a, E: Env>(frame: &impl Context, storage: &'a mut MaybeUninit<Packet>) -> (&'a mut Packet, Flow) {
     // A packet that a subprogram has written cannot stay in registers. With no features, nothing else would move it.
     let in_registers = E::COMPILED.is_empty();
     let (packet, flow) = match parse::plain(frame) {

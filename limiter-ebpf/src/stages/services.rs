@@ -3,8 +3,9 @@
 use super::{Flow, in_range};
 use crate::{
     abi::{
+        classifier::{LinkKind, Step},
         features::Features,
-        policy::{LinkKind, MAX_SERVICES_MATCHED, Step},
+        policy::MAX_SERVICES_MATCHED,
         verdict::{Reason, RuleId, Verdict},
     },
     base::verifier::counter,
@@ -22,7 +23,7 @@ pub fn run(env: &impl Env, frame: &impl Context, packet: &Packet, port: Step, ma
             if let Some(reason) = in_range(refusal(env, frame, packet, id, port.management()))? {
                 return Flow::Break(Verdict::by(id, reason).answered(packet.selector.is_tcp()));
             }
-            step = step.next(env).unwrap_or(Step::END);
+            step = step.next(env, packet).unwrap_or(Step::END);
         }
     }
     Flow::Continue(step)
@@ -34,7 +35,7 @@ fn refusal(env: &impl Env, frame: &impl Context, packet: &Packet, id: RuleId, ra
     let rule = env.rule(id)?;
     let Some(gate) = env.gate(id.number()) else { return Some(None) };
     if rule.service.covers >> range & 1 == 0
-        || frame.is_local() && packet.source_port(frame).is_some_and(|port| env.is_health_check(port))
+        || frame.is_local() && packet.selector.is_tcp() && env.is_health_check(packet.source_port)
     {
         return Some(None);
     }

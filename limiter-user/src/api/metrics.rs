@@ -7,7 +7,7 @@ use std::fmt::Write;
 use limiter_ebpf::abi::verdict::Reason;
 use strum::VariantArray;
 
-use super::status::{InterfaceMode, RuleStatus, Status};
+use super::status::{InterfaceMode, NamedListStatus, RuleStatus, Status};
 use crate::{breakers::breaker::BreakerState, state::totals::Count, types::text::is_disruptive};
 
 struct Exposition(String);
@@ -72,6 +72,19 @@ pub fn render(status: &Status) -> String {
     let help = "List files that failed to load at the start, by fallback.";
     let failed = |copy| status.failed_lists.iter().filter(|list| list.uses_copy == copy).count() as u64;
     page.family("lists_failed", help, ["fallback"], [(["last_good_copy"], failed(true)), (["none"], failed(false))]);
+    let mut by_list = |name, help, value: fn(&NamedListStatus) -> Option<u64>| {
+        page.family(
+            name,
+            help,
+            ["list"],
+            status.named_lists.iter().filter_map(|list| Some(([list.name.as_str()], value(list)?))),
+        );
+    };
+    by_list("named_list_entries", "Entries of the named list.", |list| Some(list.entries as u64));
+    by_list("list_age_seconds", "Time since the list was last refreshed.", |list| list.age.map(|age| age as u64));
+    by_list("list_stale", "1 if the list has missed three refreshes, or was never fetched.", |list| {
+        Some(list.stale.into())
+    });
     page.family(
         "bans_refused_total",
         "Bans not applied because the ban table was full.",

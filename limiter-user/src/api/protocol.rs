@@ -11,7 +11,7 @@ use crate::{
         breaker::{BreakerState, Calls},
         degrade::Level,
     },
-    config::edit::Keys,
+    config::{ConfigChanges, Texts, edit::Keys},
     lists::entries::Kind,
     types::{addresses::AddressRange, error::Hinted},
 };
@@ -37,6 +37,10 @@ pub enum Request {
     },
     /// It is answered with [`crate::api::why::Answer`].
     Why(Question),
+    /// It is answered with the [`ConfigChanges`] that a reload of these files would make.
+    Compare {
+        texts: Texts,
+    },
     /// It is answered with [`Roster`].
     Roster,
 
@@ -85,6 +89,8 @@ pub enum Request {
     RemoveEntries {
         kind: Kind,
         ranges: Vec<AddressRange>,
+        #[serde(default)]
+        lists: Vec<String>,
         owner: Option<String>,
     },
 }
@@ -94,6 +100,9 @@ pub enum Request {
 pub struct Addition {
     pub kind: Kind,
     pub ranges: Vec<AddressRange>,
+    /// The named lists whose entries are meant too.
+    #[serde(default)]
+    pub lists: Vec<String>,
     /// Further entries, each of which ends after a time of its own.
     #[serde(default)]
     pub timed: Vec<(AddressRange, Duration)>,
@@ -116,11 +125,17 @@ pub enum Response<T> {
 pub struct Done {
     pub message: String,
     pub warnings: Vec<String>,
+    /// Something differs from before. For `check`, a reload would change something.
+    #[serde(default)]
+    pub changed: bool,
+    /// `reload`, and `check` beside a running daemon, say what.
+    #[serde(flatten)]
+    pub changes: Option<ConfigChanges>,
 }
 
 impl Done {
-    pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), warnings: Vec::new() }
+    pub fn new(message: impl Into<String>, changed: bool) -> Self {
+        Self { message: message.into(), changed, ..Self::default() }
     }
 }
 

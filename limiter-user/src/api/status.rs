@@ -27,6 +27,8 @@ pub struct Status {
     /// The list files that could not be read when the daemon started.
     #[serde(default)]
     pub failed_lists: Vec<FailedList>,
+    #[serde(default)]
+    pub named_lists: Vec<NamedListStatus>,
     pub services: Vec<BreakerStatus>,
     pub dependencies: Vec<BreakerStatus>,
     pub degrade: DegradeStatus,
@@ -113,6 +115,22 @@ pub struct ListStatus {
     pub bans: usize,
     /// The number of offenders that there was no room to ban.
     pub bans_refused: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NamedListStatus {
+    pub name: String,
+    /// Its file or its URL.
+    pub source: Option<String>,
+    pub entries: usize,
+    /// Otherwise it, or a list that it takes in, has no contents yet.
+    pub loaded: bool,
+    /// For a list that is refreshed, the seconds since that last succeeded.
+    pub age: Option<f64>,
+    /// That is more than three intervals ago, or never.
+    pub stale: bool,
+    /// This is why the last refresh failed.
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::RuleAction;
+use crate::config::{Conditions, RuleAction, Traffic, edit::Keys};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Question {
@@ -12,10 +12,21 @@ pub struct Question {
     /// The traffic, as in a rule's `match`. With none, a packet is tried for each kind of traffic that the rules name.
     pub traffic: Option<String>,
     pub destination: Option<IpAddr>,
-    /// The length of the IP packet.
-    pub length: u16,
+    /// The rest of the packet, as a rule's conditions would give it.
+    #[serde(default)]
+    pub conditions: Keys,
     /// A TCP packet belongs to an open connection, and so is no SYN.
     pub established: bool,
+}
+
+impl Question {
+    /// Reads what it says of the packet.
+    pub fn packet(&self) -> Result<(Vec<Traffic>, Conditions), String> {
+        let traffic = self.traffic.as_deref().map(Traffic::parse).transpose()?.unwrap_or_default();
+        Conditions::of_flags(&self.conditions, &traffic)
+            .map(|conditions| (traffic, conditions))
+            .map_err(|why| why.message)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

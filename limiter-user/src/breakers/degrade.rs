@@ -67,12 +67,14 @@ impl Degrader {
         self.commanded?.1
     }
 
-    /// Sets the level, or with none gives it back to the triggers, which start from `off`.
-    pub fn command(&mut self, level: Option<Level>, until: Option<Nanos>) {
-        if level.is_some() || self.commanded.is_some() {
+    /// Sets the level, or with none gives it back to the triggers, which start from `off`. Says whether that is new.
+    pub fn command(&mut self, level: Option<Level>, until: Option<Nanos>) -> bool {
+        let is_new = level.map(|level| (level, until)) != self.commanded;
+        if is_new {
             let cause = if level.is_some() { "by command" } else { "the command is over" };
             *self = Self { commanded: level.map(|level| (level, until)), cause: cause.into(), ..Self::default() };
         }
+        is_new
     }
 
     /// Takes a measurement, and says whether the level changed.

@@ -16,7 +16,7 @@ pub fn run(client: Client) -> Result<Done> {
         if let Some(_lock) = instance.lock()? {
             let attached = bpf::in_force(&instance.pins())?;
             bpf::detach(&instance.pins())?;
-            return Ok(Done::new(if attached == 0 { "nothing was attached" } else { "detached" }));
+            return Ok(Done::new(if attached == 0 { "nothing was attached" } else { "detached" }, attached != 0));
         }
         match client.try_call(&Request::Detach) {
             Ok(Some(done)) => return Ok(done),

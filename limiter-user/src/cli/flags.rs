@@ -28,28 +28,55 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     units::duration(Duration::from_millis(1)..=units::LONGEST)(text)
 }
 
-impl Args for Keys {
-    fn augment_args(command: Command) -> Command {
-        command.args(key::FLAGS.iter().map(|&Flag { key, value, repeats, help }| {
-            let flag = key.replace('_', "-");
-            let action = if repeats { ArgAction::Append } else { ArgAction::Set };
-            let argument = Arg::new(key).long(&flag).value_name(value).action(action).help(help);
-            argument.alias((key != flag).then_some(key)).help_heading("Rule (an empty value restores the default)")
-        }))
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        Self::augment_args(command)
-    }
+fn argument(&Flag { key, value, repeats, help }: &Flag) -> Arg {
+    let flag = key.replace('_', "-");
+    let action = if repeats { ArgAction::Append } else { ArgAction::Set };
+    let argument =
+        Arg::new(key).long(&flag).value_name(value).action(action).help(help).alias((key != flag).then_some(key));
+    if value == "BOOL" { argument.num_args(0..=1).default_missing_value("true") } else { argument }
 }
 
-impl FromArgMatches for Keys {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = |Flag { key, .. }: &Flag| Some((key.to_string(), matches.get_many(key)?.cloned().collect()));
-        Ok(Self(key::FLAGS.iter().filter_map(given).collect()))
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|keys| *self = keys)
-    }
+fn given(flags: impl Iterator<Item = &'static Flag>, matches: &ArgMatches) -> Keys {
+    Keys(
+        flags
+            .filter_map(|Flag { key, .. }| Some((key.to_string(), matches.get_many(key)?.cloned().collect())))
+            .collect(),
+    )
 }
+
+/// The flags that describe a packet.
+#[derive(Debug)]
+pub struct PacketFlags(pub Keys);
+
+/// Makes a type stand for some of the [`key::FLAGS`].
+macro_rules! flags {
+    ($type:ty, $wrap:expr, $flags:expr, $heading:literal) => {
+        impl Args for $type {
+            fn augment_args(command: Command) -> Command {
+                command.args($flags.map(|flag| argument(flag).help_heading($heading)))
+            }
+
+            fn augment_args_for_update(command: Command) -> Command {
+                Self::augment_args(command)
+            }
+        }
+
+        impl FromArgMatches for $type {
+            fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+                Ok($wrap(given($flags, matches)))
+            }
+
+            fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+                Self::from_arg_matches(matches).map(|flags| *self = flags)
+            }
+        }
+    };
+}
+
+flags!(Keys, std::convert::identity, key::FLAGS.iter(), "Rule (an empty value restores the default)");
+flags!(
+    PacketFlags,
+    PacketFlags,
+    key::FLAGS.iter().filter(|flag| key::OF_CONDITIONS.contains(&flag.key)),
+    "Packet (of a range, its first value)"
+);

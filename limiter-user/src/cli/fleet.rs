@@ -14,7 +14,7 @@ use crate::{
     api::protocol::{Request, Roster},
     compile::{self, Target},
     config::{
-        Config, Problem,
+        Config, Problem, Texts,
         fleet::{MAX_PUBLISHED_BYTES, published},
     },
     files,
@@ -49,7 +49,7 @@ impl FleetArgs {
                 let text = files::read(&file, MAX_PUBLISHED_BYTES)?;
                 let located = |problem: Problem| problem.in_file(file.display(), &text);
                 published(&text).map_err(located)?;
-                compile::alone(&Config::parse(&text)?, &Target::default()).map_err(located)?;
+                compile::alone(&Config::read_unresolved(&Texts::of(&text))?, &Target::default()).map_err(located)?;
                 Request::Publish { text }
             }
         };

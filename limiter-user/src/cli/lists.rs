@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     api::protocol::{Addition, Cursor, Request, Row, RowPage},
-    config::{DEFAULT_MAX_COVERAGE, section::words},
+    config::{AddressOrList, DEFAULT_MAX_COVERAGE, ListSelection, section::words},
     linux::host::protected::ssh_clients,
     lists::{
         entries::Kind,
@@ -26,39 +26,42 @@ use crate::{
 
 #[derive(Debug, Args)]
 pub struct Addresses {
-    /// Addresses, prefixes or ranges; `-` reads a list from standard input
+    /// Addresses, prefixes, ranges or @LIST; `-` reads a list from standard input
     #[arg(value_name = "ADDR", required = true)]
     addresses: Vec<String>,
 }
 
-/// Entries, and those that bring a timeout of their own.
-type EntryArgs = (Vec<AddressRange>, Vec<(AddressRange, Duration)>);
+/// Entries, those that bring a timeout of their own, and named lists.
+type EntryArgs = (Vec<AddressRange>, Vec<(AddressRange, Duration)>, Vec<String>);
 
 impl Addresses {
     /// `max_coverage` is for a list on standard input, which is likely to be a download.
     fn entries(self, max_coverage: f64) -> Result<EntryArgs> {
-        let (mut ranges, mut timed) = EntryArgs::default();
+        let (mut ranges, mut timed, mut lists) = EntryArgs::default();
         for argument in self.addresses {
             if argument == "-" {
-                let list = List::read_from(Path::new("standard input"), io::stdin())?;
+                let list = List::read_from(Path::new("standard input"), io::stdin(), &ListSelection::default())?;
                 list.check_coverage(max_coverage, "if it is meant, give it as an argument")?;
                 for Item { range, timeout, .. } in list.entries() {
                     timeout.map_or_else(|| ranges.push(range), |timeout| timed.push((range, timeout)));
                 }
             } else {
                 for word in words(&argument) {
-                    ranges.push(word.parse().map_err(Misuse::new)?);
+                    match word.parse().map_err(Misuse::new)? {
+                        AddressOrList::Range(range) => ranges.push(range),
+                        AddressOrList::List(name) => lists.push(name),
+                    }
                 }
             }
         }
-        ensure!(ranges.len() + timed.len() > 0, "no address was given");
-        Ok((ranges, timed))
+        ensure!(ranges.len() + timed.len() + lists.len() > 0, "no address was given");
+        Ok((ranges, timed, lists))
     }
 
     pub fn removal(self, kind: Kind, owner: Option<String>) -> Result<Request> {
-        let (mut ranges, timed) = self.entries(1.0)?;
+        let (mut ranges, timed, lists) = self.entries(1.0)?;
         ranges.extend(timed.into_iter().map(|(range, _)| range));
-        Ok(Request::RemoveEntries { kind, ranges, owner })
+        Ok(Request::RemoveEntries { kind, ranges, lists, owner })
     }
 }
 
@@ -92,10 +95,11 @@ pub struct Allow {
 impl Allow {
     pub fn request(self, kind: Kind, force: bool, owner: Option<String>) -> Result<Request> {
         let Self { addresses, duration, reason } = self;
-        let (ranges, timed) = addresses.entries(if force { 1.0 } else { DEFAULT_MAX_COVERAGE })?;
+        let (ranges, timed, lists) = addresses.entries(if force { 1.0 } else { DEFAULT_MAX_COVERAGE })?;
         Ok(Request::AddEntries(Addition {
             kind,
             ranges,
+            lists,
             timed,
             duration,
             owner,

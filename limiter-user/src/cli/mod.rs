@@ -67,7 +67,7 @@ enum Verb {
     Unset(set::Unset),
     /// Apply the configuration file, whole or not at all
     Reload,
-    /// Validate a configuration file and its lists; needs no root
+    /// Validate a configuration file and its lists, and say how it differs from the running one; needs no root
     Check(check::CheckArgs),
     /// Print the running configuration, in a form that loads again
     Config,
@@ -135,7 +135,7 @@ fn dispatch(Arguments { instance, json, watch, verb }: Arguments) -> Result<()> 
         Verb::Status(show) => return show.run(client, output),
         Verb::List(show) => return show.run(client, output),
         Verb::Top(top) => return top.run(client, output),
-        Verb::Replay(replay) => return replay.run(output),
+        Verb::Replay(replay) => return replay.run(&instance, output),
         Verb::Doctor(doctor) => return doctor.run(output),
         Verb::Completions(completions) => return completions.run(),
         Verb::Manual(manual) => return manual.run(),
@@ -148,7 +148,7 @@ fn dispatch(Arguments { instance, json, watch, verb }: Arguments) -> Result<()> 
             return output
                 .report(&serde_json::json!({ "toml": text }), |_| text.replace("\r\n", "\n").trim_end().to_owned());
         }
-        Verb::Check(check) => check.run()?,
+        Verb::Check(check) => check.run(client)?,
         Verb::Detach => detach::run(client)?,
         Verb::Breaker(breaker) => client.call(&breaker.request())?,
         Verb::Report(report) => client.call(&report.request())?,

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -17,13 +17,11 @@ use super::{
     status,
 };
 use crate::{
-    config::DEFAULT_FILE,
+    config::{AddressOrList, Addresses, DEFAULT_FILE},
     files::pipe,
+    linux::instance::Instance,
     sim::replay::{self, CaptureSummary, ReplayReport},
-    types::{
-        addresses::AddressRange,
-        text::{counted, grouped, printable, seconds},
-    },
+    types::text::{counted, grouped, printable, seconds},
 };
 
 #[derive(Debug, Args)]
@@ -38,16 +36,21 @@ pub struct ReplayArgs {
     config: PathBuf,
     /// Judge only the packets for these addresses or prefixes
     #[arg(long, value_name = "ADDR", value_delimiter = ',')]
-    to: Vec<AddressRange>,
+    to: Vec<AddressOrList>,
     /// How many sources to list
     #[arg(long, value_name = "COUNT", default_value_t = 10)]
     sources: usize,
 }
 
 impl ReplayArgs {
-    pub fn run(self, output: Output) -> Result<()> {
-        let (config, lists) = check::load(&self.config)?;
-        let replay = replay::Replay::new(&config, &lists, &self.to)?;
+    pub fn run(self, instance: &Instance, output: Output) -> Result<()> {
+        let (_, config, lists) = check::load(&self.config, instance)?;
+        let Addresses { mut ranges, lists: names } = self.to.into_iter().collect();
+        if let Some(name) = names.iter().find(|&name| !config.has_list(name)) {
+            bail!(config.no_such_list(name));
+        }
+        ranges.extend(lists.named.parts(&names).all());
+        let replay = replay::Replay::new(&config, &lists, &ranges)?;
         let failure = || format!("cannot replay {}", self.capture.display());
         let (input, length): (Box<dyn Read>, _) = if self.capture == Path::new("-") {
             (Box::new(io::stdin()), 0)
@@ -60,7 +63,7 @@ impl ReplayArgs {
         let report = replay.run(bar.wrap_read(input), self.sources);
         bar.finish_and_clear();
         let report = report.with_context(failure)?;
-        for warning in warnings(&report.capture) {
+        for warning in lists.unfetched(&config).chain(warnings(&report.capture)) {
             _ = writeln!(io::stderr(), "warning: {}", printable(&warning));
         }
         output.report(&report, render)
@@ -71,8 +74,11 @@ fn warnings(capture: &CaptureSummary) -> Vec<String> {
     let packets = |count: u64| (count > 0).then(|| counted(count as usize, "packet"));
     let all = [
         capture.damage.as_ref().map(|damage| format!("{damage}; this is the result up to there")),
-        packets(capture.clipped)
-            .map(|packets| format!("left out {packets} cut off inside the headers; capture with `-s 128` or more")),
+        packets(capture.clipped).map(|packets| {
+            format!(
+                "left out {packets} cut off before what the rules read; capture with `-s 128`, or more for a `payload`"
+            )
+        }),
         packets(capture.possible_copies).map(|packets| {
             format!(
                 "{packets} had the same bytes as one just before; if the host has a bridge, a bond or a VLAN, they may \

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     api::{
         protocol::Request,
-        status::{FleetStatus, RuleStatus, Status},
+        status::{FleetStatus, NamedListStatus, RuleStatus, Status},
     },
     breakers::{breaker::BreakerState, degrade::Level},
     config::RuleAction,
@@ -58,8 +58,14 @@ pub fn render(status: &Status) -> String {
     });
     let header = ["RULE", "MATCH", "LIMIT", "PASSED", "/s", "LIMITED", "/s"];
     let rules = if status.rules.is_empty() { "no rules".into() } else { table(header, 3, rules) };
-    let parts =
-        [interfaces.collect::<Vec<_>>().join("\n"), totals(status), rules, breakers(status), notes(status).join("\n")];
+    let parts = [
+        interfaces.collect::<Vec<_>>().join("\n"),
+        totals(status),
+        rules,
+        named_lists(status),
+        breakers(status),
+        notes(status).join("\n"),
+    ];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
 }
 
@@ -93,6 +99,20 @@ fn totals(status: &Status) -> String {
 pub fn limit(rule: &RuleStatus) -> String {
     let action = if rule.action == RuleAction::Drop { String::new() } else { format!(", {}", rule.action) };
     format!("{}{action}", rule.limit)
+}
+
+fn named_lists(status: &Status) -> String {
+    let rows = status.named_lists.iter().map(|list| {
+        let age = list.age.map(|age| format!("{} ago", seconds(Duration::from_secs_f64(age))));
+        let refreshed = match (age, list.stale) {
+            (Some(age), true) => age + ", stale",
+            (None, true) => "never".into(),
+            (age, false) => age.unwrap_or_default(),
+        };
+        let entries = if list.loaded { grouped(list.entries as u64) } else { "not loaded".into() };
+        [format!("@{}", list.name), list.source.clone().unwrap_or_default(), refreshed, entries]
+    });
+    if status.named_lists.is_empty() { String::new() } else { table(["LIST", "FROM", "REFRESHED", "ENTRIES"], 3, rows) }
 }
 
 fn breakers(status: &Status) -> String {
@@ -129,6 +149,9 @@ fn notes(status: &Status) -> Vec<String> {
         .filter(|(count, _)| *count > 0);
     notes.extend(held.map(|(count, noun)| counted(count, noun)).reduce(|all, next| format!("{all}, {next}")));
     notes.extend(status.failed_lists.iter().map(ToString::to_string));
+    let failed =
+        |list: &NamedListStatus| Some(format!("list {} failed to refresh: {}", list.name, list.error.as_ref()?));
+    notes.extend(status.named_lists.iter().filter_map(failed));
     if lists.bans_refused > 0 {
         notes.push(format!("there was no room to ban {} offenders", grouped(lists.bans_refused)));
     }

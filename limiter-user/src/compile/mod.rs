@@ -1,5 +1,6 @@
 //! A validated policy to the tables that the packet path reads. No map, clock or socket is touched here.
 
+pub mod classes;
 mod classify;
 pub mod lists;
 mod rule;
@@ -14,21 +15,23 @@ use bytemuck::Zeroable;
 use limiter_ebpf::{
     abi::{
         bans::{BanIndex, MAX_LENGTHS},
+        classifier::LinkKind,
         features::Features,
-        policy::{Bank, LinkKind, Listing, TrieId},
+        policy::{Bank, Listing, TrieId},
         rule::CompiledRule,
         settings::{MAX_INTERFACES, Settings},
         verdict::RuleId,
     },
     algorithms::{bulkhead::Bulkhead, share::Share},
-    collections::{
-        hash::{Prefix, Secret},
-        trie::Trie,
-    },
+    collections::hash::{Prefix, Secret},
     net::address::SourceKind,
 };
 
-use self::{classify::Matcher, lists::Listed};
+use self::{
+    classes::ListClasses,
+    classify::Matcher,
+    lists::{BulkIndex, Listed},
+};
 use crate::{
     config::{Config, Problem, Rule},
     state::{
@@ -91,8 +94,7 @@ impl Default for Target {
 /// What comes before the rules.
 #[derive(Clone, Debug, Default)]
 pub struct ListInput {
-    /// The trie of a [`lists::BulkList`].
-    pub bulk: Trie,
+    pub bulk: BulkIndex,
     pub recent: Vec<Listed>,
     /// What bans and unforced blocks spare.
     pub protected: Vec<AddressRange>,
@@ -126,9 +128,10 @@ impl Compiled {
     }
 }
 
-/// Compiles `config` with nothing before it and nothing around it.
+/// Compiles `config` with nothing before it and nothing around it. Its named lists are not read.
 pub fn alone(config: &Config, target: &Target) -> Result<Compiled, Problem> {
-    compile(config, &ListInput::default(), target, &Layout::default(), Bank::FIRST)
+    let bulk = BulkIndex { classes: ListClasses::apart(config.classified_lists()).into(), ..BulkIndex::default() };
+    compile(config, &ListInput { bulk, ..ListInput::default() }, target, &Layout::default(), Bank::FIRST)
 }
 
 /// Compiles `config` for `bank`, to follow the policy whose state is laid out as `old`.
@@ -147,7 +150,7 @@ pub fn compile(
     });
     let limits = ordered.into_iter().map(|own| {
         let compiled = rule::compile(own, target);
-        let member = Matcher::rule(own, compiled.features);
+        let member = Matcher::rule(own, compiled.features, &config.management);
         (tables::request(own, &compiled, config.memory), compiled, member)
     });
     let (requests, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
@@ -162,53 +165,56 @@ pub fn compile(
         tables::install(place, &mut rules[place.id as usize]);
         member.id = RuleId::new(place.id, bank.number);
     }
-    let classifier = classify::build(&members, &config.management, bank.start)?;
-    let mut policy = classifier.words;
+    let classifier = classify::build(&members, &config.management, &lists.bulk.classes, bank.start)?;
+    let (mut policy, bounds) = (classifier.words, classifier.bounds);
 
     let protected = lists.protected.iter().map(|&range| Listed::permanent(range, Listing::ALLOW));
     let tries = [
         (TrieId::Recent, lists::build(&mut policy, lists.recent.clone())),
         (TrieId::Protected, lists::build(&mut policy, protected.collect())),
-        (TrieId::Sources, classifier.sources),
-        (TrieId::Destinations, classifier.destinations),
     ];
     let depths = tries.map(|(kind, trie)| {
         (bank.start + kind.roots()..).zip(trie.roots).for_each(|(index, root)| policy.set(index, root.0));
         // Generous, and at the ready beside a bulk list, so that one more entry seldom needs a new program.
-        let wanted = trie.depth != 0 || lists.bulk.depth != 0 && matches!(kind, TrieId::Recent | TrieId::Protected);
+        let wanted = trie.depth != 0 || lists.bulk.has_listings;
         if wanted { (trie.depth as u32).max(1).next_multiple_of(DEPTH_STEP) } else { 0 }
     });
     let bans = ban_index(config, lists)?;
-    let has_trie = |trie: TrieId| depths[trie as usize] != 0;
     let features = Features::when([
-        (Features::CHAINS, classifier.depth > 1 || members.iter().any(|member| member.kind == LinkKind::Other)),
-        (Features::LISTS, has_trie(TrieId::Recent)),
+        (Features::CHAINS, bounds.rules > 1 || members.iter().any(|member| member.kind == LinkKind::Other)),
+        (Features::LISTS, depths[TrieId::Recent as usize] != 0),
+        (Features::BULK_LISTINGS, lists.bulk.has_listings),
         (Features::BANS, !bans.is_empty()),
-        (Features::ADDRESSES, has_trie(TrieId::Sources) || has_trie(TrieId::Destinations)),
+        (Features::SWITCHES, bounds.switches != 0),
+        (Features::GROUPS, bounds.group_lookups != 0),
         (Features::SAMPLING, target.sampling),
         (Features::DIAGNOSTICS, target.diagnostics),
     ]);
     let rings = rules.iter().map(|rule| rule.meter.window.ring.max(rule.strikes.window.ring));
     let settings = Settings {
-        bulk_list: lists.bulk,
+        bulk_list: lists.bulk.trie,
         depths,
         bans,
         features: features | rules.iter().map(|rule| rule.features).collect(),
-        most_rules: classifier.depth,
-        most_services: classifier.services,
+        most_rules: bounds.rules,
+        most_services: bounds.services,
+        most_switches: bounds.switches,
+        most_group_lookups: bounds.group_lookups.next_multiple_of(DEPTH_STEP),
+        lookup_depth: bounds.lookup_depth.next_multiple_of(DEPTH_STEP).into(),
         longest_ring: rings.max().unwrap_or(0),
         ..target.settings()
     };
     Ok(Compiled { settings, bank, policy, rules, layout, moves })
 }
 
-/// Gives the order in which a packet meets its rules, and so which one a refusal is counted under: the narrowest first.
-/// It does not depend on their order in the file.
+/// Gives the order in which a packet meets its rules, and so which one a refusal is counted under: plain drops and then
+/// the narrowest first. It does not depend on their order in the file.
 fn breadth(rule: &Rule) -> impl Ord {
     let per = rule.limit.per;
     let sources = if per.source || per.subnet { rule.limit.prefixes } else { [0; 2] };
-    let others = u8::from(per.destination) + u8::from(per.port);
-    (!per.source, Reverse((sources, others)), rule.action, rule.ban.is_none(), rule.name.as_str())
+    let others = u8::from(per.destination) + u8::from(per.port) + u8::from(per.source_port);
+    let drop = rule.is_plain_drop().then_some((rule.ban.is_none(), rule.action));
+    (drop.is_none(), drop, !per.source, Reverse((sources, others)), rule.action, rule.ban.is_none(), rule.name.as_str())
 }
 
 fn ban_index(config: &Config, lists: &ListInput) -> Result<BanIndex, Problem> {

@@ -43,39 +43,54 @@ pub const SMALL_PACKET: u64 = 64;
 pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
     let limit = &rule.limit;
     let per = limit.per;
+    let actions = Features::when([
+        (Features::OBSERVE, rule.action == RuleAction::Observe),
+        (Features::RESET, rule.action == RuleAction::Reject),
+        (Features::STRIKES, rule.ban.is_some()),
+    ]);
+    let (offender, strikes) =
+        (Prefix::of_sources(limit.prefixes), rule.ban.as_ref().map_or_else(Meter::zeroed, strikes));
+    let source = if per.source || per.subnet { offender } else { Default::default() };
+    if limit.is_zero() {
+        return CompiledRule {
+            source,
+            features: actions | Features::DROP_ALL,
+            offender,
+            strikes,
+            ..Zeroable::zeroed()
+        };
+    }
     let whole = Family::BOTH.map(|family| Prefix::new(family, bits(family)));
     let clock = clock(limit, target);
     let meter = meter(limit, if clock == Clock::Coarse { target.tick } else { Duration::ZERO });
     let (prefetch, shed) = (prefetch(limit, &meter.bucket, target), shed(limit, &meter.window));
     let sheds = shed.pacer.capacity != 0;
-    let features = Features::when([
-        (Features::FINE_CLOCK, clock == Clock::Fine),
-        (Features::WIDE_KEY, per.destination || per.port),
-        (Features::TOTAL, per.is_total()),
-        (Features::WINDOW, meter.is_window()),
-        (Features::WARMUP, limit.warmup.is_some()),
-        (Features::SHEDDING, sheds),
-        (Features::FAIRNESS, sheds && limit.shed == Some(config::ShedMode::Fair)),
-        (Features::PREFETCH, prefetch != 0),
-        (Features::FLEET, limit.fleet),
-        (Features::OBSERVE, rule.action == RuleAction::Observe),
-        (Features::RESET, rule.action == RuleAction::Reject),
-        (Features::STRIKES, rule.ban.is_some()),
-    ]);
+    let features = actions
+        | Features::when([
+            (Features::FINE_CLOCK, clock == Clock::Fine),
+            (Features::WIDE_KEY, per.destination || per.port || per.source_port),
+            (Features::TOTAL, per.is_total()),
+            (Features::WINDOW, meter.is_window()),
+            (Features::WARMUP, limit.warmup.is_some()),
+            (Features::SHEDDING, sheds),
+            (Features::FAIRNESS, sheds && limit.shed == Some(config::ShedMode::Fair)),
+            (Features::PREFETCH, prefetch != 0),
+            (Features::FLEET, limit.fleet),
+        ]);
     CompiledRule {
-        source: if per.source || per.subnet { Prefix::of_sources(limit.prefixes) } else { Default::default() },
+        source,
         features,
         counts_bytes: (limit.rate.unit == Unit::Bytes).into(),
         meter,
-        port_mask: if per.port { u16::MAX.into() } else { 0 },
+        port_mask: (u32::from(per.source_port) << 16 | u32::from(per.port)) * u32::from(u16::MAX),
         destination: if per.destination { whole } else { Default::default() },
         prefetch,
         warmup: warmup(limit),
         fleet: fleet(limit, target),
         shed,
         stats_prefix: Prefix::of_sources(if per.subnet { HOST_PREFIXES } else { limit.prefixes }),
-        offender: Prefix::of_sources(limit.prefixes),
-        strikes: rule.ban.as_ref().map_or_else(Meter::zeroed, strikes),
+        offender,
+        strikes,
         ..Zeroable::zeroed()
     }
 }

@@ -47,8 +47,10 @@ fn wanted_tables(rule: &Rule, compiled: &CompiledRule, memory: u64) -> [TableSha
     let scaled = |sets: u32| u64::from(sets) * (memory >> 26).max(1);
     let (limit, [limit_words, strike_words]) = (&rule.limit, compiled.side_words());
     // A source has a key for each port or destination that it uses.
-    let keys = if limit.per.source && (limit.per.port || limit.per.destination) { 4 } else { 1 };
+    let keys =
+        if limit.per.source && (limit.per.port || limit.per.source_port || limit.per.destination) { 4 } else { 1 };
     let sets = match limit.algorithm.burst() {
+        _ if limit.is_zero() => 0,
         _ if limit.per.is_total() => 1,
         Some(_) => {
             ((FLOOD * interval(limit.rate) / 1e9) as u64 / u64::from(WAYS)).max(scaled(keys * SETS_OF_A_FAST_RULE))

@@ -33,11 +33,16 @@ pub fn append(spans: &mut Vec<Span>, span: Span) {
 
 /// `spans` are by family, sorted and disjoint.
 pub fn build(words: &mut Words, spans: &[Vec<Span>; 2]) -> Trie {
+    let trie = build_unfiltered(words, spans);
+    let filters = Family::BOTH.map(|family| TrieBuilder { words, family, depth: 1 }.filter(&spans[family.index()]));
+    Trie { filters, ..trie }
+}
+
+pub fn build_unfiltered(words: &mut Words, spans: &[Vec<Span>; 2]) -> Trie {
     let mut trie = Trie::default();
     for (family, spans) in Family::BOTH.into_iter().zip(spans).filter(|(_, spans)| !spans.is_empty()) {
         let mut builder = TrieBuilder { words, family, depth: 1 };
         trie.roots[family.index()] = builder.entry(spans, Cell { first: 0, last: u128::MAX, exact: true }, 1);
-        trie.filters[family.index()] = builder.filter(spans);
         trie.depth = trie.depth.max(builder.depth);
     }
     trie

@@ -1,10 +1,10 @@
 //! Changes a rule in a configuration's text, and leaves the rest as it was written.
 
-use super::key;
+use super::{key, limit::OF_AN_ALLOWANCE};
 use serde::{Deserialize, Serialize};
 use toml_edit::{Array, ArrayOfTables, DocumentMut, InlineTable, Item, RawString, Table, TableLike, Value};
 
-use crate::types::text::bare;
+use crate::types::{text::bare, units::Rate};
 
 /// A rule's keys as the command line gave them. A key with one empty value is to be removed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,27 +19,65 @@ impl Keys {
             let is = |word| algorithm.to_lowercase().contains(word);
             rule.retain(|key, _| !(key == key::BURST && is("window") || key == key::CELLS && !is("sliding")));
         }
+        if self
+            .0
+            .iter()
+            .any(|(key, all)| key == key::RATE && all.iter().any(|rate| Rate::parse_or_zero(rate) == Ok(Rate::ZERO)))
+        {
+            rule.retain(|key, _| !OF_AN_ALLOWANCE.contains(&key));
+        }
         for (key, values) in &self.0 {
             match values.as_slice() {
                 [text] if text.is_empty() => drop(rule.remove(key)),
-                [text] if key == "ban" => assign(&mut rule, key, inline_table(text)),
-                [text] => assign(&mut rule, key, scalar(text)),
-                list => assign(&mut rule, key, list.iter().map(|text| scalar(text)).collect::<Array>().into()),
+                [text] if key == key::BAN => assign(&mut rule, key, inline_table(text, None)),
+                all if key == key::UNLESS => {
+                    assign(&mut rule, key, all.iter().flat_map(|text| exceptions(text)).collect::<Array>().into());
+                }
+                [text] => assign(&mut rule, key, scalar(key, text)),
+                list => assign(&mut rule, key, list.iter().map(|text| scalar(key, text)).collect::<Array>().into()),
             }
         }
         rule
     }
 }
 
-fn scalar(text: &str) -> Value {
-    text.parse::<i64>().map_or_else(|_| text.into(), Value::from)
+/// Gives a value the type that a person would write it with.
+fn scalar(key: &str, text: &str) -> Value {
+    match key {
+        key::PAYLOAD => text.into(),
+        key::FRAGMENT => text.parse::<bool>().map_or_else(|_| text.into(), Value::from),
+        _ => text.parse::<i64>().map_or_else(|_| text.into(), Value::from),
+    }
 }
 
-/// Reads `after=5000,for=1min`, and the same in TOML's braces and quotes.
-fn inline_table(text: &str) -> Value {
-    let clean = |text: &str| text.trim_matches(|c: char| c.is_whitespace() || "{}\"'".contains(c)).to_owned();
-    let pair = |pair: &str| pair.split_once('=').map(|(key, value)| (clean(key), scalar(&clean(value))));
-    text.split(',').map(pair).collect::<Option<InlineTable>>().map_or_else(|| text.into(), Value::from)
+/// Reads one value of `--unless`: a table, or a list of them in TOML.
+fn exceptions(text: &str) -> Vec<Value> {
+    match text.trim().parse::<Value>() {
+        Ok(Value::Array(tables)) => tables.into_iter().collect(),
+        _ => vec![inline_table(text, Some(key::MATCH))],
+    }
+}
+
+/// Reads `after=5000,for=1min`, and the same in TOML's braces and quotes. A value may hold commas and spaces. What
+/// comes before the first key is the value of `first`.
+fn inline_table(text: &str, first: Option<&str>) -> Value {
+    if let Ok(table @ Value::InlineTable(_)) = text.trim().parse() {
+        return table;
+    }
+    let clean = |text: &str| text.trim_matches(|c: char| c.is_whitespace() || ",{}\"'".contains(c)).to_owned();
+    let is_letter = |c: char| c.is_ascii_alphabetic() || "_-".contains(c);
+    let (mut table, mut key, mut start) = (InlineTable::new(), first.map(String::from), 0);
+    let equals = text.match_indices('=').map(|(at, _)| (at, text[..at].trim_end().trim_end_matches(is_letter).len()));
+    for (at, name) in equals.filter(|&(at, name)| !text[name..at].trim().is_empty()).chain([(text.len(), text.len())]) {
+        match (key, text.get(start..name).map(clean)) {
+            (_, Some(value)) if start == 0 && value.is_empty() => {}
+            (Some(key), Some(value)) if !table.contains_key(&key) => _ = table.insert(&key, scalar(&key, &value)),
+            // The reader of the rule says what is expected.
+            _ => return text.into(),
+        }
+        (key, start) = (Some(text[name..at].trim().replace('-', "_")), at + 1);
+    }
+    table.into()
 }
 
 /// Sets a key, and keeps the comments before and after it. A value that is the same keeps its spelling too.
@@ -68,12 +106,17 @@ fn is_same(one: &Value, other: &Value) -> bool {
 }
 
 fn word(value: &Value) -> Option<String> {
-    value.as_str().map(String::from).or_else(|| value.as_integer().map(|number| number.to_string()))
+    let plain = || value.as_integer().map(|number| number.to_string()).or(value.as_bool().map(|flag| flag.to_string()));
+    value.as_str().map(String::from).or_else(plain)
 }
 
-/// Gives the document's rules, in whichever of TOML's ways they are written.
 fn rules(document: &mut DocumentMut) -> Vec<&mut dyn TableLike> {
-    match document.get_mut("rule") {
+    tables_of(document, key::RULE)
+}
+
+/// Gives the tables under `key`, in whichever of TOML's ways they are written.
+pub fn tables_of<'a>(document: &'a mut DocumentMut, key: &str) -> Vec<&'a mut dyn TableLike> {
+    match document.get_mut(key) {
         Some(Item::ArrayOfTables(tables)) => tables.iter_mut().map(|table| table as _).collect(),
         Some(Item::Value(Value::Array(values))) => {
             values.iter_mut().filter_map(|value| Some(value.as_inline_table_mut()? as _)).collect()
@@ -82,7 +125,7 @@ fn rules(document: &mut DocumentMut) -> Vec<&mut dyn TableLike> {
     }
 }
 
-/// Gives the same, brought into the `[[rule]]` form.
+/// Gives the rules, brought into the `[[rule]]` form.
 fn tables(document: &mut DocumentMut) -> &mut ArrayOfTables {
     let item = document.entry("rule").or_insert(Item::None);
     let tables =
@@ -98,7 +141,13 @@ fn position(document: &mut DocumentMut, name: &str) -> Option<usize> {
 
 pub fn rule(document: &mut DocumentMut, name: &str) -> Option<Table> {
     let place = position(document, name)?;
-    Some(rules(document)[place].iter().map(|(key, item)| (key.to_owned(), item.clone())).collect())
+    Some(owned(rules(document)[place]))
+}
+
+/// Copies a table, with its `[[rule.unless]]` and the like brought inline.
+pub fn owned(table: &dyn TableLike) -> Table {
+    let inline = |(key, item): (&str, &Item)| Some((key.to_owned(), item.clone().into_value().ok()?));
+    table.iter().filter_map(inline).collect()
 }
 
 /// Makes the change from `old` to `new` in the rule `name`. Keys on which they agree stay as the document has them,

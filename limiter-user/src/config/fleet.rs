@@ -12,7 +12,7 @@ use toml_edit::Document;
 use url::Url;
 
 use super::{
-    Config, Problem, Rule,
+    Config, Problem, Rule, Texts,
     section::{Section, label, path},
 };
 use crate::types::{Parsed, text::quoted};
@@ -151,7 +151,7 @@ pub fn published(text: &str) -> Result<Vec<Rule>, Problem> {
     if text.len() as u64 > MAX_PUBLISHED_BYTES {
         return Err(Problem::new(None, format!("a fleet's rules can take up to {} MiB", MAX_PUBLISHED_BYTES >> 20)));
     }
-    let config = Config::parse(text)?;
+    let config = Config::read_unresolved(&Texts::of(text))?;
     let document = Document::parse(text)?;
     match document.iter().find(|(key, _)| !key::OF_PUBLISHED.contains(key)) {
         None => Ok(config.rules),
@@ -188,7 +188,7 @@ impl Config {
             }
             self.rules.push(Rule { name, published: Some(rule.name.clone()), span: None, ..rule.clone() });
         }
-        Ok(())
+        self.check_lists()
     }
 }
 

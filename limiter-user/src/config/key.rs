@@ -26,15 +26,33 @@ macro_rules! rule_keys {
 
 rule_keys! {
     MATCH = "match", "TRAFFIC", repeats: true,
-        "udp/53, tcp/80,443, udp/27000-27100, tcp or icmp [default: all IP traffic]";
+        "udp/53, tcp/80,443, udp/27000-27100, tcp, icmp or ip/47 [default: all IP traffic]";
     FROM = "from", "ADDR", repeats: true,
-        "Only these sources";
+        "Only these sources; @NAME stands for a list";
     TO = "to", "ADDR", repeats: true,
         "Only these destinations";
     EXCEPT = "except", "ADDR", repeats: true,
         "Not these sources";
+    SOURCE_PORT = "source_port", "PORTS", repeats: true,
+        "The TCP or UDP source port: 123, or 1024-65535";
+    LENGTH = "length", "BYTES", repeats: true,
+        "The IP length: 60, 1000-1500 or '<=60'";
+    TTL = "ttl", "HOPS", repeats: true,
+        "The time to live, or the hop limit: 64, or 1-9";
+    TCP_FLAGS = "tcp_flags", "FLAGS", repeats: true,
+        "The TCP flags that are set, and with ! those that are clear: 'ack,!syn'";
+    ICMP_TYPE = "icmp_type", "TYPE", repeats: true,
+        "The ICMP type, by name or number: echo-request";
+    FRAGMENT = "fragment", "BOOL", repeats: false,
+        "Whether it is part of a fragmented datagram";
+    PAYLOAD = "payload", "HEX", repeats: false,
+        "Bytes of the TCP or UDP payload, with ?? for any: 'ff ff ff ff 54'";
+    PAYLOAD_OFFSET = "payload_offset", "BYTES", repeats: false,
+        "Where in the payload those bytes start [default: 0]";
+    UNLESS = "unless", "CONDITIONS", repeats: true,
+        "Not the packets that meet all of these: match=tcp/22,from=@home";
     RATE = "rate", "RATE", repeats: false,
-        "1000/s, 100/min, 5/10s, 10Mbit/s or 1MB/s";
+        "1000/s, 100/min, 5/10s, 10Mbit/s or 1MB/s; 0/s drops all that matches";
     ALGORITHM = "algorithm", "NAME", repeats: false,
         "token-bucket (the default), sliding-window, fixed-window or leaky-bucket";
     BURST = "burst", "N", repeats: false,
@@ -42,7 +60,7 @@ rule_keys! {
     CELLS = "cells", "N", repeats: false,
         "The parts of a sliding window [default: 10]";
     PER = "per", "KEY", repeats: true,
-        "source (the default), subnet, destination, port, several of those, or total";
+        "source (the default), subnet, destination, port, source_port, several of those, or total";
     IPV4_PREFIX = "ipv4_prefix", "BITS", repeats: false,
         "What counts as one IPv4 source [default: 32; 24 for a subnet]";
     IPV6_PREFIX = "ipv6_prefix", "BITS", repeats: false,
@@ -68,6 +86,15 @@ rule_keys! {
 keys! {
     VERSION = "version",
     INTERFACES = "interfaces",
+    INCLUDE = "include",
+    LIST = "list",
+    FILE = "file",
+    REFRESH = "refresh",
+    COUNTRY = "country",
+    ASN = "asn",
+    COLUMN = "column",
+    IPSET = "ipset",
+    WHERE = "where",
     MEMORY = "memory",
     METRICS = "metrics",
     ALLOW = "allow",
@@ -115,6 +142,7 @@ keys! {
 pub const OF_FILE: &[&str] = &[
     VERSION,
     INTERFACES,
+    INCLUDE,
     MEMORY,
     METRICS,
     ALLOW,
@@ -123,12 +151,20 @@ pub const OF_FILE: &[&str] = &[
     BLOCK_FILES,
     MAX_COVERAGE,
     MANAGEMENT,
+    LIST,
     RULE,
     SERVICE,
     DEPENDENCY,
     DEGRADE,
     FLEET,
 ];
+pub const OF_INCLUDED: &[&str] = &[VERSION, LIST, RULE, SERVICE, DEPENDENCY];
+/// The conditions on a packet's headers and payload, which `why` takes too.
+pub const OF_CONDITIONS: &[&str] = &[SOURCE_PORT, LENGTH, TTL, TCP_FLAGS, ICMP_TYPE, FRAGMENT, PAYLOAD, PAYLOAD_OFFSET];
+pub const OF_UNLESS: &[&str] =
+    &[MATCH, FROM, TO, EXCEPT, SOURCE_PORT, LENGTH, TTL, TCP_FLAGS, ICMP_TYPE, FRAGMENT, PAYLOAD, PAYLOAD_OFFSET];
+pub const OF_LIST: &[&str] =
+    &[NAME, ADDRESSES, FILE, URL, CA_FILE, REFRESH, COUNTRY, ASN, COLUMN, IPSET, WHERE, MAX_COVERAGE];
 pub const OF_BAN: &[&str] = &[AFTER, WITHIN, FOR, MAX];
 pub const OF_SERVICE: &[&str] =
     &[NAME, MATCH, FROM, TO, EXCEPT, PRIORITY, MAX_CONNECTIONS, MAX_CONNECTIONS_PER_SOURCE, CHECK, BREAKER];

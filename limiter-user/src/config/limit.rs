@@ -74,6 +74,7 @@ pub struct Per {
     pub subnet: bool,
     pub destination: bool,
     pub port: bool,
+    pub source_port: bool,
 }
 
 impl Per {
@@ -87,13 +88,14 @@ impl Per {
             ("subnet", self.subnet),
             ("destination", self.destination),
             ("port", self.port),
+            ("source_port", self.source_port),
             ("total", self.is_total()),
         ];
         parts.into_iter().filter_map(|(name, on)| on.then_some(name)).collect()
     }
 
     fn read(section: &Section) -> Result<Self, Problem> {
-        let names = ["source", "subnet", "destination", "port", "total"].map(|name| (name, name));
+        let names = ["source", "subnet", "destination", "port", "source-port", "total"].map(|name| (name, name));
         let parts = section.words(key::PER, keyword(&names))?;
         let has = |name| parts.contains(&name);
         if has("total") && parts.iter().any(|&part| part != "total") {
@@ -103,7 +105,8 @@ impl Per {
             return Err(section.problem(key::PER, "choose `source` or `subnet`; to limit both, write two rules"));
         }
         let source = has("source") || parts.is_empty();
-        Ok(Self { source, subnet: has("subnet"), destination: has("destination"), port: has("port") })
+        let [subnet, destination, port, source_port] = ["subnet", "destination", "port", "source-port"].map(has);
+        Ok(Self { source, subnet, destination, port, source_port })
     }
 }
 
@@ -123,9 +126,12 @@ pub struct WarmupTerms {
 pub const HOST_PREFIXES: [u8; 2] = [32, 64];
 const SUBNET_PREFIXES: [u8; 2] = [24, 48];
 
+/// The keys that shape an allowance.
+pub const OF_AN_ALLOWANCE: [&str; 5] = [key::ALGORITHM, key::BURST, key::CELLS, key::WARMUP, key::COLD_FACTOR];
+
 impl Limit {
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
-        let rate = section.require(key::RATE, "\"1000/s\"", Rate::parse)?;
+        let rate = section.require(key::RATE, "\"1000/s\"", Rate::parse_or_zero)?;
         let per = Per::read(section)?;
         let defaults = if per.subnet { SUBNET_PREFIXES } else { HOST_PREFIXES };
         let prefix = |key, bits, default| {
@@ -137,17 +143,25 @@ impl Limit {
             return Err(section.problem(key::COUNT, "connections cannot be counted in bytes; give a rate like 100/s"));
         }
         let shed = section.get(key::SHED, keyword(&[("fair", ShedMode::Fair), ("random", ShedMode::Random)]))?;
+        if let Some(key) = OF_AN_ALLOWANCE.iter().find(|key| rate == Rate::ZERO && section.has(key)) {
+            return Err(section.problem(key, "a rate of zero admits nothing, and so has no use for it"));
+        }
         Ok(Self {
             rate,
             algorithm: algorithm(section, rate)?,
             per,
             prefixes: [prefix(key::IPV4_PREFIX, 32, defaults[0])?, prefix(key::IPV6_PREFIX, 128, defaults[1])?],
             connections,
-            shed: (!per.source).then(|| shed.unwrap_or(ShedMode::Fair)),
+            shed: (!per.source && rate != Rate::ZERO).then(|| shed.unwrap_or(ShedMode::Fair)),
             warmup: warmup(section, rate)?,
             fine_clock: section.get(key::CLOCK, keyword(&[("auto", false), ("fine", true)]))? == Some(true),
-            fleet: section.get(key::SCOPE, keyword(&[("host", false), ("fleet", true)]))? == Some(true),
+            fleet: section.get(key::SCOPE, keyword(&[("host", false), ("fleet", true)]))? == Some(true)
+                && rate != Rate::ZERO,
         })
+    }
+
+    pub fn is_zero(&self) -> bool {
+        self.rate == Rate::ZERO
     }
 }
 
@@ -155,6 +169,9 @@ impl Limit {
 impl fmt::Display for Limit {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let what = if self.connections { " connections" } else { "" };
+        if self.is_zero() {
+            return write!(formatter, "{}{what}", self.rate);
+        }
         let per = if self.per.is_total() { "in total".into() } else { format!("per {}", self.per.names().join("+")) };
         let across = if self.fleet { " across the fleet" } else { "" };
         write!(formatter, "{}{what} {per}{across}", self.rate)?;

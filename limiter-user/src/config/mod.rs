@@ -1,9 +1,15 @@
 //! Text to a validated policy. Nothing here knows of maps or programs.
 
+mod addresses;
+mod changes;
+mod conditions;
 pub mod edit;
 pub mod fleet;
 pub mod key;
 mod limit;
+pub mod list;
+pub mod numbers;
+mod print;
 mod problem;
 pub mod redact;
 mod rule;
@@ -12,22 +18,29 @@ pub mod section;
 mod service;
 #[cfg(test)]
 mod tests;
+mod texts;
 mod traffic;
 
-use std::{collections::HashSet, net::SocketAddr, path::PathBuf};
+use std::{collections::HashSet, net::SocketAddr, ops::Range, path::PathBuf};
 
-use limiter_ebpf::abi::{policy::Step, settings::MAX_INTERFACES, verdict::RuleId};
+use limiter_ebpf::abi::{classifier::Step, settings::MAX_INTERFACES, verdict::RuleId};
 use toml_edit::Document;
 
 use self::section::{Section, label, path};
-use crate::types::{Parsed, addresses::AddressRange, text::quoted, units};
+use crate::types::{Parsed, text::quoted, units};
 
 pub use self::{
+    addresses::{AddressOrList, Addresses},
+    changes::{Changes, ConfigChanges},
+    conditions::{Conditions, IcmpType, Payload, TcpFlags},
     limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, ShedMode, WarmupTerms},
+    list::{ListSelection, ListSource, ListTerms},
+    print::printed,
     problem::Problem,
     rule::{BanTerms, Rule, RuleAction},
-    scope::Scope,
+    scope::{ListMembers, Scope},
     service::{BreakerTerms, Dependency, Health, HealthCheck, Priority, Service, Triggers},
+    texts::{Text, Texts},
     traffic::{Protocol, Traffic},
 };
 
@@ -38,15 +51,15 @@ pub const DEFAULT_MAX_COVERAGE: f64 = 0.02;
 const FORMAT_VERSION: u64 = 1;
 const DEFAULT_MEMORY: u64 = 64 << 20;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub interfaces: Vec<String>,
     /// The most bytes that the rules' tables take together.
     pub memory: u64,
     /// This is where `/metrics` is served.
     pub metrics: Option<SocketAddr>,
-    pub allow: Vec<AddressRange>,
-    pub block: Vec<AddressRange>,
+    pub allow: Addresses,
+    pub block: Addresses,
     /// The paths are as written, relative to the configuration file.
     pub allow_files: Vec<PathBuf>,
     pub block_files: Vec<PathBuf>,
@@ -56,6 +69,7 @@ pub struct Config {
     pub management: Vec<Traffic>,
     /// The file does not say, so the ports of sshd are added.
     pub finds_management: bool,
+    pub lists: Vec<ListTerms>,
     pub rules: Vec<Rule>,
     pub services: Vec<Service>,
     pub dependencies: Vec<Dependency>,
@@ -64,26 +78,55 @@ pub struct Config {
 }
 
 impl Config {
+    /// Reads a configuration that is in one text.
     pub fn parse(text: &str) -> Result<Self, Problem> {
-        let document = Document::parse(text)?;
-        let file = Section::new(document.as_table(), None, "file", key::OF_FILE)?;
-        if file.get(key::VERSION, units::count(1..=u32::MAX.into()))?.is_some_and(|version| version > FORMAT_VERSION) {
-            return Err(file.problem(key::VERSION, format!("this limiter reads version {FORMAT_VERSION}; upgrade it")));
+        Self::read(&Texts::of(text))
+    }
+
+    pub fn read(texts: &Texts) -> Result<Self, Problem> {
+        Self::read_unresolved(texts).and_then(|config| config.check_lists().map(|()| config))
+    }
+
+    /// Reads a configuration whose rules may name lists that it lacks.
+    pub fn read_unresolved(texts: &Texts) -> Result<Self, Problem> {
+        let parse = |(file, base, _): (&'_ Text, usize, _)| {
+            Document::parse(file.text.clone()).map_err(|error| Problem::from(error).shifted(base))
+        };
+        let documents = texts.placed().map(parse).collect::<Result<Vec<_>, _>>()?;
+        let (mut files, mut lists) = (Vec::new(), Vec::new());
+        for (document, (_, base, folder)) in documents.iter().zip(texts.placed()) {
+            let file =
+                Section::file(document.as_table(), base, if base == 0 { key::OF_FILE } else { key::OF_INCLUDED })?;
+            if file.get(key::VERSION, units::count(1..=u32::MAX.into()))? > Some(FORMAT_VERSION) {
+                return Err(
+                    file.problem(key::VERSION, format!("this limiter reads version {FORMAT_VERSION}; upgrade it"))
+                );
+            }
+            lists.extend(file.sections(key::LIST, "list", key::OF_LIST)?.into_iter().map(|list| (list, folder)));
+            files.push(file);
         }
-        let rules = rules(&file)?;
-        let (services, dependencies) = service::read(&file, &rules)?;
+        let (file, document) = (&files[0], &documents[0]);
+        let lists = named("list", &lists, list::MAX_LISTS, |(list, folder)| {
+            ListTerms::read(list, folder).map(|terms| (list, terms.name.clone(), terms))
+        })?;
+        let rules = sections(&files, key::RULE, key::OF_RULE)?;
+        let rules = named("rule", &rules, RuleId::COUNT as usize, |section| {
+            Rule::read(section).map(|rule| (section, rule.name.clone(), rule))
+        })?;
+        let (services, dependencies) = service::read(&files, &rules)?;
         let degrade = file.section(key::DEGRADE, key::OF_DEGRADE)?;
         let config = Self {
-            interfaces: interfaces(&file)?,
+            interfaces: interfaces(file)?,
             memory: file.get(key::MEMORY, units::size(1_000_000..=4 << 30))?.unwrap_or(DEFAULT_MEMORY),
             metrics: file.get(key::METRICS, listener)?,
-            allow: file.words(key::ALLOW, str::parse)?,
-            block: file.words(key::BLOCK, str::parse)?,
+            allow: Addresses::read(file, key::ALLOW)?,
+            block: Addresses::read(file, key::BLOCK)?,
             allow_files: file.each(key::ALLOW_FILES, path)?,
             block_files: file.each(key::BLOCK_FILES, path)?,
             max_coverage: file.get(key::MAX_COVERAGE, service::share)?.unwrap_or(DEFAULT_MAX_COVERAGE),
-            management: management(&file)?,
+            management: management(file)?,
             finds_management: !file.has(key::MANAGEMENT),
+            lists,
             rules,
             services,
             dependencies,
@@ -95,6 +138,12 @@ impl Config {
             config.check_fleet()?;
         }
         Ok(config)
+    }
+
+    /// Gives the scope of each rule and service, and where that starts.
+    fn scopes(&self) -> impl Iterator<Item = (&Scope, &Option<Range<usize>>)> {
+        let rules = self.rules.iter().map(|rule| (&rule.scope, &rule.span));
+        rules.chain(self.services.iter().map(|service| (&service.scope, &service.span)))
     }
 
     pub fn add_ssh_ports(&mut self, ports: &[u16]) {
@@ -136,19 +185,32 @@ fn management(file: &Section) -> Result<Vec<Traffic>, Problem> {
     Ok(ranges)
 }
 
-fn rules(file: &Section) -> Result<Vec<Rule>, Problem> {
-    let sections = file.sections(key::RULE, "rule", key::OF_RULE)?;
-    if let Some(extra) = sections.get(RuleId::COUNT as usize) {
-        let why = format!("there are {} rules, and the limit is {}", sections.len(), RuleId::COUNT);
-        return Err(Problem::new(extra.span(), why + "; with `per`, one rule can serve many ports or destinations"));
-    }
+/// Gives the tables under `key` in all the files.
+fn sections<'a>(files: &[Section<'a>], key: &'static str, known: &[&str]) -> Result<Vec<Section<'a>>, Problem> {
+    let all = files.iter().map(|file| file.sections(key, key, known)).collect::<Result<Vec<_>, _>>()?;
+    Ok(all.into_iter().flatten().collect())
+}
+
+/// Reads up to `most` tables, each of which has a name of its own. `read` gives the section, the name and the value.
+fn named<'a, S, T>(
+    noun: &str,
+    tables: &'a [S],
+    most: usize,
+    read: impl Fn(&'a S) -> Result<(&'a Section<'a>, String, T), Problem>,
+) -> Result<Vec<T>, Problem> {
     let mut names = HashSet::new();
-    let read = |section: &Section| {
-        let rule = Rule::read(section)?;
-        if !names.insert(rule.name.clone()) {
-            return Err(section.problem(key::NAME, format!("another rule is already named {}", quoted(&rule.name))));
+    let read = |table| {
+        let (section, name, value) = read(table)?;
+        if names.len() == most {
+            let hint =
+                if noun == key::RULE { "; with `per`, one rule can serve many ports or destinations" } else { "" };
+            let why = format!("there are {} {noun}s, and the limit is {most}{hint}", tables.len());
+            return Err(Problem::new(section.span(), why));
         }
-        Ok(rule)
+        if let Some(name) = names.replace(name) {
+            return Err(section.problem(key::NAME, format!("another {noun} is already named {}", quoted(&name))));
+        }
+        Ok(value)
     };
-    sections.iter().map(read).collect()
+    tables.iter().map(read).collect()
 }

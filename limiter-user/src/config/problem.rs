@@ -17,6 +17,11 @@ impl Problem {
         Self { message: message.into(), span }
     }
 
+    /// Gives the same problem in a text that starts `base` bytes later.
+    pub(super) fn shifted(self, base: usize) -> Self {
+        Self { span: self.span.map(|span| base + span.start..base + span.end), ..self }
+    }
+
     /// Gives the message under the file's name, line and column, with the line itself.
     pub fn in_file(&self, name: impl fmt::Display, text: &str) -> anyhow::Error {
         const CONTEXT: usize = 60;

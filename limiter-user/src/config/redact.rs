@@ -7,7 +7,7 @@ use toml_edit::{
 
 const REDACTED: &str = "REDACTED";
 
-/// Removes every comment, and whatever in a check's URL could be a token.
+/// Removes every comment, and whatever in the URL of a check or a list could be a token.
 pub fn redact(document: &mut DocumentMut) {
     Redactor.visit_document_mut(document);
     document.set_trailing("");
@@ -42,16 +42,19 @@ impl VisitMut for Redactor {
     }
 }
 
-/// Of an HTTP URL's path, words such as `health` and `v2` stay. Of its query, only the names do.
+/// Of an HTTP URL's path, words such as `health` and `v2` stay. Of its query only the names do, and no user.
 pub fn without_tokens(url: &str) -> String {
-    let parts = url.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("http"));
+    let parts = url.trim().split_once("://").filter(|(scheme, _)| scheme.to_lowercase().starts_with("http"));
     let Some((scheme, rest)) = parts else { return url.into() };
     let (host, rest) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    let host = host.rsplit('@').next().unwrap_or(host);
     let rest = rest.split('#').next().unwrap_or("");
     let (path, query) = rest.split_once('?').map_or((rest, None), |(path, query)| (path, Some(query)));
-    let is_word =
-        |word: &str| word.len() <= 3 || word.len() <= 12 && word.bytes().all(|byte| byte.is_ascii_lowercase());
-    let is_plain = |segment: &str| segment.len() <= 24 && segment.split(['-', '_', '.']).all(is_word);
+    let is_word = |word: &str| {
+        let letters = word.strip_suffix(|last: char| last.is_ascii_digit()).unwrap_or(word);
+        word.len() <= 3 || letters.len() <= 12 && letters.bytes().all(|byte| byte.is_ascii_lowercase())
+    };
+    let is_plain = |segment: &str| segment.len() <= 35 && segment.split(['-', '_', '.']).all(is_word);
     let path: Vec<_> = path.split('/').map(|segment| if is_plain(segment) { segment } else { REDACTED }).collect();
     let hide = |pair: &str| pair.split_once('=').map_or(REDACTED.into(), |(name, _)| format!("{name}={REDACTED}"));
     let query = query.map(|query| format!("?{}", query.split('&').map(hide).collect::<Vec<_>>().join("&")));

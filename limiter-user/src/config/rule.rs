@@ -1,16 +1,20 @@
 //! One `[[rule]]`.
 
 use super::key;
+use limiter_ebpf::net::packet::{ACK, SYN};
 use serde::{Deserialize, Serialize};
 use std::{ops::Range, time::Duration};
 
 use super::{
-    Limit, Problem, Scope,
+    Conditions, Limit, Problem, Scope, Traffic,
     section::{Section, label, variant},
 };
-use crate::types::units::{self, DAY};
+use crate::types::{
+    text::{quoted, some},
+    units::{self, DAY},
+};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     pub name: String,
     pub scope: Scope,
@@ -71,7 +75,40 @@ impl Rule {
         if rule.limit.connections && !rule.scope.has_tcp() {
             return Err(section.problem(key::COUNT, "connections are TCP SYNs, and this rule matches no TCP"));
         }
+        if rule.limit.connections
+            && rule.scope.conditions.tcp_flags.is_some_and(|flags| !flags.hold(flags.set & !ACK | SYN))
+        {
+            return Err(section.problem(key::TCP_FLAGS, "connections are SYNs without ACK, and no SYN has these flags"));
+        }
         Ok(rule)
+    }
+
+    /// Says whether it drops all that it matches.
+    pub fn is_plain_drop(&self) -> bool {
+        self.limit.is_zero() && self.action != RuleAction::Observe
+    }
+
+    /// Gives the warning for a plain drop that takes in management ports, unless it goes by what their clients would
+    /// not send.
+    pub fn sparing(&self, management: &[Traffic]) -> Option<String> {
+        let ports = some(&Vec::from_iter(self.spared(management)), 15);
+        let is_broad = self.scope.conditions == Conditions::default();
+        (is_broad && !ports.is_empty()).then(|| {
+            format!(
+                "rule {} spares the management port {ports}; to drop there too, name it in `match` or `unless`",
+                quoted(&self.name)
+            )
+        })
+    }
+
+    /// Gives the management ports that its traffic takes in, and that it spares since it does not name them.
+    pub fn spared<'a>(&'a self, management: &'a [Traffic]) -> impl Iterator<Item = &'a Traffic> {
+        management.iter().filter(|ports| {
+            let Scope { traffic, conditions, .. } = &self.scope;
+            let takes_in = traffic.is_empty() || traffic.iter().any(|own| own.overlaps(ports));
+            let is_named = self.scope.singles_out(ports) || traffic.contains(ports);
+            self.limit.is_zero() && takes_in && conditions.suit(ports.protocol) && !is_named
+        })
     }
 }
 

@@ -1,45 +1,84 @@
 //! Which packets a rule applies to.
 
-use super::key;
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Problem, Protocol, Traffic, section::Section};
-use crate::types::addresses::AddressRange;
+use limiter_ebpf::net::address::Family;
+
+use super::{
+    Addresses, Conditions, Problem, Protocol, Traffic, key,
+    section::{EMPTY, Section},
+};
+use crate::types::{addresses::AddressRange, text::some};
 
 /// An empty list leaves its side open.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Scope {
     pub traffic: Vec<Traffic>,
-    pub from: Vec<AddressRange>,
-    pub to: Vec<AddressRange>,
-    pub except: Vec<AddressRange>,
+    pub from: Addresses,
+    pub to: Addresses,
+    pub except: Addresses,
+    pub conditions: Conditions,
+    /// A packet that is in one of these is not in this.
+    pub unless: Vec<Scope>,
 }
 
-fn holds(ranges: &[AddressRange], address: IpAddr) -> bool {
-    ranges.iter().any(|range| range.contains(&address.into()))
+/// Says whether the list of a name holds an address.
+pub trait ListMembers {
+    fn holds(&self, list: &str, address: IpAddr) -> bool;
+}
+
+fn holds(addresses: &Addresses, address: IpAddr, members: &impl ListMembers) -> bool {
+    addresses.ranges.iter().any(|range| range.contains(&AddressRange::from(address)))
+        || addresses.lists.iter().any(|list| members.holds(list, address))
 }
 
 impl Scope {
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
         let all = section.each(key::MATCH, |text| Ok(text.eq_ignore_ascii_case("all")))? == [true];
-        let scope = Self {
-            traffic: if all { Vec::new() } else { Traffic::list(section, key::MATCH)? },
-            from: section.words(key::FROM, str::parse)?,
-            to: section.words(key::TO, str::parse)?,
-            except: section.words(key::EXCEPT, str::parse)?,
+        let traffic = if all { Vec::new() } else { section.some(key::MATCH, Traffic::parse)? };
+        let exception = |section: &Section| match Self::read(section)? {
+            _ if section.is_empty() => Err(section.problem(key::UNLESS, "a table with no condition leaves no packet")),
+            exception => Ok(exception),
         };
-        for (key, empty) in [
-            (key::MATCH, scope.traffic.is_empty() && !all),
-            (key::FROM, scope.from.is_empty()),
-            (key::TO, scope.to.is_empty()),
-        ] {
-            if empty && section.has(key) {
-                return Err(
-                    section.problem(key, "an empty list could mean everything or nothing; fill it or remove it")
-                );
+        let scope = Self {
+            from: Addresses::read(section, key::FROM)?,
+            to: Addresses::read(section, key::TO)?,
+            except: Addresses::read(section, key::EXCEPT)?,
+            conditions: Conditions::read(section, &traffic)?,
+            unless: (section.sections(key::UNLESS, key::UNLESS, key::OF_UNLESS)?.iter().map(exception))
+                .collect::<Result<_, _>>()?,
+            traffic,
+        };
+        let has = |side: &Addresses, family| {
+            side.ranges.is_empty() || !side.lists.is_empty() || side.ranges.iter().any(|range| range.family == family)
+        };
+        if scope.has_conditions()
+            && !Family::BOTH.iter().any(|&family| has(&scope.from, family) && has(&scope.to, family))
+        {
+            return Err(section.problem(key::TO, "it is of another family than `from`, so no packet has both"));
+        }
+        for (key, addresses) in [(key::FROM, &scope.from), (key::TO, &scope.to)] {
+            if addresses.is_empty() && section.has(key) {
+                return Err(section.problem(key, EMPTY));
             }
         }
         Ok(scope)
+    }
+
+    /// Gives the names of the lists that it refers to.
+    pub fn lists(&self) -> impl Iterator<Item = &String> {
+        let scopes = std::iter::once(self).chain(&self.unless);
+        scopes.flat_map(|scope| [&scope.from, &scope.to, &scope.except]).flat_map(|addresses| &addresses.lists)
+    }
+
+    /// Says whether it has any condition besides its traffic and its addresses.
+    pub fn has_conditions(&self) -> bool {
+        self.conditions != Conditions::default() || !self.unless.is_empty()
+    }
+
+    /// Says whether it, or one of its exceptions, names some of these ports and no others along with them.
+    pub fn singles_out(&self, ports: &Traffic) -> bool {
+        std::iter::once(self).chain(&self.unless).flat_map(|scope| &scope.traffic).any(|own| own.is_within(ports))
     }
 
     /// Gives a bit for each of the management ranges that it names a port of, counted from one.
@@ -49,18 +88,19 @@ impl Scope {
     }
 
     pub fn has_tcp(&self) -> bool {
-        self.traffic.is_empty() || self.traffic.iter().any(|traffic| traffic.protocol == Protocol::Tcp)
+        self.conditions.suit(Protocol::Tcp)
+            && (self.traffic.is_empty() || self.traffic.iter().any(|traffic| traffic.protocol == Protocol::Tcp))
     }
 
     /// Says whether it takes in TCP to a socket, which may be bound to any address.
-    pub fn serves(&self, socket: SocketAddr) -> bool {
+    pub fn serves(&self, socket: SocketAddr, members: &impl ListMembers) -> bool {
         let traffic = Traffic { protocol: Protocol::Tcp, ports: Some(socket.port()..=socket.port()) };
         self.traffic.iter().any(|own| own.overlaps(&traffic))
-            && (self.to.is_empty() || socket.ip().is_unspecified() || holds(&self.to, socket.ip()))
+            && (self.to.is_empty() || socket.ip().is_unspecified() || holds(&self.to, socket.ip(), members))
     }
 
-    pub fn admits(&self, source: IpAddr) -> bool {
-        (self.from.is_empty() || holds(&self.from, source)) && !holds(&self.except, source)
+    pub fn admits(&self, source: IpAddr, members: &impl ListMembers) -> bool {
+        (self.from.is_empty() || holds(&self.from, source, members)) && !holds(&self.except, source, members)
     }
 
     /// Says whether some protocol and port is in both.
@@ -71,16 +111,14 @@ impl Scope {
 
     /// Gives one line for people, like `udp/53 from 10.0.0.0/8 +2`.
     pub fn summary(&self) -> String {
-        fn some<T: ToString>(items: &[T], shown: usize) -> String {
-            let list = items.iter().take(shown).map(T::to_string).collect::<Vec<_>>().join(",");
-            if items.len() > shown { format!("{list} +{}", items.len() - shown) } else { list }
+        let mut parts = vec![if self.traffic.is_empty() { "all".into() } else { some(&self.traffic, 3) }];
+        let sides = [(key::FROM, &self.from), (key::TO, &self.to), (key::EXCEPT, &self.except)];
+        parts.extend(sides.iter().filter(|(_, side)| !side.is_empty()).map(|(word, side)| format!("{word} {side}")));
+        parts.extend(self.conditions.summary());
+        if !self.unless.is_empty() {
+            let all: Vec<_> = self.unless.iter().map(|scope| format!("({})", scope.summary())).collect();
+            parts.push(format!("{} {}", key::UNLESS, some(&all, 2)));
         }
-        let mut summary = if self.traffic.is_empty() { "all".into() } else { some(&self.traffic, 3) };
-        for (word, ranges) in [(key::FROM, &self.from), (key::TO, &self.to), (key::EXCEPT, &self.except)] {
-            if !ranges.is_empty() {
-                summary += &format!(" {word} {}", some(ranges, 1));
-            }
-        }
-        summary
+        parts.join(" ")
     }
 }

@@ -13,6 +13,7 @@ use limiter_ebpf::abi::{gate::MAX_ENDPOINTS, verdict::RuleId};
 use super::{
     Problem, Rule, Scope,
     section::{Section, keyword, label},
+    sections,
 };
 use crate::types::{
     Parsed,
@@ -25,7 +26,7 @@ const MAX_CONNECTIONS: u64 = 1_000_000;
 const MAX_PER_SOURCE: u64 = 2000;
 
 /// Something that this host serves.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Service {
     pub name: String,
     pub scope: Scope,
@@ -44,7 +45,7 @@ pub enum Priority {
 }
 
 /// Something that this host calls.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Dependency {
     pub name: String,
     pub addresses: Vec<SocketAddr>,
@@ -115,11 +116,11 @@ pub(super) fn share(text: &str) -> Parsed<f64> {
 }
 
 /// A breaker goes by its name, or a dependency's by its address, so neither may stand twice.
-pub(super) fn read(file: &Section, rules: &[Rule]) -> Result<(Vec<Service>, Vec<Dependency>), Problem> {
+pub(super) fn read(files: &[Section], rules: &[Rule]) -> Result<(Vec<Service>, Vec<Dependency>), Problem> {
     let (mut services, mut dependencies) = (Vec::new(), Vec::new());
     let (mut names, mut addresses) = (HashSet::new(), HashSet::new());
     let taken = |name: &str| format!("another service or dependency is already named {}", quoted(name));
-    for section in file.sections(key::SERVICE, "service", key::OF_SERVICE)? {
+    for section in sections(files, key::SERVICE, key::OF_SERVICE)? {
         let service = Service::read(&section)?;
         let key = service.key();
         if !names.insert(service.name.clone()) || rules.iter().any(|rule| rule.name == key) {
@@ -133,7 +134,7 @@ pub(super) fn read(file: &Section, rules: &[Rule]) -> Result<(Vec<Service>, Vec<
             ));
         }
     }
-    for section in file.sections(key::DEPENDENCY, "dependency", key::OF_DEPENDENCY)? {
+    for section in sections(files, key::DEPENDENCY, key::OF_DEPENDENCY)? {
         let dependency = Dependency::read(&section)?;
         if !names.insert(dependency.name.clone()) {
             return Err(section.problem(key::NAME, taken(&dependency.name)));

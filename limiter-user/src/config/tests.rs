@@ -1,3 +1,5 @@
+use limiter_ebpf::abi::policy::Bank;
+
 use crate::{
     compile::{self, Target},
     config::{Config, Traffic},
@@ -73,7 +75,7 @@ fn a_refusal_says_what_is_wrong_and_what_to_write() {
         ("rate = '10mb/s'", &["10Mbit", "10MB"]),
         ("rate = '1.000/s'", &["1 or 1000"]),
         ("rate = '1,5k/s'", &["1.5"]),
-        ("rate = '0/s'", &["block"]),
+        ("rate = '0/s'; burst = 5", &["no use for it"]),
         ("rate = '-1/s'", &["positive"]),
         ("rate = '1e30/s'", &["unit"]),
         ("rate = '99999G/s'", &["10G/s"]),
@@ -94,6 +96,134 @@ fn a_refusal_says_what_is_wrong_and_what_to_write() {
     for (keys, words) in cases {
         let message = refusal(&rules(&[keys]));
         assert!(words.iter().all(|word| message.contains(word)), "{keys}: {message}");
+    }
+}
+
+#[test]
+fn conditions_are_read_as_people_type_them() {
+    let spellings: [(&str, &[&str]); _] = [
+        (
+            "all source_port 19,53,1000-2000",
+            &["source_port = [19, 53, '1000:2000']", "source_port = '19, 53 1000 - 2000'"],
+        ),
+        ("all length 0-32", &["length = '<= 32'", "length = '<33'", "length = '0-32'"]),
+        ("all tcp_flags ack,!syn", &["tcp_flags = 'ACK, ! SYN'", "tcp_flags = ['!syn', 'ack']"]),
+        (
+            "icmp icmp_type echo-request,3",
+            &["match = 'icmp'; icmp_type = ['ping', 3]", "match = 'ICMP'; icmp_type = 'ECHO_REQUEST 3'"],
+        ),
+        ("all fragment true", &["fragment = true", "fragment = 'yes'"]),
+        (
+            "all payload ffff??54",
+            &[
+                "payload = 'FF ff ?? 54'",
+                "payload = '0xffff ??54'",
+                "payload = '|ff:ff:??:54|'",
+                r"payload = '\xff\xff??\x54'",
+            ],
+        ),
+        ("gre,ip/4,tcp", &["match = 'ip/47,4,6'", "match = ['gre', 'IP/4', 'ip/6']"]),
+        (
+            "all unless (tcp/22),(icmp)",
+            &[
+                "unless = [{ match = 'tcp/22' }, { match = 'icmp' }]",
+                "[[rule.unless]]; match = 'tcp/22'; [[rule.unless]]; match = 'icmp'",
+            ],
+        ),
+    ];
+    for (summary, keys) in spellings.into_iter().flat_map(|(summary, all)| all.iter().map(move |keys| (summary, keys)))
+    {
+        let config = Config::parse(&rules(&[&format!("rate = '0/s'; {keys}")])).unwrap();
+        assert_eq!(config.rules[0].scope.summary(), summary);
+    }
+}
+
+#[test]
+fn a_condition_that_can_never_hold_is_refused() {
+    let cases = [
+        ("match = 'udp'; tcp_flags = 'syn'", "only TCP"),
+        ("match = 'icmp'; source_port = 53", "only TCP and UDP"),
+        ("match = 'gre'; payload = '00'", "only TCP and UDP"),
+        ("icmp_type = 8; source_port = 53", "only ICMP"),
+        ("match = 'ip/1'; icmp_type = 'packet-too-big'", "never hold"),
+        ("tcp_flags = 'syn,!syn'", "both set and clear"),
+        ("tcp_flags = 'ack'; count = 'connections'", "no SYN"),
+        ("length = '1,500'", "none is 1"),
+        ("match = 'tcp'; length = '0-32'", "shorter than 40"),
+        ("payload = 'ff ff'; payload_offset = 10; length = 39", "shorter than 40"),
+        ("ttl = 256", "0 to 255"),
+        ("source_port = []", "empty"),
+        ("payload = 'f ff'", "whole bytes"),
+        ("payload = 0xffff", "in quotes"),
+        ("payload_offset = 4", "needs a `payload`"),
+        ("icmp_type = 'echo-requests'", "echo-request?"),
+        ("ttl = 1; from = '10.0.0.1'; to = '::1'", "another family"),
+        ("ttl = 1; from = '10.0.0.1'; except = '10.0.0.0/8'", "never hold"),
+        ("match = 'udp/53'; unless = { match = 'udp' }", "never hold"),
+        ("ttl = '1-9'; unless = [{ ttl = '1-4' }, { ttl = '5-64' }]", "never hold"),
+        ("match = 'udp'; unless = { match = 'tcp/443' }", "that exception can never hold"),
+        ("unless = {}", "no condition"),
+        ("unless = { rate = '1/s' }", "belongs to the rule"),
+        ("match = 'ip/51'", "protocol inside"),
+        ("from = '@home'", "no list named @home"),
+    ];
+    for (keys, words) in cases {
+        let message = refusal(&rules(&[&format!("rate = '1/s'; {keys}")]));
+        assert!(message.contains(words) && message.contains("line"), "{keys}: {message}");
+    }
+}
+
+#[test]
+fn a_list_that_cannot_work_is_refused() {
+    let cases = [
+        ("", "needs one of"),
+        ("file = 'a'; url = 'https://a.example/'", "needs one of"),
+        ("url = 'http://a.example/'", "use https://"),
+        ("url = 'file:///a'", "use `file`"),
+        ("addresses = '10.0.0.1'; country = 'DE'", "no use for it"),
+        ("file = 'a'; country = 'UK'", "GB"),
+        ("file = 'a'; country = 'Germany'", "two letters"),
+        ("file = 'a'; where = 'CLOUDFRONT'", "service=CLOUDFRONT"),
+        ("addresses = '@hme'", "did you mean @home?"),
+        ("file = 'a'; [[list]]; name = 'home'; file = 'b'", "already named"),
+    ];
+    for (keys, words) in cases {
+        let message = refusal(&format!("[[list]]\nname = 'home'\n{}", keys.replace(';', "\n")));
+        assert!(message.contains(words), "{keys}: {message}");
+    }
+}
+
+#[test]
+fn only_rules_that_can_overlap_count_against_the_limit() {
+    let policy = |count, keys: fn(u32) -> String| -> String {
+        (0..count).map(|n| format!("[[rule]]\nname = {n}\nrate = '1/s'\n{}\n", keys(n).replace(';', "\n"))).collect()
+    };
+    // Four kinds of eight, of which one packet can meet one each.
+    let apart = |n: u32| {
+        ["source_port = ", "length = 10", "ttl = ", "payload = 'ff0"][n as usize % 4].to_owned()
+            + &(n / 4).to_string()
+            + ["", "", "", "'"][n as usize % 4]
+    };
+    assert!(compile::alone(&Config::parse(&policy(32, apart)).unwrap(), &Target::default()).is_ok());
+    assert!(refusal(&policy(17, |n| format!("length = '>{n}'; ttl = '<{}'", 99 - n))).contains("17 rules can match"));
+    assert!(refusal(&policy(17, |n| format!("payload = 'ff'; payload_offset = {n}"))).contains("17 rules can match"));
+}
+
+#[test]
+fn the_classifier_grows_with_the_number_of_rules() {
+    let forms: [fn(u32) -> String; 3] = [
+        |n| format!("match = 'udp/{n}'; from = '10.{}.{}.0/24'; to = '10.0.{0}.{1}'", n / 256, n % 256),
+        |n| format!("match = 'udp/53'; from = '10.{}.{}.0/24'; to = '10.0.{0}.{1}'; ttl = {1}", n / 256, n % 256),
+        |n| format!("match = 'udp/{}'; payload = '{n:04x}'; source_port = '{n},{}'; length = '>{n}'", n / 64, 9 * n),
+    ];
+    for keys in forms {
+        let words = |count| {
+            let rule = |n| format!("[[rule]]\nname = {n}\nrate = '1/s'\n{}\n", keys(n).replace(';', "\n"));
+            let compiled =
+                compile::alone(&Config::parse(&(0..count).map(rule).collect::<String>()).unwrap(), &Target::default());
+            compiled.unwrap().policy.words.len() - Bank::HEADER as usize
+        };
+        assert!(words(4000) < 12 * words(400) && words(4000) < 4000 * 120, "{} and {}", words(400), words(4000));
     }
 }
 

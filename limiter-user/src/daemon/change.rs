@@ -88,13 +88,14 @@ impl<K: Datapath> Daemon<K> {
         let can_block = blocks > 0 || config.rules.iter().any(|rule| rule.ban.is_some());
         let protected = can_block.then(|| self.discover_protected(config)).transpose()?;
         let subnets = protected.as_ref().map(|protected| protected.subnets.clone()).unwrap_or_default();
-        let (bulk, list) = match BulkBuild::needed(&self.lists, configured, subnets, self.core.now()) {
-            None => (self.lists.bulk.clone(), None),
-            Some(build) => {
-                let fill = self.core.kernel.list_filler();
-                self.in_background(|| build.run(fill))??
-            }
-        };
+        let (bulk, list) =
+            match BulkBuild::needed(&self.lists, configured, config.classified_lists(), subnets, self.core.now()) {
+                None => (self.lists.bulk.clone(), None),
+                Some(build) => {
+                    let fill = self.core.kernel.list_filler();
+                    self.in_background(|| build.run(fill))??
+                }
+            };
         Ok((Built { protected, bulk }, list))
     }
 
@@ -134,7 +135,7 @@ impl<K: Datapath> Daemon<K> {
         let memory = self.fleet.as_ref().map(|_| staged.memory()).transpose()?;
         let shared = memory.map(|memory| (FleetRule::all(config, staged.compiled()), memory));
         // Only a file brings dependencies. A hook that cannot follow the routes holds up no other change.
-        if next.configured.is_some() {
+        if next.configured.is_some() && next.running.is_some() {
             match health::exits(config, &interfaces).and_then(|exits| kernel.hook(&exits)) {
                 // The limits do not need the hooks, and each change to the host's links tries again.
                 Err(error) if is_first => log::error!("{error:#}"),
@@ -168,11 +169,16 @@ impl<K: Datapath> Daemon<K> {
         let (now, layout, Core { kernel, running, .. }) =
             (self.core.now(), self.core.kernel.layout().clone(), &mut self.core);
         let bans = self.bans.configure(&running.config, &layout, &self.lists.bans, kernel, now);
-        bans.and(self.health.follow(&mut self.core, &new_caps)).inspect_err(|_| self.unfinished = Some(new_caps))
+        bans.and(self.health.follow(&mut self.core, &self.lists.configured, &new_caps))
+            .inspect_err(|_| self.unfinished = Some(new_caps))
     }
 
-    /// Puts in force the blocks and bans that have come from the fleet. It too is tried each second.
+    /// Puts in force the blocks and bans that have come from the fleet, and ends the timeouts in named lists. It too is tried each second.
     pub(super) fn enforce_lists(&mut self) -> Result<()> {
-        if self.lists.is_ahead() { self.apply(Next::default()) } else { Ok(()) }
+        if self.lists.is_ahead() || self.lists.bulk.has_expired(self.core.now()) {
+            self.apply(Next::default())
+        } else {
+            Ok(())
+        }
     }
 }

@@ -14,6 +14,7 @@ use crate::{
     api::protocol::{Done, Request},
     linux::bpf::Datapath,
     lists::entries::Kind,
+    types::addresses::AddressRange,
 };
 
 impl Request {
@@ -23,6 +24,7 @@ impl Request {
             self,
             Self::Status
                 | Self::Config
+                | Self::Compare { .. }
                 | Self::Why(_)
                 | Self::Denied { .. }
                 | Self::Events { .. }
@@ -62,11 +64,14 @@ impl<K: Datapath> Daemon<K> {
             Request::Reload => return send(caller, self.reload_with_event()),
             Request::Set { name, keys, duration } => ("rule", name.clone(), self.edit(&name, Some(&keys), duration)),
             Request::Unset { name, duration } => ("rule", name.clone(), self.edit(&name, None, duration)),
-            Request::AddEntries(addition) => (addition.kind.name(), describe(&addition.ranges), self.add(addition)),
-            Request::RemoveEntries { kind, ranges, owner } => (
+            Request::Compare { texts } => return send(caller, self.core.running.compared(texts)),
+            Request::AddEntries(addition) => {
+                (addition.kind.name(), subject(&addition.ranges, &addition.lists), self.add(addition))
+            }
+            Request::RemoveEntries { kind, ranges, lists, owner } => (
                 if kind == Kind::Block { "unblock" } else { "disallow" },
-                describe(&ranges),
-                self.remove(kind, ranges, owner),
+                subject(&ranges, &lists),
+                self.remove(kind, ranges, &lists, owner),
             ),
         };
         send(caller, self.with_event(kind, &subject, done));
@@ -98,6 +103,10 @@ impl<K: Datapath> Daemon<K> {
             done.warnings.iter().for_each(|warning| log::warn!("{warning}"));
         })
     }
+}
+
+fn subject(ranges: &[AddressRange], lists: &[String]) -> String {
+    lists.first().map_or_else(|| describe(ranges), |name| format!("@{name}"))
 }
 
 /// Answers in the background.

@@ -25,21 +25,17 @@ use limiter_ebpf::{
         time::{Moment, Nanos},
         word::CacheLine,
     },
-    net::{
-        address::Family,
-        packet::{Packet, Selector},
-    },
 };
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::{
     compile::{self, Compiled, Target, Words},
-    config::Config,
+    config::{Config, Traffic},
     linux::{
         bpf::{Attachment, BanTable, CallHooks, Datapath, Gates, PolicyLoader, Sampler, Staged, StateMemory},
         host::{Interface, Mode},
     },
-    sim::{simulator::Simulator, why::Trial},
+    sim::{example::Example, simulator::Simulator, why::Trial},
     state::{layout::Layout, totals::Totals},
 };
 
@@ -81,8 +77,10 @@ impl Fake {
 
     /// Judges a UDP packet from `source` to port 53.
     pub fn judge(&self, source: &str) -> Reason {
-        let (family, source) = (Family::V4, source.parse::<std::net::IpAddr>().unwrap().into());
-        let packet = Packet { source, family, selector: Selector::udp(53), length: 100, ..Packet::blank() };
+        let (source, traffic) = (source.parse().unwrap(), Traffic::parse("udp/53").unwrap().remove(0));
+        let packet =
+            Example { source, destination: source, traffic, conditions: Default::default(), established: false }
+                .bytes();
         self.try_packets(&[packet]).unwrap()[0].verdict.reason
     }
 }
@@ -196,7 +194,7 @@ impl Datapath for Fake {
         Vec::new()
     }
 
-    fn try_packets(&self, packets: &[Packet]) -> Result<Vec<Trial>> {
+    fn try_packets(&self, packets: &[Vec<u8>]) -> Result<Vec<Trial>> {
         self.simulator.set_time(self.time);
         Ok(packets.iter().map(|packet| Trial::new(&self.simulator, &self.simulator, packet)).collect())
     }

@@ -20,6 +20,7 @@ mod inputs;
 mod interfaces;
 mod lists;
 mod rates;
+mod refresh;
 mod request;
 pub mod rules;
 mod save;
@@ -148,6 +149,7 @@ impl<K: Datapath> Daemon<K> {
             self.catch_up(),
             self.fleet.iter_mut().try_for_each(|member| member.tick(&self.core.kernel)),
             self.enforce_lists(),
+            self.refresh_feeds(),
             self.lists.tick(self.core.now()),
             health::restore_hooks(&mut self.core.kernel),
             self.follow_sshd(),
@@ -165,6 +167,8 @@ impl<K: Datapath> Daemon<K> {
         }
         status.interfaces = interfaces;
         status.lists = ListStatus { bans_refused: self.bans.refused, ..self.lists.status(core.now()) };
+        let Running { config, .. } = &core.running;
+        status.named_lists = self.lists.feeds.status(config, core.running.folder(), &self.lists.configured, core.now());
         status.failed_lists.clone_from(&self.lists.failed);
         self.health.describe(core, &totals, &mut status);
         self.fleet.iter().for_each(|member| member.describe(&core.kernel, &totals, &mut status));

@@ -8,15 +8,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use toml_edit::{Array, DocumentMut, Table};
+use toml_edit::{DocumentMut, Table};
 
 use crate::{
     config::{
-        Config, MAX_FILE_BYTES, Problem, Rule,
+        self, Config, ConfigChanges, MAX_FILE_BYTES, Problem, Rule, Texts,
         edit::{self, Keys},
-        redact::redact,
     },
-    files::{self, Editable},
+    files::Editable,
     types::{
         error::Hinted,
         text::{bare, nearest, quoted},
@@ -25,6 +24,7 @@ use crate::{
 
 /// The name of the rule that the flags of `run` make.
 const FLAG_RULE: &str = "default";
+const UNSAVED: &str = "the change cannot be saved";
 
 /// What `run` was given, and what the fleet has published.
 #[derive(Clone, Debug, Default)]
@@ -51,9 +51,9 @@ struct Override {
 pub struct Running {
     pub config: Config,
     origin: Origin,
-    /// The text without the overrides, and with them.
-    permanent: String,
-    text: String,
+    /// The files without the overrides, and with them.
+    permanent: Texts,
+    texts: Texts,
     overrides: BTreeMap<String, Override>,
 }
 
@@ -75,10 +75,29 @@ fn document(text: &str) -> Result<DocumentMut, Problem> {
     Ok(text.parse()?)
 }
 
-fn changed(text: &str, name: &str, old: Option<&Table>, new: Option<&Table>) -> Result<String, Problem> {
+/// Gives the index of the file that holds a rule, or else of the main one, and the rule as it stands there.
+fn holder(texts: &Texts, name: &str) -> Result<(usize, Option<Table>), Problem> {
+    for (index, file) in texts.0.iter().enumerate() {
+        if let Some(rule) = edit::rule(&mut document(&file.text)?, name) {
+            return Ok((index, Some(rule)));
+        }
+    }
+    Ok((0, None))
+}
+
+/// Makes the change from `old` to `new` in one of the files.
+fn changed(
+    mut texts: Texts,
+    index: usize,
+    name: &str,
+    old: Option<&Table>,
+    new: Option<&Table>,
+) -> Result<Texts, Problem> {
+    let text = &mut texts.0[index].text;
     let mut document = document(text)?;
     edit::change(&mut document, name, old, new);
-    Ok(edit::with_line_ends_of(text, &document.to_string()))
+    *text = edit::with_line_ends_of(text, &document.to_string());
+    Ok(texts)
 }
 
 impl Running {
@@ -97,33 +116,44 @@ impl Running {
         Self::read(self.origin.clone(), self.overrides.clone())
     }
 
-    fn read(origin: Origin, overrides: BTreeMap<String, Override>) -> Result<Self> {
-        let mut text = String::new();
-        if let Some(path) = &origin.file {
-            text = files::read(path, MAX_FILE_BYTES)?;
-            if origin.flags == Keys::default() && overrides.is_empty() {
-                return Self::new(origin.clone(), text.clone(), overrides)
-                    .map_err(|problem| problem.in_file(path.display(), &text));
-            }
-            Config::parse(&text).map_err(|problem| problem.in_file(path.display(), &text))?;
-        }
-        if origin.flags != Keys::default() {
-            let old = edit::rule(&mut document(&text)?, FLAG_RULE);
-            text = changed(&text, FLAG_RULE, old.as_ref(), Some(&origin.flags.over(FLAG_RULE, old.as_ref())))?;
-        }
-        Ok(Self::new(origin, text, overrides)?)
+    /// Gives what would change if these were its files.
+    pub fn compared(&self, texts: Texts) -> Result<ConfigChanges> {
+        ensure!(!texts.0.is_empty(), "there is no file to compare");
+        Ok(ConfigChanges::between(
+            &self.config,
+            &Self::over(texts, self.origin.clone(), self.overrides.clone())?.config,
+        ))
     }
 
-    fn new(origin: Origin, permanent: String, overrides: BTreeMap<String, Override>) -> Result<Self, Problem> {
-        let mut text = permanent.clone();
-        if !overrides.is_empty() {
-            let mut document = document(&permanent)?;
-            overrides
-                .iter()
-                .for_each(|(name, Override { rule, .. })| edit::change(&mut document, name, None, rule.as_ref()));
-            text = document.to_string();
+    fn read(origin: Origin, overrides: BTreeMap<String, Override>) -> Result<Self> {
+        Self::over(origin.file.as_deref().map(Texts::read).transpose()?.unwrap_or(Texts::of("")), origin, overrides)
+    }
+
+    /// Lays the flags and the overrides over the files.
+    fn over(mut texts: Texts, origin: Origin, overrides: BTreeMap<String, Override>) -> Result<Self> {
+        if origin.flags == Keys::default() && overrides.is_empty() {
+            return Self::new(origin, texts.clone(), overrides).map_err(|problem| texts.locate(&problem));
         }
-        let mut config = Config::parse(&text)?;
+        Config::read(&texts).map_err(|problem| texts.locate(&problem))?;
+        if origin.flags != Keys::default() {
+            let (index, old) = holder(&texts, FLAG_RULE)?;
+            texts = changed(texts, index, FLAG_RULE, old.as_ref(), Some(&origin.flags.over(FLAG_RULE, old.as_ref())))?;
+        }
+        Ok(Self::new(origin, texts, overrides)?)
+    }
+
+    fn new(origin: Origin, permanent: Texts, overrides: BTreeMap<String, Override>) -> Result<Self, Problem> {
+        let (mut texts, mut unplaced) = (permanent.clone(), overrides.clone());
+        // The main file comes last, and takes the rules that no other has.
+        for (index, file) in texts.0.iter_mut().enumerate().rev().take_while(|_| !overrides.is_empty()) {
+            let mut document = document(&file.text)?;
+            unplaced.retain(|name, Override { rule, .. }| {
+                let is_here = index == 0 || edit::rule(&mut document, name).is_some();
+                is_here.then(|| edit::change(&mut document, name, None, rule.as_ref())).is_none()
+            });
+            file.text = document.to_string();
+        }
+        let mut config = Config::read(&texts)?;
         if !origin.interfaces.is_empty() {
             config.interfaces.clone_from(&origin.interfaces);
         }
@@ -132,7 +162,7 @@ impl Running {
         if config.fleet.is_some() {
             config.adopt(&origin.published)?;
         }
-        Ok(Self { config, origin, permanent, text, overrides })
+        Ok(Self { config, origin, permanent, texts, overrides })
     }
 
     /// Gives the same with these as the fleet's rules.
@@ -172,7 +202,7 @@ impl Running {
                     .fix("change it in the fleet's file, and run `fleet apply`")
             );
         }
-        let saved = edit::rule(&mut document(&self.permanent)?, name);
+        let (index, saved) = holder(&self.permanent, name)?;
         let current = self.overrides.get(name).and_then(|change| change.rule.clone()).or_else(|| saved.clone());
         // A mistyped name must not make a rule on all traffic.
         let names_traffic = |keys: &Keys| keys.0.iter().any(|(key, values)| key == "match" && values != &[""]);
@@ -202,22 +232,34 @@ impl Running {
         }
         // Once the flags' rule is saved, the file speaks for it.
         let flags = if name == FLAG_RULE { std::mem::take(&mut origin.flags) } else { Keys::default() };
-        let next = Self::new(origin, changed(&self.permanent, name, saved.as_ref(), rule.as_ref())?, overrides)?;
-        let save = |path: &PathBuf| {
+        let next =
+            Self::new(origin, changed(self.permanent.clone(), index, name, saved.as_ref(), rule.as_ref())?, overrides)?;
+        let save = |main: &PathBuf| {
+            let path = &self.permanent.0[index].path;
             let file = Editable::read(path, MAX_FILE_BYTES)?;
-            let mut text = next.permanent.clone();
-            if file.text != self.permanent {
+            let mut text = next.permanent.0[index].text.clone();
+            // Edits may wait in the files for the next reload, and the change must fit those too.
+            let mut on_disk = Texts::read(main).context(UNSAVED)?;
+            if on_disk != self.permanent || file.text != self.permanent.0[index].text {
+                let place = on_disk.0.iter().position(|own| own.path == *path);
+                let place = place.with_context(|| format!("{UNSAVED}: {} is no longer included", path.display()))?;
+                on_disk.0[place].text.clone_from(&file.text);
                 let old = saved.as_ref().filter(|_| flags == Keys::default());
-                let located = |problem: Problem, text: &str| {
-                    problem.in_file(path.display(), text).context("the change cannot be saved")
-                };
-                text = changed(&file.text, name, old, rule.as_ref()).map_err(|problem| located(problem, &file.text))?;
-                Config::parse(&text).map_err(|problem| located(problem, &text))?;
+                let unparsed = |problem: Problem| problem.in_file(path.display(), &file.text).context(UNSAVED);
+                let mut edited = changed(on_disk, place, name, old, rule.as_ref()).map_err(unparsed)?;
+                Config::read(&edited).map_err(|problem| edited.locate(&problem).context(UNSAVED))?;
+                text = edited.0.swap_remove(place).text;
             }
             anyhow::Ok(FileEdit { path: path.clone(), before: file.encode(&file.text), after: file.encode(&text) })
         };
         let save = self.origin.file.as_ref().map(save).transpose()?;
         Ok((next, save))
+    }
+
+    /// Says whether it has other rules or settings, or other times at which those change.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        let deadlines = |running: &Self| Vec::from_iter(running.overrides.values().map(|change| change.until));
+        !ConfigChanges::between(&self.config, &other.config).is_empty() || deadlines(self) != deadlines(other)
     }
 
     /// Says when the first override runs out.
@@ -238,7 +280,7 @@ impl Running {
 
     /// Gives the configuration that will be left when every override has run out, if that is another.
     pub fn without_overrides(&self) -> Option<Result<Config, Problem>> {
-        (!self.overrides.is_empty()).then(|| Config::parse(&self.permanent))
+        (!self.overrides.is_empty()).then(|| Config::read(&self.permanent))
     }
 
     /// Gives what list files are relative to.
@@ -249,34 +291,13 @@ impl Running {
     /// Gives a problem that was found after parsing, with its place in the file if the text is the file's.
     pub fn explain(&self, problem: &Problem) -> anyhow::Error {
         match &self.origin.file {
-            Some(path) if files::read(path, MAX_FILE_BYTES).is_ok_and(|text| text == self.text) => {
-                problem.in_file(path.display(), &self.text)
-            }
+            Some(path) if Texts::read(path).is_ok_and(|texts| texts == self.texts) => self.texts.locate(problem),
             _ => anyhow!("{problem}"),
         }
     }
 
     /// Gives text that loads as this configuration, from any folder, but for its secrets.
     pub fn printed(&self) -> Result<String> {
-        let mut document = document(&self.text)?;
-        if !self.origin.interfaces.is_empty() {
-            edit::assign(document.as_table_mut(), "interfaces", Array::from_iter(&self.origin.interfaces).into());
-        }
-        for (key, paths) in [("allow_files", &self.config.allow_files), ("block_files", &self.config.block_files)] {
-            if paths.iter().any(|path| path.is_relative()) {
-                let absolute = paths.iter().map(|path| self.folder().join(path).to_string_lossy().into_owned());
-                edit::assign(document.as_table_mut(), key, Array::from_iter(absolute).into());
-            }
-        }
-        if let Some((fleet, table)) = self.config.fleet.as_ref().zip(document.remove("fleet")) {
-            let mut printed = Table::from_iter([("url", fleet.url.to_string()), ("name", fleet.name.clone())]);
-            printed.extend(fleet.host.clone().map(|host| ("host", host)));
-            let files = fleet.files.relative_to(self.folder());
-            printed.extend(files.named().map(|(key, path)| (key, path.to_string_lossy().into_owned())));
-            printed.set_position(table.as_table().and_then(Table::position));
-            document.insert("fleet", printed.into());
-        }
-        redact(&mut document);
-        Ok(document.to_string())
+        config::printed(&self.texts, &self.config, self.folder(), &self.origin.interfaces)
     }
 }

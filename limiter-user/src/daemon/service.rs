@@ -84,7 +84,7 @@ pub fn run(instance: &Instance, origin: Origin, mode: Option<Mode>) -> Result<()
             log::info!("detached");
             drop(lock);
             if let Some(caller) = caller {
-                runtime.block_on(caller.answer(Ok(Done::new("detached, and stopped the daemon"))));
+                runtime.block_on(caller.answer(Ok(Done::new("detached, and stopped the daemon", true))));
             }
         }
         // What was in force stays so. If nothing was, nothing is left behind.

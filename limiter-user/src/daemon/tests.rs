@@ -99,7 +99,17 @@ fn many() -> impl Iterator<Item = std::net::IpAddr> {
 
 fn add(daemon: &mut Daemon<Fake>, kind: Kind, ranges: Vec<AddressRange>) -> Result<Done> {
     let (timed, ssh_clients) = (Vec::new(), Vec::new());
-    daemon.add(Addition { kind, ranges, timed, duration: None, owner: None, reason: None, force: false, ssh_clients })
+    daemon.add(Addition {
+        kind,
+        ranges,
+        lists: Vec::new(),
+        timed,
+        duration: None,
+        owner: None,
+        reason: None,
+        force: false,
+        ssh_clients,
+    })
 }
 
 fn offend(daemon: &mut Daemon<Fake>, source: &str) {
@@ -164,7 +174,7 @@ fn a_block_or_an_allow_is_made_whole_or_not_at_all() {
 #[test]
 fn an_unblock_of_a_block_and_a_ban_is_made_whole_or_not_at_all() {
     let both = || [range(SOURCES[0]), range(SOURCES[1])].concat();
-    fail_at_each_step(|_| (), |daemon| daemon.remove(Kind::Block, both(), None));
+    fail_at_each_step(|_| (), |daemon| daemon.remove(Kind::Block, both(), &[], None));
 }
 
 #[test]

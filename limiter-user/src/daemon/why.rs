@@ -5,20 +5,20 @@ use std::net::IpAddr;
 use anyhow::{Result, anyhow, ensure};
 use limiter_ebpf::{
     abi::verdict::{Reason, RuleId},
-    net::{
-        address::{Address, Family, SourceKind},
-        packet::{ICMP, ICMPV6, Packet, Selector},
-    },
+    net::address::{Address, Family},
 };
 
 use super::{core::Core, health::HealthMonitor, lists::Lists};
 use crate::{
     api::why::{Allowance, Answer, Decision, Fate, Question},
     compile::lists::FOR_EVER,
-    config::{Protocol, Rule, Traffic},
+    config::{Conditions, Protocol, Rule, Scope, Traffic},
     linux::{bpf::Datapath, host},
     lists::entries::Kind,
-    sim::why::{self, Trial},
+    sim::{
+        example::Example,
+        why::{self, Trial},
+    },
     types::{
         addresses::AddressRange,
         text::{quoted, seconds},
@@ -27,8 +27,6 @@ use crate::{
 
 /// The most packets that one question tries.
 const MAX_TRIED: usize = 32;
-/// The discard port stands for traffic that names none.
-const ANY_PORT: u16 = 9;
 
 /// What a question is answered from.
 pub struct Explainer<'a, K> {
@@ -42,39 +40,55 @@ impl<K: Datapath> Explainer<'_, K> {
         let Question { source, destination, .. } = *question;
         let family = Family::of(source);
         ensure!(destination.is_none_or(|to| Family::of(to) == family), "--to must be of the same family as {source}");
-        let mut kinds: Vec<(Traffic, Option<IpAddr>)> = Vec::new();
-        if let Some(text) = &question.traffic {
-            kinds.extend(Traffic::parse(text).map_err(|why| anyhow!(why))?.into_iter().map(|kind| (kind, destination)));
-        } else {
-            let any = [Traffic { protocol: Protocol::Udp, ports: None }];
-            for Rule { scope, limit, .. } in &self.core.running.config.rules {
-                let to = scope.to.iter().find(|range| range.family == family).map(|range| range.first.ip(family));
-                let any = if limit.connections { &[Traffic { protocol: Protocol::Tcp, ports: None }] } else { &any };
-                for traffic in if scope.traffic.is_empty() { any } else { &scope.traffic[..] } {
-                    let kind = (traffic.clone(), destination.or(to));
-                    kinds.extend((!kinds.contains(&kind)).then_some(kind));
-                }
-            }
-            for traffic in self.core.running.config.services.iter().flat_map(|service| &service.scope.traffic) {
-                let kind = (traffic.clone(), destination);
-                kinds.extend((!kinds.contains(&kind)).then_some(kind));
-            }
-            kinds.extend(kinds.is_empty().then(|| (any[0].clone(), destination)));
-        }
-
         let own = host::addresses(&self.core.bindings.present())?.into_iter().find(|own| Family::of(*own) == family);
-        let own = own.unwrap_or_else(|| Address::default().ip(family));
-        let tried = || kinds.iter().take(MAX_TRIED).map(|(traffic, to)| (traffic, to.unwrap_or(own)));
-        let described: Vec<_> = tried().map(|(traffic, to)| packet(question, traffic, to)).collect();
+        let examples = self.examples(question, own.unwrap_or_else(|| Address::default().ip(family)))?;
+        let bytes: Vec<_> = examples.iter().take(MAX_TRIED).map(Example::bytes).collect();
         let mut packets: Vec<Fate> = Vec::new();
-        for ((traffic, to), trial) in tried().zip(self.core.kernel.try_packets(&described)?) {
-            packets.push(self.fate(trial, source, traffic, to, packets.last()));
+        for (example, trial) in examples.iter().zip(self.core.kernel.try_packets(&bytes)?) {
+            packets.push(self.fate(trial, example, packets.last()));
         }
         let verdict = packets.iter().map(|fate| fate.verdict).max().unwrap_or(Decision::Pass);
-        Ok(Answer { source, verdict, packets, untried: kinds.len().saturating_sub(MAX_TRIED) })
+        Ok(Answer { source, verdict, packets, untried: examples.len().saturating_sub(MAX_TRIED) })
     }
 
-    fn fate(&self, trial: Trial, source: IpAddr, traffic: &Traffic, to: IpAddr, last: Option<&Fate>) -> Fate {
+    /// Gives the packets to try. If the question names no traffic, there is one for each kind that a rule names.
+    fn examples(&self, question: &Question, own: IpAddr) -> Result<Vec<Example>> {
+        let &Question { source, destination, established, .. } = question;
+        let (named, given) = question.packet().map_err(|why| anyhow!(why))?;
+        let mut examples = Vec::new();
+        let mut add = |scope: &Scope, protocols: &[Protocol]| {
+            let conditions = if given == Conditions::default() { &scope.conditions } else { &given };
+            let suits = |traffic: &Traffic| conditions.suit(traffic.protocol);
+            let any = protocols.iter().map(|&protocol| Traffic { protocol, ports: None }).find(suits);
+            let to = scope.to.ranges.iter().copied().chain(
+                self.lists
+                    .configured
+                    .named
+                    .parts(&scope.to.lists)
+                    .all()
+                    .find(|range| range.family == Family::of(source)),
+            );
+            let to =
+                to.filter(|range| range.family == Family::of(source)).map(|range| range.first.ip(range.family)).next();
+            for traffic in scope.traffic.iter().cloned().filter(suits).chain(any.filter(|_| scope.traffic.is_empty())) {
+                let destination = destination.or(to).unwrap_or(own);
+                let example = Example { source, destination, traffic, conditions: conditions.clone(), established };
+                examples.extend((!examples.contains(&example)).then_some(example));
+            }
+            examples.len()
+        };
+        let (config, any) = (&self.core.running.config, &[Protocol::Udp, Protocol::Tcp, Protocol::Icmp]);
+        let rules =
+            config.rules.iter().map(|rule| (&rule.scope, if rule.limit.connections { &any[1..2] } else { &any[..] }));
+        let scopes = rules.chain(config.services.iter().map(|service| (&service.scope, &any[..])));
+        if scopes.filter(|_| named.is_empty()).fold(0, |_, (scope, protocols)| add(scope, protocols)) == 0 {
+            add(&Scope { traffic: named, ..Scope::default() }, any);
+        }
+        Ok(examples)
+    }
+
+    fn fate(&self, trial: Trial, example: &Example, last: Option<&Fate>) -> Fate {
+        let &Example { source, destination, ref traffic, ref conditions, .. } = example;
         let Trial { verdict, allowances } = trial;
         let allowance = |(id, left, of)| {
             let rule = self.rule_numbered(id)?;
@@ -84,8 +98,15 @@ impl<K: Datapath> Explainer<'_, K> {
         };
         let rules: Vec<_> = allowances.into_iter().filter_map(allowance).collect();
 
-        let rule = verdict.refuser().and_then(|id| self.rule_numbered(id)).map(|rule| rule.name.clone());
-        let over = || format!("over the limit of rule {}", quoted(rule.as_deref().unwrap_or_default()));
+        let refuser = verdict.refuser().and_then(|id| self.rule_numbered(id));
+        let (rule, is_drop) = (refuser.map(|rule| rule.name.clone()), refuser.is_some_and(Rule::is_plain_drop));
+        let over = || {
+            format!(
+                "{} rule {}",
+                if is_drop { "dropped by" } else { "over the limit of" },
+                quoted(rule.as_deref().unwrap_or_default())
+            )
+        };
         let reason = verdict.reason.name();
         let because = match verdict.reason {
             // A search of the largest lists is slow, and would find the same again.
@@ -104,8 +125,8 @@ impl<K: Datapath> Explainer<'_, K> {
         let spared = (verdict.reason.passes() && verdict.reason != Reason::Allowed).then(|| self.ban_on(source.into()));
         let spared = spared.flatten().map(|ban| format!(" ({ban}, which spares this packet)")).unwrap_or_default();
         Fate {
-            traffic: traffic.to_string(),
-            destination: to,
+            traffic: Vec::from_iter([traffic.to_string()].into_iter().chain(conditions.summary())).join(" "),
+            destination,
             verdict: if verdict.reason.passes() { Decision::Pass } else { Decision::Drop },
             reason: reason.into(),
             because: because.unwrap_or_else(|| reason.replace('_', " ")) + &spared,
@@ -139,29 +160,5 @@ impl<K: Datapath> Explainer<'_, K> {
         let bans = self.lists.bans.overlapping(source).into_iter().filter(|(_, record)| record.until > now);
         let (range, record) = bans.max_by_key(|(_, record)| record.until)?;
         Some(format!("banned: {range}, by rule {}, {} left", quoted(&record.rule), seconds(record.until.since(now))))
-    }
-}
-
-/// Makes the packet that stands for one kind of traffic.
-fn packet(question: &Question, traffic: &Traffic, to: IpAddr) -> Packet {
-    let (source, family) = (question.source, Family::of(question.source));
-    let port = traffic.ports.as_ref().map_or(ANY_PORT, |ports| *ports.start());
-    let selector = match traffic.protocol {
-        Protocol::Udp => Selector::udp(port),
-        Protocol::Tcp if question.established => Selector::tcp(port),
-        Protocol::Tcp => Selector::syn(port),
-        Protocol::Icmp => Selector::portless(if family == Family::V4 { ICMP } else { ICMPV6 }),
-        Protocol::Other(number) => Selector::portless(number),
-    };
-    let length = question.length.into();
-    Packet {
-        source: source.into(),
-        destination: to.into(),
-        family,
-        selector,
-        length,
-        fragment: 0,
-        source_kind: SourceKind::of(family, source.into()),
-        transport: 0,
     }
 }

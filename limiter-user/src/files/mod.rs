@@ -5,6 +5,7 @@ pub mod pipe;
 mod wall_clock;
 
 use std::{
+    borrow::Cow,
     fs::{self, DirBuilder, File},
     io::{self, Read, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, fchown},
@@ -15,12 +16,16 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use encoding_rs::Encoding;
 
-/// Reads all of `input` as text, in UTF-8 or in what its byte order mark says.
-pub fn read_text(input: impl Read, max_bytes: u64) -> Result<String> {
-    Ok(encoding_rs::UTF_8.decode(&read_bytes(input, max_bytes)?).0.into_owned())
+/// Gives bytes as text, in UTF-8 or in what their byte order mark says.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
-fn read_bytes(input: impl Read, max_bytes: u64) -> Result<Vec<u8>> {
+pub fn read_text(input: impl Read, max_bytes: u64) -> Result<String> {
+    Ok(decode(&read_bytes(input, max_bytes)?).into_owned())
+}
+
+pub fn read_bytes(input: impl Read, max_bytes: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     input.take(max_bytes + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= max_bytes, "it is larger than the limit of {} MiB", max_bytes >> 20);

@@ -1,5 +1,6 @@
 //! The packet path on the host, for `replay`, `why` and the tests.
 
+pub mod example;
 pub mod heavy;
 pub mod replay;
 pub mod simulator;

@@ -24,7 +24,7 @@ use limiter_ebpf::{
     collections::table::Memory,
     env::{Context, Env},
     net::frame::{self, Frame, Header},
-    pipeline::{self, HostEnv},
+    pipeline::HostEnv,
 };
 use rustc_hash::FxHashMap;
 
@@ -129,7 +129,7 @@ impl Simulator {
     /// Decides on a frame that arrives at `time`.
     pub fn judge(&self, time: Duration, frame: &mut impl Context) -> Verdict {
         self.set_time(Nanos(0).after(time));
-        pipeline::run(self, frame)
+        HostEnv::judge(self, frame)
     }
 
     pub fn set_time(&self, now: Nanos) {

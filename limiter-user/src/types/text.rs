@@ -70,6 +70,12 @@ pub fn grouped(number: u64) -> String {
     groups.join(",")
 }
 
+/// Writes the first few items, and how many more there are: `a,b +3`.
+pub fn some<T: ToString>(items: &[T], shown: usize) -> String {
+    let list = items.iter().take(shown).map(T::to_string).collect::<Vec<_>>().join(",");
+    if items.len() > shown { format!("{list} +{}", items.len() - shown) } else { list }
+}
+
 /// Writes `1 rule` or `2 rules`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{} {noun}{}", grouped(count as u64), if count == 1 { "" } else { "s" })

@@ -143,7 +143,13 @@ impl Rate {
     pub const MAX_COUNT: u64 = 1 << 50;
     const PERIODS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(31 * DAY.as_secs());
 
+    pub const ZERO: Self = Self { count: 0, period: Duration::from_secs(1), unit: Unit::Packets, in_bits: false };
+
     pub fn parse(text: &str) -> Parsed<Self> {
+        Some(Self::parse_or_zero(text)?).filter(|rate| rate.count != 0).ok_or_else(|| "expected more than zero".into())
+    }
+
+    pub fn parse_or_zero(text: &str) -> Parsed<Self> {
         let (amount, period) = match text.split_once('/').or_else(|| text.split_once(" per ")) {
             Some((amount, period)) => (amount.trim(), Some(period.trim())),
             None => (text, None),
@@ -153,11 +159,13 @@ impl Rate {
             Some(period) if period.starts_with(|c: char| c.is_ascii_digit()) => duration(Self::PERIODS)(period)?,
             Some(period) => duration(Self::PERIODS)(&format!("1{}", period.to_lowercase()))
                 .map_err(|_| format!("{} is not a period like s, min, h, day or 10s", quoted(period)))?,
-            None if quantity.per_second => Duration::from_secs(1),
+            None if quantity.per_second || quantity.value == 0.0 => Duration::from_secs(1),
             None => return Err(format!("{} has no period; write {amount}/s or {amount}/min", quoted(text))),
         };
         if quantity.value == 0.0 {
-            return Err("a rate of zero would admit nothing; to drop all of a source's packets, block it".into());
+            // What rounds to zero is not meant as a drop.
+            let is_meant = !amount.contains(|digit| matches!(digit, '1'..='9'));
+            return if is_meant { Ok(Self::ZERO) } else { Err(format!("{} is under 1/31days", quoted(text))) };
         }
         // A fraction becomes a whole count over a longer period: 2.5/s is 3 in 1.2 s.
         let count = quantity.value.ceil();

@@ -43,6 +43,13 @@ pub fn all() -> Vec<Workload> {
         stacked[1..].concat(),
     ];
 
+    let drop = |keys: &str| udp(&format!("rate = '0/s'\n{keys}"));
+    let crossing = |n| {
+        let keys = format!("match = 'udp/9000'\nrate = '0/s'\nsource_port = {}\nlength = {}", 100 + n, 100 + n);
+        rule(&format!("other-{n}"), &keys)
+    };
+    let named = format!("[[list]]\nname = 'some'\nfile = '{}'\n", prefixes::FILE) + &standard_with("except = '@some'");
+
     let row = Workload::new;
     let realistic = Workload { listed: 100_000, ..row("realistic policy", realistic.concat()) };
     let standard = row("token bucket", standard_with(""));
@@ -64,6 +71,11 @@ pub fn all() -> Vec<Workload> {
         standard.sources(SPOOFED).skewed(),
         row("no rule matches", standard_with("")).port(53),
         row("999 other rules", rules(1000)),
+        row("plain drop", drop("")),
+        row("plain drop by source port", drop("source_port = '19,53,123,389,1900,11211,30000-65535'")),
+        row("plain drop by payload", drop("payload = '00 00 ?? 00 00'")),
+        row("63 rules with conditions on its port", standard_with("") + &(1..64).map(crossing).collect::<String>()),
+        Workload { listed: 1_000_000, ..row("named list of a million", named) },
         sliding.sources(1),
         sliding.sources(1024),
         sliding.sources(SPOOFED),

@@ -83,8 +83,8 @@ fn nested_entries_with_deadlines_agree_with_a_plain_search() {
     for count in [1, 3, 40, 600, 70_000.min(crate::SPOOFED as usize / 10)] {
         let (entries, mut probes) = crowd(&mut random, count);
         let (recent, bulk) = entries.split_at(count.min(300) / 2);
-        let bulk = BulkList::new(bulk.to_vec());
-        (rig.lists.recent, rig.lists.bulk) = (recent.to_vec(), bulk.trie);
+        let bulk = BulkList::new(bulk.to_vec(), &[]);
+        (rig.lists.recent, rig.lists.bulk) = (recent.to_vec(), bulk.index);
         rig.apply(Some(bulk.words));
         random.shuffle(&mut probes);
         for &(family, bits) in probes.iter().take(1500) {
@@ -101,9 +101,10 @@ fn nested_entries_with_deadlines_agree_with_a_plain_search() {
 #[test]
 fn a_list_large_enough_for_a_filter_holds_just_its_entries() {
     let mut rig = Rig::new(&[]);
-    let bulk = BulkList::new((0..40_000).map(|n| Listed::permanent(source(n * 97).into(), Listing::BLOCK)).collect());
-    assert_ne!(bulk.trie.filters[0].0, 0);
-    rig.lists.bulk = bulk.trie;
+    let bulk =
+        BulkList::new((0..40_000).map(|n| Listed::permanent(source(n * 97).into(), Listing::BLOCK)).collect(), &[]);
+    assert_ne!(bulk.index.trie.filters[0].0, 0);
+    rig.lists.bulk = bulk.index;
     rig.apply(Some(bulk.words));
     for n in (0..3000).chain(40_000 * 97 - 300..40_000 * 97 + 300) {
         assert_eq!(rig.passes(&from(n)), n % 97 != 0 || n >= 40_000 * 97, "source {n}");

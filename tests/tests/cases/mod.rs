@@ -4,12 +4,16 @@
 
 mod buckets;
 mod changes;
+mod conditions;
+mod drops;
 mod errors;
 #[path = "../../../limiter-user/src/testing.rs"]
 mod inputs;
 mod keys;
 mod lists;
+mod matching;
 mod model;
+mod named;
 pub mod random;
 mod resets;
 pub mod rig;

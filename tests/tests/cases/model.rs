@@ -3,16 +3,17 @@
 use std::collections::{HashMap, HashSet};
 
 use limiter::{
-    config::{Algorithm, Config, Protocol, Rule, RuleAction},
+    config::{Algorithm, Config, Rule, RuleAction},
     types::{addresses::AddressRange, units::Unit},
 };
 
 use super::{
-    random::{self, Arrival, Kind},
+    matching::matches,
+    random::{self, Arrival},
     rig::{Rig, ms, rules},
 };
 
-type Key = (Option<AddressRange>, Option<std::net::IpAddr>, Option<u16>);
+type Key = (Option<AddressRange>, Option<std::net::IpAddr>, [u16; 2]);
 
 struct Model {
     rule: Rule,
@@ -24,33 +25,20 @@ struct Model {
 }
 
 impl Model {
-    fn key(&self, arrival: &Arrival) -> Option<Key> {
-        let (scope, limit) = (&self.rule.scope, &self.rule.limit);
-        let protocol = match arrival.kind {
-            Kind::Udp | Kind::UdpTail => Protocol::Udp,
-            Kind::Tcp | Kind::Syn => Protocol::Tcp,
-            Kind::Icmp => Protocol::Icmp,
-        };
-        let holds = |ranges: &[AddressRange], address: std::net::IpAddr| {
-            ranges.iter().any(|range| range.contains(&address.into()))
-        };
-        let named = scope.traffic.iter().any(|traffic| {
-            traffic.protocol == protocol
-                && traffic.ports.as_ref().is_none_or(|ports| arrival.port.is_some_and(|port| ports.contains(&port)))
-        });
-        let matches = (named || scope.traffic.is_empty())
-            && (!limit.connections || arrival.kind == Kind::Syn)
-            && (scope.from.is_empty() || holds(&scope.from, arrival.source))
-            && (scope.to.is_empty() || holds(&scope.to, arrival.destination))
-            && !holds(&scope.except, arrival.source);
+    fn key(&self, config: &Config, arrival: &Arrival) -> Option<Key> {
+        let limit = &self.rule.limit;
         let source = AddressRange::from(arrival.source);
         let source = AddressRange::prefix(source.family, source.first, limit.prefixes[source.family.index()]);
         let per = limit.per;
-        matches.then(|| {
+        matches(config, &self.rule, arrival).then(|| {
             (
                 (per.source || per.subnet).then_some(source),
                 per.destination.then_some(arrival.destination),
-                arrival.port.filter(|_| per.port),
+                [
+                    arrival.port.filter(|_| per.port),
+                    arrival.port.filter(|_| per.source_port).map(|_| arrival.source_port),
+                ]
+                .map(|port| port.unwrap_or(0)),
             )
         })
     }
@@ -93,9 +81,10 @@ fn random_rules_and_traffic_agree_with_the_model() {
     let (mut refused, mut shed) = (0, 0);
     for seed in 0..crate::SEEDS {
         let mut random = fastrand::Rng::with_seed(seed);
-        let keys: Vec<_> = (0..random.u32(1..6)).map(|_| random::rule(&mut random)).collect();
+        let keys: Vec<_> = (0..random.u32(1..6)).map(|_| random::valid(&mut random, random::rule)).collect();
         let text =
             rules(&keys.iter().map(String::as_str).collect::<Vec<_>>()).replace("name = '", &format!("name = '{seed}"));
+        let text = format!("{}{text}", random::LISTS);
         rig.change(&text);
         let model = |rule| Model { rule, logs: HashMap::new(), was_full: HashSet::new(), passed: 0 };
         let mut models: Vec<_> = Config::parse(&text).unwrap().rules.into_iter().map(model).collect();
@@ -108,7 +97,7 @@ fn random_rules_and_traffic_agree_with_the_model() {
             let passed = rig.at(ms(now)).passes(&arrival.packet);
             let (mut fits_all, mut may_shed) = (true, false);
             for model in &mut models {
-                let Some(key) = model.key(&arrival) else { continue };
+                let Some(key) = model.key(&rig.config, &arrival) else { continue };
                 let amount = model.amount(&arrival);
                 let fits = model.fits(&key, now, amount);
                 if !fits && model.rule.limit.shed.is_some() {

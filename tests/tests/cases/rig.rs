@@ -1,13 +1,15 @@
 //! A policy in force, and a clock to set.
 
 pub use super::inputs::{rules, source};
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, path::Path, time::Duration};
 
 use limiter::{
     api::status::{Reading, RuleStatus, Status},
     compile::{self, ListInput, Target, Words},
     config::Config,
+    lists::{configured::ConfiguredLists, feed::FeedCopies},
 };
+use limiter_ebpf::base::time::Nanos;
 use limiter_tests::packet::Packet;
 
 use crate::Engine;
@@ -51,13 +53,24 @@ impl Rig {
         let target = Target { manual_clock: true, ..target };
         let config = Config::parse(text).unwrap();
         let mut rig = Self { engine: Engine::new(), target, lists: ListInput::default(), config };
-        rig.at(Duration::ZERO).apply(None);
+        rig.at(Duration::ZERO).read_lists();
         rig
     }
 
     pub fn change(&mut self, text: &str) {
         self.config = Config::parse(text).unwrap();
-        self.apply(None);
+        self.read_lists();
+    }
+
+    /// Compiles again, with the named lists if there are any. A URL stays unfetched.
+    fn read_lists(&mut self) {
+        if self.config.lists.is_empty() {
+            return self.apply(None);
+        }
+        let lists = ConfiguredLists::read(&self.config, Path::new(""), &FeedCopies::new(Path::new(""))).unwrap();
+        let bulk = lists.bulk(&self.config, Nanos(0)).unwrap();
+        self.lists.bulk = bulk.index;
+        self.apply(Some(bulk.words));
     }
 
     /// Compiles again, with the lists as they are now.
@@ -81,6 +94,11 @@ impl Rig {
 
     pub fn passes(&mut self, packet: &Packet) -> bool {
         self.fate(&packet.bytes()) == Fate::Pass
+    }
+
+    /// `P` or `D` for each of these packets.
+    pub fn fates(&mut self, packets: &[Packet]) -> String {
+        packets.iter().map(|packet| if self.passes(packet) { 'P' } else { 'D' }).collect()
     }
 
     /// How many of `count` copies pass.

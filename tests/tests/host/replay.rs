@@ -4,7 +4,7 @@ use std::{net::IpAddr, path::Path, time::Duration};
 
 use limiter::{
     config::Config,
-    lists::configured::ConfiguredLists,
+    lists::{configured::ConfiguredLists, feed::FeedCopies},
     sim::replay::{Replay, ReplayReport},
 };
 use limiter_tests::{
@@ -16,7 +16,8 @@ use crate::cases::rig::{from, ip, ms, rules, source};
 
 fn attempt(config: &str, file: &[u8]) -> anyhow::Result<ReplayReport> {
     let config = Config::parse(config)?;
-    Replay::new(&config, &ConfiguredLists::read(&config, Path::new(""))?, &[])?.run(file, 10)
+    Replay::new(&config, &ConfiguredLists::read(&config, Path::new(""), &FeedCopies::new(Path::new("")))?, &[])?
+        .run(file, 10)
 }
 
 fn replay(config: &str, packets: impl IntoIterator<Item = (Duration, Packet)>) -> ReplayReport {
@@ -102,6 +103,17 @@ fn what_cannot_be_judged_is_counted_and_a_cut_file_is_read_to_its_end() {
 }
 
 #[test]
+fn a_packet_is_left_out_only_if_its_rules_read_a_part_of_its_payload_that_was_not_captured() {
+    let query = |port| Packet::udp(source(1), port).data(&[&[0xff; 4][..], &[0; 200], b"late"].concat());
+    let config = rules(&[
+        "match = 'udp/1'; payload = 'ffffffff'; rate = '0/s'",
+        "match = 'udp/2'; payload = '6c617465'; payload_offset = 204; rate = '0/s'",
+    ]);
+    let ReplayReport { status, capture, .. } = replay(&config, [1, 2, 3].map(|port| (ms(0), query(port))));
+    assert_eq!((status.dropped.packets, capture.clipped, status.passed.packets), (1, 1, 1));
+}
+
+#[test]
 fn a_damaged_file_never_panics() {
     let mut file = Pcap::new(276, 128);
     (0..20).for_each(|n| file.add(ms(n), &[&[8, 0][..], &[0; 18], &from(1).bytes()[14..]].concat()));
@@ -180,7 +192,12 @@ fn each_recipe_serves_a_client_and_holds_a_flood() {
 fn each_translation_admits_what_the_other_tool_would() {
     // Of a flood that lasts two seconds: the burst, and what is earned before its last packet.
     let expected = [2049, 204, 5, 3145, 219, 219, 204, 40, 20];
-    let rows = RECIPES.lines().filter_map(|line| line.strip_suffix("` |")?.rsplit_once("| `--"));
+    let rows = RECIPES
+        .split("### Matches")
+        .next()
+        .unwrap()
+        .lines()
+        .filter_map(|line| line.strip_suffix("` |")?.rsplit_once("| `--"));
     let admitted = rows.map(|(_, flags)| {
         let keys = flags.split(" --").map(|flag| flag.replacen(' ', " = '", 1) + "'").collect::<Vec<_>>().join(";");
         let port = flags.split_once("tcp/").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());

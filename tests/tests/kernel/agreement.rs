@@ -30,15 +30,19 @@ fn largest_policy() -> String {
         "rate = '40/s'; action = 'reject'; ban = { after = 50 }; except = '10.0.0.2'",
         "rate = '90/s'; per = 'subnet'; algorithm = 'sliding-window'; cells = 100; warmup = '5s'; to = '192.0.2.0/24'",
         "rate = '10M/s'; per = 'total'",
+        "rate = '70/s'; per = 'source, source_port'; payload = 'ff ?? 54'; from = '@a'; unless = { ttl = 1, length = '<60' }",
         "rate = '900/s'; per = 'destination, port'; algorithm = 'fixed-window'",
         "rate = '20kB/s'; per = 'source, port'; algorithm = 'leaky-bucket'; action = 'observe'; ipv6_prefix = 128",
         "rate = '400/s'; per = 'subnet, destination'; scope = 'fleet'",
     ];
+    let drops =
+        ["rate = '0/s'; tcp_flags = 'rst'; source_port = 0", "rate = '0/s'; icmp_type = 0; fragment = true; to = '@a'"];
     // No packet here goes to their port, since only the kernel has sockets to count.
     let service = |n| {
         format!("[[service]]\nname = {n}\nmatch = 'tcp/8080'\nmax_connections = 9\nmax_connections_per_source = 2\n")
     };
-    rules(&features.into_iter().chain(["rate = '500/s'"; 10]).collect::<Vec<_>>())
+    rules(&features.into_iter().chain(["rate = '500/s'"; 9]).chain(drops).collect::<Vec<_>>())
+        + "[[list]]\nname = 'a'\naddresses = '10.0.0.0/24'\n"
         + &(0..4).map(service).collect::<String>()
         + "[fleet]\nurl = 'redis://store'"
 }
@@ -50,9 +54,12 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
     // Ranges that part at every third bit, for the deepest trie that there can be.
     let deep = (0..43).map(|step| format!("{}", std::net::Ipv6Addr::from_bits(1 << (3 * step))));
     let deep: Vec<_> = deep.map(|address| listed(&address, Listing::BLOCK)).collect();
-    let bulk = BulkList::new([&deep[..], &[listed("10.9.0.0/16", Listing::BLOCK)]].concat());
+    let bulk = BulkList::new(
+        [&deep[..], &[listed("10.9.0.0/16", Listing::BLOCK), listed("10.0.0.0/24", Listing::KINDS)]].concat(),
+        &["a".into()],
+    );
     let lists = ListInput {
-        bulk: bulk.trie,
+        bulk: bulk.index,
         recent: [&deep[..], &[listed("2001:db8:9::/48", Listing::ALLOW)]].concat(),
         protected: vec!["10.9.0.9".parse().unwrap()],
         ban_lengths: [[32, 24, 16].into(), [64, 48, 32].into(), [128, 120, 112].into()],
@@ -91,7 +98,7 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
         assert_eq!(kernel.reason(reason), host.reason(reason), "{reason:?}");
     }
     assert_eq!(kernel.reason(Reason::InternalError).packets, 0);
-    assert!((0..20).all(|rule| kernel.rule(rule) == host.rule(rule)));
+    assert!((0..22).all(|rule| kernel.rule(rule) == host.rule(rule)));
     assert!(
         [Reason::Rejected, Reason::Malformed, Reason::Blocked, Reason::Allowed]
             .iter()

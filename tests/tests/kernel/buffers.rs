@@ -9,11 +9,16 @@ use crate::cases::{
 
 #[test]
 fn a_short_linear_part_changes_no_verdict_and_no_reset() {
-    const RULES: [&str; 2] = ["match = 'udp/53'; rate = '3/min'", "match = 'tcp'; rate = '2/min'; action = 'reject'"];
+    const RULES: [&str; 3] = [
+        "match = 'udp/53'; rate = '3/min'",
+        "payload = 'ff ?? 54'; rate = '0/s'",
+        "match = 'tcp'; rate = '2/min'; action = 'reject'",
+    ];
     let (whole, split) = (Rig::new(&RULES), Rig::new(&RULES));
     let v6 = ip("2001:db8:1::1");
     let forms = [
         from(1).payload(900),
+        Packet::tcp(source(4), 80).data(&[0xff, 0, 0x54, 0, 0, 0, 0, 0, 0]),
         from(2).vlans(4).options(10),
         Packet::udp(v6, 53).extensions(&[HopByHop, Routing, Authentication]),
         Packet::syn(source(3), 80).vlans(1),

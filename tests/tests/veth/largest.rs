@@ -19,7 +19,8 @@ use crate::{
 /// The verifier's limit is a million.
 const MAX_VERIFIED: u32 = 500_000;
 /// With the rule that is counted, and those that are plain, as many as one packet may meet.
-const FEATURES: [&str; 7] = [
+const FEATURES: [&str; 8] = [
+    "per = 'source, source_port'\nunless = [{ payload = 'ff ?? 54', from = '@home' }, { ttl = 1, length = '<60', to = '@home' }]",
     "action = 'reject'\nexcept = '10.0.0.2'\nclock = 'fine'",
     "per = 'subnet'\nalgorithm = 'sliding-window'\ncells = 100\nwarmup = '5s'\nto = '192.0.2.0/24'",
     "per = 'total'",
@@ -32,15 +33,16 @@ const FEATURES: [&str; 7] = [
 fn policy() -> String {
     let mut text = format!(
         "interfaces = ['{DEVICE}', 'tun0']\nmetrics = '127.0.0.1:9640'\nallow = '203.0.113.7'\nblock_files = 'list'\n\
-         [degrade]\npackets = '1G/s'\n[fleet]\nurl = 'unix:///absent'\n"
+         [[list]]\nname = 'home'\nfile = 'list'\n[degrade]\npackets = '1G/s'\n[fleet]\nurl = 'unix:///absent'\n"
     );
     text += &(rule("main", "udp/9000", "10/day") + "ban = { after = 30, within = '1h', for = '1h' }\n");
-    for (number, keys) in FEATURES.into_iter().chain([""; 8]).enumerate() {
+    for (number, keys) in FEATURES.into_iter().chain([""; 7]).enumerate() {
         text += &(rule(&format!("wide{number}"), "udp/9000", "200k/s") + keys + "\n");
     }
     text += &(service("api", "tcp/8080") + "max_connections = 9\nmax_connections_per_source = 2\nbreaker = {}\n");
     text += &dependency("db", &[(CLIENT_V4, 5432).into()]);
-    text.extend((17..RuleId::COUNT).map(|n| rule(&format!("port{n}"), &format!("udp/{}", 10_000 + n), "1/s")));
+    text += &(rule("reflections", "udp", "0/s") + "source_port = '123,389'\nunless = { fragment = true, ttl = 255 }\n");
+    text.extend((18..RuleId::COUNT).map(|n| rule(&format!("port{n}"), &format!("udp/{}", 10_000 + n), "1/s")));
     text
 }
 

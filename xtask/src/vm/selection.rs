@@ -9,6 +9,7 @@ const MACHINE: &str = "systemd::";
 pub const LEFT_OUT: &[(&str, &str)] = &[
     ("package::", "it installs over a copy of a whole Debian system, and the guest has only a few programs"),
     ("fail2ban::", "the guest has no Python"),
+    ("translations::", "it compares with this machine's nftables and iptables, and the guest has no iptables"),
     ("metrics::prometheus_", "the guest has no Prometheus"),
     ("fleet::limits::a_total_follows_", "an emulated guest cannot keep up a steady load on three hosts"),
     ("fleet::limits::a_total_holds_while_", "an emulated guest cannot keep up a steady load on three hosts"),

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// What the tests run. Busybox supplies the rest.
-const PACKAGES: [&str; 21] = [
+const PACKAGES: &[&str] = &[
     "acl",
     "busybox",
     "coreutils",
@@ -41,6 +41,7 @@ const PACKAGES: [&str; 21] = [
     "libgcc-s1",
     "mount",
     "nftables",
+    "nginx",
     "openssl",
     "redis-server",
     "tcpdump",
@@ -79,7 +80,7 @@ fn system(kernel: &Files, architecture: Architecture) -> Result<PathBuf> {
             symlink(format!("usr/{folder}"), root.join(folder))?;
         }
         let apt = Apt::new(architecture)?;
-        apt.download_all(&PACKAGES)?.iter().try_for_each(|package| apt::unpack(package, &root))?;
+        apt.download_all(PACKAGES)?.iter().try_for_each(|package| apt::unpack(package, &root))?;
         Command::new("cp").arg("--archive").arg(&kernel.modules).arg(root.join("usr/lib")).run()?;
         archive(&root, File::create(output)?)
     })

@@ -5,11 +5,13 @@ use core::ffi::c_void;
 use aya_ebpf::{macros::map, maps::PerCpuArray};
 use limiter_ebpf::{
     base::verifier::opaque,
-    net::{frame::Header, parse::MAX_OFFSET},
+    net::{frame::Header, packet::MAX_PAYLOAD_READ, parse},
 };
 
 /// The longest header that is read, which is IPv6's.
 const LONGEST: usize = 40;
+/// A payload starts after a TCP header of up to 60 bytes.
+const MAX_OFFSET: usize = parse::MAX_OFFSET + 60 + MAX_PAYLOAD_READ;
 
 /// Headers from outside the linear part are copied here, each to the offset that it has in its frame. So a later copy
 /// never changes an earlier one, and none takes room on the stack.

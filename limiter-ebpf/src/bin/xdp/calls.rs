@@ -35,7 +35,7 @@ fn limiter_egress(context: TcContext) -> i32 {
     let mut frame = Buffer(context.skb.skb);
     let mut refuse = || {
         let packet = frame.packet().filter(|packet| packet.selector.is_syn())?;
-        let (port, sequence) = (packet.source_port(&frame)?, number(packet.tcp_header(&frame)?, 4));
+        let (port, sequence) = (packet.source_port, number(packet.tcp_header(&frame)?, 4));
         let callee = callee(Endpoint {
             address: packet.destination,
             family: packet.family,
@@ -74,11 +74,8 @@ fn limiter_ingress(context: TcContext) -> i32 {
         let header =
             packet.tcp_header(&frame).filter(|header| header[13] & ACK != 0 && header[13] & (SYN | RST) != 0)?;
         let (refused, sequence) = (header[13] & RST != 0, number(header, 8).wrapping_sub(1));
-        let callee = callee(Endpoint {
-            address: packet.source,
-            family: packet.family,
-            port: packet.source_port(&frame)?.into(),
-        })?;
+        let callee =
+            callee(Endpoint { address: packet.source, family: packet.family, port: packet.source_port.into() })?;
         let handshake = Handshake::new(callee.gate, packet.selector.port(), sequence);
         // SAFETY: the value is copied at once, and its memory outlives the program's run.
         let began = unsafe { HANDSHAKES.get(handshake) }?.began;

@@ -12,10 +12,12 @@ mod sampler;
 mod sockets;
 mod subprograms;
 
+use core::mem::MaybeUninit;
+
 use aya_ebpf::{
     bindings::{xdp_action, xdp_md},
     macros::{map, xdp},
-    maps::ProgramArray,
+    maps::{PerCpuArray, ProgramArray},
     programs::XdpContext,
 };
 use aya_log_ebpf::debug;
@@ -26,7 +28,7 @@ use limiter_ebpf::{
     },
     base::time::Moment,
     env::Env,
-    net::frame::Frame,
+    net::{frame::Frame, packet::Packet},
     pipeline,
 };
 
@@ -38,6 +40,10 @@ use crate::{
 /// This holds the program that runs the policy in force.
 #[map]
 static PIPELINE: ProgramArray = ProgramArray::with_max_entries(1, 0);
+
+/// This holds the packet at hand, which would take an eighth of the stack.
+#[map]
+static PACKET: PerCpuArray<MaybeUninit<Packet>> = PerCpuArray::with_max_entries(1, 0);
 
 /// The one program that the driver sees. Some drivers reset the link whenever theirs is swapped, so this stays through
 /// every change, restart and upgrade. The kernel makes a tail call with a constant index a direct jump.
@@ -60,7 +66,14 @@ fn limiter_full(context: XdpContext) -> u32 {
 
 #[inline(always)]
 fn run<const COMPILED: u32>(env: &Maps<COMPILED>, context: &XdpContext) -> u32 {
-    let verdict = pipeline::run(env, &mut XdpFrame(context.ctx));
+    // With no features, no subprogram is handed the packet, so it stays in registers.
+    let mut registers = MaybeUninit::uninit();
+    // SAFETY: the value is this CPU's, and XDP programs do not nest. Its one entry is always there.
+    let of_this_cpu = || PACKET.get_ptr_mut(0).map(|packet| unsafe { &mut *packet });
+    let Some(storage) = (if COMPILED == 0 { Some(&mut registers) } else { of_this_cpu() }) else {
+        return xdp_action::XDP_PASS;
+    };
+    let verdict = pipeline::run(env, &mut XdpFrame(context.ctx), storage);
     if env.has(Features::DIAGNOSTICS) && matches!(verdict.reason, Reason::Malformed | Reason::TooDeep) {
         limiter_notice(context.ctx, verdict.reason as u32);
     }

@@ -162,6 +162,19 @@ impl<const COMPILED: u32> PolicyWords for Maps<COMPILED> {
     }
 
     #[inline(always)]
+    fn record<const N: usize>(&self, index: u32) -> Option<[u64; N]> {
+        let (index, length) = (opaque(index.into()), relocated::<{ direct_maps::POLICY.length }>());
+        let address = || relocated::<{ direct_maps::POLICY.address }>() + index * size_of::<u64>() as u64;
+        // SAFETY: the array has that many words, and is longer than any record.
+        (index <= length - N as u64).then(|| *unsafe { at(address()) })
+    }
+
+    #[inline(always)]
+    fn has_groups(&self) -> bool {
+        self.has(Features::GROUPS)
+    }
+
+    #[inline(always)]
     fn depth(&self, trie: TrieId) -> u32 {
         settings().depths[trie as usize]
     }

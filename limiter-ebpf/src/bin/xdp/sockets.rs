@@ -64,12 +64,11 @@ impl XdpFrame {
             _ => Socket::Gone,
         }
     }
+}
 
-    #[inline(always)]
-    fn connection(&self, packet: &Packet) -> Option<Connection> {
-        let ports = [packet.source_port(self)?, packet.selector.port()];
-        Some(Connection::new(packet.family, packet.source, packet.destination, ports))
-    }
+#[inline(always)]
+fn connection(packet: &Packet) -> Connection {
+    Connection::new(packet.family, packet.source, packet.destination, [packet.source_port, packet.selector.port()])
 }
 
 impl Memory for XdpFrame {
@@ -111,8 +110,8 @@ const COMPLETES_BY_COOKIE: u32 = 3;
 extern "C" fn limiter_completes(context: *mut xdp_md, packet: *const Packet) -> u32 {
     let frame = XdpFrame(context);
     let step = |packet: &Packet| {
-        packet.tcp_header(&frame).filter(|header| header[13] & (ACK | RST) == ACK)?;
-        let Connection(tuple) = frame.connection(packet)?;
+        (packet.flags & (ACK | RST) == ACK).then_some(())?;
+        let Connection(tuple) = connection(packet);
         match frame.look_up(tuple.as_ptr(), tuple[4]) {
             Socket::Opening => Some(COMPLETES),
             Socket::Listener => has_cookie(packet, &tuple, packet.tcp_header(&frame)?).then_some(COMPLETES_BY_COOKIE),
@@ -147,7 +146,7 @@ fn has_cookie(packet: &Packet, tuple: &[u64; 5], segment: &[u8; 20]) -> bool {
 extern "C" fn limiter_caps(context: *mut xdp_md, packet: *const Packet, id: u32, step: u32) -> u64 {
     let frame = XdpFrame(context);
     let fits = |packet: &Packet| {
-        let (bulkhead, connection) = (&MAPS.rule(RuleId(id))?.service.bulkhead, frame.connection(packet)?);
+        let (bulkhead, connection) = (&MAPS.rule(RuleId(id))?.service.bulkhead, connection(packet));
         let fingerprint = bulkhead.fingerprint(packet.source_kind, packet.source, &connection);
         let now = Nanos(MAPS.fine_now().0 & !1 | u64::from(step == COMPLETES_BY_COOKIE));
         bulkhead.check(frame, fingerprint, now).admit((step != STARTS).then_some(&connection))

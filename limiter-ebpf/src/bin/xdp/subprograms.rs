@@ -3,18 +3,22 @@
 //! A global function takes scalars and pointers that may be null, and returns an integer. Linux 6.1 verifies one even
 //! when nothing calls it, so each begins by asking whether its feature is on.
 
+use aya_ebpf::bindings::xdp_md;
 use limiter_ebpf::{
-    abi::{features::Features, policy::Step, verdict::RuleId},
+    abi::{classifier::Step, features::Features, policy::ListClass, verdict::RuleId},
     algorithms::share::Share,
-    env::{Env, Subprograms},
+    env::{Classifier, Env, Subprograms},
     net::packet::Packet,
     stages::{
-        bans,
+        bans, classify,
         limits::{self, RuleView},
     },
 };
 
-use crate::maps::{MAPS, Maps};
+use crate::{
+    frame::XdpFrame,
+    maps::{MAPS, Maps},
+};
 
 /// A global function returns this for `None`.
 pub const NONE: u64 = u64::MAX;
@@ -24,7 +28,7 @@ pub fn returned(value: u64) -> Option<u64> {
     (value != NONE).then_some(value)
 }
 
-/// Gives a global function its packet, if the policy has the function's feature.
+/// Gives a global function its packet, if the policy has any of the function's features.
 #[inline(always)]
 pub fn when<'a>(feature: Features, packet: *const Packet) -> Option<&'a Packet> {
     // SAFETY: the verifier lets a caller pass only null or a whole packet, which outlives the call.
@@ -56,6 +60,35 @@ impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
     fn strike(&self, packet: &Packet, id: RuleId) {
         limiter_strike(packet, id.0);
     }
+}
+
+impl<const COMPILED: u32> Classifier<XdpFrame> for Maps<COMPILED> {
+    #[inline(always)]
+    fn look_up(&self, frame: &XdpFrame, packet: &Packet, index: u32, class: ListClass) -> Option<u32> {
+        // A failure gives an index that is out of range, which the caller finds for itself.
+        Some(limiter_look_up(frame.0, packet, index, class.0))
+    }
+
+    #[inline(always)]
+    fn match_group(&self, frame: &XdpFrame, packet: &mut Packet, index: u32, class: ListClass) -> Option<Step> {
+        returned(limiter_group(frame.0, packet, index, class.0)).map(Step)
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_look_up(context: *mut xdp_md, packet: *const Packet, index: u32, class: u32) -> u32 {
+    let look_up = |packet| classify::look_up(&MAPS, &XdpFrame(context), packet, index, ListClass(class));
+    when(Features::SWITCHES.union(Features::GROUPS), packet).and_then(look_up).unwrap_or(u32::MAX)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_group(context: *mut xdp_md, packet: *mut Packet, index: u32, class: u32) -> u64 {
+    // SAFETY: the verifier lets a caller pass only null or a whole packet.
+    let packet = unsafe { packet.as_mut() }.filter(|_| MAPS.has(Features::GROUPS));
+    let first = |packet| classify::match_group(&MAPS, &XdpFrame(context), packet, index, ListClass(class));
+    packet.and_then(first).map_or(NONE, |step| step.0)
 }
 
 #[unsafe(no_mangle)]

@@ -17,6 +17,9 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
     /// Uses up the packet's worth of the rule, or says that it does not fit.
     #[inline(always)]
     pub fn charge(&self, packet: &Packet, share: Share) -> Option<bool> {
+        if self.has(Features::DROP_ALL) {
+            return Some(false);
+        }
         let (env, now, amount) = (self.env, self.now(), self.rule().amount(packet));
         let demand = Demand { amount, share: self.warmed(share, now, amount)? };
         let time = in_order(self.score(now).now);

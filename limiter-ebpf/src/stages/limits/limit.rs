@@ -51,6 +51,9 @@ impl<'a, E: Env> RuleView<'a, E> {
 
     /// Gives what the packet's key has left, and what it has when it owes nothing. It may insert the key.
     pub fn allowance(&self, packet: &Packet, share: Share) -> Option<(u64, u64)> {
+        if self.has(Features::DROP_ALL) {
+            return Some((0, 0));
+        }
         let (meter, now) = (&self.rule().meter, self.now());
         let (score, share) = (self.score(now), self.warmed(share, now, 0)?);
         let slot = meter.table.lookup_or_insert(self.env, self.key(packet), score.now)?;
@@ -114,7 +117,7 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
 
     #[inline(always)]
     fn ports(&self, packet: &Packet) -> u64 {
-        (u32::from(packet.selector.port()) & self.rule().port_mask).into()
+        (packet.ports() & self.rule().port_mask).into()
     }
 
     /// Gives the part of `share` that the rule is warm enough for, once `amount` has arrived.

@@ -13,8 +13,9 @@ pub use self::{fleet_share::fleet_share, limit::RuleView, shed::shed_early};
 use super::{Flow, in_range};
 use crate::{
     abi::{
+        classifier::{LinkKind, Step},
         features::Features,
-        policy::{LinkKind, MAX_RULES_MATCHED, Step},
+        policy::MAX_RULES_MATCHED,
         verdict::{Reason, RuleId, Verdict},
     },
     algorithms::share::Share,
@@ -27,6 +28,9 @@ use crate::{
 pub fn run(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Infallible> {
     let Some(id) = first.rule() else { return Flow::Break(Verdict::of(Reason::Unmatched)) };
     let refuser = 'charge: {
+        if env.has(Features::DROP_ALL) && first.is(LinkKind::Drop) {
+            break 'charge id;
+        }
         if env.has(Features::SHEDDING)
             && first.is_before_total()
             && let Some(total) = env.shed_early(packet, first)
@@ -74,7 +78,7 @@ fn charge_all(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Rule
     let paid = untracked(first.is(LinkKind::Inline).into());
     let (mut charged, mut refuser) = (paid, u64::MAX);
 
-    let mut step = if paid == 0 { first } else { in_range(first.next(env))? };
+    let mut step = if paid == 0 { first } else { in_range(first.next(env, packet))? };
     for position in counter(0, most) {
         let id = in_range(step.rule())?;
         if in_range(charge(env, packet, id))? {
@@ -91,7 +95,7 @@ fn charge_all(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Rule
                 env.strike(packet, id);
             }
         }
-        let Some(next) = step.next(env) else { break };
+        let Some(next) = step.next(env, packet) else { break };
         step = next;
     }
 
@@ -105,7 +109,7 @@ fn charge_all(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Rule
                 Some(_) => env.refund(packet, id, in_range(share(env, packet, id, false))?),
             }
         }
-        let Some(next) = step.next(env) else { break };
+        let Some(next) = step.next(env, packet) else { break };
         (step, charged) = (next, charged >> 1);
     }
     refuser.map_or(Flow::Break(Verdict::of(Reason::WithinLimits)), Flow::Continue)

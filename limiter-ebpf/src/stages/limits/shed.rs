@@ -2,11 +2,7 @@
 
 use super::limit::{Demand, RuleView};
 use crate::{
-    abi::{
-        features::Features,
-        policy::{MAX_RULES_MATCHED, Step},
-        verdict::RuleId,
-    },
+    abi::{classifier::Step, features::Features, policy::MAX_RULES_MATCHED, verdict::RuleId},
     algorithms::{fair_share::SourceStats, share::Share},
     base::{time::Nanos, verifier::counter, word::Word},
     collections::set::Slot,
@@ -29,7 +25,7 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
     let most = env.settings().most_rules.min(MAX_RULES_MATCHED);
     let mut last = first;
     for _ in counter(1, most) {
-        let Some(next) = last.next(env) else { break };
+        let Some(next) = last.next(env, packet) else { break };
         last = next;
     }
     let total = RuleView::new(env, last.rule()?)?;
@@ -37,7 +33,7 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
     let level = total.overload(&total.rule().meter.table.only(env)?, now).filter(|&level| level != 0)?;
     let mut step = first;
     for _ in counter(1, most) {
-        let Some(next) = step.next(env) else { break };
+        let Some(next) = step.next(env, packet) else { break };
         if !RuleView::new(env, step.rule()?)?.has_room(packet)? {
             return None;
         }

@@ -159,7 +159,12 @@ impl View {
             KeyCode::Char('B') => return self.target().map(|range| block(range, None)),
             KeyCode::Char('u') => {
                 return self.target().map(|range| {
-                    KeyCommand::Send(Request::RemoveEntries { kind: Kind::Block, ranges: vec![range], owner: None })
+                    KeyCommand::Send(Request::RemoveEntries {
+                        kind: Kind::Block,
+                        ranges: vec![range],
+                        lists: Vec::new(),
+                        owner: None,
+                    })
                 });
             }
             _ => {}
@@ -187,6 +192,7 @@ impl View {
 fn block(range: AddressRange, duration: Option<Duration>) -> KeyCommand {
     let (reason, ssh_clients) = (Some("from top".into()), ssh_clients());
     KeyCommand::Send(Request::AddEntries(Addition {
+        lists: Vec::new(),
         kind: Kind::Block,
         ranges: vec![range],
         timed: Vec::new(),

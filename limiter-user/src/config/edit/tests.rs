@@ -71,3 +71,22 @@ fn other_lines_keep_their_line_ends() {
     let saved = edit::with_line_ends_of(text, &edited(text, "a", &[("rate", "2/s")]));
     assert_eq!(saved, text.replace("'1/s'", "\"2/s\""));
 }
+
+#[test]
+fn an_exception_can_be_typed_as_a_flag_in_several_ways() {
+    let saved = |key: &str, values: &[&str]| {
+        let keys = Keys(vec![(key.into(), values.iter().map(|&value| value.into()).collect())]);
+        keys.over("a", None)[key].to_string()
+    };
+    let expected = r#"[{ match = "tcp/80,443", source_port = "<=1023" }]"#;
+    for text in [
+        "match=tcp/80,443,source_port=<=1023",
+        "tcp/80,443 source-port=<=1023",
+        &expected[1..expected.len() - 1],
+        expected,
+    ] {
+        assert_eq!(saved("unless", &[text]), expected, "{text}");
+    }
+    assert_eq!(saved("unless", &["icmp", "fragment=true"]), r#"[{ match = "icmp" }, { fragment = true }]"#);
+    assert_eq!(saved("payload", &["0054"]), r#""0054""#);
+}

@@ -67,15 +67,31 @@ impl<K: Datapath> Daemon<K> {
         self.fitted(&self.core.running, rules).context("they do not fit beside this host's own rules")?;
         let (known, fleet) = (member.latest().map(|known| (known.time, known.version)), member.access.fleet.clone());
         let next = move |stored: Option<RulesVersion>, now: StoreTime| {
+            if stored.as_ref().is_some_and(|stored| stored.text == text && Some((stored.time, stored.version)) >= known)
+            {
+                return (stored, false);
+            }
             let latest = stored.map(|stored| (stored.time, stored.version)).max(known);
             let version = latest.map_or(1, |(_, version)| version.saturating_add(1));
-            Some(RulesVersion { time: now.following(latest.map(|(time, _)| time)), version, text: text.clone() })
+            (
+                Some(RulesVersion { time: now.following(latest.map(|(time, _)| time)), version, text: text.clone() }),
+                true,
+            )
         };
-        let rules_version = member.ask(move |session| until_done(|| session.publish(&next)));
+        let outcome = member.ask(move |session| {
+            let mut is_new = false;
+            let mut publish = |stored, now| {
+                let rules_version;
+                (rules_version, is_new) = next(stored, now);
+                rules_version
+            };
+            until_done(|| session.publish(&mut publish)).map(|published| (published.version, is_new))
+        });
         Ok(async move {
-            let rules_version =
-                rules_version.await.map_err(|why| Hinted::of(&why).fix("apply the file again when it is back"))?;
-            Ok(Done::new(format!("published {what} to fleet {fleet}, as version {}", rules_version.version)))
+            let (version, is_new) =
+                outcome.await.map_err(|why| Hinted::of(&why).fix("apply the file again when it is back"))?;
+            let verb = if is_new { "published" } else { "had already published" };
+            Ok(Done::new(format!("{verb} {what} to fleet {fleet}, as version {version}"), is_new))
         })
     }
 
@@ -86,7 +102,7 @@ impl<K: Datapath> Daemon<K> {
         Ok(async move {
             let count = count.await?;
             ensure!(count > 0 || !named, Hinted::new("no host of that name is silent").fix("look at `fleet status`"));
-            Ok(Done::new(format!("forgot {}", counted(count, "silent host"))))
+            Ok(Done::new(format!("forgot {}", counted(count, "silent host")), count > 0))
         })
     }
 }

@@ -3,6 +3,8 @@
 mod breakers;
 mod checks;
 
+use crate::lists::configured::ConfiguredLists;
+use std::sync::Arc;
 use std::{
     collections::HashMap,
     net::SocketAddr,
@@ -53,6 +55,8 @@ const MAX_REMEMBERED: usize = 1 << 18;
 
 pub struct HealthMonitor {
     circuits: Circuits,
+    /// The services may name these.
+    lists: Arc<ConfiguredLists>,
     degrader: Degrader,
     /// This is when the host was last looked at, with its CPU time and the packets that had reached it.
     polled: Option<(Instant, Option<CpuTime>, u64)>,
@@ -79,7 +83,13 @@ pub fn restore_hooks(hooks: &mut impl CallHooks) -> Result<()> {
 
 impl HealthMonitor {
     pub fn new(gates: Gates) -> Self {
-        Self { circuits: Circuits::new(gates), degrader: Degrader::default(), polled: None, unanswered: HashMap::new() }
+        Self {
+            circuits: Circuits::new(gates),
+            lists: Arc::default(),
+            degrader: Degrader::default(),
+            polled: None,
+            unanswered: HashMap::new(),
+        }
     }
 
     /// Says whether there is anything for [`Self::update`] to do.
@@ -98,8 +108,14 @@ impl HealthMonitor {
 
     /// Takes up the configuration that has just come into force. `new_caps` are those whose tables may lack
     /// connections.
-    pub fn follow(&mut self, core: &mut Core<impl Datapath>, new_caps: &[(String, Bulkhead)]) -> Result<()> {
+    pub fn follow(
+        &mut self,
+        core: &mut Core<impl Datapath>,
+        lists: &Arc<ConfiguredLists>,
+        new_caps: &[(String, Bulkhead)],
+    ) -> Result<()> {
         self.circuits.follow(&core.running.config, core.kernel.layout());
+        self.lists = lists.clone();
         self.set_callees(core)?;
         let open = if new_caps.is_empty() { Vec::new() } else { sockets::connections()? };
         // The caps never see a connection from this host to itself, unless they are on the loopback device.
@@ -110,7 +126,9 @@ impl HealthMonitor {
                     sees_local || !client.ip().is_loopback() && client.ip() != server.ip()
                 };
                 let own = open.iter().copied().filter(|&(server, client)| {
-                    service.scope.serves(server) && service.scope.admits(client.ip()) && foreign(server, client)
+                    service.scope.serves(server, &**lists)
+                        && service.scope.admits(client.ip(), &**lists)
+                        && foreign(server, client)
                 });
                 connections::count(&core.kernel.memory()?, bulkhead, own);
             }
@@ -191,7 +209,7 @@ impl HealthMonitor {
         let sees_local = core.bindings.present().iter().any(Interface::is_loopback);
         listeners.retain(|listener| sees_local || !listener.address.ip().is_loopback());
         for service in watched {
-            let own = || listeners.iter().filter(|listener| service.scope.serves(listener.address));
+            let own = || listeners.iter().filter(|listener| service.scope.serves(listener.address, &*self.lists));
             // Another program may have the same port on another address, and a listener with room there is the service.
             let place = |listener: &Listener| (listener.address.port(), listener.address.is_ipv4());
             let is_full =
@@ -263,13 +281,19 @@ impl HealthMonitor {
         let subjects = self.subjects(name)?;
         self.circuits.advance(core.now());
         self.settle(core)?;
+        let states = |circuits: &Circuits| {
+            let breakers = subjects.iter().map(|subject| &circuits.all[subject].breaker);
+            Vec::from_iter(breakers.map(|breaker| (breaker.state(), breaker.cause().to_string(), breaker.until())))
+        };
+        let before = states(&self.circuits);
         subjects.iter().for_each(|subject| self.circuits.change(subject, &change));
+        let changed = states(&self.circuits) != before;
         self.settle(core)?;
         let states: Vec<_> = subjects
             .iter()
             .map(|subject| format!("{subject} is {}", self.circuits.all[subject].breaker.state()))
             .collect();
-        Ok(Done::new(states.join("\n")))
+        Ok(Done::new(states.join("\n"), changed))
     }
 
     pub fn command_breaker(
@@ -295,9 +319,9 @@ impl HealthMonitor {
         duration: Option<Duration>,
     ) -> Result<Done> {
         let until = duration.map(|duration| core.now().after(duration));
-        self.degrader.command(level, until);
+        let changed = self.degrader.command(level, until);
         self.settle(core)?;
-        Ok(Done::new(self.degradation()))
+        Ok(Done::new(self.degradation(), changed))
     }
 
     pub fn describe(&self, core: &Core<impl Datapath>, totals: &Totals, status: &mut Status) {

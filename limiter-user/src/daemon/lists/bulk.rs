@@ -1,15 +1,15 @@
-//! The bulk list: the trie of the list files, and of all but the most recent entries made by command.
+//! The bulk list: the trie of the list files, of the named lists that rules refer to, and of all but the most recent entries made by command.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use anyhow::Result;
-use limiter_ebpf::{base::time::Nanos, collections::trie::Trie};
+use limiter_ebpf::base::time::Nanos;
 
 use super::Lists;
 use crate::{
     compile::{
         Words,
-        lists::{BulkList, Listed},
+        lists::{BulkIndex, BulkList, Listed},
     },
     lists::{
         configured::ConfiguredLists,
@@ -21,11 +21,20 @@ use crate::{
 /// A bulk list, and what it was built from. It is built again whenever that differs, so no caller has to ask for it.
 #[derive(Clone, Default)]
 pub struct Bulk {
-    pub trie: Trie,
+    pub index: BulkIndex,
     /// The connected subnets that the list files cover, and are loaded without.
     pub spared: BTreeSet<AddressRange>,
     subnets: BTreeSet<AddressRange>,
     entries_version: u64,
+    classified: BTreeSet<String>,
+    /// The classes have no deadlines, so it is built again then, without the named lists' entries that have ended.
+    until: Option<Nanos>,
+}
+
+impl Bulk {
+    pub fn has_expired(&self, now: Nanos) -> bool {
+        self.until.is_some_and(|until| until <= now)
+    }
 }
 
 /// Small files join the recent entries instead, which saves each packet a lookup and each reload a new program.
@@ -46,19 +55,23 @@ pub struct BulkBuild {
 }
 
 impl BulkBuild {
-    /// Gives the build for these files and connected subnets, unless the list in force was built from the same.
+    /// Gives the build for these files, named lists and connected subnets, unless the list in force was built from the same.
     pub fn needed(
         lists: &Lists,
         configured: &Arc<ConfiguredLists>,
+        classified: BTreeSet<String>,
         subnets: BTreeSet<AddressRange>,
         now: Nanos,
     ) -> Option<Self> {
         let (entries_version, current) = (lists.entries.bulk_version(), lists.bulk.clone());
-        let is_stale = !Arc::ptr_eq(configured, &lists.configured) || entries_version != current.entries_version;
+        let is_stale = !Arc::ptr_eq(configured, &lists.configured)
+            || entries_version != current.entries_version
+            || classified != current.classified
+            || current.has_expired(now);
         (is_stale || subnets != current.subnets).then(|| Self {
             configured: configured.clone(),
             listed: lists.entries.bulk(now).collect(),
-            next: Bulk { subnets, entries_version, ..current.clone() },
+            next: Bulk { subnets, entries_version, classified, ..current.clone() },
             current,
             is_stale,
             now,
@@ -75,11 +88,13 @@ impl BulkBuild {
         if !is_small(&configured) {
             listed.extend(configured.listed(&next.spared, now));
         }
-        let list = BulkList::new(listed);
+        let started = Instant::now();
+        let members = configured.named.members(&next.classified, now, &mut listed)?;
+        let BulkList { index, words } = BulkList::new(listed, &members.names);
+        // Entries that end one after another keep the daemon busy for a twentieth of the time at most.
+        next.until = members.until.map(|until| until.max(now.after(20 * started.elapsed())));
         // One empty list is as good as another, and a new map would need a new program.
-        if list.trie.depth == 0 && current.trie.depth == 0 {
-            return Ok((next, None));
-        }
-        Ok((Bulk { trie: list.trie, ..next }, Some(fill(&list.words)?)))
+        let is_new = index.trie.depth != 0 || current.index.trie.depth != 0;
+        Ok((Bulk { index, ..next }, is_new.then(|| fill(&words)).transpose()?))
     }
 }

@@ -13,7 +13,7 @@ use super::{ClockMap, Lists, Origins};
 use crate::{
     api::protocol::{Addition, Done},
     compile::lists::FOR_EVER,
-    config::section::label,
+    config::{Config, section::label},
     fleet::replica::DenyTarget,
     lists::{
         entries::{Edit, Kind, Owner, Terms},
@@ -24,7 +24,7 @@ use crate::{
     types::{
         addresses::AddressRange,
         error::Hinted,
-        text::{counted, grouped, quoted, seconds},
+        text::{counted, grouped, printable, quoted, seconds},
         units::LONGEST,
     },
 };
@@ -75,6 +75,16 @@ pub struct Removal {
 }
 
 impl Lists {
+    /// Gives the entries that the named lists have now.
+    pub fn expand(&self, config: &Config, names: &[String]) -> Result<Vec<AddressRange>> {
+        if let Some(name) = names.iter().find(|&name| !config.has_list(name)) {
+            bail!(config.no_such_list(&printable(name)));
+        }
+        let parts = self.configured.named.parts(names);
+        ensure!(!parts.is_incomplete, Hinted::new("that list has not been loaded yet").fix("look at `status`"));
+        Ok(parts.all().collect())
+    }
+
     /// Plans a `block` or an `allow`. It is refused if it covers one of the `protected` addresses or the SSH client.
     pub fn plan_addition(
         &self,
@@ -83,7 +93,7 @@ impl Lists {
         origins: &impl Origins,
         now: Nanos,
     ) -> Result<(EntryChange, Done)> {
-        let Addition { kind, mut ranges, timed, duration, owner: name, reason, force, ssh_clients } = addition;
+        let Addition { kind, mut ranges, timed, duration, owner: name, reason, force, ssh_clients, .. } = addition;
         // The entries are grouped by how long they last.
         let mut groups: BTreeMap<Duration, Vec<_>> = BTreeMap::new();
         let longest = duration.map_or(Duration::MAX, |duration| duration.min(LONGEST));
@@ -116,7 +126,7 @@ impl Lists {
         let clock_map = ClockMap::new(now);
         let verb = if kind == Kind::Block { "blocked" } else { "allowed" };
         let time = duration.map(|duration| format!(" for {}", seconds(duration))).unwrap_or_default();
-        let mut done = Done::new(format!("{verb} {}{time}", describe(&ranges)));
+        let mut done = Done::new(format!("{verb} {}{time}", describe(&ranges)), false);
         if let (Kind::Block, [range]) = (kind, ranges.as_slice()) {
             let allowed = self.covering(Kind::Allow, |allow| allow.overlaps(range), origins, now);
             done.warnings
@@ -127,7 +137,9 @@ impl Lists {
         for (duration, ranges) in groups.into_iter().filter(|(_, ranges)| !ranges.is_empty()) {
             let until = if duration == Duration::MAX { FOR_EVER } else { clock_map.now.after(duration) };
             let terms = Arc::new(Terms { until, reason: reason.clone(), forced: force, owner: owner.clone() });
-            let before = |range| Some((range, self.entries.of_owner(kind, &range, &owner, clock_map.now)?.until));
+            let known = |range: &AddressRange| self.entries.of_owner(kind, range, &owner, clock_map.now);
+            done.changed |= ranges.iter().any(|range| known(range).is_none_or(|known| *known != *terms));
+            let before = |range| Some((range, known(&range)?.until));
             shortened.extend(ranges.iter().copied().filter_map(before).filter(|&(_, before)| before > until));
             edits.extend(ranges.iter().map(|&range| (range, Edit::Put(terms.clone()))));
             stored.push(clock_map.addition(kind, ranges, &terms));
@@ -194,7 +206,7 @@ impl Lists {
             (false, Some(_)) if owner.is_some() => format!("removed that owner's block of {}", describe(&ranges)),
             (false, _) => format!("no longer {state}: {}", describe(&ranges)),
         };
-        Ok(Done { message, warnings })
+        Ok(Done { warnings, ..Done::new(message, !ranges.is_empty()) })
     }
 
     /// Finds the first entry of a kind that passes `test`, and where it came from.

@@ -13,11 +13,12 @@ use crate::{
     files::{self, private_folder},
     lists::{
         configured::ConfiguredLists,
-        file::{List, MAX_BYTES},
+        feed::FeedCopies,
+        file::{self, List, MAX_BYTES},
     },
 };
 
-/// A copy is named for the checksums of its file's path and of its text.
+/// A copy is named for the checksums of its file's path and of its contents.
 #[derive(Clone)]
 pub struct LastGood(PathBuf);
 
@@ -39,18 +40,18 @@ impl LastGood {
     pub fn read(
         &self,
         running: &Running,
+        feeds: &FeedCopies,
         is_sound: impl Fn(&List) -> Result<()>,
     ) -> Result<(ConfiguredLists, Vec<FailedList>)> {
         let mut failed = Vec::new();
-        let sources = ConfiguredLists::read_with(&running.config, running.folder(), |path, check| {
-            let error = match List::read(path).and_then(check).and_then(|list| is_sound(&list).map(|()| list)) {
+        let sources = ConfiguredLists::read_with(&running.config, running.folder(), feeds, |request| {
+            let error = match request.read().and_then(|list| is_sound(&list).map(|()| list)) {
                 Ok(list) => return Ok(Some(list)),
                 Err(error) => format!("{error:#}"),
             };
-            let copy = self.copies().find(|(name, _)| name.starts_with(&stem(path)));
-            let copy =
-                copy.and_then(|(_, copy)| List::parse(path, &files::read(&copy, MAX_BYTES).ok()?).and_then(check).ok());
-            failed.push(FailedList { file: path.display().to_string(), error, uses_copy: copy.is_some() });
+            let copy = self.copies().find(|(name, _)| name.starts_with(&stem(request.path)));
+            let copy = copy.and_then(|(_, copy)| request.read_from(file::open(&copy).ok()?).ok());
+            failed.push(FailedList { file: request.path.display().to_string(), error, uses_copy: copy.is_some() });
             Ok(copy)
         })?;
         Ok((sources, failed))
@@ -60,17 +61,18 @@ impl LastGood {
     /// but those of the `failed` ones.
     pub fn keep(&self, sources: &ConfiguredLists, failed: &[FailedList]) -> Result<()> {
         let mut kept: Vec<_> = failed.iter().map(|list| stem(list.file.as_ref())).collect();
-        for (_, list) in &sources.files {
+        // A URL is no absolute path, and has a copy of its own.
+        for list in sources.all().filter(|list| list.path.is_absolute()) {
             let name = format!("{}{:08x}", stem(&list.path), list.checksum);
             if !self.0.join(&name).exists() {
-                let text = files::read(&list.path, MAX_BYTES)?;
-                if crc32fast::hash(text.as_bytes()) != list.checksum {
+                let bytes = files::read_bytes(file::contents(file::open(&list.path)?)?, MAX_BYTES)?;
+                if crc32fast::hash(&bytes) != list.checksum {
                     // It has been changed since it was checked, so the copy before it stays.
                     kept.push(stem(&list.path));
                     continue;
                 }
                 private_folder(&self.0)?;
-                files::replace(&self.0.join(&name), text.as_bytes())?;
+                files::replace(&self.0.join(&name), &bytes)?;
             }
             kept.push(name);
         }

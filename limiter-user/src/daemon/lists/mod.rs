@@ -3,6 +3,7 @@
 mod bulk;
 mod clock_map;
 mod commands;
+mod feeds;
 mod last_good;
 mod rows;
 
@@ -37,6 +38,7 @@ pub use self::{
     bulk::{Bulk, BulkBuild},
     clock_map::ClockMap,
     commands::{EntryChange, describe},
+    feeds::{Feeds, Fetched},
     rows::Rows,
 };
 
@@ -48,10 +50,11 @@ pub trait Origins {
 
 pub struct Lists {
     pub configured: Arc<ConfiguredLists>,
-    /// The number of times that a file and its lists have come into force.
+    /// The number of times that new lists have come into force.
     pub reloads: u64,
     /// The files that could not be read at the start.
     pub failed: Vec<FailedList>,
+    pub feeds: Feeds,
     pub bulk: Bulk,
     /// The addresses that are spared. They are not looked for while nothing can block or ban.
     pub protected: Option<Protected>,
@@ -98,6 +101,7 @@ impl Lists {
             configured: Arc::default(),
             reloads: 0,
             failed: Vec::new(),
+            feeds: Feeds::new(folder),
             bulk: Bulk::default(),
             protected: None,
             enforced: None,
@@ -112,7 +116,7 @@ impl Lists {
 
     /// Reads the first configuration's lists. One that fails is replaced by its last good copy, or else left out.
     pub fn read_at_start(&mut self, running: &Running, events: &mut Events) -> Result<ConfiguredLists> {
-        let (configured, failed) = self.last_good.read(running, |list| self.check_list(list))?;
+        let (configured, failed) = self.last_good.read(running, &self.feeds.copies, |list| self.check_list(list))?;
         for list in &failed {
             log::error!("{list}");
             events.publish_unlogged("list-failed", &list.file, list);
@@ -125,16 +129,22 @@ impl Lists {
     pub fn input(&self, configured: &ConfiguredLists, bulk: &Bulk, now: Nanos) -> ListInput {
         let small_files = bulk::is_small(configured).then(|| configured.listed(&bulk.spared, now));
         let recent = small_files.into_iter().flatten().chain(self.entries.recent(now)).collect();
-        ListInput { bulk: bulk.trie, recent, ban_lengths: self.bans.lengths(), ..ListInput::default() }
+        ListInput { bulk: bulk.index.clone(), recent, ban_lengths: self.bans.lengths(), ..ListInput::default() }
     }
 
     /// Takes up a change that has come into force.
     pub fn follow(&mut self, configured: Option<Arc<ConfiguredLists>>, bulk: Bulk, protected: Option<Protected>) {
         if let Some(configured) = configured {
             (self.configured, self.reloads) = (configured, self.reloads + 1);
-            self.failed.retain(|_| self.reloads == 1);
         }
         (self.bulk, self.protected, self.enforced) = (bulk, protected, None);
+    }
+
+    /// Takes up a configuration file whose lists have just come into force.
+    pub fn follow_file(&mut self, running: &Running, now: Nanos) -> Result<()> {
+        let is_reload = self.reloads > 1;
+        self.failed.retain(|_| !is_reload);
+        self.feeds.follow(&running.config, running.folder(), &self.configured, &self.failed, is_reload, now)
     }
 
     /// Gives the slow work that follows new files: to keep their copies, and to find what there is to warn of.
@@ -199,8 +209,7 @@ impl Lists {
     /// Remembers which lists have entries. One that has failed keeps what it had.
     fn note_lists(&mut self) -> Result<()> {
         let (sources, failed) = (&self.configured, &self.failed);
-        let filled =
-            sources.files.iter().map(|(_, list)| list).filter(|list| !list.is_empty() && list.path.to_str().is_some());
+        let filled = sources.all().filter(|list| !list.is_empty() && list.path.to_str().is_some());
         let is_left_out = |path: &&PathBuf| failed.iter().any(|list| !list.uses_copy && Path::new(&list.file) == *path);
         let filled: Vec<_> =
             filled.map(|list| &list.path).chain(self.filled_lists.iter().filter(is_left_out)).cloned().collect();

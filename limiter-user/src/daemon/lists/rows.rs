@@ -82,15 +82,14 @@ impl<O: Origins> Rows<'_, O> {
             }
             section => {
                 let (kind, list) = self.lists.configured.files.get(section - 5)?;
-                let (kind, path, deadline) =
-                    (kind.name(), list.path.display(), self.lists.configured.deadline(clock_map.now));
+                let (kind, path, deadline) = (kind.name(), list.path.display(), list.deadline(clock_map.now));
                 if list.len() > LISTED_IN_FULL && !all {
                     return Some(Box::new(
                         [Row { entries: list.len(), ..row(kind, None, path.to_string(), None) }].into_iter(),
                     ));
                 }
                 Box::new(list.entries_from(from.offset).map(move |item @ Item { range, line, remark, .. }| {
-                    ending(row(kind, Some(range), format!("{path}:{line}"), Some(remark)), deadline(&item), clock_map)
+                    ending(row(kind, Some(range), list.place(line, ":"), Some(remark)), deadline(&item), clock_map)
                 }))
             }
         })

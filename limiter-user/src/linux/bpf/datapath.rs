@@ -16,7 +16,6 @@ use limiter_ebpf::{
         time::{Moment, Nanos},
         word::CacheLine,
     },
-    net::packet::Packet,
 };
 
 use crate::{
@@ -102,8 +101,8 @@ pub trait Datapath: PolicyLoader + BanTable + CallHooks + Sampler + 'static {
     fn totals(&self) -> Result<Totals>;
     /// Gives the links whose interfaces still exist.
     fn attachments(&mut self) -> Vec<Attachment>;
-    /// Tries each packet against the live state, which stays as it is.
-    fn try_packets(&self, packets: &[Packet]) -> Result<Vec<Trial>>;
+    /// Tries each IP packet against the live state, which stays as it is.
+    fn try_packets(&self, packets: &[Vec<u8>]) -> Result<Vec<Trial>>;
 
     /// Gives descriptors that are readable while there are offences, and while there are messages for the log.
     fn signals(&self) -> Result<[OwnedFd; 2]>;

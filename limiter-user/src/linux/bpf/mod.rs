@@ -43,7 +43,6 @@ use limiter_ebpf::{
         state::GlobalState,
     },
     base::time::{Moment, Nanos},
-    net::packet::Packet,
 };
 
 use self::{
@@ -171,7 +170,7 @@ impl Datapath for Kernel {
         self.links.attachments()
     }
 
-    fn try_packets(&self, packets: &[Packet]) -> Result<Vec<Trial>> {
+    fn try_packets(&self, packets: &[Vec<u8>]) -> Result<Vec<Trial>> {
         let live = probe::Live::new(self)?;
         Ok(packets.iter().map(|packet| Trial::new(&live.probe(), &live.probe(), packet)).collect())
     }

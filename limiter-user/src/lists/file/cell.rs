@@ -48,6 +48,12 @@ pub fn parse(text: &str) -> Result<AddressRange, String> {
     Ok(range)
 }
 
+/// Gives a name without what tells its family, so that `bad` and `bad_ipv6` have the same.
+pub fn family_stem(name: &str) -> String {
+    let letters: String = name.to_lowercase().chars().filter(|c| !"46-_.".contains(*c)).collect();
+    ["ipv", "inet", "ip", "v"].iter().fold(letters, |letters, word| letters.replace(word, ""))
+}
+
 pub fn is_single(range: &AddressRange) -> bool {
     range.length() == Some(bits(range.family))
 }
@@ -122,7 +128,7 @@ impl Numbers {
         }
     }
 
-    pub fn doubt(self) -> Option<Fault> {
-        self.first.filter(|_| 2 * self.fitting >= self.all)
+    pub fn doubt(&self) -> Option<Fault> {
+        self.first.clone().filter(|_| 2 * self.fitting >= self.all)
     }
 }

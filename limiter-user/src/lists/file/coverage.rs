@@ -3,7 +3,7 @@
 
 use limiter_ebpf::net::address::Family;
 
-use super::{List, located};
+use super::List;
 use crate::types::{addresses::AddressRange, error::Hinted};
 
 /// Multicast and reserved addresses follow.
@@ -31,6 +31,9 @@ impl List {
         let (range, percent) = (entry.range, (100.0 * of(&entry.range)).ceil());
         let family = if range.family == Family::V4 { "IPv4" } else { "IPv6" };
         let why = format!("{range} covers {percent}% of the {family} Internet");
-        Err(Hinted::of(&located(&self.path, (entry.line as usize, why))).fix("fetch the list again").fix(fix).into())
+        Err(Hinted::new(format!("{}: {why}", self.place(entry.line, ": line ")))
+            .fix("fetch the list again")
+            .fix(fix)
+            .into())
     }
 }

@@ -1,6 +1,9 @@
 //! The output of `ipset save`.
 
-use super::{Fault, List, cell};
+use super::{
+    Fault, Reading,
+    cell::{self, family_stem},
+};
 use crate::types::{addresses::AddressRange, text::quoted};
 
 /// The options of a member that say nothing about what is blocked.
@@ -14,20 +17,20 @@ struct IpSet<'a> {
     netmask: Option<&'a str>,
 }
 
-struct IpSetMember<'a> {
-    line: usize,
-    set: &'a str,
-    range: AddressRange,
-    comment: &'a str,
-    timeout: u32,
+pub struct IpSetMember<'a> {
+    pub line: usize,
+    pub set: &'a str,
+    pub range: AddressRange,
+    pub comment: &'a str,
+    pub timeout: u32,
     /// It takes its addresses out of the wider members.
-    nomatch: bool,
+    pub nomatch: bool,
 }
 
 #[derive(Default)]
 pub struct Dump<'a> {
     sets: Vec<IpSet<'a>>,
-    members: Vec<IpSetMember<'a>>,
+    pub members: Vec<IpSetMember<'a>>,
 }
 
 fn seconds(word: Option<&str>) -> Result<u32, String> {
@@ -40,7 +43,7 @@ impl<'a> Dump<'a> {
     }
 
     /// Gives `None` for a line that is not ipset's.
-    pub fn line(&mut self, number: usize, line: &'a str) -> Option<Result<(), String>> {
+    pub fn line(&mut self, number: usize, line: &'a str, chosen: Option<&str>) -> Option<Result<(), String>> {
         let (verb, rest) = line.split_once(char::is_whitespace).filter(|_| line.starts_with(['a', 'c', 'f']))?;
         let (rest, comment) = rest.split_once(" comment \"").unwrap_or((rest, ""));
         let (comment, after) = comment.split_once('"').unwrap_or((comment, ""));
@@ -49,6 +52,7 @@ impl<'a> Dump<'a> {
         match verb {
             "create" if rest.contains(':') => Some(self.create(name, &words.collect::<Vec<_>>())),
             "flush" if words.next().is_none() && !cell::is_address_like(name) => Some(Ok(())),
+            "add" if chosen.is_some_and(|chosen| chosen != name) => Some(Ok(())),
             "add" => Some(self.add(number, name, comment, words)),
             _ => None,
         }
@@ -93,8 +97,16 @@ impl<'a> Dump<'a> {
         Ok(())
     }
 
-    pub fn finish(self, list: &mut List) -> Result<(), Fault> {
+    /// Adds the members to the list. Gives a fault if the set that it names has not turned up.
+    pub fn finish(self, Reading { list, selection, .. }: &mut Reading) -> Result<Option<Fault>, Fault> {
         self.require_one_list()?;
+        if let Some(member) = self.members.first().filter(|_| selection.picks_rows()) {
+            return Err((member.line, format!("a set has no columns, so no entry has {selection}")));
+        }
+        let is_absent = |name: &&String| self.is_empty() && self.sets.iter().all(|set| set.name != *name);
+        if let Some(name) = selection.ipset.as_ref().filter(is_absent) {
+            return Ok(Some((1, format!("it has no set {}", quoted(name)))));
+        }
         let mut holes: Vec<_> =
             self.members.iter().filter(|member| member.nomatch).map(|member| member.range).collect();
         holes.sort_unstable();
@@ -107,15 +119,11 @@ impl<'a> Dump<'a> {
                 list.add(*line, part, comment, *timeout).map_err(|why| (*line, why))?;
             }
         }
-        Ok(())
+        Ok(None)
     }
 
     /// A set has one family, so a list is one set, or two such as `bad` and `bad6`. Others may be allowlists.
     fn require_one_list(&self) -> Result<(), Fault> {
-        let stem = |name: &str| {
-            let letters: String = name.to_lowercase().chars().filter(|c| !"46-_.".contains(*c)).collect();
-            ["ipv", "inet", "ip", "v"].iter().fold(letters, |letters, word| letters.replace(word, ""))
-        };
         let mut sets: Vec<&IpSetMember> = Vec::new();
         for member in &self.members {
             if sets.len() < 10 && sets.iter().all(|first| first.set != member.set) {
@@ -124,10 +132,14 @@ impl<'a> Dump<'a> {
         }
         match sets[..] {
             [] | [_] => Ok(()),
-            [one, other] if one.range.family != other.range.family && stem(one.set) == stem(other.set) => Ok(()),
+            [one, other]
+                if one.range.family != other.range.family && family_stem(one.set) == family_stem(other.set) =>
+            {
+                Ok(())
+            }
             [first, second, ..] => {
                 let names: Vec<_> = sets.iter().map(|member| quoted(member.set)).collect();
-                let fix = format!("save just one, as with `ipset save {}`", quoted(first.set));
+                let fix = format!("save just one, or name it in a [[list]], as with `ipset = {}`", quoted(first.set));
                 Err((
                     second.line,
                     format!("it holds the sets {}, which may have different uses; {fix}", names.join(", ")),

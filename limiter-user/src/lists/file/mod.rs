@@ -5,8 +5,15 @@
 
 mod cell;
 pub mod coverage;
+mod delegated;
+#[cfg(test)]
+mod feeds;
 mod ipset;
+mod json;
 mod lines;
+mod maxmind;
+mod nftables;
+mod row;
 #[cfg(test)]
 mod shapes;
 mod table;
@@ -14,15 +21,20 @@ mod table;
 mod tests;
 
 use std::{
-    io::Read,
+    fs::File,
+    io::{self, Read},
     os::unix::fs::FileTypeExt,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use flate2::read::MultiGzDecoder;
+use limiter_ebpf::base::time::Nanos;
 
 use crate::{
+    compile::lists::FOR_EVER,
+    config::ListSelection,
     files::{self, pipe},
     types::{
         addresses::AddressRange,
@@ -58,11 +70,13 @@ pub struct Item<'a> {
     pub timeout: Option<Duration>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct List {
     pub path: PathBuf,
-    /// The checksum of its text.
+    /// The checksum of its [`contents`].
     pub checksum: u32,
+    /// The timeouts of its entries run from then.
+    pub read_at: Instant,
     entries: Vec<ListEntry>,
     remarks: String,
 }
@@ -74,45 +88,85 @@ fn located(path: &Path, (line, why): Fault) -> anyhow::Error {
     anyhow!("{}: line {line}: {why}", path.display())
 }
 
+/// A list that is being read.
+struct Reading<'a> {
+    list: List,
+    selection: &'a ListSelection,
+    numbers: cell::Numbers,
+}
+
+pub fn open(path: &Path) -> Result<File> {
+    let open = || {
+        let file = pipe::open_at_once(path)?;
+        let metadata = file.metadata()?;
+        // The daemon would wait on its writer, at every reload.
+        ensure!(
+            !metadata.file_type().is_fifo(),
+            Hinted::new("it is a pipe").fix("save the list to a file, or use `block -`")
+        );
+        ensure!(metadata.len() <= MAX_BYTES, "it is larger than the limit of {} MiB", MAX_BYTES >> 20);
+        Ok(file)
+    };
+    open().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Gives the bytes of a list, which gzip may have compressed.
+pub fn contents<'a>(mut input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let mut magic = Vec::new();
+    input.by_ref().take(2).read_to_end(&mut magic)?;
+    let (is_gzip, input) = (magic == [0x1f, 0x8b], io::Cursor::new(magic).chain(input));
+    Ok(if is_gzip { Box::new(MultiGzDecoder::new(input)) } else { Box::new(input) })
+}
+
 impl List {
-    pub fn read(path: &Path) -> Result<Self> {
-        let open = || {
-            let file = pipe::open_at_once(path)?;
-            let metadata = file.metadata()?;
-            // The daemon would wait on its writer, at every reload.
-            ensure!(
-                !metadata.file_type().is_fifo(),
-                Hinted::new("it is a pipe").fix("save the list to a file, or use `block -`")
-            );
-            ensure!(metadata.len() <= MAX_BYTES, "it is larger than the limit of {} MiB", MAX_BYTES >> 20);
-            Ok(file)
-        };
-        Self::read_from(path, open().with_context(|| format!("cannot read {}", path.display()))?)
+    pub fn read(path: &Path, selection: &ListSelection) -> Result<Self> {
+        Self::read_from(path, open(path)?, selection)
     }
 
     /// `path` names the input in messages.
-    pub fn read_from(path: &Path, mut input: impl Read) -> Result<Self> {
+    pub fn read_from(path: &Path, input: impl Read, selection: &ListSelection) -> Result<Self> {
         let failure = || format!("cannot read {}", path.display());
-        let mut head = Vec::new();
+        let (mut input, mut head) = (contents(input).with_context(failure)?, Vec::new());
         input.by_ref().take(HEAD_BYTES).read_to_end(&mut head).with_context(failure)?;
-        if head.len() as u64 == HEAD_BYTES {
-            let text = files::read_text(head.as_slice(), HEAD_BYTES)?;
+        // A MaxMind database says what it is only at its end.
+        let may_be_database = selection.is_geographic() || path.to_string_lossy().contains(".mmdb");
+        if head.len() as u64 == HEAD_BYTES && !may_be_database {
+            let text = files::decode(&head);
             // A fault near the end may come of the cut.
             let sure = lines::split(&text).count().div_ceil(2);
-            if let Some(fault) = lines::read(&text, &mut Self::default()).err().filter(|&(line, _)| line <= sure) {
+            if let Some(fault) =
+                lines::read(&text, &mut Reading::new(path, &head, selection)).err().filter(|&(line, _)| line <= sure)
+            {
                 return Err(located(path, fault));
             }
         }
-        Self::parse(path, &files::read_text(head.as_slice().chain(input), MAX_BYTES).with_context(failure)?)
+        let bytes = files::read_bytes(head.as_slice().chain(input), MAX_BYTES).with_context(failure)?;
+        let mut reading = Reading::new(path, &bytes, selection);
+        if maxmind::is_database(&bytes) {
+            maxmind::read(&bytes, &mut reading).with_context(failure)?;
+        } else {
+            let doubt = lines::read(&files::decode(&bytes), &mut reading);
+            doubt.and_then(|doubt| doubt.map_or(Ok(()), Err)).map_err(|fault| located(path, fault))?;
+        }
+        let Reading { mut list, .. } = reading;
+        ensure!(!list.is_empty() || !selection.picks_rows(), "{}: no entry has {selection}", path.display());
+        list.entries.shrink_to_fit();
+        Ok(Self { read_at: Instant::now(), ..list })
     }
 
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        let mut list = Self { path: path.into(), checksum: crc32fast::hash(text.as_bytes()), ..Self::default() };
-        lines::read(text, &mut list)
-            .and_then(|doubt| doubt.map_or(Ok(()), Err))
-            .map_err(|fault| located(path, fault))?;
-        list.entries.shrink_to_fit();
-        Ok(list)
+        Self::read_from(path, text.as_bytes(), &ListSelection::default())
+    }
+
+    /// Says when an entry ends, on the clock that now reads `now`.
+    pub fn deadline(&self, now: Nanos) -> impl Fn(&Item) -> Nanos + Copy + use<> {
+        let read_at = Nanos(now.0.saturating_sub(self.read_at.elapsed().as_nanos() as u64));
+        move |item| item.timeout.map_or(FOR_EVER, |timeout| read_at.after(timeout))
+    }
+
+    /// Says where an entry stands. A database has no lines.
+    pub fn place(&self, line: u32, before_line: &str) -> String {
+        if line == 0 { self.path.display().to_string() } else { format!("{}{before_line}{line}", self.path.display()) }
     }
 
     pub fn len(&self) -> usize {
@@ -152,5 +206,14 @@ impl List {
         }
         self.entries.push(ListEntry { range, line: line as u32, remark_end: self.remarks.len() as u32, timeout });
         Ok(())
+    }
+}
+
+impl<'a> Reading<'a> {
+    fn new(path: &Path, bytes: &[u8], selection: &'a ListSelection) -> Self {
+        let (entries, remarks, numbers) = Default::default();
+        let list =
+            List { path: path.into(), checksum: crc32fast::hash(bytes), read_at: Instant::now(), entries, remarks };
+        Self { list, selection, numbers }
     }
 }

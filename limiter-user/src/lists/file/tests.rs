@@ -59,7 +59,7 @@ fn a_bad_line_is_named() {
         ("{\"cidr\":\"10.0.0.0/8\"}\n{\"cidr\":\"10.", "feed: line 2"),
         ("\t10.0.0.256 a typo\n10.0.0.1\n", "feed: line 1"),
         (",10.0.0.1,spam\n", "add a header"),
-        ("[\n  \"10.0.0.1\"\n]\n", "jq"),
+        ("[\n  \"10.0.0.1\",\n  \"10.0.0\"\n]\n", "feed: line 3"),
         ("10.0.0.1 # a\r10.0.0.2\n", "line end"),
     ];
     for (text, expected) in cases {

@@ -1,6 +1,9 @@
 //! Turns a captured packet, with whatever link header it has, into the frame that XDP would have seen.
 
+use std::cell::Cell;
+
 use anyhow::{Result, bail};
+use limiter_ebpf::net::frame::{Frame, Header};
 use pcap_file::DataLink;
 
 use super::file::PacketRecord;
@@ -24,6 +27,39 @@ pub struct Captured<'a> {
     /// This is how many of the frame's bytes were really captured.
     pub kept: usize,
     pub device: CaptureDevice,
+}
+
+/// A frame that notes how far it has been read.
+pub struct Watched<'a> {
+    pub frame: &'a HostFrame<'a>,
+    pub furthest: Cell<usize>,
+}
+
+impl Frame for Watched<'_> {
+    fn linear<T: Header>(&self, offset: usize) -> Option<&T> {
+        self.furthest.set(self.furthest.get().max(offset + size_of::<T>()));
+        self.frame.linear(offset)
+    }
+
+    fn has_linear(&self, length: usize) -> bool {
+        self.frame.has_linear(length)
+    }
+
+    fn length(&self) -> usize {
+        self.frame.length
+    }
+
+    fn is_bare(&self) -> bool {
+        self.frame.bare
+    }
+
+    fn write<const N: usize>(&mut self, _: usize, _: &[u8; N]) -> Option<()> {
+        None
+    }
+
+    fn truncate(&mut self, _: usize) -> Option<()> {
+        None
+    }
 }
 
 /// Where a packet was captured.

@@ -5,7 +5,7 @@ mod file;
 mod link;
 mod rates;
 
-use std::{collections::BTreeSet, io::Read, sync::Arc, time::Duration};
+use std::{cell::Cell, io::Read, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use limiter_ebpf::{
@@ -19,29 +19,30 @@ use limiter_ebpf::{
     collections::hash::Secret,
     env::Env,
     net::{
-        packet::{Packet, Selector},
+        packet::{ICMP, ICMPV6, Packet, Selector},
         parse,
     },
     stages::limits::RuleView,
 };
 use serde::Serialize;
+use smallvec::SmallVec;
 
 use self::{
     copies::{Copies, Seen},
     file::PacketRecord,
-    link::{Captured, Decoded},
+    link::{Captured, Decoded, Watched},
     rates::Rates,
 };
 use super::{
     heavy::{Heavy, Source},
-    simulator::Simulator,
+    simulator::{HostFrame, Simulator},
     why,
 };
 use crate::{
     api::status::{ListStatus, Reading, Status},
     bans::{BanOutcome, Bans},
-    compile::{self, ListInput, Target, lists::BulkList},
-    config::{Config, Problem, Rule, RuleAction},
+    compile::{self, ListInput, Target},
+    config::{Config, Rule, RuleAction},
     lists::{configured::ConfiguredLists, entries::Kind},
     state::{layout::Layout, totals::Totals},
     types::{addresses::AddressRange, random, units::DAY},
@@ -133,9 +134,9 @@ pub struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(config: &'a Config, lists: &ConfiguredLists, destinations: &'a [AddressRange]) -> Result<Self, Problem> {
-        let bulk = BulkList::new(lists.listed(&BTreeSet::new(), Nanos(0).after(UPTIME + DAY)).collect());
-        let input = ListInput { bulk: bulk.trie, ban_secret: Secret::new(random::secret()), ..ListInput::default() };
+    pub fn new(config: &'a Config, lists: &ConfiguredLists, destinations: &'a [AddressRange]) -> Result<Self> {
+        let bulk = lists.bulk(config, Nanos(0).after(UPTIME + DAY))?;
+        let input = ListInput { bulk: bulk.index, ban_secret: Secret::new(random::secret()), ..ListInput::default() };
         // A capture shows neither a service's health nor its sockets.
         let rules_alone = Config { services: Vec::new(), ..config.clone() };
         let compiled = compile::compile(&rules_alone, &input, &Target::default(), &Layout::default(), Bank::FIRST)?;
@@ -199,7 +200,9 @@ impl<'a> Replay<'a> {
         }
         let clipped = kept < frame.length
             && match parsed {
-                Ok(()) => kept < usize::from(packet.transport) + needed(packet.selector),
+                Ok(()) => {
+                    kept < usize::from(packet.transport) + needed(&packet) || self.reads_past(kept, &frame, packet)
+                }
                 Err(unparsed) => !Reason::from(unparsed).passes(),
             };
         if clipped {
@@ -212,6 +215,8 @@ impl<'a> Replay<'a> {
             return;
         }
 
+        // A reset would overwrite the payload.
+        let matched: SmallVec<[_; 16]> = why::matches(&self.simulator, &frame, packet).collect();
         let verdict = self.simulator.judge(time, &mut frame);
         if parsed.is_err() {
             return;
@@ -224,7 +229,7 @@ impl<'a> Replay<'a> {
         let now = self.simulator.fine_now();
         // What the lists decide is no guide to a limit.
         if !matches!(verdict.reason, Reason::Allowed | Reason::Blocked | Reason::Unmatched) {
-            for id in why::matches(&self.simulator, &packet) {
+            for id in matched {
                 let Some((rule, limit)) = self.simulator.rule(id).zip(RuleView::new(&self.simulator, id)) else {
                     continue;
                 };
@@ -234,6 +239,13 @@ impl<'a> Replay<'a> {
         if self.simulator.has(Features::STRIKES) {
             self.ban_offenders(now);
         }
+    }
+
+    /// Says whether a packet's rules depend on bytes of its payload that were not captured.
+    fn reads_past(&self, kept: usize, frame: &HostFrame, packet: Packet) -> bool {
+        let watched = Watched { frame, furthest: Cell::new(0) };
+        _ = why::matches(&self.simulator, &watched, packet);
+        watched.furthest.get() > kept
     }
 
     /// Bans as the daemon does, but with no delay.
@@ -293,11 +305,12 @@ fn window(rule: &Rule) -> Duration {
     rule.limit.rate.period.max(Duration::from_secs(1))
 }
 
-/// Says how much of its transport header decides a packet's fate: up to the port of UDP, or the flags of TCP.
-fn needed(selector: Selector) -> usize {
-    match selector {
-        _ if selector < Selector::tcp(0) => 4,
-        _ if selector < Selector::portless(0) => 14,
-        _ => 0,
+/// Says how much of its transport header decides a packet's fate: up to the port of UDP, the flags of TCP, or the type
+/// of ICMP.
+fn needed(packet: &Packet) -> usize {
+    match packet.selector {
+        selector if selector < Selector::tcp(0) => 4,
+        selector if selector.is_tcp() => 14,
+        selector => [ICMP, ICMPV6].map(Selector::portless).contains(&selector).into(),
     }
 }

@@ -1,10 +1,10 @@
 //! `fleet apply` and `fleet status`.
 
 use anyhow::Result;
-use limiter_tests::{network::CLIENT_V4, process::Signal};
+use limiter_tests::{network::CLIENT_V4, packet::Packet, process::Signal};
 
 use super::{Fleet, await_status, roster};
-use crate::lab::{Lab, rule, ten_a_day};
+use crate::lab::{Lab, PORT, rule, ten_a_day};
 
 fn apply(host: &Lab, text: &str) -> Result<String> {
     host.limiter.write("fleet.toml", text)?;
@@ -69,4 +69,19 @@ fn a_host_that_stops_leaves_and_one_that_dies_stays_until_it_is_forgotten() -> R
     assert!(roster(host)?["hosts"][1]["last_seen"].as_f64().unwrap() > 3.0);
     assert!(host.limiter.cli("fleet forget h1")?.contains("forgot 1 silent host"));
     await_status(host, "size", 1)
+}
+
+#[test]
+fn published_rules_have_conditions_and_go_by_each_host_s_own_lists() -> Result<()> {
+    let mut fleet = Fleet::new("[[list]]\nname = 'peers'\naddresses = '192.0.2.3'\n")?;
+    fleet.add("")?;
+    let text = rule("ntp", "udp", "0/s") + "source_port = 123\nunless = { from = '@peers' }\n";
+    assert!(apply(&fleet.hosts[0], &text)?.starts_with("published 1 rule"));
+    assert!(fleet.hosts[0].limiter.cli("fleet apply fleet.toml --json")?.contains("\"changed\":false"));
+    await_status(&fleet.hosts[1], "version", 1)?;
+    let reflected = |last| Packet::udp([192, 0, 2, last], PORT).source_port(123);
+    assert_eq!((fleet.hosts[1].inject(&reflected(2), 5)?, fleet.hosts[1].inject(&reflected(3), 5)?), (0, 5));
+    limiter_tests::process::wait_for("the host that lacks the list to refuse them", || {
+        Ok(fleet.hosts[3].limiter.cli("status")?.contains("no list named @peers").then_some(()))
+    })
 }

@@ -1,0 +1,74 @@
+//! Builds the tables that [`limiter_ebpf::stages::classify`] follows.
+//!
+//! The selectors are cut into runs that the same rules match. Each run gets a decision tree of just those rules'
+//! conditions, so the tables grow with the number of rules.
+
+mod candidate;
+mod matcher;
+mod overlap;
+mod partition;
+mod terms;
+mod tree;
+mod values;
+
+use std::collections::BTreeSet;
+
+use limiter_ebpf::{
+    abi::{classifier::Step, policy::Bank},
+    net::packet::Selector,
+};
+
+use self::{terms::selectors, tree::TreeBuilder};
+use super::{classes::ListClasses, words::Words};
+use crate::config::{Problem, Traffic};
+
+pub use self::{matcher::Matcher, tree::Bounds};
+
+pub struct Classifier {
+    /// Starts with a step for each selector.
+    pub words: Words,
+    pub bounds: Bounds,
+}
+
+/// `matchers` are in the order in which a packet meets them.
+pub fn build(
+    matchers: &[Matcher],
+    management: &[Traffic],
+    classes: &ListClasses,
+    start: u32,
+) -> Result<Classifier, Problem> {
+    let mut builder = TreeBuilder::new(matchers, Words { start, words: vec![Step::END.0; Bank::HEADER as usize] });
+    let mut clauses = Vec::new();
+    for (index, matcher) in matchers.iter().enumerate() {
+        clauses.extend(matcher.clauses(index, classes, &mut builder.sets)?);
+    }
+    let mut edges = Vec::new();
+    for (index, clause) in clauses.iter().enumerate() {
+        edges.extend([(clause.selectors.start().0, true, index), (clause.selectors.end().0 + 1, false, index)]);
+    }
+    edges.sort_unstable();
+
+    let (mut active, mut here, mut is_met) = (BTreeSet::new(), 0, vec![false; matchers.len()]);
+    for (at, starts, index) in edges {
+        if at > here {
+            let candidates = builder.candidates(active.iter().map(|&index| &clauses[index]));
+            candidates.iter().for_each(|&id| is_met[builder.matcher_of(id)] = true);
+            let step = builder.step(candidates)?;
+            builder.words.words[here as usize..at as usize].fill(step.0);
+            here = at;
+        }
+        _ = if starts { active.insert(index) } else { active.remove(&index) };
+    }
+    let mut unmet = matchers.iter().zip(is_met).filter(|(_, is_met)| !is_met);
+    unmet.try_for_each(|(matcher, _)| matcher.refuse_unmet())?;
+
+    for (number, traffic) in (1..).zip(management) {
+        for range in selectors(traffic) {
+            let (Selector(first), Selector(last)) = range.into_inner();
+            for word in &mut builder.words.words[first as usize..=last as usize] {
+                *word = Step(*word).in_management(number).0;
+            }
+        }
+    }
+    Ok(Classifier { words: builder.words, bounds: builder.bounds })
+}
