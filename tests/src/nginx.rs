@@ -40,7 +40,8 @@ impl Nginx {
         self.0.pid()
     }
 
-    /// Makes `NAME.pem`, an authority that has signed a certificate for 127.0.0.1, and gives the directives that use it.
+    /// Makes `NAME.pem`, an authority that has signed a certificate for 127.0.0.1, and gives the directives that use
+    /// it.
     pub fn certify(namespace: &Namespace, folder: &Path, name: &str) -> Result<String> {
         let request = "openssl req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -config /dev/null";
         let script = format!(

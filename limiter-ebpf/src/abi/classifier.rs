@@ -21,7 +21,8 @@ pub const MAX_GROUP_LOOKUPS: u32 = 640;
 ///
 /// ```text
 ///  63    32 31      26    24     23      20       19          18      17      16       15      14      13    12     0
-/// | target | position | grouped | management | before total | service | drop | group | switch | inline | link | RuleId |
+/// | target | position | grouped | management | before total | service | drop | group | switch | inline | link | RuleId
+/// |
 /// ```
 ///
 /// The target is the index of the lookup, of the group, or of the next link. For a link in a group it is that of the
@@ -172,6 +173,11 @@ pub enum Field {
 
 impl Field {
     pub const NO_ICMP_TYPE: u32 = 256;
+
+    #[inline(always)]
+    pub fn is_of_address(self) -> bool {
+        matches!(self, Self::Source | Self::Destination | Self::SourceLists | Self::DestinationLists)
+    }
 }
 
 /// Looks one field up in a trie, whose value is the offset of the result from the start of this record.

@@ -55,6 +55,8 @@ bitflags::bitflags! {
         const GROUPS = 1 << 22;
         /// The bulk list has allows or blocks, and not just the named lists of rules.
         const BULK_LISTINGS = 1 << 23;
+        /// The classifier looks up addresses, or the lists that hold them.
+        const ADDRESS_LOOKUPS = 1 << 24;
     }
 }
 
@@ -62,10 +64,14 @@ impl Features {
     /// A rule that needs no more than these is charged without a call, by code that is compiled for just these.
     pub const INLINE: Self = Self::FINE_CLOCK.union(Self::WIDE_KEY).union(Self::RESET).union(Self::STRIKES);
 
+    /// A program with no more than these hands its packet to no subprogram, and so can keep it in registers.
+    pub const WITHOUT_CALLS: Self = Self::DROP_ALL.union(Self::SWITCHES);
+
     /// The pipeline is compiled into one program for each of these. The daemon loads the first that has all it needs.
     ///
     /// The verifier removes the branches of a feature that is off, but leaves the register spills around them.
-    pub const PROGRAMS: [(&str, Self); 2] = [("limiter_basic", Self::empty()), ("limiter_full", Self::all())];
+    pub const PROGRAMS: [(&str, Self); 3] =
+        [("limiter_basic", Self::empty()), ("limiter_drops", Self::WITHOUT_CALLS), ("limiter_full", Self::all())];
 
     /// Gives those of the features whose condition holds.
     pub fn when(conditions: impl IntoIterator<Item = (Self, bool)>) -> Self {

@@ -92,12 +92,14 @@ fn key(
     lookup: &Lookup,
     class: ListClass,
 ) -> Option<(Family, Address)> {
-    let number = match Field::from_repr(lookup.field)? {
+    let field = Field::from_repr(lookup.field)?;
+    let number = match field {
         Field::SourcePort => packet.source_port.into(),
+        _ if field.is_of_address() && !env.has(Features::ADDRESS_LOOKUPS) => return None,
         Field::Source => return Some((packet.family, packet.source)),
         Field::Destination => return Some((packet.family, packet.destination)),
         Field::SourceLists if class != ListClass::UNKNOWN => class.0,
-        field @ (Field::SourceLists | Field::DestinationLists) => {
+        Field::SourceLists | Field::DestinationLists => {
             let address = if field == Field::SourceLists { &packet.source } else { &packet.destination };
             env.bulk_listing(packet.family, address)?.class().0
         }

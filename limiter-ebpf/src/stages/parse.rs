@@ -4,7 +4,7 @@ use core::mem::MaybeUninit;
 
 use super::Flow;
 use crate::{
-    abi::verdict::Verdict,
+    abi::{features::Features, verdict::Verdict},
     env::{Context, Env},
     net::{packet::Packet, parse},
 };
@@ -12,8 +12,8 @@ use crate::{
 /// Reads the packet into `storage`. If that gives a verdict, only the packet's length is known.
 #[inline(always)]
 pub fn run<'a, E: Env>(frame: &impl Context, storage: &'a mut MaybeUninit<Packet>) -> (&'a mut Packet, Flow) {
-    // A packet that a subprogram has written cannot stay in registers. With no features, nothing else would move it.
-    let in_registers = E::COMPILED.is_empty();
+    // A packet that a subprogram has written cannot stay in registers.
+    let in_registers = Features::WITHOUT_CALLS.contains(E::COMPILED);
     let (packet, flow) = match parse::plain(frame) {
         Some(packet) => (storage.write(packet), Flow::Continue(())),
         None => {

@@ -186,6 +186,7 @@ pub fn compile(
         (Features::BULK_LISTINGS, lists.bulk.has_listings),
         (Features::BANS, !bans.is_empty()),
         (Features::SWITCHES, bounds.switches != 0),
+        (Features::ADDRESS_LOOKUPS, bounds.has_address_lookups),
         (Features::GROUPS, bounds.group_lookups != 0),
         (Features::SAMPLING, target.sampling),
         (Features::DIAGNOSTICS, target.diagnostics),

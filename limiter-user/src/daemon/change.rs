@@ -173,7 +173,8 @@ impl<K: Datapath> Daemon<K> {
             .inspect_err(|_| self.unfinished = Some(new_caps))
     }
 
-    /// Puts in force the blocks and bans that have come from the fleet, and ends the timeouts in named lists. It too is tried each second.
+    /// Puts in force the blocks and bans that have come from the fleet, and ends the timeouts in named lists. It too is
+    /// tried each second.
     pub(super) fn enforce_lists(&mut self) -> Result<()> {
         if self.lists.is_ahead() || self.lists.bulk.has_expired(self.core.now()) {
             self.apply(Next::default())

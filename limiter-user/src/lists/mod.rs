@@ -1,4 +1,5 @@
-//! The allowlist, the blocklist and named lists: their files and feeds, their entries, and the addresses that they spare.
+//! The allowlist, the blocklist and named lists: their files and feeds, their entries, and the addresses that they
+//! spare.
 
 pub mod configured;
 pub mod entries;

@@ -73,7 +73,7 @@ pub fn all() -> Vec<Workload> {
         row("999 other rules", rules(1000)),
         row("plain drop", drop("")),
         row("plain drop by source port", drop("source_port = '19,53,123,389,1900,11211,30000-65535'")),
-        row("plain drop by payload", drop("payload = '00 00 ?? 00 00'")),
+        row("plain drop by payload", drop("payload = 'ff ff ff ff 54'")),
         row("63 rules with conditions on its port", standard_with("") + &(1..64).map(crossing).collect::<String>()),
         Workload { listed: 1_000_000, ..row("named list of a million", named) },
         sliding.sources(1),
@@ -188,7 +188,7 @@ impl Workload {
         let source: IpAddr = if self.ipv6 { CLIENT_V6.into() } else { CLIENT_V4.into() };
         match self.syns {
             true => Packet::syn(source, self.port).bytes(),
-            false => Packet::udp(source, self.port).payload(18).bytes(),
+            false => Packet::udp(source, self.port).data(b"\xff\xff\xff\xffTSource Engine").bytes(),
         }
     }
 }

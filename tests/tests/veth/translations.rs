@@ -31,8 +31,8 @@ fn packets(source: IpAddr) -> Vec<Packet> {
     all
 }
 
-/// Sends the packets, and says of each whether `drops` has counted it. Packet `n` of a group is sent 2^n times, so the sum
-/// for the group tells which of them were dropped.
+/// Sends the packets, and says of each whether `drops` has counted it. Packet `n` of a group is sent 2^n times, so the
+/// sum for the group tells which of them were dropped.
 fn dropped(lab: &Lab, packets: &[Packet], drops: impl Fn() -> Result<u64>) -> Result<Vec<bool>> {
     let (mut all, mut before) = (Vec::new(), drops()?);
     for group in packets.chunks(10) {

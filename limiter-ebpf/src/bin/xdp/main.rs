@@ -60,17 +60,21 @@ fn limiter_basic(context: XdpContext) -> u32 {
 }
 
 #[xdp(frags)]
-fn limiter_full(context: XdpContext) -> u32 {
+fn limiter_drops(context: XdpContext) -> u32 {
     run(&Maps::<{ Features::PROGRAMS[1].1.bits() }>, &context)
+}
+
+#[xdp(frags)]
+fn limiter_full(context: XdpContext) -> u32 {
+    run(&Maps::<{ Features::PROGRAMS[2].1.bits() }>, &context)
 }
 
 #[inline(always)]
 fn run<const COMPILED: u32>(env: &Maps<COMPILED>, context: &XdpContext) -> u32 {
-    // With no features, no subprogram is handed the packet, so it stays in registers.
     let mut registers = MaybeUninit::uninit();
     // SAFETY: the value is this CPU's, and XDP programs do not nest. Its one entry is always there.
     let of_this_cpu = || PACKET.get_ptr_mut(0).map(|packet| unsafe { &mut *packet });
-    let Some(storage) = (if COMPILED == 0 { Some(&mut registers) } else { of_this_cpu() }) else {
+    let Some(storage) = (if Maps::<COMPILED>::WITHOUT_CALLS { Some(&mut registers) } else { of_this_cpu() }) else {
         return xdp_action::XDP_PASS;
     };
     let verdict = pipeline::run(env, &mut XdpFrame(context.ctx), storage);

@@ -65,6 +65,9 @@ impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
 impl<const COMPILED: u32> Classifier<XdpFrame> for Maps<COMPILED> {
     #[inline(always)]
     fn look_up(&self, frame: &XdpFrame, packet: &Packet, index: u32, class: ListClass) -> Option<u32> {
+        if Self::WITHOUT_CALLS {
+            return classify::look_up(self, frame, packet, index, class);
+        }
         // A failure gives an index that is out of range, which the caller finds for itself.
         Some(limiter_look_up(frame.0, packet, index, class.0))
     }

@@ -74,7 +74,7 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
 
     #[inline(always)]
     pub(super) fn rule(&self) -> &'a CompiledRule {
-        if E::COMPILED.is_empty() { self.rule } else { reloaded(self.rule) }
+        if Features::WITHOUT_CALLS.contains(E::COMPILED) { self.rule } else { reloaded(self.rule) }
     }
 
     #[inline(always)]

@@ -38,6 +38,7 @@ pub struct Bounds {
     pub switches: u32,
     pub group_lookups: u32,
     pub lookup_depth: u32,
+    pub has_address_lookups: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -168,6 +169,7 @@ impl<'a> TreeBuilder<'a> {
         }
         let partition =
             Partition::new(key, &known.1, &self.sets, &mut self.words, MAX_WORK).ok_or_else(too_many_ways)?;
+        self.bounds.has_address_lookups |= key.field.is_of_address();
         self.bounds.lookup_depth = self.bounds.lookup_depth.max(partition.trie.depth as u32);
         Ok(self.partitions.entry(known).or_insert(partition.into()).clone())
     }

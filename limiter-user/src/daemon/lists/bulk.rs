@@ -1,4 +1,5 @@
-//! The bulk list: the trie of the list files, of the named lists that rules refer to, and of all but the most recent entries made by command.
+//! The bulk list: the trie of the list files, of the named lists that rules refer to, and of all but the most recent
+//! entries made by command.
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
@@ -55,7 +56,8 @@ pub struct BulkBuild {
 }
 
 impl BulkBuild {
-    /// Gives the build for these files, named lists and connected subnets, unless the list in force was built from the same.
+    /// Gives the build for these files, named lists and connected subnets, unless the list in force was built from the
+    /// same.
     pub fn needed(
         lists: &Lists,
         configured: &Arc<ConfiguredLists>,
