@@ -10,8 +10,14 @@
 use bytemuck::{Pod, Zeroable};
 use strum::FromRepr;
 
-use super::{policy::PolicyWords, verdict::RuleId};
-use crate::{collections::trie::TrieEntry, net::packet::Packet};
+use super::{
+    policy::{Policy, PolicyWords},
+    verdict::RuleId,
+};
+use crate::{
+    collections::trie::TrieEntry,
+    net::packet::{Packet, Selector},
+};
 
 /// The most switches on a packet's way, and the most lookups in a group.
 pub const MAX_SWITCHES: u32 = 16;
@@ -56,6 +62,11 @@ impl Step {
     const MANAGEMENT_SHIFT: u32 = 20;
     const GROUPED: u64 = 1 << 24;
     const POSITION_SHIFT: u32 = 26;
+
+    #[inline(always)]
+    pub fn first(words: &impl PolicyWords, Policy(bank): Policy, selector: Selector) -> Option<Self> {
+        words.policy(bank.wrapping_add(selector.0)).map(Self)
+    }
 
     /// Makes a link to `rule`, which the step at word `next` follows, unless that is zero.
     pub fn link(rule: RuleId, kind: LinkKind, next: u32) -> Self {

@@ -10,7 +10,6 @@
 //! bank: | a Step for each Selector | two roots for each TrieId | tries, lookups, groups and lists of Steps |
 //! ```
 
-use super::classifier::Step;
 use crate::{
     base::{time::Nanos, verifier::less_mask},
     collections::trie::{self, TrieEntry},
@@ -94,11 +93,6 @@ pub trait PolicyWords {
 pub struct Policy(pub u32);
 
 impl Policy {
-    #[inline(always)]
-    pub fn first_step(self, words: &impl PolicyWords, selector: Selector) -> Option<Step> {
-        words.policy(self.0.wrapping_add(selector.0)).map(Step)
-    }
-
     /// Gives the value of `address` in one of the tries, or zero.
     #[inline(always)]
     pub fn find(self, words: &impl PolicyWords, trie: TrieId, family: Family, address: &Address) -> Option<u32> {

@@ -21,7 +21,7 @@ use crate::{
 
 #[inline(always)]
 pub fn by_port(env: &impl Env, policy: Policy, packet: &Packet) -> Flow<Step> {
-    in_range(policy.first_step(env, packet.selector))
+    in_range(Step::first(env, policy, packet.selector))
 }
 
 /// Follows the switches and the group, if there are any, to the list of services and rules. `class` is the source's.

@@ -25,6 +25,7 @@ use crate::linux::bpf::Datapath;
 /// The pause between batches of offences. It bounds the daemon's work in a flood, and adds this much to a ban's delay.
 const OFFENCE_PAUSE: Duration = Duration::from_millis(10);
 
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Input {
     Call(Call),
     Offences,

@@ -70,7 +70,13 @@ impl<K: Datapath> Explainer<'_, K> {
             );
             let to =
                 to.filter(|range| range.family == Family::of(source)).map(|range| range.first.ip(range.family)).next();
-            for traffic in scope.traffic.iter().cloned().filter(suits).chain(any.filter(|_| scope.traffic.is_empty())) {
+            for traffic in scope
+                .traffic
+                .iter()
+                .filter(|traffic| suits(traffic))
+                .cloned()
+                .chain(any.filter(|_| scope.traffic.is_empty()))
+            {
                 let destination = destination.or(to).unwrap_or(own);
                 let example = Example { source, destination, traffic, conditions: conditions.clone(), established };
                 examples.extend((!examples.contains(&example)).then_some(example));

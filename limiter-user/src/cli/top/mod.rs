@@ -66,6 +66,7 @@ struct Snapshot {
     bans: Vec<Row>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a few are sent in a second")]
 enum News {
     Snapshot(Box<Snapshot>),
     Lost(anyhow::Error),

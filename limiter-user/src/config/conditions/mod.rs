@@ -15,6 +15,8 @@ use crate::types::text::some;
 
 pub use self::{icmp::IcmpType, payload::Payload, tcp_flags::TcpFlags};
 
+type ProtocolTest = fn(Protocol) -> bool;
+
 const IPV4_HEADER: u16 = 20;
 
 /// What is empty or `None` holds for every packet.
@@ -64,8 +66,8 @@ impl Conditions {
     }
 
     /// Gives the keys that only some protocols have, with those protocols in words and as a test.
-    fn needs(&self) -> impl Iterator<Item = (&'static str, &'static str, fn(Protocol) -> bool)> {
-        let all: [(_, _, _, fn(Protocol) -> bool); 4] = [
+    fn needs(&self) -> impl Iterator<Item = (&'static str, &'static str, ProtocolTest)> {
+        let all: [(_, _, _, ProtocolTest); 4] = [
             (!self.source_ports.is_empty(), key::SOURCE_PORT, "TCP and UDP have", Protocol::has_ports),
             (self.payload.is_some(), key::PAYLOAD, "TCP and UDP have", Protocol::has_ports),
             (self.tcp_flags.is_some(), key::TCP_FLAGS, "TCP has", |protocol| protocol == Protocol::Tcp),
