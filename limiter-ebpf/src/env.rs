@@ -13,14 +13,15 @@ use crate::{
         state::GlobalState,
         verdict::{RuleId, Verdict},
     },
-    algorithms::{share::Share, window::Rings},
+    algorithms::{share::Share, tracker::Tracker, window::Rings},
     base::time::Nanos,
+    collections::expiring::Time,
     net::{
         address::{Address, Family},
+        answer::{Challenge, dns, tcp},
         frame::Frame,
-        packet::Packet,
+        packet::{FlowState, Packet},
         parse::{self, Unparsed},
-        reset,
     },
 };
 
@@ -52,6 +53,26 @@ pub trait Env: Rings + PolicyWords {
 
     fn rule(&self, id: RuleId) -> Option<&CompiledRule>;
     fn shared(&self) -> &GlobalState;
+
+    fn tracker(&self) -> &Tracker;
+
+    /// Gives the time as the tracker counts it.
+    #[inline(always)]
+    fn flow_time(&self) -> Time {
+        Time::of(self.coarse_now())
+    }
+
+    /// Gives the state to take a packet to have, where the other half of its flow cannot be seen.
+    #[inline(always)]
+    fn assumed_state(&self, _: &Packet) -> Option<FlowState> {
+        None
+    }
+
+    /// Counts strikes against the flow of a refused datagram.
+    #[inline(always)]
+    fn strike_flow(&self, packet: &Packet, strikes: u64) {
+        self.tracker().strike(packet, strikes, self.flow_time());
+    }
 
     /// Lends a page of this CPU's counters.
     fn counters<R>(&self, page: u32, change: impl FnOnce(&mut CounterPage) -> R) -> Option<R>;
@@ -118,7 +139,30 @@ pub trait Context: Frame {
     /// Rewrites the frame into its reset, and says whether it could.
     #[inline(always)]
     fn reset(&mut self, env: &impl Env, packet: &Packet) -> bool {
-        reset::rewrite(self, packet, || env.shared().resets.admit(env.coarse_now())).is_some()
+        tcp::reset(self, packet, || env.shared().resets.admit(env.coarse_now())).is_some()
+    }
+
+    /// Works out how the packet can be made to prove its address. Only the kernel has listeners to make cookies for.
+    #[inline(always)]
+    fn prepare_challenge(&self, packet: &Packet) -> Option<Challenge> {
+        dns::is_query(self, packet).then_some(Challenge::TRUNCATION)
+    }
+
+    /// Rewrites the frame into that challenge, and says whether it could.
+    #[inline(always)]
+    fn challenge(&mut self, packet: &Packet, challenge: Challenge) -> bool {
+        challenge.write(self, packet).is_some()
+    }
+
+    #[inline(always)]
+    fn is_reply<E: Env>(&self, env: &E, packet: &Packet) -> bool {
+        env.tracker().is_reply(self, packet, env.flow_time())
+    }
+
+    /// Gives the state of a packet that is no reply and no SYN.
+    #[inline(always)]
+    fn state(&self, env: &impl Env, packet: &Packet) -> FlowState {
+        env.tracker().state(self, packet, env.flow_time())
     }
 
     /// Says whether it comes from this host, over the loopback device.

@@ -11,7 +11,9 @@ use crate::{
     algorithms::share::Share,
     env::{Classifier, Context, Env, Subprograms},
     net::{frame::Frame, packet::Packet},
-    stages::{Flow, answer, bans, classify, count, exemptions, limits, lists, parse, services},
+    stages::{
+        Flow, answer, bans, challenge, classify, count, exemptions, limits, lists, parse, replies, services, state,
+    },
 };
 
 /// Decides what happens to a frame, and counts it. What it reads of the packet is kept in `storage`.
@@ -41,12 +43,17 @@ fn decide<F: Context>(
     let port = classify::by_port(env, policy, packet)?;
 
     let (blocked, class) = lists::run(env, policy, packet)?;
-    let denial = blocked.or_else(|| bans::run(env, packet, port));
+    let is_reply = replies::find(env, frame, packet);
+    let denial = blocked.or_else(|| bans::run(env, packet, port, is_reply));
     exemptions::run(env, policy, packet, denial)?;
+    replies::run(env, packet, is_reply)?;
+    let port = state::run(env, frame, policy, packet, port)?;
 
     let matched = classify::by_conditions(env, frame, packet, port, class)?;
     let rules = services::run(env, frame, packet, port, matched)?;
-    limits::run(env, packet, rules)
+    challenge::if_banned(env, packet, rules)?;
+    let Break(verdict) = limits::run(env, packet, rules);
+    Break(challenge::if_flooded(env, packet, port, verdict))
 }
 
 /// An [`Env`] on the host, whose subprograms are plain calls.

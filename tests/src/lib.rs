@@ -4,7 +4,9 @@
 pub mod avalanche;
 pub mod bpf;
 pub mod daemon;
+pub mod dns;
 pub mod figures;
+pub mod floods;
 pub mod http;
 pub mod instance;
 pub mod interrupt;
@@ -16,6 +18,7 @@ pub mod packet;
 pub mod page;
 pub mod pcap;
 pub mod process;
+pub mod recipes;
 pub mod redis;
 pub mod status;
 pub mod tcp;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     namespace::Namespace,
     packet::{CLIENT_MAC, SERVER_MAC, SERVER_V4, SERVER_V6},
-    process::wait_for,
+    process::{run, wait_for},
 };
 
 /// The name of the veth, at both ends.
@@ -47,6 +47,38 @@ impl Network {
             wait_for("the veth to come up", || is_up().map(|up| up.then_some(())))?;
         }
         Ok(())
+    }
+
+    /// Routes 100.64.0.0/10, where spoofed sources lie, to the client, which drops it. 198.18.0.0/16 becomes the client's.
+    pub fn add_internet(&self) -> Result<()> {
+        self.client.ip("route add local 198.18.0.0/16 dev lo")?;
+        self.server.ip(&format!("route add 198.18.0.0/16 via {CLIENT_V4}"))?;
+        self.server.ip(&format!("route add 100.64.0.0/10 via {CLIENT_V4}")).map(drop)
+    }
+
+    /// Makes a container behind the server, at 172.17.0.2. As under Docker, its own traffic is masqueraded, and the
+    /// server's port `published` is forwarded to its port `inner`.
+    pub fn add_container(&self, published: u16, inner: u16) -> Result<Namespace> {
+        let (host, container) = (&self.server, Namespace::new()?);
+        host.ip(&format!("link add docker0 up type veth peer eth0 netns {}", container.path()))?;
+        host.ip("address add 172.17.0.1/24 dev docker0")?;
+        for words in ["link set eth0 up", "address add 172.17.0.2/24 dev eth0", "route add default via 172.17.0.1"] {
+            container.ip(words)?;
+        }
+        host.set("ipv4/ip_forward", "1")?;
+        let rules = format!(
+            "table ip nat {{
+               chain in {{ type nat hook prerouting priority -100; iifname {DEVICE} tcp dport {published} dnat to 172.17.0.2:{inner}; }}
+               chain out {{ type nat hook postrouting priority 100; ip saddr 172.17.0.2 masquerade; }}
+             }}"
+        );
+        run(host.command("nft").arg(rules))?.success()?;
+        for (side, name) in [(host, "docker0"), (&container, "eth0")] {
+            wait_for("the veth to come up", || {
+                Ok(side.ip(&format!("link show {name}"))?.contains("state UP").then_some(()))
+            })?;
+        }
+        Ok(container)
     }
 
     /// Gives the client another address, in 192.0.2.0/24 or 2001:db8::/32.

@@ -53,6 +53,7 @@ pub struct Packet {
     port: u16,
     flags: u8,
     seq: u32,
+    acknowledged: u32,
     payload: Vec<u8>,
     ttl: u8,
     tags: usize,
@@ -72,6 +73,7 @@ impl Packet {
             port,
             flags: ACK,
             seq: 1,
+            acknowledged: 0,
             payload: Vec::new(),
             ttl: 64,
             tags: 0,
@@ -119,6 +121,16 @@ impl Packet {
 
     pub fn seq(self, seq: u32) -> Self {
         Self { seq, ..self }
+    }
+
+    pub fn acknowledging(self, acknowledged: u32) -> Self {
+        Self { acknowledged, ..self }
+    }
+
+    /// The same packet in the other direction.
+    pub fn reversed(&self) -> Self {
+        let Self { source, destination, source_port, port, .. } = *self;
+        Self { source: destination, destination: source, source_port: port, port: source_port, ..self.clone() }
     }
 
     /// A payload of `length` zeros.
@@ -260,7 +272,7 @@ impl Packet {
             Transport::Udp => ([&ports[..], &length(8 + self.payload.len()), &[0; 2]].concat(), 6),
             Transport::Tcp => {
                 let rest = [0x50, self.flags, 0xff, 0xff, 0, 0, 0, 0];
-                ([&ports[..], &self.seq.to_be_bytes(), &[0; 4], &rest].concat(), 16)
+                ([&ports[..], &self.seq.to_be_bytes(), &self.acknowledged.to_be_bytes(), &rest].concat(), 16)
             }
             Transport::Icmp { kind, code } => (vec![kind, code, 0, 0, 0, 0, 0, 0], 2),
             Transport::Other(_) => return self.payload.clone(),

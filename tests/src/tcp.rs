@@ -3,12 +3,13 @@
 use std::{
     io::ErrorKind,
     net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream},
-    os::fd::OwnedFd,
+    os::fd::{AsRawFd, OwnedFd},
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rustix::{
+    event::{PollFd, PollFlags, poll},
     io::Errno,
     net::{self, AddressFamily, SocketFlags, SocketType, sockopt},
 };
@@ -27,9 +28,18 @@ fn socket(namespace: &Namespace, address: IpAddr) -> Result<OwnedFd> {
 
 /// Listens on every address, in both families.
 pub fn listen(namespace: &Namespace, port: u16, backlog: i32) -> Result<TcpListener> {
+    listen_on(namespace, port, backlog, "")
+}
+
+/// Does the same on one device, unless its name is empty.
+pub fn listen_on(namespace: &Namespace, port: u16, backlog: i32, device: &str) -> Result<TcpListener> {
     let address = SocketAddr::from((Ipv6Addr::UNSPECIFIED, port));
     let socket = socket(namespace, address.ip())?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
+    let (name, length) = (device.as_ptr().cast(), device.len() as libc::socklen_t);
+    // SAFETY: the kernel reads just the name's bytes.
+    let bound = unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name, length) };
+    ensure!(bound == 0, "cannot bind to {device}");
     net::bind(&socket, &address)?;
     net::listen(&socket, backlog)?;
     Ok(socket.into())
@@ -48,6 +58,15 @@ impl Attempt {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(Self(stream)),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// The connection, if it is made within this time. No read on it waits longer either.
+    pub fn within(self, limit: Duration) -> Result<Option<TcpStream>> {
+        let mut waiting = [PollFd::new(&self.0, PollFlags::OUT)];
+        let is_open = poll(&mut waiting, Some(&limit.try_into()?))? == 1 && self.0.peer_addr().is_ok();
+        self.0.set_nonblocking(false)?;
+        self.0.set_read_timeout(Some(limit))?;
+        Ok(is_open.then_some(self.0))
     }
 
     /// The connection, or `None` after a reset. Silence is an error.

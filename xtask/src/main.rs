@@ -94,12 +94,13 @@ fn setup() -> Result<()> {
         packages::NETWORK,
         packages::TRAFFIC,
         packages::PYTHON,
+        packages::DNS,
         packages::VIEW,
         packages::FLEET,
         packages::RIVALS,
         packages::DEBIAN,
     ])?;
-    ["fail2ban", "nginx"].into_iter().try_for_each(packages::unpack)?;
+    ["fail2ban", "nginx", "unbound"].into_iter().try_for_each(packages::unpack)?;
     packages::install_valkey()?;
     toolchain::install_linters()?;
     toolchain::Toolchain::install().map(drop)

@@ -24,6 +24,8 @@ pub const fn tool(program: &'static str, package: &'static str) -> Tool {
 pub const NETWORK: &[Tool] = &[tool("ip", "iproute2")];
 /// To send real traffic, and to show a daemon another time, in the tests.
 pub const TRAFFIC: &[Tool] = &[tool("ping", "iputils-ping"), tool("iperf3", "iperf3"), tool("faketime", "faketime")];
+/// To ask a DNS server as a real client does.
+pub const DNS: &[Tool] = &[tool("kdig", "knot-dnsutils")];
 /// To run fail2ban.
 pub const PYTHON: &[Tool] = &[tool("python3", "python3")];
 /// The limiters and block lists that the benchmark and the tests compare with.
@@ -82,14 +84,16 @@ pub fn install(groups: &[&[Tool]]) -> Result<()> {
     );
     step("Installing", &names);
     refresh()?;
-    as_root("env")?
-        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "--yes"])
-        .arg("--no-install-recommends")
-        .args(packages)
-        .run()
+    apt_get("install")?.args(packages).run()
 }
 
-/// Puts a package in `target/NAME`. To install it would start a service on this machine.
+fn apt_get(verb: &str) -> Result<Command> {
+    let mut command = as_root("env")?;
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", verb, "-qq", "--yes", "--no-install-recommends"]);
+    Ok(command)
+}
+
+/// Puts a package in `target/NAME`, and installs the libraries that it needs. To install it would start a service on this machine.
 pub fn unpack(name: &str) -> Result<()> {
     let target = folders::workspace().join("target");
     if target.join(name).exists() {
@@ -100,6 +104,12 @@ pub fn unpack(name: &str) -> Result<()> {
     let scratch = TempDir::new_in(&target)?;
     download(name, scratch.path())?;
     let package = fs::read_dir(&scratch)?.next().context("apt-get downloaded nothing")??.path();
+    let needs =
+        String::from_utf8(Command::new("dpkg-deb").arg("--field").arg(&package).arg("Depends").output()?.stdout)?;
+    let libraries: Vec<_> = needs.split(',').map(str::trim).filter(|need| need.starts_with("lib")).collect();
+    if !libraries.is_empty() {
+        apt_get("satisfy")?.args(libraries).run()?;
+    }
     let unpacked = scratch.path().join("unpacked");
     Command::new("dpkg-deb").arg("--extract").arg(package).arg(&unpacked).run()?;
     Ok(fs::rename(unpacked, target.join(name))?)

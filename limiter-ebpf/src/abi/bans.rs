@@ -24,21 +24,47 @@ pub struct Offence {
     pub source: Address,
     pub family: Family,
     pub rule: RuleId,
+    /// If this is nonzero, the packets were of connections that the source had completed.
+    pub is_proven: u64,
 }
 
 /// One ban.
 ///
 /// ```text
-///  63                          16 15                      1        0
-/// | deadline on the coarse clock | management ranges covered | other ports |
+///  63                          18      17          16      15                      1        0
+/// | deadline on the coarse clock | spoofable | covers replies | management ranges covered | other ports |
 /// ```
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct Ban(u64);
 
 impl Ban {
+    const REPLIES: u64 = 1 << 16;
+    const SPOOFABLE: u64 = 1 << 17;
+
     pub fn new(until: Nanos, management: u16) -> Self {
-        Self(until.0 & !0xffff | u64::from(management) | 1)
+        Self(until.0 >> 18 << 18 | u64::from(management) | 1)
+    }
+
+    #[must_use]
+    pub fn on_replies(self, covers: bool) -> Self {
+        Self(self.0 | (u64::from(covers) * Self::REPLIES))
+    }
+
+    /// Has it spare what its source can prove, if anyone could have sent the packets that earned it.
+    #[must_use]
+    pub fn spoofable(self, is: bool) -> Self {
+        Self(self.0 | (u64::from(is) * Self::SPOOFABLE))
+    }
+
+    #[inline(always)]
+    pub fn covers_replies(self) -> bool {
+        self.0 & Self::REPLIES != 0
+    }
+
+    #[inline(always)]
+    pub fn is_spoofable(self) -> bool {
+        self.0 & Self::SPOOFABLE != 0
     }
 
     /// Says whether it covers a management range, or for zero the other ports.

@@ -32,7 +32,8 @@ pub const MAX_GROUP_LOOKUPS: u32 = 640;
 /// ```
 ///
 /// The target is the index of the lookup, of the group, or of the next link. For a link in a group it is that of the
-/// group's links, and the position is its bit. Only a first step has `management`.
+/// group's links, and the position is its bit. Only a first step has `management`, and in place of a position it has
+/// the marks [`Self::STATEFUL`] and [`Self::GUARDED`].
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Step(pub u64);
@@ -54,6 +55,11 @@ impl Step {
     pub const END: Self = Self(0);
     /// The most management port ranges that a step can tell apart.
     pub const MANAGEMENT_RANGES: usize = 15;
+
+    /// The steps that follow, or a cap, need the state of the packet's flow.
+    pub const STATEFUL: u64 = 1 << 26;
+    /// SYNs past what the kernel can afford get a cookie.
+    pub const GUARDED: u64 = 1 << 27;
 
     const LINK: u64 = 2 * RuleId::COUNT as u64;
     const SWITCH: u64 = 1 << 15;
@@ -101,6 +107,11 @@ impl Step {
     /// Marks a first step as lying in management range `number`, counted from one.
     pub fn in_management(self, number: usize) -> Self {
         Self(self.0 & !(15 << Self::MANAGEMENT_SHIFT) | (number as u64) << Self::MANAGEMENT_SHIFT)
+    }
+
+    #[inline(always)]
+    pub fn has_mark(self, mark: u64) -> bool {
+        self.0 & mark != 0
     }
 
     /// Gives the number of the management range, or zero.
@@ -180,6 +191,8 @@ pub enum Field {
     /// Eight bytes of the payload, with zeroes for those past its end.
     Payload,
     PayloadLength,
+    /// The [`crate::net::packet::FlowState`].
+    State,
 }
 
 impl Field {

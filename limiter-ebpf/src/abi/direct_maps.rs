@@ -5,7 +5,7 @@
 //! The object has a placeholder wherever it needs the address or the length of one, which the daemon relocates.
 
 use super::{rule::CompiledRule, state::GlobalState};
-use crate::base::word::CacheLine;
+use crate::{algorithms::tracker::Tracker, base::word::CacheLine};
 
 /// The kernel adds no more than this to a pointer.
 pub const MAX_BYTES: u64 = (1 << 29) - 64;
@@ -39,4 +39,5 @@ pub const STATE_PAIRS: DirectMap = DirectMap::new::<[u64; 2]>(STATE.name, 3);
 pub const STATE_WORDS: DirectMap = DirectMap::new::<u64>(STATE.name, 4);
 pub const SHARED: DirectMap = DirectMap::new::<GlobalState>("SHARED", 5);
 pub const BAN_FILTER: DirectMap = DirectMap::new::<u64>("BAN_FILTER", 6);
-pub const ALL: [DirectMap; 7] = [POLICY, RULES, STATE, STATE_PAIRS, STATE_WORDS, SHARED, BAN_FILTER];
+pub const FLOWS: DirectMap = DirectMap::new::<Tracker>("FLOWS", 7);
+pub const ALL: [DirectMap; 8] = [POLICY, RULES, STATE, STATE_PAIRS, STATE_WORDS, SHARED, BAN_FILTER, FLOWS];

@@ -39,6 +39,8 @@ bitflags::bitflags! {
         const BULKHEAD = 1 << 13;
         /// A rule's rate is zero, so it has no table.
         const DROP_ALL = 1 << 14;
+        /// A rule, or a ban, answers with a SYN cookie or a truncated DNS answer.
+        const CHALLENGE = 1 << 15;
 
         /// Some packet meets more than one rule, or one that is not [`Self::INLINE`].
         const CHAINS = 1 << 16;
@@ -57,21 +59,28 @@ bitflags::bitflags! {
         const BULK_LISTINGS = 1 << 23;
         /// The classifier looks up addresses, or the lists that hold them.
         const ADDRESS_LOOKUPS = 1 << 24;
+        /// Flows are tracked, and replies are told from other packets.
+        const FLOWS = 1 << 25;
+        /// A rule limits replies too.
+        const REPLY_RULES = 1 << 26;
+        /// A rule, a cap or a ban goes by the state of a packet's flow.
+        const STATE = 1 << 27;
     }
 }
 
 impl Features {
     /// A rule that needs no more than these is charged without a call, by code that is compiled for just these.
-    pub const INLINE: Self = Self::FINE_CLOCK.union(Self::WIDE_KEY).union(Self::RESET).union(Self::STRIKES);
+    pub const INLINE: Self =
+        Self::FINE_CLOCK.union(Self::WIDE_KEY).union(Self::RESET).union(Self::STRIKES).union(Self::CHALLENGE);
 
     /// A program with no more than these hands its packet to no subprogram, and so can keep it in registers.
-    pub const WITHOUT_CALLS: Self = Self::DROP_ALL.union(Self::SWITCHES);
+    pub const WITHOUT_CALLS: Self = Self::FLOWS.union(Self::DROP_ALL).union(Self::SWITCHES);
 
     /// The pipeline is compiled into one program for each of these. The daemon loads the first that has all it needs.
     ///
     /// The verifier removes the branches of a feature that is off, but leaves the register spills around them.
     pub const PROGRAMS: [(&str, Self); 3] =
-        [("limiter_basic", Self::empty()), ("limiter_drops", Self::WITHOUT_CALLS), ("limiter_full", Self::all())];
+        [("limiter_basic", Self::FLOWS), ("limiter_drops", Self::WITHOUT_CALLS), ("limiter_full", Self::all())];
 
     /// Gives those of the features whose condition holds.
     pub fn when(conditions: impl IntoIterator<Item = (Self, bool)>) -> Self {

@@ -31,6 +31,9 @@ pub const TOO_BIG_PER_SECOND: u64 = 100;
 /// All rules together send this many resets a second. A reset is never larger than its SYN, so the host is of no use
 /// as a reflector.
 pub const RESETS_PER_SECOND: u64 = 1000;
+/// The kernel is handed this many SYNs a second for guarded ports from proven sources, and as many from all others. Its
+/// own cookies keep a connection's TCP options, and this many take it about a twentieth of a core.
+pub const SYNS_PER_SECOND: u64 = 20_000;
 
 /// The state that belongs to no rule.
 #[repr(C)]
@@ -45,7 +48,8 @@ pub struct GlobalState {
     /// A [`super::sample::SampleRequest`], and the time on the coarse clock at which it lapses.
     pub sample_request: Word,
     pub sample_until: Word,
-    spare: [Word; 2],
+    pub syns: Budget<SYNS_PER_SECOND>,
+    pub proven_syns: Budget<SYNS_PER_SECOND>,
 }
 
 // SAFETY: it is a `repr(C)` struct of words.

@@ -35,6 +35,10 @@ pub enum Reason {
     PacketTooBig = 5,
     /// An index in the compiled policy was out of range. That is a bug, and the packet passes.
     InternalError = 6,
+    /// It belongs to a flow that this host started.
+    Reply = 7,
+    /// It is a SYN that must prove its address, and the kernel is left to answer it.
+    LeftToKernel = 8,
     Limited = 16,
     /// It was limited, and answered with a reset.
     Rejected = 17,
@@ -45,6 +49,8 @@ pub enum Reason {
     BreakerOpen = 22,
     TooManyConnections = 23,
     Shed = 24,
+    /// It was answered with a SYN cookie, or with a truncated DNS answer.
+    Challenged = 25,
 }
 
 impl Reason {
@@ -98,6 +104,18 @@ impl Verdict {
             other => other,
         };
         Self { action: if answers { Action::Answer } else { Action::Drop }, reason, ..self }
+    }
+
+    /// Has the packet prove its address.
+    #[inline(always)]
+    pub fn challenged(self) -> Self {
+        Self { action: Action::Answer, reason: Reason::Challenged, ..self }
+    }
+
+    /// Gives the verdict for a challenge that cannot be sent. A SYN then fares as it would with no limiter.
+    #[inline(always)]
+    pub fn unchallenged(self, is_syn: bool) -> Self {
+        Self::by(self.rule, if is_syn { Reason::LeftToKernel } else { Reason::Limited })
     }
 
     /// Gives the rule or service that refused the packet, or the only rule that it met.

@@ -3,6 +3,9 @@
 //! A connection takes a slot in a table with the segment that completes its handshake, so SYNs that come to nothing
 //! take none. No packet gives a slot back. When a cap is reached, the kernel is asked which of the connections in
 //! the table it still holds, and the rest are freed. So the count cannot drift, whatever is spoofed or lost.
+//!
+//! While some sources hold several slots of a full cap, the daemon lends a few more to the sources that hold none, and
+//! closes as many of the others' connections.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -31,6 +34,8 @@ const GRACE: u64 = 2 * Nanos::MILLISECOND;
 const FILLING: u64 = 1;
 /// The word, after a connection's own, that holds when it took its slot, and in its lowest bit whether by a cookie.
 const CREATED: usize = 5;
+/// The next word has the tracker's hash of a connection whose socket is out of sight, as in a container, or else zero.
+pub const FORWARDED: usize = 6;
 
 /// What the kernel has for a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +46,7 @@ pub enum Socket {
     Listener,
     /// It waits for the last segment of the handshake.
     Opening,
-    /// It is established, or closed by the client alone.
+    /// It is established, or closed in one direction alone.
     Open,
 }
 
@@ -49,6 +54,11 @@ pub enum Socket {
 pub trait Sockets: Memory + Sized {
     /// `slot` starts with a [`Connection`].
     fn socket(&self, slot: &CacheLine) -> Socket;
+    /// Says whether the source with this hash is known to hold a slot.
+    #[inline(always)]
+    fn is_holder(&self, _: u64) -> bool {
+        true
+    }
     /// Calls `iteration` with 0, 1 and so on, up to `count` times or until it gives `None`.
     fn repeat(&self, count: u32, iteration: impl FnMut(u32) -> Option<()>);
 }
@@ -87,6 +97,9 @@ struct BulkheadHeader {
     /// The next sweep starts at this slot, and not before this time.
     cursor: Word,
     rest_until: Word,
+    /// This many slots past the cap are lent to newcomers, until this time.
+    lent: Word,
+    lent_until: Word,
 }
 
 // SAFETY: it is a `repr(C)` struct of words.
@@ -122,6 +135,11 @@ impl Fingerprint {
     #[inline(always)]
     fn first(&self) -> u32 {
         self.home & !(WAYS - 1)
+    }
+
+    #[inline(always)]
+    pub fn source(&self) -> u64 {
+        self.tag >> 32
     }
 
     #[inline(always)]
@@ -162,6 +180,19 @@ impl Bulkhead {
     #[inline(always)]
     fn header<'a>(&self, memory: &'a (impl Memory + ?Sized)) -> Option<&'a BulkheadHeader> {
         Some(memory.line(self.table.first.wrapping_sub(1))?.view())
+    }
+
+    /// Says whether every slot of the cap on all connections is taken, perhaps by connections that have closed.
+    pub fn is_full(&self, lines: &[CacheLine]) -> bool {
+        self.total != 0 && self.header(lines).is_some_and(|header| header.taken.get() >= self.total.into())
+    }
+
+    /// Lets newcomers have this many slots past the cap, until a time on the fine clock.
+    pub fn lend(&self, lines: &[CacheLine], slots: u64, until: Nanos) {
+        if let Some(header) = self.header(lines) {
+            header.lent.set(slots);
+            header.lent_until.set(until.0);
+        }
     }
 
     /// Makes the count agree with a table that has been copied, since connections came and went meanwhile.
@@ -267,12 +298,17 @@ impl<S: Sockets> CapCheck<'_, S> {
                 self.header()?.rest_until.set(self.now.0.wrapping_add(REST * u64::from(length)));
             }
         }
-        fits(self, more)
+        let header = self.header()?;
+        let may_borrow = self.now.0 < header.lent_until.get() && !self.sockets.is_holder(self.fingerprint.source());
+        Some(
+            header.taken.get() + more
+                <= u64::from(self.bulkhead.total) + if may_borrow { header.lent.get() } else { 0 },
+        )
     }
 
     /// Gives a connection a slot, whatever the caps say.
     #[inline(always)]
-    pub fn insert(&self, connection: &Connection) -> Insertion {
+    pub fn insert(&self, connection: &Connection, forwarded: u64) -> Insertion {
         let mut found = untracked(u64::MAX);
         // The last segment of a handshake can come twice, and a new connection can reuse the ports of an old one.
         self.sockets.repeat(self.bulkhead.probe_limit as u32, |step| {
@@ -300,6 +336,7 @@ impl<S: Sockets> CapCheck<'_, S> {
         let fill = |slot| {
             let contents = self.bulkhead.contents(&self.sockets, slot)?;
             contents.0[CREATED].set(self.now.0);
+            contents.0[FORWARDED].set(forwarded);
             if present {
                 return Some(Insertion::Present);
             }
@@ -316,8 +353,8 @@ impl<S: Sockets> CapCheck<'_, S> {
     ///
     /// It takes its slot before it looks at the caps, so CPUs that race for the last slot cannot both have it.
     #[inline(always)]
-    pub fn admit(&self, opening: Option<&Connection>) -> Option<bool> {
-        let slot = untracked(match opening.map(|connection| self.insert(connection)) {
+    pub fn admit(&self, opening: Option<&Connection>, forwarded: u64) -> Option<bool> {
+        let slot = untracked(match opening.map(|connection| self.insert(connection, forwarded)) {
             Some(Insertion::Present) => return Some(true),
             Some(Insertion::Full) => return Some(self.bulkhead.total == 0),
             Some(Insertion::Inserted(slot)) => slot.into(),

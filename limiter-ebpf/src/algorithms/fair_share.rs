@@ -85,6 +85,12 @@ impl Shed {
             (u64::from(self.levels).wrapping_mul(self.step) * 3 + reserve * 5) / 8
         }
     }
+
+    /// A source that has proved its address ranks with the established ones, from its first packet.
+    #[inline(always)]
+    pub fn proven_reserve(&self, stats: SourceStats) -> u64 {
+        if stats.load() <= FULL_LOAD / 2 { self.reserve(stats.load()) * 5 / 16 } else { self.fair_reserve(stats) }
+    }
 }
 
 /// What a fair limit remembers of a source. A table ranks it by the same order.

@@ -5,5 +5,6 @@ pub mod fair_share;
 pub mod gcra;
 pub mod sampling;
 pub mod share;
+pub mod tracker;
 pub mod warmup;
 pub mod window;

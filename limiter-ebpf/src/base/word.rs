@@ -47,6 +47,19 @@ impl Word {
         self.0.compare_exchange(old, new, SeqCst, Relaxed).is_ok()
     }
 
+    /// Sets these bits.
+    #[inline(always)]
+    pub fn or(&self, bits: u64) {
+        #[cfg(target_arch = "bpf")]
+        {
+            use core::intrinsics::{AtomicOrdering::SeqCst, atomic_or};
+            // SAFETY: the pointer comes from a live atomic.
+            unsafe { atomic_or::<_, _, { SeqCst }>(self.0.as_ptr(), bits) };
+        }
+        #[cfg(not(target_arch = "bpf"))]
+        self.0.fetch_or(bits, SeqCst);
+    }
+
     /// Adds, wrapping, and returns what the word held before.
     #[inline(always)]
     pub fn add(&self, amount: u64) -> u64 {

@@ -89,6 +89,12 @@ impl Secret {
         (mixed ^ mixed >> 32).wrapping_mul(GOLDEN)
     }
 
+    /// Gives a hash whose lower half is as good as its upper.
+    #[inline(always)]
+    pub fn mix(&self, digest: u64) -> u64 {
+        self.chain(digest, 0)
+    }
+
     /// Spreads a small number over a word, in a way that no sender can cancel with the bits of an address.
     #[inline(always)]
     pub fn spread(&self, number: u64) -> u64 {

@@ -18,6 +18,7 @@ pub const IGMP: u8 = IpProto::Igmp as u8;
 pub const VRRP: u8 = IpProto::Vrrp as u8;
 pub const ICMPV6: u8 = IpProto::Ipv6Icmp as u8;
 
+pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
@@ -68,7 +69,17 @@ impl Selector {
     /// Gives the destination port, or zero for a packet that has none.
     #[inline(always)]
     pub fn port(self) -> u16 {
-        if self < Self::portless(0) { self.0 as u16 } else { 0 }
+        if self.has_ports() { self.0 as u16 } else { 0 }
+    }
+
+    #[inline(always)]
+    pub fn has_ports(self) -> bool {
+        self < Self::portless(0)
+    }
+
+    #[inline(always)]
+    pub fn is_udp(self) -> bool {
+        self < Self::tcp(0)
     }
 
     /// Says whether it is any TCP segment but a SYN.
@@ -113,7 +124,11 @@ pub struct Packet {
     /// The flags of TCP, or the type of ICMP.
     pub flags: u8,
     /// The offset of the IP header in the frame.
-    pub network: u32,
+    pub network: u16,
+    /// This is looked up only where a rule, a cap or a ban needs it.
+    pub state: FlowState,
+    /// This is nonzero if its source is banned, and the ban has spared it so far.
+    pub is_banned: u8,
     /// The rules that it matches, in the classifier's group for it.
     pub matched: u64,
 }
@@ -127,6 +142,59 @@ impl Part {
     pub const WHOLE: Self = Self(0);
     pub const FIRST: Self = Self(1);
     pub const LATER: Self = Self(2);
+}
+
+/// Where a packet stands in its flow.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct FlowState(pub u8);
+
+impl FlowState {
+    pub const NEW: Self = Self(0);
+    /// It completes a handshake, and is judged as if it were that handshake's SYN.
+    pub const CONNECTING: Self = Self(1);
+    /// It completes a handshake, and so shows that its source is real.
+    pub const COMPLETING: Self = Self(2);
+    pub const ESTABLISHED: Self = Self(3);
+    /// It is of an established UDP flow that has had many refusals towards a ban.
+    pub const OFFENDING: Self = Self(4);
+    /// It belongs to a flow that this host started.
+    pub const REPLY: Self = Self(5);
+    pub const INVALID: Self = Self(6);
+    /// It is a later fragment.
+    pub const UNKNOWN: Self = Self(7);
+
+    #[inline(always)]
+    pub fn of_syn(flags: u8) -> Self {
+        if flags & (RST | FIN) == 0 { Self::NEW } else { Self::INVALID }
+    }
+}
+
+/// The fixed part of a TCP header.
+#[derive(Clone, Copy, Debug)]
+pub struct TcpHeader<'a>(pub &'a [u8; 20]);
+
+impl TcpHeader<'_> {
+    #[inline(always)]
+    pub fn sequence(self) -> u32 {
+        u32::from_be_bytes([self.0[4], self.0[5], self.0[6], self.0[7]])
+    }
+
+    #[inline(always)]
+    pub fn acknowledged(self) -> u32 {
+        u32::from_be_bytes([self.0[8], self.0[9], self.0[10], self.0[11]])
+    }
+
+    /// Gives the length with the options.
+    #[inline(always)]
+    pub fn length(self) -> usize {
+        usize::from(self.0[12] >> 4) * 4
+    }
+
+    #[inline(always)]
+    pub fn flags(self) -> u8 {
+        self.0[13]
+    }
 }
 
 /// No condition reads a payload beyond this many bytes, which is more than a jumbo frame has.
@@ -146,6 +214,12 @@ impl Packet {
         self.selector = if self.flags & (SYN | ACK) == SYN { Selector::syn(port) } else { Selector::tcp(port) };
     }
 
+    /// Says whether it is a SYN, and does not just stand for one.
+    #[inline(always)]
+    pub fn is_unproven_syn(&self) -> bool {
+        self.selector.is_syn() && self.state != FlowState::CONNECTING
+    }
+
     /// Gives the source port in the upper half, and the destination port in the lower.
     #[inline(always)]
     pub fn ports(&self) -> u32 {
@@ -153,24 +227,34 @@ impl Packet {
     }
 
     #[inline(always)]
-    pub fn tcp_header<'a>(&self, frame: &'a impl Frame) -> Option<&'a [u8; 20]> {
-        frame.at(bounded_offset(self.transport.into())).filter(|_| self.selector.is_tcp())
+    pub fn tcp_header<'a>(&self, frame: &'a impl Frame) -> Option<TcpHeader<'a>> {
+        frame.at(bounded_offset(self.transport.into())).filter(|_| self.selector.is_tcp()).map(TcpHeader)
+    }
+
+    /// Gives the offset in the frame at which it ends.
+    #[inline(always)]
+    pub fn end(&self) -> usize {
+        usize::from(self.network) + self.length as usize
     }
 
     /// Gives the offsets in the frame of a TCP or UDP payload. The end may lie before the start.
     #[inline(always)]
     pub fn payload(&self, frame: &impl Frame) -> Option<Range<usize>> {
-        let header = if self.selector.is_tcp() { usize::from(self.tcp_header(frame)?[12] >> 4) * 4 } else { 8 };
-        Some(usize::from(self.transport) + header..self.network as usize + self.length as usize)
+        let header = if self.selector.is_tcp() { self.tcp_header(frame)?.length() } else { 8 };
+        Some(usize::from(self.transport) + header..self.end())
     }
 
     /// Gives eight bytes of that payload as a big-endian number, with zeroes for those past its end.
     #[inline(always)]
     pub fn payload_word(&self, frame: &impl Frame, offset: usize) -> Option<u64> {
-        let payload = self.payload(frame)?;
-        let wanted = payload.start + offset + 8;
+        self.word_before(frame, self.payload(frame)?.start + offset + 8)
+    }
+
+    /// Does the same for the eight bytes before an offset in the frame.
+    #[inline(always)]
+    pub fn word_before(&self, frame: &impl Frame, wanted: usize) -> Option<u64> {
         // The headers come before the payload, so the eight bytes before its end can always be read.
-        let end = wanted.min(payload.end);
+        let end = wanted.min(self.end());
         if wanted - end >= 8 {
             return Some(0);
         }
@@ -190,7 +274,7 @@ impl Packet {
         let (source, destination) = (address(self.source), address(self.destination));
         let (source_port, length) = (hidden(self.source_port.into()) as u16, hidden(self.length));
         let (ttl, flags) = (hidden(self.ttl.into()) as u8, hidden(self.flags.into()) as u8);
-        let (network, matched) = (hidden(self.network), 0);
+        let (network, state, is_banned, matched) = (hidden(self.network.into()) as u16, FlowState::NEW, 0, 0);
         Self {
             source,
             destination,
@@ -204,6 +288,8 @@ impl Packet {
             ttl,
             flags,
             network,
+            state,
+            is_banned,
             matched,
         }
     }

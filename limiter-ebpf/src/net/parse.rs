@@ -62,7 +62,7 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
             TCP if length >= header_length + 20 => packet.read_tcp(frame.linear(IP + header_length)?),
             _ => return None,
         }
-        (packet.length, packet.network, packet.transport) = (length as u32, IP as u32, (IP + header_length) as u16);
+        (packet.length, packet.network, packet.transport) = (length as u32, IP as u16, (IP + header_length) as u16);
         frame.has_linear(IP + length).then_some(*packet)
     };
     // One check covers the headers of the shortest packet that comes this way.
@@ -107,7 +107,7 @@ pub fn any(frame: &impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     let frame_length = frame.length();
     packet.length = frame_length as u32;
     let (ether_type, ip) = network_header(frame)?;
-    packet.network = ip as u32;
+    packet.network = ip as u16;
     let room = frame_length.wrapping_sub(ip);
     match ether_type {
         IPV4 => ipv4(frame, packet, ip, room),

@@ -103,6 +103,7 @@ fn key(
             let address = if field == Field::SourceLists { &packet.source } else { &packet.destination };
             env.bulk_listing(packet.family, address)?.class().0
         }
+        Field::State => packet.state.0.into(),
         Field::Length => packet.length,
         Field::Ttl => packet.ttl.into(),
         Field::IcmpType if packet.part == Part::LATER => Field::NO_ICMP_TYPE,

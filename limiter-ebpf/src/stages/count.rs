@@ -3,6 +3,7 @@
 use crate::{
     abi::{
         counters::CounterPage,
+        features::Features,
         verdict::{Action, Reason, Verdict},
     },
     base::verifier::bounded_index,
@@ -20,10 +21,11 @@ pub fn run(env: &impl Env, packet: &Packet, verdict: Verdict) {
             env.counters(0, |page| page.reason(Reason::Unmatched).record(length))
         }
         (_, None) => env.counters(0, |page| page.reasons[reason()].record(length)),
-        (Action::Pass, Some(id)) => env.counters(CounterPage::of(id), |page| {
-            page.reason(Reason::WithinLimits).record(length);
-            page.rule(id).passed.record(length);
-        }),
+        (Action::Pass, Some(id)) if !env.has(Features::CHALLENGE) || verdict.reason == Reason::WithinLimits => env
+            .counters(CounterPage::of(id), |page| {
+                page.reason(Reason::WithinLimits).record(length);
+                page.rule(id).passed.record(length);
+            }),
         (_, Some(id)) => env.counters(CounterPage::of(id), |page| {
             page.rule(id).limited.record(length);
             page.reasons[reason()].record(length);

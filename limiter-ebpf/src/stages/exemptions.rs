@@ -6,7 +6,8 @@
 //! | DHCP, VRRP and IGMP from the link | no | no | yes | no |
 //! | "Packet too big", within its budget | no | no | yes | yes |
 //!
-//! Lists of bogons cover the sources of the last two, and anyone can get a source banned.
+//! Lists of bogons cover the sources of the last two, and anyone can get a source banned. A spoofable ban spares more,
+//! so it is only noted here.
 
 use super::{Denial, Flow, in_range};
 use crate::{
@@ -22,7 +23,7 @@ use crate::{
 };
 
 #[inline(always)]
-pub fn run(env: &impl Env, policy: Policy, packet: &Packet, mut denial: Option<Denial>) -> Flow {
+pub fn run(env: &impl Env, policy: Policy, packet: &mut Packet, mut denial: Option<Denial>) -> Flow {
     if denial.is_some_and(|denial| denial != Denial::ForcedBlock)
         && in_range(policy.find(env, TrieId::Protected, packet.family, &packet.source))? != 0
     {
@@ -32,6 +33,10 @@ pub fn run(env: &impl Env, policy: Policy, packet: &Packet, mut denial: Option<D
         Some(Denial::ForcedBlock | Denial::Block) => Reason::Blocked,
         _ if packet.selector.is_too_big() && env.shared().too_big.admit(env.coarse_now()) => Reason::PacketTooBig,
         Some(denial) if !is_from_link(packet) => match denial {
+            Denial::SpoofableBan => {
+                packet.is_banned = 1;
+                return Flow::Continue(());
+            }
             Denial::Ban => Reason::Banned,
             _ => Reason::Blocked,
         },

@@ -2,13 +2,16 @@
 
 pub mod answer;
 pub mod bans;
+pub mod challenge;
 pub mod classify;
 pub mod count;
 pub mod exemptions;
 pub mod limits;
 pub mod lists;
 pub mod parse;
+pub mod replies;
 pub mod services;
+pub mod state;
 
 use core::ops::ControlFlow;
 
@@ -34,4 +37,6 @@ pub enum Denial {
     Block,
     FileBlock,
     Ban,
+    /// Anyone could have sent the packets that earned this ban.
+    SpoofableBan,
 }

@@ -173,6 +173,9 @@ pub struct Row {
     /// The seconds that are left, and the same time in RFC 3339.
     pub expires_in: Option<f64>,
     pub expires_at: Option<String>,
+    /// For a ban, whether it spares what the address can prove.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spoofable: Option<bool>,
 }
 
 /// What `limiter fleet status` reports.

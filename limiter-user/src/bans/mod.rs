@@ -21,6 +21,19 @@ pub struct BanRecord {
     pub until: Nanos,
     /// The time at which a repeat no longer doubles the ban.
     pub forgotten: Nanos,
+    /// Anyone could have sent the packets that earned it, so it spares what the address can prove.
+    pub is_spoofable: bool,
+}
+
+impl BanRecord {
+    /// Says for people which kind it is.
+    pub fn kind(&self) -> &'static str {
+        if self.is_spoofable {
+            "for spoofable packets; proven connections are spared"
+        } else {
+            "for proven connections"
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,10 +56,18 @@ pub struct Bans {
 
 impl Bans {
     /// A repeat doubles the last ban. Each spell of good behaviour, twice as long as that ban or as `within`, halves
-    /// it again.
-    pub fn ban(&mut self, range: AddressRange, rule: &Arc<str>, terms: &BanTerms, now: Nanos) -> BanOutcome {
+    /// it again. A spoofable ban gives way to one for proven connections.
+    pub fn ban(
+        &mut self,
+        range: AddressRange,
+        rule: &Arc<str>,
+        terms: &BanTerms,
+        is_spoofable: bool,
+        now: Nanos,
+    ) -> BanOutcome {
         let spell = |length: Duration| 2 * length.max(terms.within);
         let length = match self.records.get(&range) {
+            Some(last) if last.until > now && last.is_spoofable && !is_spoofable => last.length.max(terms.first),
             Some(last) if last.until > now => return BanOutcome::AlreadyBanned,
             Some(last) => {
                 let spells = now.since(last.until).div_duration_f64(spell(last.length)) as i32;
@@ -54,12 +75,18 @@ impl Bans {
             }
             None => terms.first,
         };
-        if self.active.len() >= MAX_BANS as usize {
+        if self.active.len() >= MAX_BANS as usize && self.records.get(&range).is_none_or(|last| last.until <= now) {
             return BanOutcome::NoRoom;
         }
         let until = now.after(length);
         let spells = 1 + length.div_duration_f64(terms.first).log2().ceil() as u32;
-        let record = BanRecord { rule: rule.clone(), length, until, forgotten: until.after(spell(length) * spells) };
+        let record = BanRecord {
+            rule: rule.clone(),
+            length,
+            until,
+            forgotten: until.after(spell(length) * spells),
+            is_spoofable,
+        };
         self.restore(range, record.clone());
         BanOutcome::Banned(record)
     }

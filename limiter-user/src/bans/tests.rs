@@ -20,7 +20,7 @@ const TERMS: BanTerms = BanTerms {
 fn offend(bans: &mut Bans, range: AddressRange, second: u64) -> Result<u64, BanOutcome> {
     let now = Nanos(second * Nanos::SECOND);
     while bans.release(now).is_some() {}
-    match bans.ban(range, &"dns".into(), &TERMS, now) {
+    match bans.ban(range, &"dns".into(), &TERMS, false, now) {
         BanOutcome::Banned(record) => Ok(record.length.as_secs()),
         other => Err(other),
     }

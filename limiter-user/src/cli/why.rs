@@ -37,7 +37,7 @@ pub struct Why {
     /// The same as TRAFFIC
     #[arg(long = "match", value_name = "TRAFFIC")]
     matched: Vec<String>,
-    /// Ask about a TCP packet of an open connection, in place of a SYN
+    /// Ask about a packet of an open connection, in place of its first
     #[arg(long)]
     established: bool,
     #[command(flatten)]

@@ -119,13 +119,26 @@ impl Compiled {
         Migration { old, layout: &self.layout, moves: &self.moves, rules: &self.rules }
     }
 
-    /// Gives the caps whose tables are new or copied, and so may lack connections, by the key of their service.
-    pub fn new_caps(&self) -> Vec<(String, Bulkhead)> {
-        let fresh = self.moves.rules.iter();
-        let caps =
-            fresh.map(|(name, _)| (name.clone(), self.rules[self.layout.rules[name].id as usize].service.bulkhead));
-        caps.filter(|(_, caps)| caps.total + caps.per_source > 0).collect()
+    pub fn caps(&self) -> Vec<Cap> {
+        let cap = |name: &String| Cap {
+            service: name.clone(),
+            bulkhead: self.rules[self.layout.rules[name].id as usize].service.bulkhead,
+            is_new: false,
+        };
+        let is_new = |cap: &Cap| self.moves.rules.iter().any(|(name, _)| *name == cap.service);
+        let capped = self.layout.rules.keys().map(cap).filter(|cap| cap.bulkhead.total + cap.bulkhead.per_source > 0);
+        capped.map(|cap| Cap { is_new: is_new(&cap), ..cap }).collect()
     }
+}
+
+/// The caps of one service.
+#[derive(Clone, Debug)]
+pub struct Cap {
+    /// The service's key.
+    pub service: String,
+    pub bulkhead: Bulkhead,
+    /// Its table is new or copied, and so may lack connections.
+    pub is_new: bool,
 }
 
 /// Compiles `config` with nothing before it and nothing around it. Its named lists are not read.
@@ -144,13 +157,17 @@ pub fn compile(
 ) -> Result<Compiled, Problem> {
     let mut ordered: Vec<_> = config.rules.iter().collect();
     ordered.sort_by_key(|rule| breadth(rule));
+    let has_reply_rules = config.rules.iter().any(|rule| rule.replies);
     let services = config.services.iter().map(|own| {
         let compiled = service::compile(own, &config.management);
-        (service::request(own, &compiled), compiled, Matcher::service(own))
+        let mut member = Matcher::service(own);
+        member.shuns_replies = has_reply_rules;
+        (service::request(own, &compiled), compiled, member)
     });
     let limits = ordered.into_iter().map(|own| {
         let compiled = rule::compile(own, target);
-        let member = Matcher::rule(own, compiled.features, &config.management);
+        let mut member = Matcher::rule(own, compiled.features, &config.management);
+        member.shuns_replies = has_reply_rules && !own.replies;
         (tables::request(own, &compiled, config.memory), compiled, member)
     });
     let (requests, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
@@ -180,11 +197,17 @@ pub fn compile(
         if wanted { (trie.depth as u32).max(1).next_multiple_of(DEPTH_STEP) } else { 0 }
     });
     let bans = ban_index(config, lists)?;
+    let has_state = bounds.has_stateful_ports || !bans.is_empty();
+    let needs_flows = |rule: &Rule| !rule.replies || rule.limit.shed.is_some();
+    let has_flows = has_state || config.rules.iter().any(needs_flows) || has_reply_rules && !config.services.is_empty();
     let features = Features::when([
+        (Features::FLOWS, has_flows),
+        (Features::REPLY_RULES, has_flows && has_reply_rules),
+        (Features::STATE, has_state),
         (Features::CHAINS, bounds.rules > 1 || members.iter().any(|member| member.kind == LinkKind::Other)),
         (Features::LISTS, depths[TrieId::Recent as usize] != 0),
         (Features::BULK_LISTINGS, lists.bulk.has_listings),
-        (Features::BANS, !bans.is_empty()),
+        (Features::BANS | Features::CHALLENGE, !bans.is_empty()),
         (Features::SWITCHES, bounds.switches != 0),
         (Features::ADDRESS_LOOKUPS, bounds.has_address_lookups),
         (Features::GROUPS, bounds.group_lookups != 0),

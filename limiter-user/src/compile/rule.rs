@@ -46,6 +46,7 @@ pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
     let actions = Features::when([
         (Features::OBSERVE, rule.action == RuleAction::Observe),
         (Features::RESET, rule.action == RuleAction::Reject),
+        (Features::CHALLENGE, rule.action == RuleAction::Challenge),
         (Features::STRIKES, rule.ban.is_some()),
     ]);
     let (offender, strikes) =

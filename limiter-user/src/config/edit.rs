@@ -45,7 +45,7 @@ impl Keys {
 fn scalar(key: &str, text: &str) -> Value {
     match key {
         key::PAYLOAD => text.into(),
-        key::FRAGMENT => text.parse::<bool>().map_or_else(|_| text.into(), Value::from),
+        key::FRAGMENT | key::REPLIES => text.parse::<bool>().map_or_else(|_| text.into(), Value::from),
         _ => text.parse::<i64>().map_or_else(|_| text.into(), Value::from),
     }
 }

@@ -49,8 +49,12 @@ rule_keys! {
         "Bytes of the TCP or UDP payload, with ?? for any: 'ff ff ff ff 54'";
     PAYLOAD_OFFSET = "payload_offset", "BYTES", repeats: false,
         "Where in the payload those bytes start [default: 0]";
+    STATE = "state", "STATE", repeats: true,
+        "The state of its flow: new, established or invalid";
     UNLESS = "unless", "CONDITIONS", repeats: true,
         "Not the packets that meet all of these: match=tcp/22,from=@home";
+    REPLIES = "replies", "BOOL", repeats: false,
+        "Whether it also limits replies to what this host has started [default: false]";
     RATE = "rate", "RATE", repeats: false,
         "1000/s, 100/min, 5/10s, 10Mbit/s or 1MB/s; 0/s drops all that matches";
     ALGORITHM = "algorithm", "NAME", repeats: false,
@@ -66,9 +70,10 @@ rule_keys! {
     IPV6_PREFIX = "ipv6_prefix", "BITS", repeats: false,
         "What counts as one IPv6 source [default: 64; 48 for a subnet]";
     COUNT = "count", "WHAT", repeats: false,
-        "packets (the default), or connections: TCP SYNs";
+        "packets (the default), or connections: TCP handshakes, and the packets of new UDP flows";
     ACTION = "action", "ACTION", repeats: false,
-        "drop (the default), reject: reset a SYN, or observe: count and pass";
+        "drop (the default), reject: reset a SYN, challenge: a SYN cookie or a truncated DNS answer, or observe: count \
+         and pass";
     SHED = "shed", "HOW", repeats: false,
         "When a shared limit is full: fair (the default) or random";
     WARMUP = "warmup", "DURATION", repeats: false,
@@ -160,9 +165,23 @@ pub const OF_FILE: &[&str] = &[
 ];
 pub const OF_INCLUDED: &[&str] = &[VERSION, LIST, RULE, SERVICE, DEPENDENCY];
 /// The conditions on a packet's headers and payload, which `why` takes too.
-pub const OF_CONDITIONS: &[&str] = &[SOURCE_PORT, LENGTH, TTL, TCP_FLAGS, ICMP_TYPE, FRAGMENT, PAYLOAD, PAYLOAD_OFFSET];
-pub const OF_UNLESS: &[&str] =
-    &[MATCH, FROM, TO, EXCEPT, SOURCE_PORT, LENGTH, TTL, TCP_FLAGS, ICMP_TYPE, FRAGMENT, PAYLOAD, PAYLOAD_OFFSET];
+pub const OF_CONDITIONS: &[&str] =
+    &[SOURCE_PORT, LENGTH, TTL, TCP_FLAGS, ICMP_TYPE, FRAGMENT, PAYLOAD, PAYLOAD_OFFSET, STATE];
+pub const OF_UNLESS: &[&str] = &[
+    MATCH,
+    FROM,
+    TO,
+    EXCEPT,
+    SOURCE_PORT,
+    LENGTH,
+    TTL,
+    TCP_FLAGS,
+    ICMP_TYPE,
+    FRAGMENT,
+    PAYLOAD,
+    PAYLOAD_OFFSET,
+    STATE,
+];
 pub const OF_LIST: &[&str] =
     &[NAME, ADDRESSES, FILE, URL, CA_FILE, REFRESH, COUNTRY, ASN, COLUMN, IPSET, WHERE, MAX_COVERAGE];
 pub const OF_BAN: &[&str] = &[AFTER, WITHIN, FOR, MAX];

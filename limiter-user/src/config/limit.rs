@@ -26,7 +26,7 @@ pub struct Limit {
     pub per: Per,
     /// What counts as one source: the IPv4 and IPv6 prefix lengths.
     pub prefixes: [u8; 2],
-    /// Only SYNs count.
+    /// Only what opens a connection counts.
     pub connections: bool,
     /// Only a limit that sources share has this.
     pub shed: Option<ShedMode>,

@@ -32,7 +32,7 @@ use crate::types::{Parsed, text::quoted, units};
 pub use self::{
     addresses::{AddressOrList, Addresses},
     changes::{Changes, ConfigChanges},
-    conditions::{Conditions, IcmpType, Payload, TcpFlags},
+    conditions::{Conditions, IcmpType, Payload, State, TcpFlags},
     limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, ShedMode, WarmupTerms},
     list::{ListSelection, ListSource, ListTerms},
     print::printed,

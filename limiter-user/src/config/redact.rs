@@ -51,8 +51,8 @@ pub fn without_tokens(url: &str) -> String {
     let rest = rest.split('#').next().unwrap_or("");
     let (path, query) = rest.split_once('?').map_or((rest, None), |(path, query)| (path, Some(query)));
     let is_word = |word: &str| {
-        let letters = word.strip_suffix(|last: char| last.is_ascii_digit()).unwrap_or(word);
-        word.len() <= 3 || letters.len() <= 12 && letters.bytes().all(|byte| byte.is_ascii_lowercase())
+        let is_numbered = matches!(word.strip_suffix(|last: char| last.is_ascii_digit()), Some("ipv" | "level"));
+        word.len() <= 3 || is_numbered || word.len() <= 12 && word.bytes().all(|byte| byte.is_ascii_lowercase())
     };
     let is_plain = |segment: &str| segment.len() <= 35 && segment.split(['-', '_', '.']).all(is_word);
     let path: Vec<_> = path.split('/').map(|segment| if is_plain(segment) { segment } else { REDACTED }).collect();

@@ -7,7 +7,7 @@ use std::{ops::Range, time::Duration};
 
 use super::{
     Conditions, Limit, Problem, Scope, Traffic,
-    section::{Section, label, variant},
+    section::{Section, boolean, label, variant},
 };
 use crate::types::{
     text::{quoted, some},
@@ -20,6 +20,8 @@ pub struct Rule {
     pub scope: Scope,
     pub limit: Limit,
     pub action: RuleAction,
+    /// It limits replies too, and so do its bans.
+    pub replies: bool,
     pub ban: Option<BanTerms>,
     /// Its name in the fleet's rules, if it is one of those.
     pub published: Option<String>,
@@ -49,6 +51,7 @@ pub enum RuleAction {
     Observe,
     Reject,
     Drop,
+    Challenge,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,17 +66,24 @@ pub struct BanTerms {
 
 impl Rule {
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
-        let rule = Self {
+        let mut rule = Self {
             name: section.require(key::NAME, "\"dns\"", label(64))?,
             scope: Scope::read(section)?,
             limit: Limit::read(section)?,
             action: section.get(key::ACTION, variant)?.unwrap_or(RuleAction::Drop),
+            replies: section.get(key::REPLIES, boolean)?.unwrap_or(false),
             ban: section.section(key::BAN, key::OF_BAN)?.as_ref().map(BanTerms::read).transpose()?,
             published: None,
             span: section.span(),
         };
-        if rule.limit.connections && !rule.scope.has_tcp() {
-            return Err(section.problem(key::COUNT, "connections are TCP SYNs, and this rule matches no TCP"));
+        // Spoofed SYNs would use up a limit that sources share.
+        if !section.has(key::ACTION) && !rule.limit.per.source && rule.can_count_handshakes() {
+            rule.action = RuleAction::Challenge;
+        }
+        if rule.limit.connections && !rule.scope.has_tcp() && !rule.scope.names_udp() {
+            return Err(
+                section.problem(key::COUNT, "connections are those of TCP or UDP, and this rule matches neither")
+            );
         }
         if rule.limit.connections
             && rule.scope.conditions.tcp_flags.is_some_and(|flags| !flags.hold(flags.set & !ACK | SYN))
@@ -81,6 +91,19 @@ impl Rule {
             return Err(section.problem(key::TCP_FLAGS, "connections are SYNs without ACK, and no SYN has these flags"));
         }
         Ok(rule)
+    }
+
+    fn can_count_handshakes(&self) -> bool {
+        let Self { limit, scope, .. } = self;
+        limit.connections
+            && !limit.is_zero()
+            && scope.has_tcp()
+            && !scope.all_conditions().any(Conditions::tell_segments_apart)
+    }
+
+    /// Says whether it counts a TCP connection when that has proved its address, and not by its SYN.
+    pub fn counts_handshakes(&self) -> bool {
+        self.action == RuleAction::Challenge && self.can_count_handshakes()
     }
 
     /// Says whether it drops all that it matches.

@@ -87,6 +87,15 @@ impl Scope {
         named.map(|(number, _)| 1 << number).sum()
     }
 
+    /// Gives its own conditions, and those of its exceptions.
+    pub fn all_conditions(&self) -> impl Iterator<Item = &Conditions> {
+        std::iter::once(self).chain(&self.unless).map(|scope| &scope.conditions)
+    }
+
+    pub fn names_udp(&self) -> bool {
+        self.conditions.suit(Protocol::Udp) && self.traffic.iter().any(|traffic| traffic.protocol == Protocol::Udp)
+    }
+
     pub fn has_tcp(&self) -> bool {
         self.conditions.suit(Protocol::Tcp)
             && (self.traffic.is_empty() || self.traffic.iter().any(|traffic| traffic.protocol == Protocol::Tcp))

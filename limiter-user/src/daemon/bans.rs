@@ -43,9 +43,9 @@ pub struct BanManager {
     pub secret: Secret,
     /// The policy of each rule, by its number.
     policies: HashMap<u32, BanPolicy>,
-    /// The management ranges that each rule names, and that its bans therefore cover.
-    management: HashMap<Arc<str>, u16>,
-    /// This says whether the kernel's bans were all written with that `management`.
+    /// What else each rule's bans cover: the management ranges that it names, and replies.
+    coverage: HashMap<Arc<str>, (u16, bool)>,
+    /// This says whether the kernel's bans were all written with that `coverage`.
     is_written: bool,
     /// The sources that rules which only observe would have banned.
     pub dry_run: Bans,
@@ -61,7 +61,7 @@ impl BanManager {
         Self {
             secret,
             policies: HashMap::new(),
-            management: HashMap::new(),
+            coverage: HashMap::new(),
             is_written: false,
             dry_run: Bans::default(),
             refused: 0,
@@ -84,17 +84,17 @@ impl BanManager {
         kernel: &mut impl BanTable,
         now: Nanos,
     ) -> Result<()> {
-        let mut management = HashMap::new();
+        let mut coverage = HashMap::new();
         self.policies.clear();
         for (rule, terms) in config.rules.iter().filter_map(|rule| Some((rule, rule.ban?))) {
             let name: Arc<str> = rule.name.as_str().into();
-            let covered = rule.scope.named(&config.management);
-            management.extend((covered != 0).then(|| (name.clone(), covered)));
+            let covered = (rule.scope.named(&config.management), rule.replies);
+            coverage.extend((covered != (0, false)).then(|| (name.clone(), covered)));
             let policy =
                 BanPolicy { name, terms, prefixes: rule.limit.prefixes, observes: rule.action == RuleAction::Observe };
             self.policies.extend(layout.rules.get(&rule.name).map(|place| (place.id, policy)));
         }
-        self.is_written &= std::mem::replace(&mut self.management, management) == self.management;
+        self.is_written &= std::mem::replace(&mut self.coverage, coverage) == self.coverage;
         if !self.is_written {
             for (range, record) in bans.records().filter(|(_, record)| record.until > now) {
                 self.write(kernel, range, record)?;
@@ -110,8 +110,9 @@ impl BanManager {
 
     /// Starts a ban in the kernel.
     pub fn write(&self, kernel: &mut impl BanTable, range: AddressRange, record: &BanRecord) -> Result<()> {
-        let covered = self.management.get(&record.rule).copied().unwrap_or(0);
-        kernel.ban(self.key(range), Ban::new(record.until, covered))
+        let (management, replies) = self.coverage.get(&record.rule).copied().unwrap_or_default();
+        kernel
+            .ban(self.key(range), Ban::new(record.until, management).on_replies(replies).spoofable(record.is_spoofable))
     }
 
     pub fn unban(&self, range: AddressRange, bans: &mut Bans, kernel: &mut impl BanTable) {
@@ -156,7 +157,7 @@ impl BanManager {
             let Some(policy) = self.policies.get(&offence.rule.number()) else { continue };
             let range = AddressRange::source(offence.family, offence.source, policy.prefixes);
             let bans = if policy.observes { &mut self.dry_run } else { &mut lists.bans };
-            let record = match bans.ban(range, &policy.name, &policy.terms, clock_map.now) {
+            let record = match bans.ban(range, &policy.name, &policy.terms, offence.is_proven == 0, clock_map.now) {
                 BanOutcome::Banned(record) => record,
                 refusal => {
                     self.refused += u64::from(refusal == BanOutcome::NoRoom && !policy.observes);
@@ -175,7 +176,8 @@ impl BanManager {
             self.begun += 1;
             let (kind, verb) = if policy.observes { ("would-ban", "would ban") } else { ("ban", "banned") };
             let (length, rule, after) = (seconds(record.length), quoted(&policy.name), grouped(policy.terms.after));
-            let message = format!("{verb} {range} for {length}: rule {rule} refused {after} of its packets");
+            let what = if record.is_spoofable { "packets" } else { "packets on proven connections" };
+            let message = format!("{verb} {range} for {length}: rule {rule} refused {after} of its {what}");
             let publish = if self.begun <= LOGGED_A_SECOND { Events::publish } else { Events::publish_unlogged };
             publish(events, kind, range, message);
         }

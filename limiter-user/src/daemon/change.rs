@@ -8,7 +8,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use limiter_ebpf::algorithms::{bulkhead::Bulkhead, share::Share};
+use limiter_ebpf::{abi::features::Features, algorithms::share::Share};
 use tokio::net::TcpListener;
 
 use super::{
@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     api::status::InterfaceStatus,
-    compile::{self, ListInput, Target},
+    compile::{self, Cap, ListInput, Target},
     config::Config,
     fleet::holder::FleetRule,
     linux::{
@@ -57,11 +57,8 @@ struct Prepared {
     metrics: Option<TcpListener>,
     /// The rules that a fleet shares, and their state.
     shared: Option<(Vec<FleetRule>, StateMemory)>,
-    new_caps: NewCaps,
+    caps: Vec<Cap>,
 }
-
-/// The caps whose tables lack the connections that are already open.
-pub type NewCaps = Vec<(String, Bulkhead)>;
 
 impl<K: Datapath> Daemon<K> {
     /// Makes a change whole, or after an error not at all.
@@ -134,16 +131,16 @@ impl<K: Datapath> Daemon<K> {
         }
         let memory = self.fleet.as_ref().map(|_| staged.memory()).transpose()?;
         let shared = memory.map(|memory| (FleetRule::all(config, staged.compiled()), memory));
-        // Only a file brings dependencies. A hook that cannot follow the routes holds up no other change.
-        if next.configured.is_some() && next.running.is_some() {
-            match health::exits(config, &interfaces).and_then(|exits| kernel.hook(&exits)) {
-                // The limits do not need the hooks, and each change to the host's links tries again.
-                Err(error) if is_first => log::error!("{error:#}"),
-                hooked => hooked?,
-            }
+        // The limits hold without the hooks, and each change to the host's links tries again. Only a file brings
+        // dependencies, which do not work without them.
+        let brings_dependencies = !is_first && next.configured.is_some() && !config.dependencies.is_empty();
+        let tracks_flows = staged.compiled().settings.features.contains(Features::FLOWS);
+        match health::exits(config, &interfaces, tracks_flows).and_then(|exits| kernel.hook(&exits)) {
+            Err(error) if !brings_dependencies || next.running.is_none() => log::error!("{error:#}"),
+            hooked => hooked?,
         }
-        let new_caps = staged.compiled().new_caps();
-        Ok((staged, Prepared { bindings, metrics, shared, new_caps }))
+        let caps = staged.compiled().caps();
+        Ok((staged, Prepared { bindings, metrics, shared, caps }))
     }
 
     fn finish(&mut self, next: Next, built: Built, prepared: Prepared, before: &[InterfaceStatus]) {
@@ -157,20 +154,20 @@ impl<K: Datapath> Daemon<K> {
         }
         self.core.bindings.replace(prepared.bindings);
         interfaces::log_changes(before, &self.core.interfaces());
-        _ = self.core.bindings.check_answers(&mut self.core.kernel).inspect_err(|error| log::warn!("{error:#}"));
-        self.unfinished = Some(prepared.new_caps);
+        _ = self.answers.examine(&mut self.core.kernel).inspect_err(|error| log::warn!("{error:#}"));
+        self.unfinished = Some(prepared.caps);
         let caught_up = self.catch_up();
         self.inputs.log(caught_up);
     }
 
     /// Brings the bans, breakers and caps into line with the last change. It is tried each second until it succeeds.
     pub(super) fn catch_up(&mut self) -> Result<()> {
-        let Some(new_caps) = self.unfinished.take() else { return Ok(()) };
+        let Some(caps) = self.unfinished.take() else { return Ok(()) };
         let (now, layout, Core { kernel, running, .. }) =
             (self.core.now(), self.core.kernel.layout().clone(), &mut self.core);
         let bans = self.bans.configure(&running.config, &layout, &self.lists.bans, kernel, now);
-        bans.and(self.health.follow(&mut self.core, &self.lists.configured, &new_caps))
-            .inspect_err(|_| self.unfinished = Some(new_caps))
+        bans.and(self.health.follow(&mut self.core, &self.lists.configured, &caps))
+            .inspect_err(|_| self.unfinished = Some(caps))
     }
 
     /// Puts in force the blocks and bans that have come from the fleet, and ends the timeouts in named lists. It too is

@@ -21,10 +21,12 @@ use limiter_ebpf::{
         sample::SampleRequest,
         verdict::Reason,
     },
+    algorithms::tracker::Tracker,
     base::{
         time::{Moment, Nanos},
         word::CacheLine,
     },
+    env::Env,
 };
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -79,8 +81,7 @@ impl Fake {
     pub fn judge(&self, source: &str) -> Reason {
         let (source, traffic) = (source.parse().unwrap(), Traffic::parse("udp/53").unwrap().remove(0));
         let packet =
-            Example { source, destination: source, traffic, conditions: Default::default(), established: false }
-                .bytes();
+            Example { source, destination: source, traffic, conditions: Default::default(), established: false };
         self.try_packets(&[packet]).unwrap()[0].verdict.reason
     }
 }
@@ -186,6 +187,10 @@ impl Datapath for Fake {
         self.gates.clone()
     }
 
+    fn tracker(&self) -> &Tracker {
+        self.simulator.tracker()
+    }
+
     fn totals(&self) -> Result<Totals> {
         self.step("read the counters").map(|()| self.simulator.totals())
     }
@@ -194,9 +199,9 @@ impl Datapath for Fake {
         Vec::new()
     }
 
-    fn try_packets(&self, packets: &[Vec<u8>]) -> Result<Vec<Trial>> {
+    fn try_packets(&self, packets: &[Example]) -> Result<Vec<Trial>> {
         self.simulator.set_time(self.time);
-        Ok(packets.iter().map(|packet| Trial::new(&self.simulator, &self.simulator, packet)).collect())
+        Ok(packets.iter().map(|packet| Trial::new(&self.simulator, &self.simulator, &packet.bytes())).collect())
     }
 
     fn signals(&self) -> Result<[OwnedFd; 2]> {

@@ -20,7 +20,7 @@ impl<K: Datapath> Daemon<K> {
             changed = true;
         }
         self.health.follow_routes(&mut self.core)?;
-        self.core.bindings.check_answers(&mut self.core.kernel).map(|()| changed)
+        self.answers.examine(&mut self.core.kernel).map(|()| changed)
     }
 
     /// Lets go of the interfaces that have left, takes up those that are back, and says whether there were any.

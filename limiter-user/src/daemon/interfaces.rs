@@ -1,13 +1,12 @@
 //! Follows the configured interfaces as they are renamed, deleted and made again.
 
 use anyhow::{Result, ensure};
-use limiter_ebpf::abi::features::Features;
 
 use crate::{
     api::status::{InterfaceMode, InterfaceStatus},
     linux::{
-        bpf::{Attachment, Datapath},
-        host::{Interface, Mode, advice::Severity, answers, device::Device},
+        bpf::Attachment,
+        host::{Interface, Mode},
     },
     types::{error::Hinted, text::quoted},
 };
@@ -30,8 +29,6 @@ pub struct Bindings {
     /// The index of an interface that has come back, for the one change that attaches to it. Any other change leaves
     /// it alone, and so cannot fail for its sake.
     invited: Option<u32>,
-    /// What has been logged of the devices that would lose answers.
-    answer_warnings: Vec<String>,
 }
 
 fn is_attached(attached: &[Attachment], index: u32) -> bool {
@@ -78,11 +75,7 @@ impl Bindings {
             }
             Ok(Binding { name: name.clone(), refusal: refusal.filter(|_| interface.is_none()), interface })
         };
-        Ok(Self {
-            all: names.iter().map(bind).collect::<Result<_>>()?,
-            invited: None,
-            answer_warnings: self.answer_warnings.clone(),
-        })
+        Ok(Self { all: names.iter().map(bind).collect::<Result<_>>()?, invited: None })
     }
 
     /// Goes over to `next`, and says whether an interface has gone.
@@ -131,20 +124,6 @@ impl Bindings {
         if std::mem::replace(&mut binding.refusal, summary.clone()) != summary {
             refusal.inspect(|why| log::error!("{name} has come, but is not limited: {why}"));
         }
-    }
-
-    /// Logs, once, each setting of a device that would lose the answers which the policy in force sends.
-    pub fn check_answers(&mut self, kernel: &mut impl Datapath) -> Result<()> {
-        let all = if kernel.has(Features::RESET) { Interface::all()? } else { Vec::new() };
-        let findings = kernel.attachments().into_iter().filter_map(|link| {
-            let interface = all.iter().find(|interface| interface.index == link.index)?;
-            Some(answers::examine(interface, &Device::read(&interface.name), &all, link.mode))
-        });
-        let told = findings.filter(|finding| finding.level != Severity::Ok || finding.unverified);
-        let before =
-            std::mem::replace(&mut self.answer_warnings, told.map(|finding| finding.hinted().to_string()).collect());
-        self.answer_warnings.iter().filter(|text| !before.contains(text)).for_each(|text| log::warn!("{text}"));
-        Ok(())
     }
 }
 

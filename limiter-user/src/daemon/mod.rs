@@ -4,6 +4,7 @@
 //! together: `change` changes what is in force, `commands` and `follow` say when, and [`service`] is the loop.
 
 mod allocator;
+mod answers;
 mod bans;
 mod change;
 mod commands;
@@ -39,8 +40,8 @@ use std::{
 use anyhow::Result;
 
 use self::{
+    answers::AnswerMonitor,
     bans::BanManager,
-    change::NewCaps,
     core::Core,
     events::Events,
     fleet::Member,
@@ -55,6 +56,7 @@ use self::{
 };
 use crate::{
     api::status::{ListStatus, Status},
+    compile::Cap,
     linux::{
         bpf::Datapath,
         host::{Mode, sshd::Sshd},
@@ -80,6 +82,7 @@ struct Daemon<K> {
     core: Core<K>,
     lists: Lists,
     bans: BanManager,
+    answers: AnswerMonitor,
     health: HealthMonitor,
     fleet: Option<Member>,
     watchers: Watchers,
@@ -89,7 +92,7 @@ struct Daemon<K> {
     sshd: Sshd,
     swept: Instant,
     /// This is set while [`Self::catch_up`] has work left.
-    unfinished: Option<NewCaps>,
+    unfinished: Option<Vec<Cap>>,
 }
 
 impl<K: Datapath> Daemon<K> {
@@ -107,6 +110,7 @@ impl<K: Datapath> Daemon<K> {
         let mut daemon = Self {
             lists: Lists::open(&setup.store, kernel.now().coarse)?,
             bans: BanManager::new(),
+            answers: AnswerMonitor::default(),
             health: HealthMonitor::new(kernel.gates()),
             fleet: None,
             watchers: Watchers::new(),
@@ -152,6 +156,7 @@ impl<K: Datapath> Daemon<K> {
             self.refresh_feeds(),
             self.lists.tick(self.core.now()),
             health::restore_hooks(&mut self.core.kernel),
+            self.answers.tick(&self.core.kernel),
             self.follow_sshd(),
         ];
         outcomes.into_iter().collect()

@@ -115,7 +115,7 @@ fn add(daemon: &mut Daemon<Fake>, kind: Kind, ranges: Vec<AddressRange>) -> Resu
 fn offend(daemon: &mut Daemon<Fake>, source: &str) {
     let rule = RuleId::new(daemon.core.kernel.layout().rules["dns"].id, 0);
     let source = source.parse::<std::net::IpAddr>().unwrap().into();
-    daemon.core.kernel.offences.push_back(Offence { source, family: Family::V4, rule });
+    daemon.core.kernel.offences.push_back(Offence { source, family: Family::V4, rule, is_proven: 0 });
     daemon.serve(Input::Offences);
 }
 

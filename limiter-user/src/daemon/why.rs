@@ -42,9 +42,10 @@ impl<K: Datapath> Explainer<'_, K> {
         ensure!(destination.is_none_or(|to| Family::of(to) == family), "--to must be of the same family as {source}");
         let own = host::addresses(&self.core.bindings.present())?.into_iter().find(|own| Family::of(*own) == family);
         let examples = self.examples(question, own.unwrap_or_else(|| Address::default().ip(family)))?;
-        let bytes: Vec<_> = examples.iter().take(MAX_TRIED).map(Example::bytes).collect();
         let mut packets: Vec<Fate> = Vec::new();
-        for (example, trial) in examples.iter().zip(self.core.kernel.try_packets(&bytes)?) {
+        for (example, trial) in
+            examples.iter().zip(self.core.kernel.try_packets(&examples[..examples.len().min(MAX_TRIED)])?)
+        {
             packets.push(self.fate(trial, example, packets.last()));
         }
         let verdict = packets.iter().map(|fate| fate.verdict).max().unwrap_or(Decision::Pass);
@@ -124,6 +125,9 @@ impl<K: Datapath> Explainer<'_, K> {
             Reason::Banned => self.ban_on(source.into()),
             Reason::Limited if rule.is_some() => Some(over()),
             Reason::Rejected if rule.is_some() => Some(over() + ", and answered with a reset"),
+            Reason::Challenged if rule.is_some() => Some(over() + ", and answered with a truncated answer"),
+            Reason::LeftToKernel => Some("it is over a limit, and must prove its address by a handshake".into()),
+            Reason::Reply => Some("it is a reply to this host".into()),
             _ if verdict.refuser().is_some() => verdict.refuser().and_then(|id| self.health.refusal(id)),
             Reason::Unmatched => Some("no rule matches it".into()),
             _ => None,
@@ -165,6 +169,7 @@ impl<K: Datapath> Explainer<'_, K> {
         let now = self.core.now();
         let bans = self.lists.bans.overlapping(source).into_iter().filter(|(_, record)| record.until > now);
         let (range, record) = bans.max_by_key(|(_, record)| record.until)?;
-        Some(format!("banned: {range}, by rule {}, {} left", quoted(&record.rule), seconds(record.until.since(now))))
+        let (rule, left) = (quoted(&record.rule), seconds(record.until.since(now)));
+        Some(format!("banned: {range}, by rule {rule}, {left} left, {}", record.kind()))
     }
 }

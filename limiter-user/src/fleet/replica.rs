@@ -49,6 +49,8 @@ pub struct DenyEntry {
     pub why: Option<Label>,
     /// A ban's length in milliseconds, and the time at which a repeat no longer doubles it.
     pub probation: Option<(u64, StoreTime)>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spoofable: bool,
 }
 
 /// One owner on one host.

@@ -39,6 +39,8 @@ pub enum Change {
         length_ms: u64,
         until: WallTime,
         forgotten: WallTime,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        spoofable: bool,
     },
     /// The list files that had entries when they were last read.
     Lists(Vec<PathBuf>),

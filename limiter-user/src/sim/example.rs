@@ -4,10 +4,10 @@ use std::net::IpAddr;
 
 use limiter_ebpf::net::{
     address::{Address, Family},
-    packet::{ACK, ICMP, ICMPV6, SYN, TCP, UDP},
+    packet::{ACK, FlowState, ICMP, ICMPV6, SYN, TCP, UDP},
 };
 
-use crate::config::{Conditions, IcmpType, Protocol, Traffic, numbers::Numbers};
+use crate::config::{Conditions, IcmpType, Protocol, State, Traffic, numbers::Numbers};
 
 /// The discard port stands for traffic that names none. The others are what an ordinary client would have.
 const ANY_PORT: u16 = 9;
@@ -60,6 +60,23 @@ impl Example {
         packet
     }
 
+    fn tcp_flags(&self) -> u8 {
+        let is_open = self.established || self.conditions.states.first().is_some_and(|&state| state != State::New);
+        self.conditions.tcp_flags.map_or(if is_open { ACK } else { SYN }, |flags| flags.set)
+    }
+
+    /// Gives the state of its flow. A SYN stands for a whole handshake.
+    pub fn state(&self) -> FlowState {
+        let is_tcp = self.traffic.protocol == Protocol::Tcp;
+        match self.conditions.states.first() {
+            _ if is_tcp && self.tcp_flags() & (SYN | ACK) == SYN => FlowState::CONNECTING,
+            Some(State::Invalid) => FlowState::INVALID,
+            Some(State::Established) => FlowState::ESTABLISHED,
+            None if is_tcp || self.established => FlowState::ESTABLISHED,
+            _ => FlowState::NEW,
+        }
+    }
+
     /// Gives the protocol's number, and its header.
     fn header(&self) -> (u8, Vec<u8>) {
         let Self { traffic, conditions, .. } = self;
@@ -69,7 +86,7 @@ impl Example {
         match traffic.protocol {
             Protocol::Udp => (UDP, [&ports[..], &[0; 4]].concat()),
             Protocol::Tcp => {
-                let flags = conditions.tcp_flags.map_or(if self.established { ACK } else { SYN }, |flags| flags.set);
+                let flags = self.tcp_flags();
                 (TCP, [&ports[..], &[0; 8], &[0x50, flags], &[0; 6]].concat())
             }
             Protocol::Other(number) if !traffic.protocol.is_icmp() => (number, Vec::new()),

@@ -16,14 +16,17 @@ use limiter_ebpf::{
         state::GlobalState,
         verdict::{RuleId, Verdict},
     },
-    algorithms::window::Rings,
+    algorithms::{tracker::Tracker, window::Rings},
     base::{
         time::{Moment, Nanos},
         word::CacheLine,
     },
     collections::table::Memory,
     env::{Context, Env},
-    net::frame::{self, Frame, Header},
+    net::{
+        frame::{self, Frame, Header},
+        packet::{FlowState, Packet},
+    },
     pipeline::HostEnv,
 };
 use rustc_hash::FxHashMap;
@@ -31,6 +34,7 @@ use rustc_hash::FxHashMap;
 use crate::{
     compile::{Compiled, Words},
     state::totals::Totals,
+    types::random,
 };
 
 /// A frame in memory.
@@ -89,12 +93,19 @@ pub struct Simulator {
     now: Cell<Nanos>,
     bans: FxHashMap<u64, Ban>,
     offences: RefCell<Vec<Offence>>,
+    tracker: Box<Tracker>,
+    /// While this is set, every packet is taken to have this state.
+    pub assumed_state: Cell<Option<FlowState>>,
 }
 
 impl Simulator {
     /// `list` holds the words of the bulk list that `compiled` was given, if any.
     pub fn new(compiled: Compiled, list: Words) -> Self {
+        let tracker = bytemuck::zeroed_box::<Tracker>();
+        tracker.initialise(random::secret());
         Self {
+            tracker,
+            assumed_state: Cell::new(None),
             memory: memory(&compiled),
             compiled,
             list,
@@ -201,6 +212,14 @@ impl Env for Simulator {
 
     fn shared(&self) -> &GlobalState {
         &self.shared
+    }
+
+    fn tracker(&self) -> &Tracker {
+        &self.tracker
+    }
+
+    fn assumed_state(&self, _: &Packet) -> Option<FlowState> {
+        self.assumed_state.get()
     }
 
     fn counters<R>(&self, page: u32, change: impl FnOnce(&mut CounterPage) -> R) -> Option<R> {

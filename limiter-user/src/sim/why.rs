@@ -42,6 +42,7 @@ pub fn matches<'a, E: HostEnv, F: Frame>(
     frame: &F,
     mut packet: Packet,
 ) -> impl Iterator<Item = RuleId> + use<'a, E, F> {
+    packet.state = env.assumed_state(&packet).unwrap_or(packet.state);
     let port = classify::by_port(env, env.current(), &packet).continue_value();
     let first = port
         .and_then(|port| classify::by_conditions(env, frame, &mut packet, port, ListClass::UNKNOWN).continue_value());

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use limiter_ebpf::{
-    algorithms::bulkhead::{Bulkhead, Connection, Socket, Sockets},
+    algorithms::bulkhead::{Bulkhead, Connection, Fingerprint, Socket, Sockets},
     base::{time::Nanos, word::CacheLine},
     collections::table::Memory,
     net::address::{Family, SourceKind},
@@ -28,12 +28,15 @@ impl Sockets for AllOpen<'_> {
     }
 }
 
+pub fn identify(bulkhead: &Bulkhead, (server, client): (SocketAddr, SocketAddr)) -> (Connection, Fingerprint) {
+    let (family, from) = (Family::of(client.ip()), client.ip().into());
+    let connection = Connection::new(family, from, server.ip().into(), [client.port(), server.port()]);
+    (connection, bulkhead.fingerprint(SourceKind::of(family, from), from, &connection))
+}
+
 /// Counts each connection, which is given as its server and its client.
 pub fn count(memory: &[CacheLine], bulkhead: &Bulkhead, all: impl Iterator<Item = (SocketAddr, SocketAddr)>) {
-    for (server, client) in all {
-        let (family, from) = (Family::of(client.ip()), client.ip().into());
-        let connection = Connection::new(family, from, server.ip().into(), [client.port(), server.port()]);
-        let fingerprint = bulkhead.fingerprint(SourceKind::of(family, from), from, &connection);
-        bulkhead.check(AllOpen(memory), fingerprint, Nanos(0)).insert(&connection);
+    for (connection, fingerprint) in all.map(|ends| identify(bulkhead, ends)) {
+        bulkhead.check(AllOpen(memory), fingerprint, Nanos(0)).insert(&connection, 0);
     }
 }

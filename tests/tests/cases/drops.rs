@@ -75,7 +75,7 @@ fn a_drop_can_observe_reject_and_ban() {
         "match = 'tcp/445'; rate = '0/s'; ban = { after = 3 }",
     ]);
     assert_eq!((rig.burst(&from(1), 4), rig.rule("a").limited.packets), (4, 4));
-    assert!(matches!(rig.fate(&Packet::syn(source(1), 23).bytes()), Fate::Reset(_)));
+    assert!(matches!(rig.fate(&Packet::syn(source(1), 23).bytes()), Fate::Answer(_)));
     assert_eq!((rig.burst(&Packet::syn(source(1), 445), 2), rig.engine.offences().len()), (0, 0));
     assert_eq!((rig.burst(&Packet::syn(source(1), 445), 1), rig.engine.offences().len()), (0, 1));
 }

@@ -20,7 +20,7 @@ fn holds(config: &Config, addresses: &Addresses, address: IpAddr) -> bool {
 
 /// A later fragment has no ports and no payload. It meets what an exception says of those, and not what a rule does.
 fn is_in(config: &Config, scope: &Scope, arrival: &Arrival, is_exception: bool) -> bool {
-    let Conditions { source_ports, lengths, ttls, tcp_flags, icmp_types, fragment, payload } = &scope.conditions;
+    let Conditions { source_ports, lengths, ttls, tcp_flags, icmp_types, fragment, payload, .. } = &scope.conditions;
     let protocol = match arrival.kind {
         Kind::Udp | Kind::UdpTail => Protocol::Udp,
         Kind::Tcp | Kind::Syn => Protocol::Tcp,
@@ -56,7 +56,10 @@ fn is_in(config: &Config, scope: &Scope, arrival: &Arrival, is_exception: bool) 
 }
 
 pub fn matches(config: &Config, rule: &Rule, arrival: &Arrival) -> bool {
-    is_in(config, &rule.scope, arrival, false) && (!rule.limit.connections || arrival.kind == Kind::Syn)
+    // No datagram is ever answered here, so each is of a new flow.
+    let opens =
+        arrival.kind == Kind::Syn && !rule.counts_handshakes() || arrival.kind == Kind::Udp && rule.scope.names_udp();
+    is_in(config, &rule.scope, arrival, false) && (!rule.limit.connections || opens)
 }
 
 #[test]

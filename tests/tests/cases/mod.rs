@@ -3,10 +3,12 @@
 //! The `host` and `kernel` test binaries each include this module, and supply the `Engine` under it.
 
 mod buckets;
+mod challenges;
 mod changes;
 mod conditions;
 mod drops;
 mod errors;
+mod flows;
 #[path = "../../../limiter-user/src/testing.rs"]
 mod inputs;
 mod keys;

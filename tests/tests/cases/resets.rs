@@ -19,7 +19,7 @@ fn a_refused_syn_is_answered_with_a_valid_reset() {
     ];
     for (syn, tags, data) in forms {
         let request = syn.source_port(4321).seq(u32::MAX).bytes();
-        let Fate::Reset(frame) = rig.fate(&request) else { panic!("no reset") };
+        let Fate::Answer(frame) = rig.fate(&request) else { panic!("no reset") };
         assert_eq!(frame[..12], [CLIENT_MAC, SERVER_MAC].concat());
         assert_eq!(frame[12..14 + 4 * tags], request[12..14 + 4 * tags]);
         let reply = SlicedPacket::from_ethernet(&frame).unwrap();

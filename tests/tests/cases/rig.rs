@@ -8,9 +8,15 @@ use limiter::{
     compile::{self, ListInput, Target, Words},
     config::Config,
     lists::{configured::ConfiguredLists, feed::FeedCopies},
+    sim::simulator::HostFrame,
 };
-use limiter_ebpf::base::time::Nanos;
-use limiter_tests::packet::Packet;
+use limiter_ebpf::{
+    algorithms::tracker::Tracker,
+    base::time::Nanos,
+    collections::expiring::Time,
+    net::{packet::Packet as Parsed, parse},
+};
+use limiter_tests::packet::{ACK, Packet, SYN};
 
 use crate::Engine;
 
@@ -21,11 +27,12 @@ const EPOCH: Duration = Duration::from_secs(200 * 24 * 3600);
 pub enum Fate {
     Pass,
     Drop,
-    Reset(Vec<u8>),
+    Answer(Vec<u8>),
 }
 
 pub struct Rig {
     pub engine: Engine,
+    time: Duration,
     pub target: Target,
     pub lists: ListInput,
     pub config: Config,
@@ -52,7 +59,7 @@ impl Rig {
     pub fn with(text: &str, target: Target) -> Self {
         let target = Target { manual_clock: true, ..target };
         let config = Config::parse(text).unwrap();
-        let mut rig = Self { engine: Engine::new(), target, lists: ListInput::default(), config };
+        let mut rig = Self { engine: Engine::new(), time: Duration::ZERO, target, lists: ListInput::default(), config };
         rig.at(Duration::ZERO).read_lists();
         rig
     }
@@ -84,7 +91,8 @@ impl Rig {
     }
 
     pub fn at(&mut self, time: Duration) -> &mut Self {
-        self.engine.set_time(Self::clock(time));
+        self.time = Self::clock(time);
+        self.engine.set_time(self.time);
         self
     }
 
@@ -94,6 +102,35 @@ impl Rig {
 
     pub fn passes(&mut self, packet: &Packet) -> bool {
         self.fate(&packet.bytes()) == Fate::Pass
+    }
+
+    /// Shows a packet to the tracker, as one of the hooks does.
+    fn hook(&self, packet: &Packet, note: impl FnOnce(&Tracker, &HostFrame, &Parsed, Time)) {
+        let (mut bytes, mut parsed) = (packet.bytes(), Parsed::blank());
+        let frame = HostFrame::ethernet(&mut bytes);
+        parse::any(&frame, &mut parsed).unwrap();
+        note(self.engine.tracker(), &frame, &parsed, Time::of(Nanos(0).after(self.time)));
+    }
+
+    /// Has the host send a packet.
+    pub fn transmit(&mut self, packet: &Packet) {
+        self.hook(packet, |tracker, frame, packet, now| _ = tracker.transmit(frame, packet, false, now));
+    }
+
+    /// Does what `passes` does, and then what the ingress hook does.
+    pub fn receive(&mut self, packet: &Packet) -> bool {
+        self.passes(packet) && {
+            self.hook(packet, |tracker, frame, packet, now| tracker.receive(frame, packet, now));
+            true
+        }
+    }
+
+    /// Has the host answer a SYN, and says whether the segment that completes the handshake passes.
+    pub fn connects(&mut self, syn: &Packet) -> bool {
+        self.receive(syn) && {
+            self.transmit(&syn.reversed().flags(SYN | ACK).seq(7000));
+            self.receive(&syn.clone().flags(ACK).acknowledging(7001))
+        }
     }
 
     /// `P` or `D` for each of these packets.

@@ -1,5 +1,7 @@
 //! The simulator, as the cases drive it.
 
+use limiter_ebpf::algorithms::tracker::Tracker;
+use limiter_ebpf::env::Env;
 use std::time::Duration;
 
 use limiter::{
@@ -44,8 +46,12 @@ impl Engine {
         match self.simulator.judge(self.time, &mut frame).action {
             Action::Pass => Fate::Pass,
             Action::Drop => Fate::Drop,
-            Action::Answer => Fate::Reset(frame.bytes[..frame.length].to_vec()),
+            Action::Answer => Fate::Answer(frame.bytes[..frame.length].to_vec()),
         }
+    }
+
+    pub fn tracker(&self) -> &Tracker {
+        self.simulator.tracker()
     }
 
     pub fn layout(&self) -> &Layout {

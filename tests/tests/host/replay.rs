@@ -145,7 +145,7 @@ fn bans_and_lists_take_part() {
     let others = [(1, 80), (1, 22), (9, 22)].map(|(n, port)| (ms(3000), Packet::syn(source(n), port)));
     let status = replay(&config, steady(from(1), 100, 1).chain(others).chain([(ms(20_000), from(1))])).status;
     let counts = ["within_limits", "limited", "banned", "blocked"].map(|reason| status.reasons[reason].packets);
-    assert_eq!((counts, status.lists.bans), ([11, 21, 71, 1], 1));
+    assert_eq!((counts, status.lists.bans), ([11, 22, 70, 1], 1));
 }
 
 #[test]

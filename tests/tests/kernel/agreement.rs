@@ -87,7 +87,7 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
         let mut bytes = frame.clone();
         let mut host = HostFrame::ethernet(&mut bytes);
         let expected = match simulator.judge(time, &mut host).reason {
-            Reason::Rejected => Fate::Reset(host.bytes[..host.length].to_vec()),
+            Reason::Rejected => Fate::Answer(host.bytes[..host.length].to_vec()),
             reason if reason.passes() => Fate::Pass,
             _ => Fate::Drop,
         };

@@ -21,6 +21,7 @@ use limiter_ebpf::{
         bans::{Ban, Offence},
         policy::Bank,
     },
+    algorithms::tracker::Tracker,
     base::time::Nanos,
 };
 
@@ -77,9 +78,13 @@ impl Engine {
         match result.return_value {
             1 => Fate::Drop,
             2 if out == frame => Fate::Pass,
-            3 => Fate::Reset(out),
+            3 => Fate::Answer(out),
             other => panic!("action {other} for {frame:02x?}, which became {out:02x?}"),
         }
+    }
+
+    pub fn tracker(&self) -> &Tracker {
+        self.kernel.tracker()
     }
 
     pub fn layout(&self) -> &Layout {

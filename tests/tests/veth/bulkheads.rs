@@ -175,3 +175,34 @@ fn thousands_of_short_connections_pass_a_cap_of_a_hundred() -> Result<()> {
     assert_eq!(lab.limiter.status()?.breaker("api").refused, 0);
     Ok(())
 }
+
+#[test]
+fn a_source_with_no_connection_takes_a_slot_of_one_with_many() -> Result<()> {
+    let (lab, _daemon, _peer) = Lab::refusing(&api("max_connections = 100"))?;
+    lab.network.add_internet()?;
+    let (listener, source) = (lab.listen(PORT)?, |n: u32| ip(&format!("198.18.0.{n}")));
+    let held = (0..100).map(|n| hold(&lab, &listener, source(1 + n % 50))).collect::<Result<Vec<_>>>()?;
+    let visit = |n| Ok::<_, anyhow::Error>((wait_for("a slot", || call_from(&lab, source(n)))?, listener.accept()?));
+    let _visitors = (100..120).map(visit).collect::<Result<Vec<_>>>()?;
+    assert!(call_from(&lab, source(1))?.is_none());
+    let closed = || held.iter().filter(|(_, server)| server.peer_addr().is_err()).count();
+    wait_for("twenty connections to make room", || Ok((closed() == 20).then_some(())))?;
+    assert!((0..50).all(|n| held[n].1.peer_addr().is_ok() || held[n + 50].1.peer_addr().is_ok()));
+    Ok(())
+}
+
+#[test]
+fn a_handshake_cannot_be_completed_in_fragments_or_kept_by_half_closing() -> Result<()> {
+    let (lab, _daemon, _peer) = Lab::refusing(&api("max_connections = 1"))?;
+    lab.network.add_internet()?;
+    let listener = lab.listen(PORT)?;
+    lab.wire.send(&Packet::syn(spoofed(1), PORT).bytes(), 1)?;
+    lab.wire.send(&Packet::tcp(spoofed(1), PORT).payload(4).first_fragment().bytes(), 1)?;
+    assert_eq!(lab.limiter.status()?.breaker("api").refused, 1);
+
+    let (mut client, server) = hold(&lab, &listener, CLIENT_V4)?;
+    server.shutdown(Shutdown::Write)?;
+    assert_eq!(client.read(&mut [0])?, 0);
+    assert!((0..50).all(|_| lab.limiter.status().is_ok() && lab.call().is_ok_and(|call| call.is_none())));
+    Ok(())
+}

@@ -8,6 +8,7 @@ const MACHINE: &str = "systemd::";
 /// The kernel and veth tests that a guest cannot run, by module or name, and why.
 pub const LEFT_OUT: &[(&str, &str)] = &[
     ("package::", "it installs over a copy of a whole Debian system, and the guest has only a few programs"),
+    ("recipes::", "its floods are too fast for an emulated processor, and the guest has no DNS server"),
     ("fail2ban::", "the guest has no Python"),
     ("translations::", "it compares with this machine's nftables and iptables, and the guest has no iptables"),
     ("metrics::prometheus_", "the guest has no Prometheus"),

@@ -6,20 +6,21 @@ use limiter_ebpf::{
         features::Features,
         verdict::{RuleId, Verdict},
     },
+    base::verifier::reloaded,
     env::{Context, Env},
     net::{
-        packet::Packet,
+        answer::{Challenge, dns, tcp},
+        packet::{FlowState, Packet},
         parse::{self, Unparsed},
-        reset,
     },
 };
 
 use crate::{
+    caps,
     frame::{LOOPBACK, XdpFrame},
-    maps::MAPS,
+    maps::{self, MAPS},
     sampler::limiter_sample,
-    sockets,
-    subprograms::when,
+    subprograms::{NONE, returned, when},
 };
 
 impl Context for XdpFrame {
@@ -35,13 +36,38 @@ impl Context for XdpFrame {
     }
 
     #[inline(always)]
+    fn prepare_challenge(&self, packet: &Packet) -> Option<Challenge> {
+        returned(limiter_prepare(self.0, packet)).map(Challenge)
+    }
+
+    #[inline(always)]
+    fn challenge(&mut self, packet: &Packet, challenge: Challenge) -> bool {
+        limiter_challenge(self.0, packet, challenge.0) != 0
+    }
+
+    #[inline(always)]
+    fn is_reply<E: Env>(&self, _: &E, packet: &Packet) -> bool {
+        if !Features::WITHOUT_CALLS.contains(E::COMPILED) {
+            return limiter_reply(self.0, packet) != 0;
+        }
+        // SAFETY: this program keeps its packet in registers. It is read again, so that all the others can stay there.
+        let copy = unsafe { maps::packet_storage() }.map(|storage| storage.write(Packet::blank()));
+        copy.is_some_and(|copy| limiter_parse(self.0, copy) == PARSED && limiter_reply(self.0, copy) != 0)
+    }
+
+    #[inline(always)]
+    fn state(&self, _: &impl Env, packet: &Packet) -> FlowState {
+        FlowState(limiter_state(self.0, packet) as u8)
+    }
+
+    #[inline(always)]
     fn is_local(&self) -> bool {
         self.context().ingress_ifindex() as u32 == LOOPBACK
     }
 
     #[inline(always)]
     fn fits_caps(&self, packet: &Packet, id: RuleId) -> Option<bool> {
-        sockets::fits_caps(self, packet, id)
+        caps::fits(self, packet, id)
     }
 
     #[inline(always)]
@@ -65,6 +91,42 @@ extern "C" fn limiter_parse(context: *mut xdp_md, packet: *mut Packet) -> u32 {
 #[inline(never)]
 extern "C" fn limiter_reset(context: *mut xdp_md, packet: *const Packet) -> u32 {
     let within_budget = || MAPS.shared().resets.admit(MAPS.coarse_now());
-    let rewrite = |packet| reset::rewrite(&mut XdpFrame(context), packet, within_budget);
+    let rewrite = |packet| tcp::reset(&mut XdpFrame(context), packet, within_budget);
     when(Features::RESET, packet).and_then(rewrite).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_prepare(context: *mut xdp_md, packet: *const Packet) -> u64 {
+    let frame = XdpFrame(context);
+    let prepare = |packet: &Packet| match packet.selector.is_syn() {
+        true => frame.make_cookie(packet),
+        false => dns::is_query(&frame, packet).then_some(Challenge::TRUNCATION),
+    };
+    when(Features::CHALLENGE, packet).and_then(prepare).map_or(NONE, |challenge| challenge.0)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_challenge(context: *mut xdp_md, packet: *const Packet, challenge: u64) -> u32 {
+    let write = |packet| Challenge(challenge).write(&mut XdpFrame(context), packet);
+    when(Features::CHALLENGE, packet).and_then(write).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_reply(context: *mut xdp_md, packet: *const Packet) -> u32 {
+    let is_reply = |packet| MAPS.tracker().is_reply(&XdpFrame(context), packet, MAPS.flow_time());
+    when(Features::FLOWS, packet).is_some_and(is_reply).into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_state(context: *mut xdp_md, packet: *const Packet) -> u32 {
+    let frame = XdpFrame(context);
+    let state = |packet| match MAPS.tracker().state(&frame, packet, MAPS.flow_time()) {
+        FlowState::INVALID if packet.selector.is_tcp() => frame.state_by_socket(reloaded(packet)),
+        state => Some(state),
+    };
+    when(Features::STATE, packet).and_then(state).unwrap_or(FlowState::INVALID).0.into()
 }

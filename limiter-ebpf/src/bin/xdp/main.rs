@@ -1,14 +1,17 @@
-//! The programs that the daemon loads. Those for the traffic-control hooks are in `calls`.
+//! The programs that the daemon loads. Those for the traffic-control hooks are in `hooks`.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
 
 mod buffers;
 mod calls;
+mod caps;
 mod context;
 mod frame;
+mod hooks;
 mod maps;
 mod sampler;
+mod skb;
 mod sockets;
 mod subprograms;
 
@@ -17,7 +20,7 @@ use core::mem::MaybeUninit;
 use aya_ebpf::{
     bindings::{xdp_action, xdp_md},
     macros::{map, xdp},
-    maps::{PerCpuArray, ProgramArray},
+    maps::ProgramArray,
     programs::XdpContext,
 };
 use aya_log_ebpf::debug;
@@ -28,7 +31,7 @@ use limiter_ebpf::{
     },
     base::time::Moment,
     env::Env,
-    net::{frame::Frame, packet::Packet},
+    net::frame::Frame,
     pipeline,
 };
 
@@ -40,10 +43,6 @@ use crate::{
 /// This holds the program that runs the policy in force.
 #[map]
 static PIPELINE: ProgramArray = ProgramArray::with_max_entries(1, 0);
-
-/// This holds the packet at hand, which would take an eighth of the stack.
-#[map]
-static PACKET: PerCpuArray<MaybeUninit<Packet>> = PerCpuArray::with_max_entries(1, 0);
 
 /// The one program that the driver sees. Some drivers reset the link whenever theirs is swapped, so this stays through
 /// every change, restart and upgrade. The kernel makes a tail call with a constant index a direct jump.
@@ -72,8 +71,8 @@ fn limiter_full(context: XdpContext) -> u32 {
 #[inline(always)]
 fn run<const COMPILED: u32>(env: &Maps<COMPILED>, context: &XdpContext) -> u32 {
     let mut registers = MaybeUninit::uninit();
-    // SAFETY: the value is this CPU's, and XDP programs do not nest. Its one entry is always there.
-    let of_this_cpu = || PACKET.get_ptr_mut(0).map(|packet| unsafe { &mut *packet });
+    // SAFETY: a program that takes it here hands it to its subprograms.
+    let of_this_cpu = || unsafe { maps::packet_storage() };
     let Some(storage) = (if Maps::<COMPILED>::WITHOUT_CALLS { Some(&mut registers) } else { of_this_cpu() }) else {
         return xdp_action::XDP_PASS;
     };

@@ -1,5 +1,7 @@
 //! The maps, and the [`Env`] that they make. The daemon creates each at the size that the policy needs.
 
+use core::mem::MaybeUninit;
+
 use aya_ebpf::{
     helpers::generated::{bpf_jiffies64, bpf_ktime_get_ns},
     macros::map,
@@ -18,7 +20,10 @@ use limiter_ebpf::{
         state::GlobalState,
         verdict::RuleId,
     },
-    algorithms::window::{Rings, Window},
+    algorithms::{
+        tracker::Tracker,
+        window::{Rings, Window},
+    },
     base::{
         time::Nanos,
         verifier::opaque,
@@ -26,6 +31,7 @@ use limiter_ebpf::{
     },
     collections::table::{Memory, SlotHandle, Table},
     env::Env,
+    net::packet::Packet,
 };
 
 /// It is mutable only so that the compiler does not fold these values in. The daemon fills it, and the kernel freezes
@@ -44,6 +50,21 @@ static GATES: Array<Gate> = Array::with_max_entries(1, 0);
 static BANS: HashMap<u64, Ban> = HashMap::with_max_entries(1, 0);
 #[map]
 static OFFENCES: RingBuf = RingBuf::with_byte_size(256 << 10, 0);
+
+/// This holds the packet at hand, which would take an eighth of the stack.
+#[map]
+static PACKET: PerCpuArray<MaybeUninit<Packet>> = PerCpuArray::with_max_entries(1, 0);
+
+/// Gives this CPU's room for a packet, which is always there.
+///
+/// # Safety
+///
+/// Nothing else in this run of the program uses it meanwhile. These programs do not nest.
+#[inline(always)]
+pub unsafe fn packet_storage<'a>() -> Option<&'a mut MaybeUninit<Packet>> {
+    // SAFETY: the value is this CPU's, and the caller vouches for the rest.
+    PACKET.get_ptr_mut(0).map(|packet| unsafe { &mut *packet })
+}
 
 /// Gives what the daemon has put in for a placeholder. It is loaded anew at each use, which is cheaper than to keep it.
 #[inline(always)]
@@ -225,6 +246,11 @@ impl<const COMPILED: u32> Env for Maps<COMPILED> {
     #[inline(always)]
     fn shared(&self) -> &GlobalState {
         first::<_, { direct_maps::SHARED.address }>()
+    }
+
+    #[inline(always)]
+    fn tracker(&self) -> &Tracker {
+        first::<_, { direct_maps::FLOWS.address }>()
     }
 
     #[inline(always)]

@@ -1,130 +1,126 @@
-//! The kernel's TCP sockets, for the caps on connections.
-
-use core::ffi::c_void;
+//! The kernel's TCP sockets and its SYN cookies.
 
 use aya_ebpf::{
-    bindings::xdp_md,
+    bindings::bpf_sock,
     helpers::generated::{
-        bpf_loop, bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_raw_check_syncookie_ipv4,
-        bpf_tcp_raw_check_syncookie_ipv6,
+        bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_gen_syncookie, bpf_tcp_raw_check_syncookie_ipv4,
+        bpf_tcp_raw_check_syncookie_ipv6, bpf_xdp_load_bytes,
     },
+    macros::map,
+    maps::PerCpuArray,
 };
 use limiter_ebpf::{
-    abi::{features::Features, verdict::RuleId},
-    algorithms::bulkhead::{Connection, Socket, Sockets},
-    base::{time::Nanos, verifier::opaque, word::CacheLine},
-    collections::table::Memory,
+    algorithms::bulkhead::Connection,
+    base::verifier::opaque,
     env::Env,
     net::{
         address::Family,
-        packet::{ACK, Packet, RST},
+        answer::{self, Challenge},
+        flow::Flow,
+        packet::{ACK, FlowState, Packet, RST, SYN, TcpHeader},
     },
 };
 
-use crate::{
-    frame::XdpFrame,
-    maps::MAPS,
-    subprograms::{NONE, returned, when},
-};
+use crate::{frame::XdpFrame, maps::MAPS};
 
-/// Says whether the segment, or the SYN, leaves the service within its caps.
-#[inline(always)]
-pub fn fits_caps(frame: &XdpFrame, packet: &Packet, id: RuleId) -> Option<bool> {
-    let step = if packet.selector.is_syn() { STARTS } else { limiter_completes(frame.0, packet) };
-    Some(step == OTHER || returned(limiter_caps(frame.0, packet, id.0, step))? != 0)
-}
+/// The kernel's states of a TCP socket. A connection by Fast Open starts in `SYN_RECEIVED`, and any other as a request.
+pub const ESTABLISHED: u32 = 1;
+pub const SYN_RECEIVED: u32 = 3;
+pub const FIN_WAIT_1: u32 = 4;
+pub const FIN_WAIT_2: u32 = 5;
+pub const CLOSE_WAIT: u32 = 8;
+pub const LISTEN: u32 = 10;
+pub const REQUEST: u32 = 12;
 
-impl XdpFrame {
-    /// `tuple` points at a [`Connection`] whose last word is `last`.
-    #[inline(always)]
-    fn look_up(&self, tuple: *const u64, last: u64) -> Socket {
-        const THIS_NAMESPACE: u64 = u64::MAX;
-        const ESTABLISHED: u32 = 1;
-        const SYN_RECEIVED: u32 = 3;
-        const CLOSE_WAIT: u32 = 8;
-        const LISTEN: u32 = 10;
-        const NEW_SYN_RECEIVED: u32 = 12;
+/// An IP header, and a TCP header with its options.
+const IP: usize = 40;
+const TCP: usize = 60;
 
-        let size =
-            if Connection::size(last) == Connection::V4_SIZE { Connection::V4_SIZE } else { Connection::V6_SIZE };
-        // SAFETY: the helper only reads the tuple. The socket is read while it is held, and released once.
-        let state = unsafe {
-            let socket = bpf_skc_lookup_tcp(self.0.cast(), tuple.cast_mut().cast(), size, THIS_NAMESPACE, 0);
-            if socket.is_null() {
-                return Socket::Gone;
-            }
-            let state = (&raw const (*socket).state).read_volatile();
-            bpf_sk_release(socket.cast());
-            state
-        };
-        match state {
-            ESTABLISHED | CLOSE_WAIT => Socket::Open,
-            SYN_RECEIVED | NEW_SYN_RECEIVED => Socket::Opening,
-            LISTEN => Socket::Listener,
-            _ => Socket::Gone,
-        }
-    }
-}
+/// The verifier lets a helper read a header of varying length only from a copy.
+#[map]
+static SYN_HEADERS: PerCpuArray<[u8; IP + TCP]> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(always)]
-fn connection(packet: &Packet) -> Connection {
+pub fn connection(packet: &Packet) -> Connection {
     Connection::new(packet.family, packet.source, packet.destination, [packet.source_port, packet.selector.port()])
 }
 
-impl Memory for XdpFrame {
+impl XdpFrame {
+    /// Lends the socket of a connection, or its listener, with its state. `tuple` points at a [`Connection`] whose last
+    /// word is `last`.
     #[inline(always)]
-    fn line(&self, index: u32) -> Option<&CacheLine> {
-        MAPS.line(index)
+    pub fn with_socket<R>(
+        &self,
+        tuple: *const u64,
+        last: u64,
+        read: impl FnOnce(*mut bpf_sock, u32) -> R,
+    ) -> Option<R> {
+        const THIS_NAMESPACE: u64 = u64::MAX;
+        let size =
+            if Connection::size(last) == Connection::V4_SIZE { Connection::V4_SIZE } else { Connection::V6_SIZE };
+        // SAFETY: the helper only reads the tuple. The socket is read while it is held, and released once.
+        unsafe {
+            let socket = bpf_skc_lookup_tcp(self.0.cast(), tuple.cast_mut().cast(), size, THIS_NAMESPACE, 0);
+            if socket.is_null() {
+                return None;
+            }
+            let result = read(socket, (&raw const (*socket).state).read_volatile());
+            bpf_sk_release(socket.cast());
+            Some(result)
+        }
     }
-}
 
-impl Sockets for XdpFrame {
     #[inline(always)]
-    fn socket(&self, slot: &CacheLine) -> Socket {
-        self.look_up((&raw const *slot).cast(), slot.0[4].get())
+    pub fn socket_state(&self, Connection(tuple): &Connection) -> Option<u32> {
+        self.with_socket(tuple.as_ptr(), tuple[4], |_, state| state)
     }
 
+    /// Asks the kernel about a segment that the tracker does not know.
     #[inline(always)]
-    fn repeat(&self, count: u32, iteration: impl FnMut(u32) -> Option<()>) {
-        extern "C" fn call<F: FnMut(u32) -> Option<()>>(step: u32, iteration: *mut F) -> u64 {
-            // SAFETY: the kernel passes back the pointer that it was given.
-            opaque(unsafe { (*iteration)(step) }.is_none().into()) & 1
+    pub fn state_by_socket(&self, packet: &Packet) -> Option<FlowState> {
+        let connection = connection(packet);
+        if self.socket_state(&connection)? != LISTEN {
+            return Some(FlowState::ESTABLISHED);
         }
-        #[inline(always)]
-        fn run<F: FnMut(u32) -> Option<()>>(count: u32, mut iteration: F) {
-            // SAFETY: the callback has the signature that the helper wants, and `iteration` outlives the loop.
-            unsafe { bpf_loop(count, call::<F> as *mut c_void, (&raw mut iteration).cast(), 0) };
-        }
-        run(count, iteration);
+        let header = packet.tcp_header(self).filter(|header| header.flags() & (SYN | ACK | RST) == ACK)?;
+        let acknowledged = header.acknowledged();
+        has_cookie(packet, &connection, header).then_some(())?;
+        // The ingress hook takes the connection from here, if the segment is let in.
+        MAPS.tracker().expect(&MAPS.tracker().key(Flow::by_ports(packet)), acknowledged, MAPS.flow_time());
+        Some(FlowState::COMPLETING)
     }
-}
 
-// These are the parts that a packet can have in a handshake.
-const OTHER: u32 = 0;
-const STARTS: u32 = 1;
-const COMPLETES: u32 = 2;
-const COMPLETES_BY_COOKIE: u32 = 3;
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn limiter_completes(context: *mut xdp_md, packet: *const Packet) -> u32 {
-    let frame = XdpFrame(context);
-    let step = |packet: &Packet| {
-        (packet.flags & (ACK | RST) == ACK).then_some(())?;
-        let Connection(tuple) = connection(packet);
-        match frame.look_up(tuple.as_ptr(), tuple[4]) {
-            Socket::Opening => Some(COMPLETES),
-            Socket::Listener => has_cookie(packet, &tuple, packet.tcp_header(&frame)?).then_some(COMPLETES_BY_COOKIE),
-            Socket::Open | Socket::Gone => None,
-        }
-    };
-    when(Features::BULKHEAD, packet).and_then(step).unwrap_or(OTHER)
+    /// Has the kernel make the cookie for a SYN. It does so only for a listener whose queue of handshakes is full, and
+    /// notes that it has, so that it will accept the cookie.
+    #[inline(always)]
+    pub fn make_cookie(&self, packet: &Packet) -> Option<Challenge> {
+        let most = MAPS.tracker().cookie_mss(packet.family, packet.selector.port())?;
+        (packet.flags & (SYN | ACK | RST) == SYN && answer::is_answerable(self, packet)).then_some(())?;
+        let (length, copy) =
+            (opaque(packet.tcp_header(self)?.length() as u64), SYN_HEADERS.get_ptr_mut(0)?.cast::<u8>());
+        (20..=TCP as u64).contains(&length).then_some(())?;
+        let (Connection(tuple), segment) = (connection(packet), copy.wrapping_add(IP));
+        // SAFETY: the copy is this CPU's, and has room for both headers. The socket is held.
+        let made = self.with_socket(tuple.as_ptr(), tuple[4], |listener, state| unsafe {
+            let is_copied = state == LISTEN
+                && bpf_xdp_load_bytes(self.0, packet.network.into(), copy.cast(), IP as u32) == 0
+                && bpf_xdp_load_bytes(self.0, packet.transport.into(), segment.cast(), length as u32) == 0;
+            if is_copied {
+                bpf_tcp_gen_syncookie(listener.cast(), copy.cast(), IP as u32, segment.cast(), length as u32)
+            } else {
+                -1
+            }
+        });
+        let made = made.filter(|&made| made >= 0)?;
+        MAPS.tracker().forget(&MAPS.tracker().key(Flow::by_ports(packet)), MAPS.flow_time());
+        Some(Challenge::cookie(made as u32, ((made >> 32) as u16).min(most)))
+    }
 }
 
 /// Under a SYN flood the kernel keeps nothing of a handshake, and knows its last segment by the number that it
 /// acknowledges.
 #[inline(always)]
-fn has_cookie(packet: &Packet, tuple: &[u64; 5], segment: &[u8; 20]) -> bool {
+pub fn has_cookie(packet: &Packet, Connection(tuple): &Connection, TcpHeader(segment): TcpHeader) -> bool {
     let segment = segment.as_ptr().cast_mut().cast();
     // SAFETY: the helpers only read a TCP header and an IP header, and of the IP header only the addresses.
     let error = unsafe {
@@ -139,17 +135,4 @@ fn has_cookie(packet: &Packet, tuple: &[u64; 5], segment: &[u8; 20]) -> bool {
         }
     };
     error == 0
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn limiter_caps(context: *mut xdp_md, packet: *const Packet, id: u32, step: u32) -> u64 {
-    let frame = XdpFrame(context);
-    let fits = |packet: &Packet| {
-        let (bulkhead, connection) = (&MAPS.rule(RuleId(id))?.service.bulkhead, connection(packet));
-        let fingerprint = bulkhead.fingerprint(packet.source_kind, packet.source, &connection);
-        let now = Nanos(MAPS.fine_now().0 & !1 | u64::from(step == COMPLETES_BY_COOKIE));
-        bulkhead.check(frame, fingerprint, now).admit((step != STARTS).then_some(&connection))
-    };
-    when(Features::BULKHEAD, packet).and_then(fits).map_or(NONE, u64::from)
 }

@@ -49,7 +49,7 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
         let level = self.overload(&slot, now)?;
         // A key that has only just come has no overload to share out, and most such keys are spoofed.
         let source = if slot.outcome == InsertOutcome::Known { self.source(packet, now, level != 0)? } else { None };
-        let mut fits = level == 0 || self.spares(source, level, demand);
+        let mut fits = level == 0 || self.spares(packet, source, level, demand);
         if fits {
             fits = self.take_prefetched(&slot, time, demand) || self.take(&slot, time, demand);
             let rule = self.rule();

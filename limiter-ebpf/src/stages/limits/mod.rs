@@ -56,7 +56,11 @@ pub fn run(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Infalli
     if has(Features::STRIKES) {
         env.strike(packet, refuser);
     }
-    Flow::Break(Verdict::by(refuser, Reason::Limited).answered(has(Features::RESET) && packet.selector.is_syn()))
+    let verdict = Verdict::by(refuser, Reason::Limited);
+    if has(Features::CHALLENGE) && (packet.selector.is_udp() || packet.is_unproven_syn()) {
+        return Flow::Break(verdict.challenged());
+    }
+    Flow::Break(verdict.answered(has(Features::RESET) && packet.selector.is_syn()))
 }
 
 #[inline(always)]

@@ -4,7 +4,11 @@ use super::limit::{Demand, RuleView};
 use crate::{
     abi::{classifier::Step, features::Features, policy::MAX_RULES_MATCHED, verdict::RuleId},
     algorithms::{fair_share::SourceStats, share::Share},
-    base::{time::Nanos, verifier::counter, word::Word},
+    base::{
+        time::Nanos,
+        verifier::{counter, reloaded},
+        word::Word,
+    },
     collections::set::Slot,
     env::Env,
     net::packet::Packet,
@@ -40,7 +44,7 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
         step = next;
     }
     let source = total.source(packet, now, true)?;
-    if total.spares(source, level, Demand { amount: total.rule().amount(packet), share: Share::WHOLE }) {
+    if total.spares(packet, source, level, Demand { amount: total.rule().amount(packet), share: Share::WHOLE }) {
         return None;
     }
     source.inspect(|source| source.stats.refused().store(source.state));
@@ -89,13 +93,15 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
 
     /// Says whether an overloaded limit lets the packet by.
     #[inline(always)]
-    pub(super) fn spares(&self, source: Option<SourceRecord>, level: u64, demand: Demand) -> bool {
+    pub(super) fn spares(&self, packet: &Packet, source: Option<SourceRecord>, level: u64, demand: Demand) -> bool {
         let shed = &self.rule().shed;
-        let reserve = match source {
-            Some(source) => shed.fair_reserve(source.stats),
-            None => shed.random_reserve(self.random()),
-        };
-        level + reserve + demand.cost(&shed.pacer) <= shed.pacer.capacity
+        let fits = |reserve| level + reserve + demand.cost(&shed.pacer) <= shed.pacer.capacity;
+        let Some(SourceRecord { stats, .. }) = source else { return fits(shed.random_reserve(self.random())) };
+        // Most of a flood is refused, so the lookup is left until it would make a difference.
+        fits(shed.fair_reserve(stats))
+            || self.env.has(Features::FLOWS)
+                && fits(shed.proven_reserve(stats))
+                && self.env.tracker().is_proven(reloaded(packet), self.env.flow_time())
     }
 
     /// Gives a number that differs for each packet and that no sender can foresee.

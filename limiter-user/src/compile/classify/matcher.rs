@@ -8,7 +8,7 @@ use limiter_ebpf::{
         features::Features,
         verdict::RuleId,
     },
-    net::packet::{self, Selector},
+    net::packet::{self, FlowState, Selector},
 };
 
 use super::{
@@ -23,6 +23,8 @@ use crate::{
 };
 
 const SYNS: Selectors = Selector::syn(0)..=Selector::syn(u16::MAX);
+const SEGMENTS: Selectors = Selector::tcp(0)..=Selector::tcp(u16::MAX);
+const DATAGRAMS: Selectors = Selector::udp(0)..=Selector::udp(u16::MAX);
 
 pub struct Matcher<'a> {
     pub id: RuleId,
@@ -31,8 +33,12 @@ pub struct Matcher<'a> {
     pub(super) name: &'a str,
     pub(super) span: &'a Option<Range<usize>>,
     scope: &'a Scope,
-    /// The selectors that concern it, of those in its scope.
-    concerns: Vec<Selectors>,
+    /// The selectors that concern it, of those in its scope, and for some the only state that does.
+    concerns: Vec<(Selectors, Option<FlowState>)>,
+    pub(super) needs_state: bool,
+    pub(super) counts_handshakes: bool,
+    /// Replies come to the classifier for another rule's sake, and must not meet this.
+    pub shuns_replies: bool,
     /// The management ports that it spares.
     spared: Vec<Selectors>,
 }
@@ -51,14 +57,36 @@ impl<'a> Matcher<'a> {
         features: Features,
         management: &[Traffic],
     ) -> Self {
-        let concerns = vec![if limit.connections { SYNS } else { EVERYTHING }];
+        let counts_handshakes = rule.counts_handshakes();
+        let mut concerns = match limit.connections {
+            _ if counts_handshakes => {
+                vec![(SEGMENTS, Some(FlowState::COMPLETING)), (SYNS, Some(FlowState::CONNECTING))]
+            }
+            true => vec![(SYNS, None)],
+            false => vec![(EVERYTHING, None)],
+        };
+        concerns.extend((limit.connections && scope.names_udp()).then_some((DATAGRAMS, Some(FlowState::NEW))));
+        let needs_state = concerns.iter().any(|(_, state)| state.is_some())
+            || scope.all_conditions().any(|conditions| !conditions.states.is_empty());
         let kind = match features {
             _ if rule.is_plain_drop() => LinkKind::Drop,
             _ if Features::INLINE.contains(features) => LinkKind::Inline,
             _ => LinkKind::Other,
         };
         let spared = rule.spared(management).flat_map(selectors).collect();
-        Self { id: RuleId(0), kind, features, name, span, scope, concerns, spared }
+        Self {
+            id: RuleId(0),
+            kind,
+            features,
+            name,
+            span,
+            scope,
+            concerns,
+            needs_state,
+            counts_handshakes,
+            shuns_replies: false,
+            spared,
+        }
     }
 
     /// Of TCP, a service without caps sees only the SYNs, so its open connections cost nothing.
@@ -66,9 +94,22 @@ impl<'a> Matcher<'a> {
         let tcp = if service.is_capped() { Selector::tcp(0)..=*SYNS.end() } else { SYNS };
         let others = [0..=packet::TCP - 1, packet::TCP + 1..=u8::MAX]
             .map(|all| Selector::portless(*all.start())..=Selector::portless(*all.end()));
-        let concerns = [Selector::udp(0)..=Selector::udp(u16::MAX), tcp].into_iter().chain(others).collect();
+        let concerns = [DATAGRAMS, tcp].into_iter().chain(others).map(|selectors| (selectors, None)).collect();
+        let (needs_state, counts_handshakes, shuns_replies) = (service.is_capped(), false, false);
         let (kind, features) = (LinkKind::Service, Features::SERVICE);
-        Self { id: RuleId(0), kind, features, name, span, scope, concerns, spared: Vec::new() }
+        Self {
+            id: RuleId(0),
+            kind,
+            features,
+            name,
+            span,
+            scope,
+            concerns,
+            needs_state,
+            counts_handshakes,
+            shuns_replies,
+            spared: Vec::new(),
+        }
     }
 
     /// Says whether it is a bucket whose room can be told without a charge.
@@ -98,11 +139,19 @@ impl<'a> Matcher<'a> {
         let AddressTests { sides, except } = terms::of_addresses(self.scope, Role::Own, classes);
         let (single, double): (Vec<_>, Vec<_>) = sides.into_iter().partition(|tests| tests.len() == 1);
         let mut own = Vec::new();
-        for (ranges, mut tests) in terms::by_selector(self.scope, Role::Own) {
-            let ranges = common(&ranges, &self.concerns);
-            tests.extend(single.iter().flatten().cloned());
-            add(Role::Own, &ranges, tests.clone());
-            own.push((ranges, tests));
+        for (ranges, tests) in terms::by_selector(self.scope, Role::Own) {
+            for (selectors, state) in &self.concerns {
+                let (ranges, mut tests) = (common(&ranges, std::slice::from_ref(selectors)), tests.clone());
+                tests.extend(single.iter().flatten().cloned());
+                let others = state.map(|state| Values::all(Field::State).without([&Values::states([state])]));
+                for unwanted in others.into_iter().chain(self.shuns_replies.then(|| Values::states([FlowState::REPLY])))
+                {
+                    let states = tests.remove(&Field::State.into()).unwrap_or_else(|| Values::all(Field::State));
+                    tests.insert(Field::State.into(), states.without([&unwanted]));
+                }
+                add(Role::Own, &ranges, tests.clone());
+                own.push((ranges, tests));
+            }
         }
         let everywhere: Vec<_> = own.iter().flat_map(|(ranges, _)| ranges).cloned().collect();
         // To pass either of two tests is not to fail both.

@@ -6,14 +6,14 @@ use limiter_ebpf::{
     abi::classifier::Field,
     net::{
         address::Family,
-        packet::{self, Selector},
+        packet::{self, FlowState, Selector},
     },
 };
 
 use super::values::{Key, Values};
 use crate::{
     compile::classes::ListClasses,
-    config::{Addresses, Conditions, Payload, Protocol, Scope, Traffic, numbers::Numbers},
+    config::{Addresses, Conditions, Payload, Protocol, Scope, State, Traffic, numbers::Numbers},
 };
 
 pub type Selectors = RangeInclusive<Selector>;
@@ -73,7 +73,7 @@ pub fn by_selector(scope: &Scope, role: Role) -> Vec<(Vec<Selectors>, Tests)> {
         for family in Family::BOTH {
             let types = conditions.icmp_types.iter().filter_map(|kind| kind.number(family)).map(u32::from);
             let types = types.chain((role == Role::Exception).then_some(Field::NO_ICMP_TYPE));
-            let mut tests = of_ip_header(conditions);
+            let mut tests = of_any_packet(conditions, role);
             tests.insert(Field::IcmpType.into(), Values::numbers(types.map(|kind| kind..=kind)));
             parts.push((common(&named, &selectors(&icmp(family))), tests));
         }
@@ -83,12 +83,12 @@ pub fn by_selector(scope: &Scope, role: Role) -> Vec<(Vec<Selectors>, Tests)> {
     let possible = if conditions.need_header() { first..=Selector::syn(u16::MAX) } else { EVERYTHING };
     parts.push((
         common(&named, &[possible]),
-        of_ip_header(conditions).into_iter().chain(of_transport(conditions)).collect(),
+        of_any_packet(conditions, role).into_iter().chain(of_transport(conditions)).collect(),
     ));
     for (protocol, number) in [(Protocol::Tcp, packet::TCP), (Protocol::Udp, packet::UDP)] {
         let is_named = traffic.is_empty() || traffic.iter().any(|own| own.protocol == protocol);
         if role == Role::Exception && is_named && conditions.suit(protocol) {
-            parts.push((vec![portless(number)], of_ip_header(conditions)));
+            parts.push((vec![portless(number)], of_any_packet(conditions, role)));
         }
     }
     parts
@@ -103,10 +103,18 @@ fn numbers(field: Field, ranges: &[Numbers]) -> Option<(Key, Values)> {
     (!ranges.is_empty()).then(|| (field.into(), Values::numbers(ranges.iter().map(wide))))
 }
 
-fn of_ip_header(conditions: &Conditions) -> Tests {
+/// Gives the tests that need no transport header.
+fn of_any_packet(conditions: &Conditions, role: Role) -> Tests {
+    let states = conditions.states.iter().flat_map(|state| match state {
+        State::New => &[FlowState::NEW, FlowState::CONNECTING][..],
+        State::Established => &[FlowState::COMPLETING, FlowState::ESTABLISHED, FlowState::OFFENDING, FlowState::REPLY],
+        State::Invalid => &[FlowState::INVALID],
+    });
+    let states = Values::states(states.copied().chain((role == Role::Exception).then_some(FlowState::UNKNOWN)));
+    let state = (!conditions.states.is_empty()).then(|| (Field::State.into(), states));
     let fragment = Vec::from_iter(conditions.fragment.map(|is| is.into()..=is.into()));
     let all = [(Field::Length, &conditions.lengths), (Field::Ttl, &conditions.ttls), (Field::Fragment, &fragment)];
-    all.into_iter().filter_map(|(field, ranges)| numbers(field, ranges)).collect()
+    all.into_iter().filter_map(|(field, ranges)| numbers(field, ranges)).chain(state).collect()
 }
 
 fn of_transport(conditions: &Conditions) -> Tests {

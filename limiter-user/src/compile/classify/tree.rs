@@ -39,6 +39,7 @@ pub struct Bounds {
     pub group_lookups: u32,
     pub lookup_depth: u32,
     pub has_address_lookups: bool,
+    pub has_stateful_ports: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

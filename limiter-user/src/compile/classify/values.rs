@@ -3,7 +3,10 @@
 use std::ops::RangeInclusive;
 
 use indexmap::IndexSet;
-use limiter_ebpf::{abi::classifier::Field, net::address::Family};
+use limiter_ebpf::{
+    abi::classifier::Field,
+    net::{address::Family, packet::FlowState},
+};
 use rangemap::RangeInclusiveSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -35,6 +38,10 @@ impl Values {
         Self([ranges.into_iter().map(aligned).collect(), RangeInclusiveSet::new()])
     }
 
+    pub fn states(states: impl IntoIterator<Item = FlowState>) -> Self {
+        Self::numbers(states.into_iter().map(|FlowState(number)| number.into()..=number.into()))
+    }
+
     pub fn words(first: u64, last: u64) -> Self {
         let aligned = u128::from(first) << 64..=u128::from(last) << 64 | u128::MAX >> 64;
         Self([RangeInclusiveSet::new(), [aligned].into_iter().collect()])
@@ -51,6 +58,7 @@ impl Values {
             Field::Source | Field::Destination => return Self([(); 2].map(|()| [0..=u128::MAX].into_iter().collect())),
             Field::Payload => return Self::words(0, u64::MAX),
             Field::Fragment => 1,
+            Field::State => FlowState::UNKNOWN.0.into(),
             Field::Ttl | Field::TcpFlags => u8::MAX.into(),
             Field::IcmpType => Field::NO_ICMP_TYPE,
             Field::SourcePort => u16::MAX.into(),

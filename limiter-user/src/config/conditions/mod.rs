@@ -9,7 +9,7 @@ use super::{
     edit::Keys,
     key,
     numbers::{self, Numbers},
-    section::{Section, boolean, several},
+    section::{Section, boolean, several, variant},
 };
 use crate::types::text::some;
 
@@ -29,6 +29,16 @@ pub struct Conditions {
     pub icmp_types: Vec<IcmpType>,
     pub fragment: Option<bool>,
     pub payload: Option<Payload>,
+    pub states: Vec<State>,
+}
+
+/// The state of a packet's flow, in the sense of nftables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+pub enum State {
+    New,
+    Established,
+    Invalid,
 }
 
 impl Conditions {
@@ -47,6 +57,7 @@ impl Conditions {
             icmp_types: section.some(key::ICMP_TYPE, several(IcmpType::parse))?,
             fragment: section.get(key::FRAGMENT, boolean)?,
             payload: Payload::read(section)?,
+            states: section.some(key::STATE, several(variant))?,
         };
         let all = [Protocol::Tcp, Protocol::Udp, Protocol::Icmp, Protocol::Other(0)];
         let mut protocols: Vec<_> = traffic.iter().map(|traffic| traffic.protocol).collect();
@@ -56,6 +67,9 @@ impl Conditions {
             if protocols.is_empty() {
                 return Err(section.problem(key, format!("only {owners} it, and the other conditions leave none")));
             }
+        }
+        if conditions.states == [State::Invalid] && protocols.iter().all(|&protocol| protocol == Protocol::Udp) {
+            return Err(section.problem(key::STATE, "UDP is never invalid; a flow that has had no answer is `new`"));
         }
         let least = protocols.into_iter().map(|protocol| conditions.least_length(protocol)).min().unwrap_or(0);
         if let Some(short) = conditions.lengths.iter().find(|lengths| *lengths.end() < least) {
@@ -86,6 +100,11 @@ impl Conditions {
         self.needs().next().is_some()
     }
 
+    /// Says whether they could tell a SYN from the segment that completes its handshake.
+    pub fn tell_segments_apart(&self) -> bool {
+        self.tcp_flags.is_some() || self.payload.is_some() || !self.lengths.is_empty() || !self.states.is_empty()
+    }
+
     fn least_length(&self, protocol: Protocol) -> u16 {
         let header = match protocol {
             // A last fragment may carry a single byte.
@@ -108,6 +127,7 @@ impl Conditions {
             (key::ICMP_TYPE, some(&self.icmp_types, 3)),
             (key::FRAGMENT, some(self.fragment.as_slice(), 1)),
             (key::PAYLOAD, some(self.payload.as_slice(), 1)),
+            (key::STATE, some(&self.states, 3)),
         ];
         parts.into_iter().filter(|(_, value)| !value.is_empty()).map(|(key, value)| format!("{key} {value}"))
     }

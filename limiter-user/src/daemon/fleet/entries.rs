@@ -164,12 +164,14 @@ impl Member {
                     until: clocks.shared(terms.until),
                     why: terms.reason.as_deref().map(Label::new),
                     probation: None,
+                    spoofable: false,
                 })
             }
             DenyTarget::Ban(range) => lists.bans.get(&range).filter(|ban| ban.until > coarse).map(|ban| DenyEntry {
                 until: clocks.shared(ban.until),
                 why: Some(Label::new(&ban.rule)),
                 probation: Some((ban.length.as_millis() as u64, clocks.shared(ban.forgotten))),
+                spoofable: ban.is_spoofable,
             }),
         });
         [outgoing.records, outgoing.outdated] = replica.outgoing(BATCH, &mut fastrand::Rng::new());
@@ -298,7 +300,7 @@ impl Member {
     ) -> Option<Change> {
         let copy = &self.copy;
         let entries = copy.replica.get(record.target).filter_map(|record| record.entry.clone());
-        let Some(DenyEntry { until, why, probation }) = &entries.max() else {
+        let Some(DenyEntry { until, why, probation, spoofable }) = &entries.max() else {
             let own = Author { host: Label::new(&copy.identity.id), owner: None };
             local.lists.bans.get(&range).filter(|_| !copy.replica.is_pending(&(record.target, Some(own))))?;
             local.bans.unban(range, &mut local.lists.bans, &mut local.core.kernel);
@@ -314,6 +316,7 @@ impl Member {
             length: Duration::from_millis(length).clamp(Duration::from_millis(1), LONGEST),
             until: clocks.local(*until),
             forgotten: clocks.local(forgotten.max(*until)),
+            is_spoofable: *spoofable,
         };
         let own = local
             .lists

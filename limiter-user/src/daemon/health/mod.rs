@@ -1,26 +1,27 @@
 //! Feeds the breakers and the degradation with what the host shows, and carries out `breaker`, `report` and `degrade`.
 
 mod breakers;
+mod caps;
 mod checks;
 
 use crate::lists::configured::ConfiguredLists;
 use std::sync::Arc;
 use std::{
     collections::HashMap,
-    net::SocketAddr,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail};
-use limiter_ebpf::{
-    abi::{
-        dependency::Handshake,
-        verdict::{Reason, RuleId},
-    },
-    algorithms::bulkhead::Bulkhead,
+use limiter_ebpf::abi::{
+    dependency::Handshake,
+    features::Features,
+    verdict::{Reason, RuleId},
 };
 
-use self::breakers::{BreakerId, Circuits};
+use self::{
+    breakers::{BreakerId, Circuits},
+    caps::Caps,
+};
 use super::core::Core;
 use crate::{
     api::{
@@ -31,6 +32,7 @@ use crate::{
         breaker::{Breaker, BreakerState, Calls, Signal},
         degrade::{Degrader, Level, Load},
     },
+    compile::Cap,
     config::{Config, Triggers},
     linux::{
         bpf::{CallHooks, Datapath, Gates},
@@ -40,7 +42,7 @@ use crate::{
             sockets::{self, Listener},
         },
     },
-    state::{connections, totals::Totals},
+    state::totals::Totals,
     types::text::{nearest, quoted, seconds},
 };
 
@@ -55,6 +57,7 @@ const MAX_REMEMBERED: usize = 1 << 18;
 
 pub struct HealthMonitor {
     circuits: Circuits,
+    caps: Caps,
     /// The services may name these.
     lists: Arc<ConfiguredLists>,
     degrader: Degrader,
@@ -63,9 +66,9 @@ pub struct HealthMonitor {
     unanswered: HashMap<Handshake, Instant>,
 }
 
-/// Gives the interfaces that calls to the dependencies may leave by.
-pub fn exits(config: &Config, limited: &[Interface]) -> Result<Vec<Interface>> {
-    let mut exits = if config.dependencies.is_empty() { Vec::new() } else { limited.to_vec() };
+/// Gives the interfaces that need the hooks: the limited ones, and those that calls to the dependencies may leave by.
+pub fn exits(config: &Config, limited: &[Interface], tracks_flows: bool) -> Result<Vec<Interface>> {
+    let mut exits = if config.dependencies.is_empty() && !tracks_flows { Vec::new() } else { limited.to_vec() };
     for address in config.dependencies.iter().flat_map(|dependency| &dependency.addresses) {
         exits.extend(Interface::towards(address.ip())?.filter(|exit| !matches!(exit.framing, Framing::Other(_))));
     }
@@ -76,7 +79,7 @@ pub fn exits(config: &Config, limited: &[Interface]) -> Result<Vec<Interface>> {
 
 pub fn restore_hooks(hooks: &mut impl CallHooks) -> Result<()> {
     for name in hooks.restore_hooks()? {
-        log::warn!("the hooks for dependencies on {name} had been removed or overtaken, and are first in line again");
+        log::warn!("the traffic-control hooks on {name} had been removed or overtaken, and are first in line again");
     }
     Ok(())
 }
@@ -85,6 +88,7 @@ impl HealthMonitor {
     pub fn new(gates: Gates) -> Self {
         Self {
             circuits: Circuits::new(gates),
+            caps: Caps::default(),
             lists: Arc::default(),
             degrader: Degrader::default(),
             polled: None,
@@ -106,39 +110,18 @@ impl HealthMonitor {
         })
     }
 
-    /// Takes up the configuration that has just come into force. `new_caps` are those whose tables may lack
-    /// connections.
-    pub fn follow(
-        &mut self,
-        core: &mut Core<impl Datapath>,
-        lists: &Arc<ConfiguredLists>,
-        new_caps: &[(String, Bulkhead)],
-    ) -> Result<()> {
+    /// Takes up the configuration that has just come into force.
+    pub fn follow(&mut self, core: &mut Core<impl Datapath>, lists: &Arc<ConfiguredLists>, caps: &[Cap]) -> Result<()> {
         self.circuits.follow(&core.running.config, core.kernel.layout());
         self.lists = lists.clone();
         self.set_callees(core)?;
-        let open = if new_caps.is_empty() { Vec::new() } else { sockets::connections()? };
-        // The caps never see a connection from this host to itself, unless they are on the loopback device.
-        let sees_local = core.bindings.present().iter().any(Interface::is_loopback);
-        for service in &core.running.config.services {
-            if let Some((_, bulkhead)) = new_caps.iter().find(|(key, _)| *key == service.key()) {
-                let foreign = |server: SocketAddr, client: SocketAddr| {
-                    sees_local || !client.ip().is_loopback() && client.ip() != server.ip()
-                };
-                let own = open.iter().copied().filter(|&(server, client)| {
-                    service.scope.serves(server, &**lists)
-                        && service.scope.admits(client.ip(), &**lists)
-                        && foreign(server, client)
-                });
-                connections::count(&core.kernel.memory()?, bulkhead, own);
-            }
-        }
+        self.caps.follow(core, lists, caps)?;
         self.settle(core)
     }
 
     /// Moves the hooks to where the routes now lead.
     pub fn follow_routes(&mut self, core: &mut Core<impl Datapath>) -> Result<()> {
-        core.kernel.hook(&exits(&core.running.config, &core.bindings.present())?)?;
+        core.kernel.hook(&exits(&core.running.config, &core.bindings.present(), core.kernel.has(Features::FLOWS))?)?;
         self.set_callees(core)
     }
 
@@ -153,7 +136,13 @@ impl HealthMonitor {
     pub fn update(&mut self, core: &mut Core<impl Datapath>) -> Result<()> {
         self.circuits.advance(core.now());
         let due = self.polled.is_none_or(|(last, ..)| last.elapsed() >= POLL);
-        let polled = if due { self.poll_load(core).and_then(|()| self.poll_calls(core)) } else { Ok(()) };
+        let polled = if due {
+            self.poll_load(core)
+                .and_then(|()| self.poll_calls(core))
+                .and_then(|()| self.caps.share_out(core, &self.lists))
+        } else {
+            Ok(())
+        };
         self.settle(core).and(polled)
     }
 

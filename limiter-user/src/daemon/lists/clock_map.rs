@@ -57,6 +57,7 @@ impl ClockMap {
             length_ms: record.length.as_millis() as u64,
             until,
             forgotten,
+            spoofable: record.is_spoofable,
         }
     }
 }

@@ -49,7 +49,9 @@ impl LastGood {
                 Ok(list) => return Ok(Some(list)),
                 Err(error) => format!("{error:#}"),
             };
-            let copy = self.copies().find(|(name, _)| name.starts_with(&stem(request.path)));
+            // Two lists of one file have two copies if only one of them is refreshed.
+            let copies = self.copies().filter(|(name, _)| name.starts_with(&stem(request.path)));
+            let copy = copies.max_by_key(|(_, path)| path.metadata().and_then(|file| file.modified()).ok());
             let copy = copy.and_then(|(_, copy)| request.read_from(file::open(&copy).ok()?).ok());
             failed.push(FailedList { file: request.path.display().to_string(), error, uses_copy: copy.is_some() });
             Ok(copy)

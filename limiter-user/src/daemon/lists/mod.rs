@@ -85,11 +85,17 @@ impl Lists {
                 ranges.into_iter().for_each(|range| _ = entries.restore(kind, range, &edit));
                 unbans.iter().for_each(|range| bans.unban(range));
             }
-            Change::Ban { range, rule, length_ms, until, forgotten } => {
+            Change::Ban { range, rule, length_ms, until, forgotten, spoofable: is_spoofable } => {
                 let (until, forgotten) = (clock_map.coarse(until), clock_map.coarse(forgotten));
                 bans.restore(
                     range,
-                    BanRecord { rule: rule.into(), length: Duration::from_millis(length_ms), until, forgotten },
+                    BanRecord {
+                        rule: rule.into(),
+                        length: Duration::from_millis(length_ms),
+                        until,
+                        forgotten,
+                        is_spoofable,
+                    },
                 );
             }
             Change::Lists(paths) => filled_lists = paths,

@@ -20,7 +20,17 @@ const PAGE_ROWS: usize = 8192;
 
 fn row(kind: &str, address: Option<AddressRange>, origin: String, reason: Option<&str>) -> Row {
     let reason = reason.filter(|reason| !reason.is_empty()).map(Into::into);
-    Row { kind: kind.into(), address, entries: 1, origin, owner: None, reason, expires_in: None, expires_at: None }
+    Row {
+        kind: kind.into(),
+        address,
+        entries: 1,
+        origin,
+        owner: None,
+        reason,
+        expires_in: None,
+        expires_at: None,
+        spoofable: None,
+    }
 }
 
 fn ending(row: Row, until: Nanos, clock_map: ClockMap) -> Row {
@@ -111,7 +121,8 @@ impl<O: Origins> Rows<'_, O> {
     ) -> impl Iterator<Item = Row> {
         bans.records_after(after).filter(move |(_, record)| record.until > clock_map.now).map(move |(range, record)| {
             let origin = format!("rule {}{}", record.rule, self.origins.elsewhere(DenyTarget::Ban(range), None));
-            ending(row(kind, Some(range), origin, None), record.until, clock_map)
+            let row = row(kind, Some(range), origin, Some(record.kind()));
+            ending(Row { spoofable: Some(record.is_spoofable), ..row }, record.until, clock_map)
         })
     }
 

@@ -45,7 +45,7 @@ impl Host {
             self.blocked.retain(|key| *key != record.key() && (key.0 != record.target || has_spoken(key)));
             self.blocked.extend(record.entry.as_ref().map(|_| record.key()));
         }
-        let entry = DenyEntry { until: StoreTime::NEVER, why: None, probation: None };
+        let entry = DenyEntry { until: StoreTime::NEVER, why: None, probation: None, spoofable: false };
         let current = |key: &Key| self.blocked.contains(key).then(|| entry.clone());
         let made = self.replica.record(3, &Label::new("host"), now, current);
         let [added, removed] = self.replica.outgoing(3, &mut fastrand::Rng::with_seed(now.0));

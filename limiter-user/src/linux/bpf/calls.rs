@@ -9,8 +9,11 @@ use bytemuck::cast;
 use limiter_ebpf::{
     abi::{
         dependency::{Attempt, Callee, Endpoint, Handshake, MAX_HANDSHAKES},
+        features::Features,
         gate::MAX_ENDPOINTS,
+        settings::Settings,
     },
+    collections::expiring::Time,
     net::address::Family,
 };
 
@@ -20,11 +23,11 @@ use super::{
     hooks::{self, Hooks},
     maps,
 };
-use crate::linux::host::Interface;
+use crate::linux::host::{Interface, flows::OlderFlows};
 
 type EndpointBytes = [u8; size_of::<Endpoint>()];
 
-/// The maps are made for the first dependency, and stay when the hooks move.
+/// The maps are made for the first hook, and stay when the hooks move.
 #[derive(Default)]
 pub struct CallMaps {
     /// The interfaces that are hooked. It is `None` while the hooks are whatever an earlier daemon left.
@@ -59,16 +62,27 @@ impl CallHooks for Kernel {
             return Ok(());
         }
         let target = self.target(interfaces);
+        let is_unbroken = self.calls.hooked.is_none() && !self.flows.is_new && hooks::were_attached(&self.pins);
         (self.calls.hooked, self.calls.hooks) = (None, None);
         if !interfaces.is_empty() {
             let Maps { raw: [callees, handshakes], .. } = match &mut self.calls.maps {
                 Some(maps) => maps,
                 none => none.insert(Maps::new()?),
             };
-            let maps = [("CALLEES", &*callees), ("HANDSHAKES", handshakes), ("GATES", &self.gates.0)];
-            let object = self.loader.load(&target.settings(), &maps)?;
+            let maps = [
+                ("CALLEES", &*callees),
+                ("HANDSHAKES", handshakes),
+                ("GATES", &self.gates.0),
+                ("FLOWS", &self.flows.map),
+            ];
+            let object = self.loader.load(&Settings { features: Features::FLOWS, ..target.settings() }, &maps)?;
             _ = std::fs::remove_dir_all(self.loader.stage());
-            self.calls.hooks = Some(Hooks::take_over(object, &self.pins, indexes.clone(), callees)?);
+            let mut hooks = Hooks::load(object, &self.pins, indexes.clone(), callees)?;
+            let (tracker, now) = (self.flows.tracker(), Time::of(self.clocks.now().coarse));
+            let older = (!is_unbroken).then(|| OlderFlows::mark_ports(tracker, now));
+            hooks.take_over()?;
+            older.into_iter().for_each(|older| older.adopt(tracker, interfaces, now));
+            (self.calls.hooks, self.flows.is_new) = (Some(hooks), false);
         }
         hooks::remove_except(&self.pins, &indexes)?;
         self.calls.hooked = Some(indexes);

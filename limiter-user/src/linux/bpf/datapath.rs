@@ -12,6 +12,7 @@ use limiter_ebpf::{
         policy::Bank,
         sample::SampleRequest,
     },
+    algorithms::tracker::Tracker,
     base::{
         time::{Moment, Nanos},
         word::CacheLine,
@@ -21,7 +22,7 @@ use limiter_ebpf::{
 use crate::{
     compile::{Compiled, Target, Words},
     linux::host::{Interface, Mode},
-    sim::why::Trial,
+    sim::{example::Example, why::Trial},
     state::{layout::Layout, totals::Totals},
 };
 
@@ -69,7 +70,7 @@ pub trait BanTable {
     fn next_offence(&mut self) -> Option<Offence>;
 }
 
-/// The traffic-control hooks on this host's calls to its dependencies.
+/// The traffic-control hooks, which follow flows and guard this host's calls to its dependencies.
 pub trait CallHooks {
     /// Has the hooks on just these interfaces.
     fn hook(&mut self, interfaces: &[Interface]) -> Result<()>;
@@ -98,11 +99,12 @@ pub trait Datapath: PolicyLoader + BanTable + CallHooks + Sampler + 'static {
     fn layout(&self) -> &Layout;
     fn memory(&self) -> Result<StateMemory>;
     fn gates(&self) -> Gates;
+    fn tracker(&self) -> &Tracker;
     fn totals(&self) -> Result<Totals>;
     /// Gives the links whose interfaces still exist.
     fn attachments(&mut self) -> Vec<Attachment>;
-    /// Tries each IP packet against the live state, which stays as it is.
-    fn try_packets(&self, packets: &[Vec<u8>]) -> Result<Vec<Trial>>;
+    /// Tries each packet against the live state, which stays as it is.
+    fn try_packets(&self, packets: &[Example]) -> Result<Vec<Trial>>;
 
     /// Gives descriptors that are readable while there are offences, and while there are messages for the log.
     fn signals(&self) -> Result<[OwnedFd; 2]>;

@@ -44,17 +44,20 @@ pub struct Hooks {
 }
 
 impl Hooks {
-    /// Loads the programs of `object`, and attaches them in place of any that this instance has there. `marker` is any
-    /// map.
-    pub fn take_over(mut object: Ebpf, pins: &Path, interfaces: Vec<u32>, marker: &MapData) -> Result<Self> {
+    /// Loads the programs of `object`. `marker` is any map.
+    pub fn load(mut object: Ebpf, pins: &Path, interfaces: Vec<u32>, marker: &MapData) -> Result<Self> {
         for (name, _) in PROGRAMS {
             classifier(&mut object, name)?.load().map_err(program::refusal)?;
         }
         if !pins.join(MARKER).exists() {
             marker.pin(pins.join(MARKER))?;
         }
-        let mut hooks = Self { object, pins: pins.into(), interfaces };
-        hooks.attach(true).map(|_| hooks)
+        Ok(Self { object, pins: pins.into(), interfaces })
+    }
+
+    /// Attaches them in place of any that this instance has there.
+    pub fn take_over(&mut self) -> Result<()> {
+        self.attach(true).map(drop)
     }
 
     /// Attaches each program wherever it is missing or has been overtaken, and gives the names of those interfaces.
@@ -82,7 +85,7 @@ impl Hooks {
                 if !matches!(attached, Ok(false))
                     && let Some(Interface { name, .. }) = Interface::by_index(index)?
                 {
-                    attached.with_context(|| format!("cannot hook the calls to dependencies on {name}"))?;
+                    attached.with_context(|| format!("cannot attach to the traffic-control hooks of {name}"))?;
                     changed.push(name);
                 }
             }
@@ -90,6 +93,10 @@ impl Hooks {
         changed.dedup();
         Ok(changed)
     }
+}
+
+pub fn were_attached(pins: &Path) -> bool {
+    pins.join(MARKER).exists()
 }
 
 fn pin(pins: &Path, index: u32, side: TcAttachType) -> PathBuf {

@@ -10,6 +10,7 @@ mod calls;
 mod counters;
 mod datapath;
 mod entry;
+mod flows;
 mod hooks;
 mod links;
 mod maps;
@@ -42,12 +43,13 @@ use limiter_ebpf::{
         settings::Settings,
         state::GlobalState,
     },
+    algorithms::tracker::Tracker,
     base::time::{Moment, Nanos},
 };
 
 use self::{
-    bans::BanMap, calls::CallMaps, entry::EntryProgram, links::Links, maps::Mapped, pins::PinnedState, policy::Loaded,
-    program::Loader,
+    bans::BanMap, calls::CallMaps, entry::EntryProgram, flows::FlowMap, links::Links, maps::Mapped, pins::PinnedState,
+    policy::Loaded, program::Loader,
 };
 use super::{
     host::{Framing, Interface},
@@ -56,7 +58,7 @@ use super::{
 use crate::{
     compile::Target,
     files::private_folder,
-    sim::why::Trial,
+    sim::{example::Example, why::Trial},
     state::{layout::Layout, totals::Totals},
 };
 
@@ -80,6 +82,7 @@ pub struct Kernel {
     bans: Option<BanMap>,
     gates: (MapData, Gates),
     calls: CallMaps,
+    flows: FlowMap,
     /// This is what this daemon last put in force.
     loaded: Option<Loaded>,
 }
@@ -120,6 +123,7 @@ impl Kernel {
             bans: None,
             gates: (gate_map, gates),
             calls: CallMaps::default(),
+            flows: FlowMap::open(pins)?,
             loaded: None,
         })
     }
@@ -154,6 +158,10 @@ impl Datapath for Kernel {
         self.gates.1.clone()
     }
 
+    fn tracker(&self) -> &Tracker {
+        self.flows.tracker()
+    }
+
     fn now(&self) -> Moment {
         self.clocks.now()
     }
@@ -170,9 +178,11 @@ impl Datapath for Kernel {
         self.links.attachments()
     }
 
-    fn try_packets(&self, packets: &[Vec<u8>]) -> Result<Vec<Trial>> {
+    fn try_packets(&self, packets: &[Example]) -> Result<Vec<Trial>> {
         let live = probe::Live::new(self)?;
-        Ok(packets.iter().map(|packet| Trial::new(&live.probe(), &live.probe(), packet)).collect())
+        let trial =
+            |packet: &Example| Trial::new(&live.probe(packet.state()), &live.probe(packet.state()), &packet.bytes());
+        Ok(packets.iter().map(trial).collect())
     }
 
     fn totals(&self) -> Result<Totals> {

@@ -157,8 +157,13 @@ impl Kernel {
             .contains(Features::SAMPLING)
             .then(|| queue.map_or_else(|| Queue::new().map(Rc::new), Ok))
             .transpose()?;
-        let mut maps =
-            vec![("POLICY", &banks.policy), ("RULES", &banks.rules), ("LIST", list), ("GATES", &self.gates.0)];
+        let mut maps = vec![
+            ("POLICY", &banks.policy),
+            ("RULES", &banks.rules),
+            ("LIST", list),
+            ("GATES", &self.gates.0),
+            ("FLOWS", &self.flows.map),
+        ];
         maps.extend(samples.iter().map(|queue| ("SAMPLES", &queue.map)));
         let pinned: Vec<_> = state.maps().collect();
         maps.extend(pinned.iter().map(|(name, map)| (name.as_str(), *map)));

@@ -15,13 +15,14 @@ use limiter_ebpf::{
         state::GlobalState,
         verdict::RuleId,
     },
-    algorithms::window::Rings,
+    algorithms::{tracker::Tracker, window::Rings},
     base::{
         time::{Moment, Nanos},
         word::{CacheLine, Word},
     },
     collections::table::Memory,
     env::Env,
+    net::packet::{FlowState, Packet},
     pipeline::HostEnv,
 };
 
@@ -45,6 +46,7 @@ pub struct Live<'a> {
 pub struct Probe<'a> {
     live: &'a Live<'a>,
     now: Moment,
+    state: FlowState,
     copies: Vec<OnceCell<(u32, CacheLine)>>,
     shared: GlobalState,
     gates: [OnceCell<Gate>; MAX_SERVICES_MATCHED as usize],
@@ -66,9 +68,10 @@ impl<'a> Live<'a> {
         })
     }
 
-    pub fn probe(&self) -> Probe<'_> {
+    pub fn probe(&self, state: FlowState) -> Probe<'_> {
         Probe {
             live: self,
+            state,
             now: self.kernel.now(),
             copies: (0..COPIES).map(|_| OnceCell::new()).collect(),
             shared: self.shared[0].clone(),
@@ -119,6 +122,16 @@ impl Env for Probe<'_> {
     fn shared(&self) -> &GlobalState {
         &self.shared
     }
+
+    fn tracker(&self) -> &Tracker {
+        self.live.kernel.flows.tracker()
+    }
+
+    fn assumed_state(&self, _: &Packet) -> Option<FlowState> {
+        Some(self.state)
+    }
+
+    fn strike_flow(&self, _: &Packet, _: u64) {}
 
     fn counters<R>(&self, _: u32, change: impl FnOnce(&mut CounterPage) -> R) -> Option<R> {
         Some(change(&mut CounterPage::zeroed()))

@@ -111,6 +111,18 @@ impl Interface {
         exit.map_or(Ok(None), Self::by_index)
     }
 
+    /// Gives the count of packets that the one with this index has dropped on their way out.
+    pub fn failed_sends(index: u32) -> u64 {
+        let (mut question, mut count) = (LinkMessage::default(), 0);
+        question.header.index = index;
+        _ = ask(RouteNetlinkMessage::GetLink(question), Extent::One, |answer| {
+            let RouteNetlinkMessage::NewLink(link) = answer else { return };
+            let dropped = |fact| if let LinkAttribute::Stats64(counts) = fact { counts.tx_dropped } else { 0 };
+            count = link.attributes.into_iter().map(dropped).sum();
+        });
+        count
+    }
+
     pub fn is_loopback(&self) -> bool {
         self.index == 1
     }

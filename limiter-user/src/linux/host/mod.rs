@@ -2,11 +2,13 @@
 
 pub mod advice;
 pub mod answers;
+mod conntrack;
 pub mod cpu;
 pub mod device;
 mod dhcp;
 mod drivers;
 pub mod filters;
+pub mod flows;
 mod interface;
 mod netlink;
 mod nexthops;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use netlink_packet_core::{
-    NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
@@ -16,6 +16,8 @@ use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
 pub enum Extent {
     One,
     All,
+    /// The kernel says only whether it has obeyed.
+    None,
 }
 
 pub fn ask(question: RouteNetlinkMessage, extent: Extent, each: impl FnMut(RouteNetlinkMessage)) -> io::Result<()> {
@@ -28,7 +30,12 @@ where
     M: NetlinkSerializable + NetlinkDeserializable,
 {
     let mut request = NetlinkMessage::new(Default::default(), NetlinkPayload::InnerMessage(question));
-    request.header.flags = NLM_F_REQUEST | if extent == Extent::All { NLM_F_DUMP } else { 0 };
+    request.header.flags = NLM_F_REQUEST
+        | match extent {
+            Extent::One => 0,
+            Extent::All => NLM_F_DUMP,
+            Extent::None => NLM_F_ACK,
+        };
     request.finalize();
     let mut bytes = vec![0; request.buffer_len()];
     request.serialize(&mut bytes);
@@ -45,7 +52,7 @@ fn read_answers<M: NetlinkDeserializable>(mut rest: &[u8], each: &mut impl FnMut
         rest = rest.get((answer.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
         match answer.payload {
             NetlinkPayload::InnerMessage(message) => each(message),
-            NetlinkPayload::Error(error) => return Err(error.to_io()),
+            NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
             // A dump that fails, even before its first answer, says so only in the message that ends it.
             NetlinkPayload::Done(done) if done.code < 0 => return Err(io::Error::from_raw_os_error(-done.code)),
             _ => return Ok(ControlFlow::Break(())),

@@ -1,27 +1,25 @@
-//! The TCP sockets of this network namespace.
+//! The sockets of this network namespace.
 
-use std::net::SocketAddr;
+use std::{collections::HashSet, io, net::SocketAddr};
 
 use anyhow::{Context, Result};
-use netlink_packet_core::Nla as _;
+use netlink_packet_core::{NetlinkDeserializable, NetlinkHeader, NetlinkSerializable, Nla as _};
 use netlink_packet_sock_diag::{
     SockDiagMessage,
-    constants::{AF_INET, AF_INET6, IPPROTO_TCP},
+    constants::{AF_INET, AF_INET6, IPPROTO_TCP, IPPROTO_UDP, SOCK_DESTROY, TCP_FIN_WAIT1, TCP_FIN_WAIT2},
     inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags, nlas::Nla},
 };
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
 use super::netlink::{Extent, exchange};
 
-fn each(states: StateFlags, mut visit: impl FnMut(SocketAddr, SocketAddr, &InetResponse)) -> Result<()> {
+const OPEN: StateFlags =
+    StateFlags::ESTABLISHED.union(StateFlags::CLOSE_WAIT).union(StateFlags::FIN_WAIT1).union(StateFlags::FIN_WAIT2);
+
+fn each(protocol: u8, states: StateFlags, mut visit: impl FnMut(SocketAddr, SocketAddr, &InetResponse)) -> Result<()> {
     for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-        let request = InetRequest {
-            family,
-            protocol: IPPROTO_TCP,
-            extensions: ExtensionFlags::empty(),
-            states: states.clone(),
-            socket_id,
-        };
+        let request =
+            InetRequest { family, protocol, extensions: ExtensionFlags::empty(), states: states.clone(), socket_id };
         let answered = exchange(NETLINK_SOCK_DIAG, SockDiagMessage::InetRequest(request), Extent::All, |answer| {
             if let SockDiagMessage::InetResponse(socket) = answer {
                 let id = &socket.header.socket_id;
@@ -29,7 +27,10 @@ fn each(states: StateFlags, mut visit: impl FnMut(SocketAddr, SocketAddr, &InetR
                 visit(local, SocketAddr::new(id.destination_address.to_canonical(), id.destination_port), &socket);
             }
         });
-        answered.context("cannot list the TCP sockets; the kernel needs its tcp_diag module")?;
+        let name = if protocol == IPPROTO_TCP { "tcp" } else { "udp" };
+        answered.with_context(|| {
+            format!("cannot list the {} sockets; the kernel needs its {name}_diag module", name.to_uppercase())
+        })?;
     }
     Ok(())
 }
@@ -53,7 +54,7 @@ pub fn listeners() -> Result<Vec<Listener>> {
         Some(u64::from_ne_bytes(id))
     };
     let mut all = Vec::new();
-    each(StateFlags::LISTEN, |address, _, InetResponse { header, nlas }| {
+    each(IPPROTO_TCP, StateFlags::LISTEN, |address, _, InetResponse { header, nlas }| {
         // For a listener, the two queues are the backlog and its limit.
         let is_full = header.recv_queue > header.send_queue;
         all.push(Listener {
@@ -67,9 +68,71 @@ pub fn listeners() -> Result<Vec<Listener>> {
     Ok(all)
 }
 
-/// Gives the local and remote ends of each connection that the local side has not closed.
-pub fn connections() -> Result<Vec<(SocketAddr, SocketAddr)>> {
+/// The local and the remote end of a socket.
+pub type Ends = (SocketAddr, SocketAddr);
+
+fn ends(protocol: u8, states: StateFlags) -> Result<Vec<Ends>> {
     let mut all = Vec::new();
-    each(StateFlags::ESTABLISHED | StateFlags::CLOSE_WAIT, |local, remote, _| all.push((local, remote)))?;
+    each(protocol, states, |local, remote, InetResponse { header, .. }| {
+        // A socket that its program has closed has no inode.
+        let is_closed = header.inode == 0 && matches!(header.state, TCP_FIN_WAIT1 | TCP_FIN_WAIT2);
+        all.extend((!is_closed).then_some((local, remote)));
+    })?;
     Ok(all)
+}
+
+/// Gives each TCP connection that is open in at least one direction.
+pub fn connections() -> Result<Vec<Ends>> {
+    ends(IPPROTO_TCP, OPEN)
+}
+
+/// Gives each TCP connection that this host has asked for, and that has had no answer.
+pub fn attempts() -> Result<Vec<Ends>> {
+    ends(IPPROTO_TCP, StateFlags::SYN_SENT)
+}
+
+/// Gives each UDP socket. One that is not connected has the remote port zero.
+pub fn udp() -> Result<Vec<Ends>> {
+    ends(IPPROTO_UDP, StateFlags::all())
+}
+
+/// A request for a socket, sent as `SOCK_DESTROY`.
+struct Destroy(SockDiagMessage);
+
+impl NetlinkSerializable for Destroy {
+    fn message_type(&self) -> u16 {
+        SOCK_DESTROY
+    }
+
+    fn buffer_len(&self) -> usize {
+        self.0.buffer_len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        self.0.serialize(buffer);
+    }
+}
+
+impl NetlinkDeserializable for Destroy {
+    type Error = <SockDiagMessage as NetlinkDeserializable>::Error;
+
+    fn deserialize(header: &NetlinkHeader, payload: &[u8]) -> Result<Self, Self::Error> {
+        SockDiagMessage::deserialize(header, payload).map(Self)
+    }
+}
+
+/// Resets these TCP connections. Their server's next read fails, as if the client had done so.
+pub fn abort(chosen: &HashSet<Ends>) -> Result<()> {
+    let mut requests = Vec::new();
+    each(IPPROTO_TCP, OPEN, |local, remote, InetResponse { header, .. }| {
+        let (family, socket_id, extensions) = (header.family, header.socket_id.clone(), ExtensionFlags::empty());
+        let request = InetRequest { family, protocol: IPPROTO_TCP, extensions, states: OPEN, socket_id };
+        requests.extend(chosen.contains(&(local, remote)).then_some(request));
+    })?;
+    requests.into_iter().try_for_each(|request| {
+        match exchange(NETLINK_SOCK_DIAG, Destroy(SockDiagMessage::InetRequest(request)), Extent::None, drop) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome.context("cannot reset a connection; the kernel needs CONFIG_INET_DIAG_DESTROY"),
+        }
+    })
 }

@@ -17,7 +17,7 @@ const COOKED_OUTGOING: u8 = 4;
 
 pub enum Decoded<'a> {
     Frame(Captured<'a>),
-    Outgoing,
+    Outgoing(HostFrame<'a>),
     /// Cut off within its link header.
     Clipped,
 }
@@ -134,9 +134,6 @@ impl LinkHeader {
 
 pub fn frame<'a>(record: &PacketRecord, scratch: &'a mut Vec<u8>) -> Result<Decoded<'a>> {
     let Some(header) = LinkHeader::read(record.link, record.bytes)? else { return Ok(Decoded::Clipped) };
-    if record.outgoing || header.outgoing {
-        return Ok(Decoded::Outgoing);
-    }
     scratch.clear();
     if let Some(ether_type) = header.ether_type {
         scratch.resize(MAC_ADDRESSES, 0);
@@ -147,5 +144,10 @@ pub fn frame<'a>(record: &PacketRecord, scratch: &'a mut Vec<u8>) -> Result<Deco
     let kept = scratch.len();
     scratch.resize(length.min(kept + PADDING), 0);
     let bare = header.ether_type.is_none() && record.link != DataLink::ETHERNET;
-    Ok(Decoded::Frame(Captured { frame: HostFrame { bytes: scratch, length, bare }, kept, device: header.device }))
+    let frame = HostFrame { bytes: scratch, length, bare };
+    Ok(if record.outgoing || header.outgoing {
+        Decoded::Outgoing(frame)
+    } else {
+        Decoded::Frame(Captured { frame, kept, device: header.device })
+    })
 }

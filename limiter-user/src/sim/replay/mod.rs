@@ -5,6 +5,10 @@ mod file;
 mod link;
 mod rates;
 
+use limiter_ebpf::collections::expiring::Time;
+use limiter_ebpf::net::address::Address;
+use limiter_ebpf::net::flow::Flow;
+use limiter_ebpf::net::packet::FlowState;
 use std::{cell::Cell, io::Read, sync::Arc, time::Duration};
 
 use anyhow::Result;
@@ -129,6 +133,8 @@ pub struct Replay<'a> {
     sources: Heavy<Option<(Reason, Option<RuleId>)>>,
     capture: CaptureSummary,
     copies: Copies,
+    /// The capture has shown a packet that the host sent, so flows can be followed.
+    has_both_directions: bool,
     /// The times of the first packet and of the latest, and the midnight before the first.
     span: Option<[Duration; 3]>,
 }
@@ -161,6 +167,7 @@ impl<'a> Replay<'a> {
             sources: Heavy::default(),
             capture: CaptureSummary::default(),
             copies: Copies::default(),
+            has_both_directions: false,
             span: None,
         })
     }
@@ -181,10 +188,34 @@ impl<'a> Replay<'a> {
         let time = UPTIME + (*latest - *midnight).min(LONGEST);
         match link::frame(record, scratch)? {
             Decoded::Frame(captured) => self.judge(time, captured),
-            Decoded::Outgoing => self.capture.outgoing += 1,
+            Decoded::Outgoing(frame) => {
+                self.capture.outgoing += 1;
+                self.transmit(time, &frame);
+            }
             Decoded::Clipped => self.capture.clipped += 1,
         }
         Ok(())
+    }
+
+    fn transmit(&mut self, time: Duration, frame: &HostFrame) {
+        let mut packet = Packet::blank();
+        self.has_both_directions = true;
+        if parse::any(frame, &mut packet).is_ok() {
+            self.simulator.tracker().transmit(frame, &packet, false, Time::of(Nanos(0).after(time)));
+        }
+    }
+
+    /// With one direction alone, each SYN stands for a handshake and each other segment for an open connection. A
+    /// datagram that passes is taken to be answered.
+    fn state(&self, frame: &HostFrame, packet: &Packet, now: Time) -> FlowState {
+        let tracker = self.simulator.tracker();
+        match self.has_both_directions {
+            false if packet.selector.is_syn() => FlowState::CONNECTING,
+            false if packet.selector.is_tcp() => FlowState::ESTABLISHED,
+            true if packet.selector.is_syn() => FlowState::of_syn(packet.flags),
+            _ if !self.simulator.has(Features::STATE) => FlowState::NEW,
+            _ => tracker.state(frame, packet, now),
+        }
     }
 
     fn judge(&mut self, time: Duration, Captured { mut frame, kept, device }: Captured) {
@@ -209,26 +240,37 @@ impl<'a> Replay<'a> {
             self.capture.clipped += 1;
             return;
         }
-        let destination = || AddressRange::from(packet.destination.ip(packet.family));
-        if !self.destinations.is_empty() && !self.destinations.iter().any(|range| range.contains(&destination())) {
+        let is_own =
+            |address: Address| self.destinations.iter().any(|own| own.contains(&address.ip(packet.family).into()));
+        if !self.destinations.is_empty() && !is_own(packet.destination) {
             self.capture.elsewhere += 1;
+            if is_own(packet.source) {
+                self.transmit(time, &frame);
+            }
             return;
         }
 
-        // A reset would overwrite the payload.
+        let flow_time = Time::of(Nanos(0).after(time));
+        self.simulator.assumed_state.set(Some(self.state(&frame, &packet, flow_time)));
+        // An answer would overwrite the payload.
         let matched: SmallVec<[_; 16]> = why::matches(&self.simulator, &frame, packet).collect();
         let verdict = self.simulator.judge(time, &mut frame);
         if parsed.is_err() {
             return;
         }
         let dropped = !verdict.reason.passes();
+        if !dropped && self.has_both_directions {
+            self.simulator.tracker().receive(&frame, &packet, flow_time);
+        } else if !dropped && packet.selector.is_udp() && self.simulator.has(Features::STATE) {
+            self.simulator.tracker().adopt(Flow::by_ports(&packet), false, flow_time);
+        }
         let last = self.sources.count(Source::new(packet.family, packet.source), dropped, 1);
         if dropped {
             *last = Some((verdict.reason, verdict.refuser()));
         }
         let now = self.simulator.fine_now();
         // What the lists decide is no guide to a limit.
-        if !matches!(verdict.reason, Reason::Allowed | Reason::Blocked | Reason::Unmatched) {
+        if !matches!(verdict.reason, Reason::Allowed | Reason::Blocked | Reason::Reply | Reason::Unmatched) {
             for id in matched {
                 let Some((rule, limit)) = self.simulator.rule(id).zip(RuleView::new(&self.simulator, id)) else {
                     continue;
@@ -260,10 +302,11 @@ impl<'a> Replay<'a> {
             let Tracked { rule, name, .. } = &self.rules[offence.rule.number() as usize];
             let Some(terms) = rule.ban.filter(|_| rule.action != RuleAction::Observe) else { continue };
             let range = AddressRange::source(offence.family, offence.source, rule.limit.prefixes);
-            match self.bans.ban(range, name, &terms, now) {
+            match self.bans.ban(range, name, &terms, offence.is_proven == 0, now) {
                 BanOutcome::Banned(record) => {
                     let ban = Ban::new(record.until, rule.scope.named(&self.config.management));
-                    self.simulator.set_ban(key(range), Some(ban));
+                    self.simulator
+                        .set_ban(key(range), Some(ban.on_replies(rule.replies).spoofable(record.is_spoofable)));
                     self.lists.bans += 1;
                 }
                 BanOutcome::NoRoom => self.lists.bans_refused += 1,
