@@ -22,7 +22,7 @@ pub fn is_truncated(answer: &[u8]) -> bool {
 pub fn unbound(namespace: &Namespace, folder: &Path) -> Result<Process> {
     let config = format!(
         "server:\n interface: {SERVER_V4}\n interface: {SERVER_V6}\n access-control: 0.0.0.0/0 allow\n \
-         access-control: ::/0 allow\n username: ''\n chroot: ''\n pidfile: ''\n use-syslog: no\n verbosity: 1\n \
+         access-control: ::/0 allow\n username: ''\n chroot: ''\n directory: ''\n pidfile: ''\n use-syslog: no\n verbosity: 1\n \
          module-config: iterator\n incoming-num-tcp: 200\n local-zone: . static\n \
          local-data: 'www.example. A 203.0.113.80'\n"
     );

@@ -49,7 +49,8 @@ impl Network {
         Ok(())
     }
 
-    /// Routes 100.64.0.0/10, where spoofed sources lie, to the client, which drops it. 198.18.0.0/16 becomes the client's.
+    /// Routes 100.64.0.0/10, where spoofed sources lie, to the client, which drops it. 198.18.0.0/16 becomes the
+    /// client's.
     pub fn add_internet(&self) -> Result<()> {
         self.client.ip("route add local 198.18.0.0/16 dev lo")?;
         self.server.ip(&format!("route add 198.18.0.0/16 via {CLIENT_V4}"))?;

@@ -57,8 +57,8 @@ impl Recipe {
         Ok(format!("interfaces = ['{DEVICE}']\n{}", block.context("the manual has no such recipe")?))
     }
 
-    /// Makes requests under a flood. Each is from a new client, unless the flood is spoofed as one client or this is the
-    /// game, whose player has joined before.
+    /// Makes requests under a flood. Each is from a new client, unless the flood is spoofed as one client or this is
+    /// the game, whose player has joined before.
     pub fn try_under(self, flood: Flood, is_limited: bool, pool: u32) -> Result<Outcome> {
         let network = Network::new()?;
         network.add_internet()?;

@@ -93,7 +93,8 @@ fn apt_get(verb: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// Puts a package in `target/NAME`, and installs the libraries that it needs. To install it would start a service on this machine.
+/// Puts a package in `target/NAME`, and installs the libraries that it needs. To install it would start a service on
+/// this machine.
 pub fn unpack(name: &str) -> Result<()> {
     let target = folders::workspace().join("target");
     if target.join(name).exists() {

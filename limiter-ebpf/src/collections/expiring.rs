@@ -6,7 +6,8 @@
 //! ```
 //!
 //! A new entry takes the place of the one in its row that expires first. So entries with a short life, however many,
-//! push out each other and no others. A hash that is not in the set is taken for one that is at most once in 2^29 times.
+//! push out each other and no others. A hash that is not in the set is taken for one that is at most once in 2^29
+//! times.
 
 use crate::base::{
     time::Nanos,

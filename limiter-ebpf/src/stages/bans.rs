@@ -59,7 +59,8 @@ fn is_proven(env: &impl Env, packet: &Packet) -> bool {
         }
 }
 
-/// Counts a refusal in a sliding window that holds one fewer than the threshold. Proven ones have a window of their own.
+/// Counts a refusal in a sliding window that holds one fewer than the threshold. Proven ones have a window of their
+/// own.
 #[inline(always)]
 pub fn strike(env: &impl Env, packet: &Packet, id: RuleId) -> Option<()> {
     let is_proven = untracked(is_proven(env, packet).into());

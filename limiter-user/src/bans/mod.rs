@@ -28,11 +28,7 @@ pub struct BanRecord {
 impl BanRecord {
     /// Says for people which kind it is.
     pub fn kind(&self) -> &'static str {
-        if self.is_spoofable {
-            "for spoofable packets; proven connections are spared"
-        } else {
-            "for proven connections"
-        }
+        if self.is_spoofable { "for spoofable packets" } else { "for proven connections" }
     }
 }
 

@@ -1,4 +1,5 @@
-//! Whether what XDP sends back reaches its clients. A cookie that is lost would keep a client out, so then none is sent.
+//! Whether what XDP sends back reaches its clients. A cookie that is lost would keep a client out, so then none is
+//! sent.
 
 use std::time::{Duration, Instant};
 

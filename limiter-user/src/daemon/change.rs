@@ -135,7 +135,12 @@ impl<K: Datapath> Daemon<K> {
         // dependencies, which do not work without them.
         let brings_dependencies = !is_first && next.configured.is_some() && !config.dependencies.is_empty();
         let tracks_flows = staged.compiled().settings.features.contains(Features::FLOWS);
-        match health::exits(config, &interfaces, tracks_flows).and_then(|exits| kernel.hook(&exits)) {
+        // No hook is taken off until the change is in force.
+        let mut hook = |limited| match health::exits(config, limited, tracks_flows)? {
+            exits if exits.is_empty() => Ok(()),
+            exits => kernel.hook(&exits),
+        };
+        match hook(&[&interfaces[..], &self.core.bindings.present()].concat()) {
             Err(error) if !brings_dependencies || next.running.is_none() => log::error!("{error:#}"),
             hooked => hooked?,
         }
@@ -155,6 +160,7 @@ impl<K: Datapath> Daemon<K> {
         self.core.bindings.replace(prepared.bindings);
         interfaces::log_changes(before, &self.core.interfaces());
         _ = self.answers.examine(&mut self.core.kernel).inspect_err(|error| log::warn!("{error:#}"));
+        _ = self.health.follow_routes(&mut self.core).inspect_err(|error| log::debug!("{error:#}"));
         self.unfinished = Some(prepared.caps);
         let caught_up = self.catch_up();
         self.inputs.log(caught_up);

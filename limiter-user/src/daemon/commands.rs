@@ -51,7 +51,8 @@ impl<K: Datapath> Daemon<K> {
     pub(super) fn apply_lists(&mut self, running: Running, configured: ConfiguredLists) -> Result<Vec<String>> {
         let running = running.with_ssh_ports(self.sshd.ports())?.unwrap_or(running);
         let next = Next { running: Some(running), configured: Some(configured.into()), ..Next::default() };
-        self.apply(next).inspect_err(|_| _ = self.health.follow_routes(&mut self.core))?;
+        // A daemon that cannot start leaves the hooks to the policy that is still in force.
+        self.apply(next).inspect_err(|_| _ = self.has_started().then(|| self.health.follow_routes(&mut self.core)))?;
         let followed = self.lists.follow_file(&self.core.running, self.core.now());
         self.inputs.log(followed);
         let review = self.lists.review();

@@ -133,7 +133,7 @@ impl<K: Datapath> Explainer<'_, K> {
             _ => None,
         };
         let spared = (verdict.reason.passes() && verdict.reason != Reason::Allowed).then(|| self.ban_on(source.into()));
-        let spared = spared.flatten().map(|ban| format!(" ({ban}, which spares this packet)")).unwrap_or_default();
+        let spared = spared.flatten().map(|ban| format!(" ({ban}; the ban spares this packet)")).unwrap_or_default();
         Fate {
             traffic: Vec::from_iter([traffic.to_string()].into_iter().chain(conditions.summary())).join(" "),
             destination,

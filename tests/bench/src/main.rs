@@ -18,6 +18,7 @@ mod rivals;
 mod scaling;
 mod server;
 mod speed;
+mod spoofing;
 mod svg;
 mod usage;
 mod veth;
@@ -92,6 +93,9 @@ type Report = fn(&Options) -> Result<()>;
 const TABLES: &[(&str, Report)] = &[
     ("veth", veth::report),
     ("server", server::report),
+    ("floods", spoofing::report_floods),
+    ("syns", spoofing::report_syns),
+    ("replies", spoofing::report_replies),
     ("daemon", control::report),
     ("lists", lists::report),
     ("loading", lists::report_upkeep),

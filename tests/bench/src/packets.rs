@@ -6,12 +6,13 @@ use limiter_tests::{
     instance::Instance,
     interrupt,
     network::Network,
+    tcp,
 };
 
 use crate::{
     Options, prefixes,
     programs::{Programs, attached},
-    workloads::{Workload, config},
+    workloads::{PORT, Workload, config},
 };
 
 /// Prints a row for each workload that can be measured, and fails at the end if any cannot.
@@ -63,6 +64,9 @@ fn measure(workload: &Workload, object: &[u8], options: &Options) -> Result<Row>
     let network = Network::new()?;
     let instance = Instance::new(&network.server)?;
     prefixes::write(&instance, workload.listed, workload.ipv6)?;
+    // With this, a listener gives cookies although its queue is empty.
+    network.server.set("ipv4/tcp_syncookies", "2")?;
+    let _listener = tcp::listen(&network.server, PORT, 8)?;
     let _daemon = instance.start_with(&config(&workload.rules))?;
     let mut programs = Programs::load(object, workload, &network.server)?;
     let subjects = [programs.fd("drop_everything")?, attached(&network.server)?.fd()?, programs.fd("textbook")?];

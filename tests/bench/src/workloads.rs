@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use limiter_tests::{
+    dns,
     figures::grouped,
     network::{CLIENT_V4, CLIENT_V6, DEVICE},
     packet::Packet,
@@ -44,6 +45,7 @@ pub fn all() -> Vec<Workload> {
     ];
 
     let drop = |keys: &str| udp(&format!("rate = '0/s'\n{keys}"));
+    let every_segment = |keys: &str| rule("main", &format!("match = 'tcp/9000'\nrate = '0/s'\n{keys}"));
     let crossing = |n| {
         let keys = format!("match = 'udp/9000'\nrate = '0/s'\nsource_port = {}\nlength = {}", 100 + n, 100 + n);
         rule(&format!("other-{n}"), &keys)
@@ -83,7 +85,7 @@ pub fn all() -> Vec<Workload> {
         row("leaky bucket", udp("rate = '1000/s'\nalgorithm = 'leaky-bucket'")),
         row("fine clock", standard_with("clock = 'fine'")),
         row("bytes", udp("rate = '1Mbit/s'")),
-        row("connections", tcp("count = 'connections'")).syns(),
+        row("connections", tcp("count = 'connections'")).of(Kind::Syn),
         row("per subnet", standard_with("per = 'subnet'")),
         row("per destination", standard_with("per = 'destination'")),
         row("per port", ports("'port'")).ports(1000),
@@ -98,7 +100,10 @@ pub fn all() -> Vec<Workload> {
         row("fleet, per source", standard_with("scope = 'fleet'") + FLEET),
         row("warm-up", standard_with("warmup = '10s'")),
         row("observe", standard_with("action = 'observe'")),
-        row("reject", tcp("count = 'connections'\naction = 'reject'")).syns(),
+        row("reject", tcp("count = 'connections'\naction = 'reject'")).of(Kind::Syn),
+        row("SYN cookie", every_segment("action = 'challenge'")).of(Kind::Syn).sources(SPOOFED),
+        row("truncated answer", drop("action = 'challenge'")).of(Kind::Query).sources(SPOOFED),
+        row("stray segment", every_segment("state = 'invalid'")).of(Kind::Ack).sources(SPOOFED),
         stacked.sources(SPOOFED).skewed(),
         realistic.sources(SPOOFED).skewed(),
     ]
@@ -118,6 +123,14 @@ pub fn config(rules: &str) -> String {
     format!("interfaces = ['{DEVICE}']\n{rules}")
 }
 
+#[derive(Clone, Copy)]
+enum Kind {
+    Datagram,
+    Query,
+    Syn,
+    Ack,
+}
+
 #[derive(Clone)]
 pub struct Workload {
     policy: &'static str,
@@ -126,7 +139,7 @@ pub struct Workload {
     /// How many prefixes are in the list file.
     pub listed: u32,
     pub ipv6: bool,
-    syns: bool,
+    kind: Kind,
     pub port: u16,
     /// Packets go to this many ports, from `port` up.
     pub ports: u32,
@@ -139,8 +152,8 @@ pub struct Workload {
 impl Workload {
     /// UDP over IPv4 to `PORT`, from 1,024 sources alike, on one CPU.
     pub fn new(policy: &'static str, rules: String) -> Self {
-        let (ipv6, syns, skewed) = (false, false, false);
-        Self { policy, rules, listed: 0, ipv6, syns, port: PORT, ports: 1, sources: 1024, skewed, cpus: 1 }
+        let (ipv6, kind, skewed) = (false, Kind::Datagram, false);
+        Self { policy, rules, listed: 0, ipv6, kind, port: PORT, ports: 1, sources: 1024, skewed, cpus: 1 }
     }
 
     pub fn sources(&self, sources: u32) -> Self {
@@ -155,8 +168,8 @@ impl Workload {
         Self { ipv6: true, ..self }
     }
 
-    fn syns(self) -> Self {
-        Self { syns: true, ..self }
+    fn of(self, kind: Kind) -> Self {
+        Self { kind, ..self }
     }
 
     fn port(self, port: u16) -> Self {
@@ -186,9 +199,11 @@ impl Workload {
 
     pub fn frame(&self) -> Vec<u8> {
         let source: IpAddr = if self.ipv6 { CLIENT_V6.into() } else { CLIENT_V4.into() };
-        match self.syns {
-            true => Packet::syn(source, self.port).bytes(),
-            false => Packet::udp(source, self.port).data(b"\xff\xff\xff\xffTSource Engine").bytes(),
+        match self.kind {
+            Kind::Query => Packet::udp(source, self.port).data(dns::QUERY).bytes(),
+            Kind::Ack => Packet::tcp(source, self.port).bytes(),
+            Kind::Syn => Packet::syn(source, self.port).bytes(),
+            Kind::Datagram => Packet::udp(source, self.port).data(b"\xff\xff\xff\xffTSource Engine").bytes(),
         }
     }
 }

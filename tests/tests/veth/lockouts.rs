@@ -130,7 +130,7 @@ fn a_ban_spares_the_ports_where_sshd_listens_or_will_unless_the_file_names_other
     lab.await_listed(&["ban 198.51.100.7"])?;
     let spared = |port| {
         let before = lab.limiter.status()?.dropped.packets;
-        lab.inject(&Packet::syn(ip("198.51.100.7"), port), 1)?;
+        lab.inject(&Packet::tcp(ip("198.51.100.7"), port), 1)?;
         anyhow::Ok(lab.limiter.status()?.dropped.packets == before)
     };
     assert_eq!([spared(22)?, spared(2200)?, spared(2222)?], [true, true, false]);

@@ -54,11 +54,10 @@ fn cookies_time_wait_fast_open_and_older_connections_are_valid_and_strays_are_no
     let older = lab.connect(SERVER_V4, PORT)??;
     let _daemon = lab.limiter.start_with(&config(&no_strays()))?;
     converse(older, &listener)?;
-    // With one port, each connection follows the last one's TIME-WAIT.
-    client.set("ipv4/ip_local_port_range", "40000 40000")?;
-    for (cookies, to) in
-        ["1", "2"].into_iter().flat_map(|mode| [(mode, IpAddr::from(SERVER_V4)), (mode, SERVER_V6.into())])
-    {
+    let cases = ["1", "2"].into_iter().flat_map(|mode| [(mode, IpAddr::from(SERVER_V4)), (mode, SERVER_V6.into())]);
+    for (port, (cookies, to)) in (20_000..).zip(cases) {
+        // With one port, each connection follows the last one's TIME-WAIT.
+        client.set("ipv4/ip_local_port_range", &format!("{port} {port}"))?;
         server.set("ipv4/tcp_syncookies", cookies)?;
         (0..3).try_for_each(|_| converse(lab.connect(to, PORT)??, &listener))?;
     }
@@ -66,12 +65,13 @@ fn cookies_time_wait_fast_open_and_older_connections_are_valid_and_strays_are_no
     let eager = client.enter(|| Ok(net::socket(AddressFamily::INET, SocketType::STREAM, None)?))?;
     net::sendto(
         &eager,
-        b"",
+        b"?",
         SendFlags::from_bits_retain(libc::MSG_FASTOPEN as u32),
         &SocketAddr::from((SERVER_V4, PORT)),
     )?;
     converse(eager.into(), &listener)?;
-    assert!(counter(server, "SyncookiesRecv")? > 0 && counter(server, "TCPFastOpenPassive")? > 0);
+    assert!(counter(server, "SyncookiesRecv")? > 0);
+    assert_eq!(counter(server, "TCPFastOpenPassive")?, 1);
     assert_eq!(lab.limiter.status()?.dropped.packets, 0);
 
     for flags in [ACK, RST, SYN | ACK] {
@@ -86,6 +86,7 @@ fn a_further_subflow_of_multipath_tcp_is_valid() -> Result<()> {
     let (lab, _daemon) = Lab::running(&no_strays())?;
     let (client, server, address) = (&lab.network.client, &lab.network.server, SocketAddr::from((SERVER_V4, PORT)));
     lab.network.add_client("192.0.2.3".parse()?)?;
+    [client, server].iter().try_for_each(|side| side.set("mptcp/enabled", "1"))?;
     client.ip("mptcp endpoint add 192.0.2.3 subflow")?;
     let socket = |side: &Namespace| {
         side.enter(|| Ok(net::socket(AddressFamily::INET, SocketType::STREAM, Some(ipproto::MPTCP))?))

@@ -206,10 +206,10 @@ fn a_binary_whose_program_is_refused_leaves_the_old_one_in_force() -> Result<()>
 fn takeovers_that_keep_failing_pile_nothing_up() -> Result<()> {
     let (lab, daemon) = seasoned()?;
     daemon.kill()?;
-    let pins = files(&lab.limiter.pins())?.len();
+    let pins = files(&lab.limiter.pins())?;
     for _ in 0..3 {
         lab.limiter.attempt(&format!("run --config {CONFIG} --mode generic"))?.assert_fails(1, &["change of mode"]);
     }
-    assert_eq!((files(&lab.limiter.pins())?.len(), lab.send(CLIENT_V4, 14)?), (pins, 4));
+    assert_eq!((files(&lab.limiter.pins())?, lab.send(CLIENT_V4, 14)?), (pins, 4));
     Ok(())
 }

@@ -49,8 +49,9 @@ fn why_names_the_list_or_the_ban_that_decides() -> Result<()> {
         ("198.51.100.7", "PASS", "allowed: 198.51.100.7, from the configuration"),
         ("198.51.100.8", "DROP", "blocked: 198.51.100.0/24, from the configuration"),
         ("203.0.113.9 icmp", "DROP", "blocked: 203.0.113.0/24, from a command, for \"scanner\""),
-        ("192.0.2.2 tcp/443", "DROP", "banned: 192.0.2.2, by rule \"main\""),
-        ("192.0.2.2 tcp/22", "PASS", "which spares this packet"),
+        ("192.0.2.2 udp/443", "DROP", "banned: 192.0.2.2, by rule \"main\""),
+        ("192.0.2.2 tcp/443", "PASS", "for spoofable packets"),
+        ("192.0.2.2 tcp/22", "PASS", "the ban spares this packet"),
     ] {
         let text = lab.limiter.cli(&format!("why {words}"))?;
         assert!(text.starts_with(start) && text.contains(part), "{words}: {text}");

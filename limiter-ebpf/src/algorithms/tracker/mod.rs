@@ -165,7 +165,8 @@ impl Tracker {
         Flow::incoming(frame, packet).is_some_and(|flow| self.started(&self.key(flow)).find(now).is_some())
     }
 
-    /// Gives the state of an incoming packet that is no reply. For TCP, the kernel may know a flow that is invalid here.
+    /// Gives the state of an incoming packet that is no reply. For TCP, the kernel may know a flow that is invalid
+    /// here.
     #[inline(always)]
     pub fn state(&self, frame: &impl Frame, packet: &Packet, now: Time) -> FlowState {
         if packet.part == Part::LATER {

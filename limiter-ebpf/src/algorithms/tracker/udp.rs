@@ -1,7 +1,7 @@
 //! UDP and echoes: a flow is this host's if it spoke first.
 //!
-//! A server's answer must never look like a start, or its client's packets would meet no rule. A flood can overwrite the
-//! record of who has asked, but it cannot make that record look empty. So on a port that serves, a flow counts as a
+//! A server's answer must never look like a start, or its client's packets would meet no rule. A flood can overwrite
+//! the record of who has asked, but it cannot make that record look empty. So on a port that serves, a flow counts as a
 //! start only if its place in that record is empty.
 
 use super::{FlowKey, PORTS, Tracker};

@@ -77,7 +77,7 @@ impl CallHooks for Kernel {
             ];
             let object = self.loader.load(&Settings { features: Features::FLOWS, ..target.settings() }, &maps)?;
             _ = std::fs::remove_dir_all(self.loader.stage());
-            let mut hooks = Hooks::load(object, &self.pins, indexes.clone(), callees)?;
+            let mut hooks = Hooks::load(object, &self.pins, indexes.clone(), &self.flows.map)?;
             let (tracker, now) = (self.flows.tracker(), Time::of(self.clocks.now().coarse));
             let older = (!is_unbroken).then(|| OlderFlows::mark_ports(tracker, now));
             hooks.take_over()?;

@@ -44,11 +44,14 @@ pub struct Hooks {
 }
 
 impl Hooks {
-    /// Loads the programs of `object`. `marker` is any map.
+    /// Loads the programs of `object`. `marker` is any map that outlives the daemon.
     pub fn load(mut object: Ebpf, pins: &Path, interfaces: Vec<u32>, marker: &MapData) -> Result<Self> {
         for (name, _) in PROGRAMS {
             classifier(&mut object, name)?.load().map_err(program::refusal)?;
         }
+        // The programs keep those that they use.
+        let maps: Vec<_> = object.maps().map(|(name, _)| name.to_owned()).collect();
+        maps.iter().for_each(|name| drop(object.take_map(name)));
         if !pins.join(MARKER).exists() {
             marker.pin(pins.join(MARKER))?;
         }

@@ -68,7 +68,8 @@ impl OlderFlows {
     }
 }
 
-/// What comes in for a flow is its original direction if a client outside started it, and otherwise its reply direction.
+/// What comes in for a flow is its original direction if a client outside started it, and otherwise its reply
+/// direction.
 fn adopt_forwarded(tracker: &Tracker, interfaces: &[Interface], now: Time) -> Result<()> {
     let own: HashSet<_> = addresses(interfaces)?.into_iter().collect();
     let adopt = |Tracked { protocol, original, reply }| {
