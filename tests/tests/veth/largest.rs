@@ -21,7 +21,7 @@ const MAX_VERIFIED: u32 = 500_000;
 /// With the rule that is counted, and those that are plain, as many as one packet may meet.
 const FEATURES: [&str; 8] = [
     "per = 'source, source_port'\nunless = [{ payload = 'ff ?? 54', from = '@home' }, { ttl = 1, length = '<60', to = '@home' }]",
-    "action = 'reject'\nexcept = '10.0.0.2'\nclock = 'fine'",
+    "action = 'reject'\nexcept = '10.0.0.2'\nclock = 'fine'\nreplies = true\nstate = 'new'",
     "per = 'subnet'\nalgorithm = 'sliding-window'\ncells = 100\nwarmup = '5s'\nto = '192.0.2.0/24'",
     "per = 'total'",
     "per = 'subnet, destination'\nscope = 'fleet'",

@@ -11,7 +11,7 @@ use aya_ebpf::{
 };
 use limiter_ebpf::{
     algorithms::bulkhead::Connection,
-    base::verifier::opaque,
+    base::verifier::{bounded_index, opaque},
     env::Env,
     net::{
         address::Family,
@@ -32,13 +32,13 @@ pub const CLOSE_WAIT: u32 = 8;
 pub const LISTEN: u32 = 10;
 pub const REQUEST: u32 = 12;
 
-/// An IP header, and a TCP header with its options.
+/// The room for an IP header, and for the options after a TCP header.
 const IP: usize = 40;
-const TCP: usize = 60;
+const OPTIONS: usize = 64;
 
 /// The verifier lets a helper read a header of varying length only from a copy.
 #[map]
-static SYN_HEADERS: PerCpuArray<[u8; IP + TCP]> = PerCpuArray::with_max_entries(1, 0);
+static SYN_HEADERS: PerCpuArray<[u8; IP + 20 + OPTIONS]> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(always)]
 pub fn connection(packet: &Packet) -> Connection {
@@ -96,9 +96,9 @@ impl XdpFrame {
     pub fn make_cookie(&self, packet: &Packet) -> Option<Challenge> {
         let most = MAPS.tracker().cookie_mss(packet.family, packet.selector.port())?;
         (packet.flags & (SYN | ACK | RST) == SYN && answer::is_answerable(self, packet)).then_some(())?;
-        let (length, copy) =
-            (opaque(packet.tcp_header(self)?.length() as u64), SYN_HEADERS.get_ptr_mut(0)?.cast::<u8>());
-        (20..=TCP as u64).contains(&length).then_some(())?;
+        // The kernel refuses a header that is too short, whatever length that gives here.
+        let length = opaque(20 + bounded_index(packet.tcp_header(self)?.length().wrapping_sub(20), OPTIONS) as u64);
+        let copy = SYN_HEADERS.get_ptr_mut(0)?.cast::<u8>();
         let (Connection(tuple), segment) = (connection(packet), copy.wrapping_add(IP));
         // SAFETY: the copy is this CPU's, and has room for both headers. The socket is held.
         let made = self.with_socket(tuple.as_ptr(), tuple[4], |listener, state| unsafe {
