@@ -75,21 +75,17 @@ impl Shed {
         self.reserve((random >> 32) % FULL_LOAD)
     }
 
-    /// Established sources share the top third of the zone, and everyone else the lower five eighths.
+    /// Established sources, and those that have proved their address, share the top third of the zone. Everyone else
+    /// shares the lower five eighths. Neither standing protects more than half of the rate.
     #[inline(always)]
-    pub fn fair_reserve(&self, stats: SourceStats) -> u64 {
-        let reserve = if stats.is_new() { self.reserve_at(NEW_LEVEL) } else { self.reserve(stats.load()) };
-        if stats.is_established() {
+    pub fn fair_reserve(&self, stats: SourceStats, is_proven: bool) -> u64 {
+        let reserve =
+            if stats.is_new() && !is_proven { self.reserve_at(NEW_LEVEL) } else { self.reserve(stats.load()) };
+        if (is_proven || stats.reputation() >= SourceStats::ESTABLISHED) && stats.load() <= FULL_LOAD / 2 {
             reserve * 5 / 16
         } else {
             (u64::from(self.levels).wrapping_mul(self.step) * 3 + reserve * 5) / 8
         }
-    }
-
-    /// A source that has proved its address ranks with the established ones, from its first packet.
-    #[inline(always)]
-    pub fn proven_reserve(&self, stats: SourceStats) -> u64 {
-        if stats.load() <= FULL_LOAD / 2 { self.reserve(stats.load()) * 5 / 16 } else { self.fair_reserve(stats) }
     }
 }
 
@@ -157,12 +153,6 @@ impl SourceStats {
     #[inline(always)]
     fn is_new(self) -> bool {
         self.0 & Self::SEEN == 0
-    }
-
-    /// No reputation protects more than half of the rate.
-    #[inline(always)]
-    fn is_established(self) -> bool {
-        self.reputation() >= Self::ESTABLISHED && self.load() <= FULL_LOAD / 2
     }
 
     #[inline(always)]

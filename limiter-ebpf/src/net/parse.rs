@@ -12,7 +12,7 @@ use super::{
     frame::{self, Frame},
     packet::{ICMP, ICMPV6, Packet, Part, Selector, TCP, UDP, VRRP},
 };
-use crate::base::verifier::{bounded_offset, less_mask, untracked};
+use crate::base::verifier::{bounded_offset, less_mask, opaque, untracked};
 
 /// Linux strips any number of priority tags, so a frame with more than this is dropped, not passed as unknown.
 pub const MAX_TAGS: usize = 4;
@@ -55,7 +55,8 @@ struct Offsets {
 #[inline(always)]
 pub fn plain(frame: &impl Frame) -> Option<Packet> {
     const IP: usize = EthHdr::LEN;
-    let packet = &mut Packet::zeroed();
+    // The compiler would clear a run of known zeroes by calling `memset`, which on BPF writes a byte at a time.
+    let packet = &mut Packet { matched: opaque(0), ..Packet::zeroed() };
     let finish = |packet: &mut Packet, protocol, header_length, udp: Option<&[u8; 8]>, length: usize| {
         match protocol {
             UDP if length >= header_length + 8 => packet.read_udp(udp?),

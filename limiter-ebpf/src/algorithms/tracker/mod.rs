@@ -20,7 +20,7 @@ use crate::{
         hash::Secret,
     },
     net::{
-        address::SourceKind,
+        address::{Family, SourceKind},
         flow::{Flow, IcmpRole},
         frame::Frame,
         packet::{ACK, FlowState, ICMP, ICMPV6, Packet, Part, RST, SYN, Selector, TCP, UDP},
@@ -133,9 +133,13 @@ impl Tracker {
         let secret = self.secret();
         let kind = (family.index() as u64) << 8 | u64::from(protocol);
         let ports = kind << 32 | u64::from(remote_port) << 16 | u64::from(local_port);
-        let peer = secret.chain(secret.chain(remote.high, remote.low), ports);
-        let hash = secret.mix(secret.chain(secret.chain(peer, local.high), local.low));
-        FlowKey { hash, peer: secret.mix(peer), protocol, local_port, remote_port }
+        let (mut peer, mut local_digest) = (remote.high ^ secret.spread(ports), local.high);
+        if family == Family::V6 {
+            (peer, local_digest) = (secret.chain(peer, remote.low), secret.chain(local.high, local.low));
+        }
+        let peer = secret.mix(peer);
+        let hash = secret.mix(peer ^ local_digest);
+        FlowKey { hash, peer, protocol, local_port, remote_port }
     }
 
     #[inline(always)]
@@ -162,7 +166,12 @@ impl Tracker {
 
     #[inline(always)]
     pub fn is_reply(&self, frame: &impl Frame, packet: &Packet, now: Time) -> bool {
-        Flow::incoming(frame, packet).is_some_and(|flow| self.started(&self.key(flow)).find(now).is_some())
+        Flow::incoming(frame, packet).is_some_and(|flow| self.has_started(flow, now))
+    }
+
+    #[inline(always)]
+    pub fn has_started(&self, flow: Flow, now: Time) -> bool {
+        self.started(&self.key(flow)).find(now).is_some()
     }
 
     /// Gives the state of an incoming packet that is no reply. For TCP, the kernel may know a flow that is invalid
@@ -225,7 +234,7 @@ impl Tracker {
     fn proof(&self, packet: &Packet) -> Row<'_, 2> {
         let (secret, kind) = (self.secret(), packet.source_kind);
         let rest = if kind == SourceKind::V6_SHARED { packet.source.low } else { kind.index() as u64 };
-        self.proven.row(secret.mix(secret.chain(packet.source.high, rest)))
+        self.proven.row(secret.mix(packet.source.high ^ secret.spread(rest)))
     }
 
     /// Says whether a packet's source has lately completed a handshake.

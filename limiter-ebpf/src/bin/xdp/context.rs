@@ -10,6 +10,7 @@ use limiter_ebpf::{
     env::{Context, Env},
     net::{
         answer::{Challenge, dns, tcp},
+        flow::Flow,
         packet::{FlowState, Packet},
         parse::{self, Unparsed},
     },
@@ -50,7 +51,11 @@ impl Context for XdpFrame {
         if !Features::WITHOUT_CALLS.contains(E::COMPILED) {
             return limiter_reply(self.0, packet) != 0;
         }
-        // SAFETY: this program keeps its packet in registers. It is read again, so that all the others can stay there.
+        // It is read again, so that all other packets can stay in registers.
+        if let Some(is_reply) = returned(limiter_plain(self.0)) {
+            return is_reply != 0;
+        }
+        // SAFETY: this program has no other use for the room.
         let copy = unsafe { maps::packet_storage() }.map(|storage| storage.write(Packet::blank()));
         copy.is_some_and(|copy| limiter_parse(self.0, copy) == PARSED && limiter_reply(self.0, copy) != 0)
     }
@@ -129,4 +134,12 @@ extern "C" fn limiter_state(context: *mut xdp_md, packet: *const Packet) -> u32 
         state => Some(state),
     };
     when(Features::STATE, packet).and_then(state).unwrap_or(FlowState::INVALID).0.into()
+}
+
+/// Says whether a packet is a reply, if it has the plain form.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_plain(context: *mut xdp_md) -> u64 {
+    let packet = MAPS.has(Features::FLOWS).then(|| parse::plain(&XdpFrame(context))).flatten();
+    packet.map_or(NONE, |packet| MAPS.tracker().has_started(Flow::by_ports(&packet), MAPS.flow_time()).into())
 }

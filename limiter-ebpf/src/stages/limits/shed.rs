@@ -97,11 +97,9 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         let shed = &self.rule().shed;
         let fits = |reserve| level + reserve + demand.cost(&shed.pacer) <= shed.pacer.capacity;
         let Some(SourceRecord { stats, .. }) = source else { return fits(shed.random_reserve(self.random())) };
-        // Most of a flood is refused, so the lookup is left until it would make a difference.
-        fits(shed.fair_reserve(stats))
-            || self.env.has(Features::FLOWS)
-                && fits(shed.proven_reserve(stats))
-                && self.env.tracker().is_proven(reloaded(packet), self.env.flow_time())
+        let is_proven =
+            || self.env.has(Features::FLOWS) && self.env.tracker().is_proven(reloaded(packet), self.env.flow_time());
+        fits(shed.fair_reserve(stats, is_proven()))
     }
 
     /// Gives a number that differs for each packet and that no sender can foresee.
