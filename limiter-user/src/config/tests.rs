@@ -70,7 +70,7 @@ fn traffic_and_addresses_are_read_as_people_type_them() {
 
 #[test]
 fn a_refusal_says_what_is_wrong_and_what_to_write() {
-    let cases: [(&str, &[&str]); 21] = [
+    let cases: [(&str, &[&str]); 22] = [
         ("rate = 1000", &["line 3, column 8", "1000/s", "1000/min"]),
         ("rate = '10mb/s'", &["10Mbit", "10MB"]),
         ("rate = '1.000/s'", &["1 or 1000"]),

@@ -69,8 +69,10 @@ fn downloads_queries_and_pings_meet_no_rule_and_earn_no_ban() -> Result<()> {
 
 #[test]
 fn a_flooder_that_is_answered_is_still_held_and_its_ban_spares_this_host_s_own_calls() -> Result<()> {
-    let (lab, _daemon) = Lab::running(TIGHT)?;
+    let lab = Lab::new()?;
+    // By their ports, the server looks like the client.
     let (server, flooder) = (lab.network.server.udp(SERVER_V4, 45_000)?, lab.network.client.udp(CLIENT_V4, 53)?);
+    let _daemon = lab.limiter.start_with(&config(TIGHT))?;
     assert_eq!(ask(&flooder, &server, SERVER_V4, 100)?, 10);
     (0..40).try_for_each(|_| flooder.send_to(b"?", (SERVER_V4, 45_000)).map(drop))?;
     lab.await_listed(&["ban 192.0.2.2"])?;

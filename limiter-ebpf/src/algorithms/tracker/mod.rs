@@ -100,7 +100,6 @@ pub struct FlowKey {
     peer: u64,
     protocol: u8,
     local_port: u16,
-    remote_port: u16,
 }
 
 impl FlowKey {
@@ -139,7 +138,7 @@ impl Tracker {
         }
         let peer = secret.mix(peer);
         let hash = secret.mix(peer ^ local_digest);
-        FlowKey { hash, peer, protocol, local_port, remote_port }
+        FlowKey { hash, peer, protocol, local_port }
     }
 
     #[inline(always)]

@@ -95,9 +95,6 @@ impl Tracker {
     fn is_answer(&self, key: &FlowKey, now: Time) -> Option<bool> {
         let (port, unasked) = (key.local_port, self.unasked.row(key.peer));
         let is_older = self.has_role(port, PortRole::Older, now);
-        if is_older && port >= EPHEMERAL && key.remote_port < EPHEMERAL {
-            return Some(false);
-        }
         if unasked.find(now).is_some() {
             self.set_role(port, PortRole::Server, now.after(SERVING));
             return Some(true);

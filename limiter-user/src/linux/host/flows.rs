@@ -76,8 +76,12 @@ fn adopt_forwarded(tracker: &Tracker, interfaces: &[Interface], now: Time) -> Re
         let incoming = |[remote, local]: [SocketAddr; 2]| Flow::between(protocol, local, remote);
         if matches!(protocol, TCP | UDP) {
             tracker.adopt(incoming(original), false, now);
-            // conntrack picks an open connection up in whichever direction it first sees, so only NAT is proof.
-            tracker.adopt(incoming(reply), own.contains(&reply[1].ip()) && reply[1] != original[0], now);
+            // conntrack picks an open connection up in whichever direction it first sees, so for TCP only NAT is proof.
+            tracker.adopt(
+                incoming(reply),
+                own.contains(&reply[1].ip()) && (protocol == UDP || reply[1] != original[0]),
+                now,
+            );
         }
     };
     conntrack::each(adopt).context("cannot list conntrack's flows")
