@@ -1,6 +1,6 @@
 //! TCP: a connection is accepted with the segment that acknowledges its SYN-ACK, which only its real client has seen.
 
-use super::{FlowKey, PROOF, Tracker};
+use super::tables::{FlowKey, PROOF, Tracker};
 use crate::{
     base::verifier::bounded_offset,
     collections::expiring::{Entry, Time},

@@ -4,7 +4,7 @@
 //! the record of who has asked, but it cannot make that record look empty. So on a port that serves, a flow counts as a
 //! start only if its place in that record is empty.
 
-use super::{FlowKey, PORTS, Tracker};
+use super::tables::{FlowKey, PORTS, Tracker};
 use crate::{
     base::{verifier::bounded_index, word::Word},
     collections::expiring::{Entry, Time},
