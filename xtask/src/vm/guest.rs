@@ -56,10 +56,10 @@ fn test(selection: &Selection) -> Result<()> {
     let mut tiers = [("kernel", names("kernel")?), ("veth", names("veth")?)];
     for (start, why) in LEFT_OUT {
         let mut found = false;
-        for (tier, tests) in &mut tiers {
+        for (_, tests) in &mut tiers {
             for test in tests.extract_if(.., |test| test.starts_with(start)) {
                 found = true;
-                if selection.includes(tier, &test) {
+                if selection.includes(&test) {
                     println!("left out: {test}: {why}");
                 }
             }
@@ -69,7 +69,7 @@ fn test(selection: &Selection) -> Result<()> {
     let mut outcomes = Vec::new();
     for (tier, mut tests) in tiers {
         let all = tests.len();
-        tests.retain(|test| selection.includes(tier, test));
+        tests.retain(|test| selection.includes(test));
         if selection.is_quick() && tests.len() < all {
             println!("{} more {tier} tests run with `cargo xtask vm --all`", all - tests.len());
         }

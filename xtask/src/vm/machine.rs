@@ -35,7 +35,7 @@ pub fn run(kernel: &Files, selection: &Selection) -> Result<()> {
     let built = Built::dev(&["--bin", "limiter", "--test", "machine"])?;
     let list = Command::new(built.program("machine")?).arg("--list").read()?;
     let names = list.lines().filter_map(|line| line.strip_suffix(": test"));
-    let tests: Vec<_> = names.filter(|test| selection.includes("machine", test)).collect();
+    let tests: Vec<_> = names.filter(|test| selection.includes(test)).collect();
     if tests.is_empty() {
         return Ok(());
     }

@@ -1,7 +1,19 @@
 //! Which tests the guest runs.
 
-/// The veth and machine tests that every run includes.
-const QUICK: [&str; 4] = ["smoke::", "largest::", "stacked::", "systemd::the_manual_"];
+/// The tests that every run includes. Those of the kernel tier load each program, and send it each form of packet.
+const QUICK: &[&str] = &[
+    "agreement::",
+    "cases::challenges::an_excess_query_",
+    "cases::drops::",
+    "cases::flows::a_segment_",
+    "cases::flows::replies_",
+    "cases::resets::",
+    "cases::shapes::",
+    "smoke::",
+    "largest::",
+    "stacked::",
+    "systemd::the_manual_",
+];
 /// The module of the machine tier's tests.
 const MACHINE: &str = "systemd::";
 
@@ -23,7 +35,7 @@ pub const LEFT_OUT: &[(&str, &str)] = &[
 
 #[derive(Default, clap::Args)]
 pub struct Selection {
-    /// Run the whole veth and machine tiers, and not only their brief runs
+    /// Run the whole of each tier, and not only its brief runs
     #[arg(long)]
     all: bool,
     /// Run only the tests, of any tier, whose names contain one of these
@@ -50,9 +62,9 @@ impl Selection {
         !self.filters.is_empty() && self.filters.iter().all(|filter| filter.starts_with(MACHINE))
     }
 
-    pub fn includes(&self, tier: &str, test: &str) -> bool {
+    pub fn includes(&self, test: &str) -> bool {
         match self.filters.as_slice() {
-            [] => self.all || tier == "kernel" || QUICK.iter().any(|start| test.starts_with(start)),
+            [] => self.all || QUICK.iter().any(|start| test.starts_with(start)),
             filters => filters.iter().any(|filter| test.contains(filter)),
         }
     }
