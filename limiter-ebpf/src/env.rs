@@ -7,15 +7,15 @@ use crate::{
         counters::{CounterPage, RuleCounters},
         features::Features,
         gate::{Gate, check_bit},
-        policy::{ListClass, Listing, PolicyWords},
+        policy::{ListClass, Listing, Policy, PolicyWords},
         rule::CompiledRule,
         settings::Settings,
         state::GlobalState,
         verdict::{RuleId, Verdict},
     },
-    algorithms::{share::Share, tracker::Tracker, window::Rings},
+    algorithms::{fragments::Fragments, share::Share, tracker::Tracker, window::Rings},
     base::time::Nanos,
-    collections::expiring::Time,
+    collections::{expiring::Time, table::Memory},
     net::{
         address::{Address, Family},
         answer::{Challenge, dns, tcp},
@@ -30,7 +30,12 @@ pub trait Env: Rings + PolicyWords {
     /// The features that this program is compiled with.
     const COMPILED: Features = Features::all();
 
+    type Previous: Memory + ?Sized;
+
     fn settings(&self) -> &Settings;
+
+    /// Gives the memory of the policy before this one, which may be the same.
+    fn previous(&self) -> &Self::Previous;
 
     /// Says whether the policy in force needs a feature.
     #[inline(always)]
@@ -55,6 +60,8 @@ pub trait Env: Rings + PolicyWords {
     fn shared(&self) -> &GlobalState;
 
     fn tracker(&self) -> &Tracker;
+    /// Without these, each fragment is judged by itself.
+    fn fragments(&self) -> Option<&Fragments>;
 
     /// Gives the time as the tracker counts it.
     #[inline(always)]
@@ -116,13 +123,23 @@ pub trait Subprograms: Env {
     fn fleet_share(&self, packet: &Packet, id: RuleId, counts: bool) -> Option<Share>;
     /// Charges a packet to a rule, and says whether it fits.
     fn charge(&self, packet: &Packet, id: RuleId, share: Share) -> Option<bool>;
+    /// Does the same for a fragment whose first one has passed.
+    fn overdraw(&self, packet: &Packet, id: RuleId, share: Share) -> Option<bool>;
     fn refund(&self, packet: &Packet, id: RuleId, share: Share);
+    /// Moves the packet's key from the table that the rule had before.
+    fn migrate(&self, packet: &Packet, id: RuleId);
+    /// Gives a key that an overflowing table does not have the debt that such keys have.
+    fn presume_debt(&self, packet: &Packet, id: RuleId);
+    /// Notes the verdict on a fragment, and says whether it stands.
+    fn note_fragment(&self, policy: Policy, packet: &Packet, verdict: Verdict) -> bool;
     /// Counts a refusal towards a ban.
     fn strike(&self, packet: &Packet, id: RuleId);
 }
 
-/// The subprograms of the classifier, which read a frame of type `F` too.
-pub trait Classifier<F>: Env {
+/// The subprograms that read a frame of type `F` too.
+pub trait FrameSubprograms<F>: Env {
+    /// Sets what a fragment is charged, and gives the verdict on its first one if that is known.
+    fn find_datagram(&self, frame: &F, policy: Policy, packet: &mut Packet) -> Option<Verdict>;
     /// Gives the index of the result of the lookup at word `index`.
     fn look_up(&self, frame: &F, packet: &Packet, index: u32, class: ListClass) -> Option<u32>;
     /// Gives the first rule that the packet matches in the group at word `index`, and notes the others in it.

@@ -5,26 +5,47 @@ use core::{convert::Infallible, mem::MaybeUninit, ops::ControlFlow::Break};
 use crate::{
     abi::{
         classifier::Step,
-        policy::ListClass,
+        policy::{ListClass, Policy},
         verdict::{RuleId, Verdict},
     },
     algorithms::share::Share,
-    env::{Classifier, Context, Env, Subprograms},
-    net::{frame::Frame, packet::Packet},
+    env::{Context, Env, FrameSubprograms, Subprograms},
+    net::{self, frame::Frame, packet::Packet},
     stages::{
-        Flow, answer, bans, challenge, classify, count, exemptions, limits, lists, parse, replies, services, state,
+        Flow, answer, bans, challenge, classify, count, exemptions, fragments, limits, lists, parse, replies, services,
+        state,
     },
 };
 
 /// Decides what happens to a frame, and counts it. What it reads of the packet is kept in `storage`.
 #[inline(always)]
-pub fn run<E: Subprograms + Classifier<F>, F: Context>(
+pub fn run<E: Subprograms + FrameSubprograms<F>, F: Context>(
     env: &E,
     frame: &mut F,
     storage: &mut MaybeUninit<Packet>,
 ) -> Verdict {
-    let (packet, parsed) = parse::run::<E>(frame, storage);
-    let Break(verdict) = decide(env, frame, packet, parsed);
+    let (packet, parsed) = parse::run(frame, storage);
+    judge(env, frame, env.current(), packet, parsed)
+}
+
+/// Does the same for nearly every frame, with its packet in registers. It leaves alone those that need [`run`].
+#[inline(always)]
+pub fn run_plain<E: Subprograms + FrameSubprograms<F>, F: Context>(env: &E, frame: &mut F) -> Option<Verdict> {
+    let mut packet = net::parse::plain(frame)?;
+    let policy = Some(env.current()).filter(|policy| !policy.is_migrating())?;
+    Some(judge(env, frame, policy, &mut packet, Flow::Continue(())))
+}
+
+#[inline(always)]
+fn judge<E: Subprograms + FrameSubprograms<F>, F: Context>(
+    env: &E,
+    frame: &mut F,
+    policy: Policy,
+    packet: &mut Packet,
+    parsed: Flow,
+) -> Verdict {
+    let Break(verdict) = decide(env, frame, policy, packet, parsed);
+    let verdict = fragments::conclude(env, policy, packet, verdict);
     let verdict = answer::run(env, frame, packet, verdict);
     count::run(env, packet, verdict);
     verdict
@@ -33,13 +54,16 @@ pub fn run<E: Subprograms + Classifier<F>, F: Context>(
 /// Runs the stages in turn, until one gives a verdict.
 #[inline(always)]
 fn decide<F: Context>(
-    env: &(impl Subprograms + Classifier<F>),
+    env: &(impl Subprograms + FrameSubprograms<F>),
     frame: &F,
+    policy: Policy,
     packet: &mut Packet,
     parsed: Flow,
 ) -> Flow<Infallible> {
     parsed?;
-    let policy = env.current();
+    if let Some(verdict) = fragments::run(env, frame, policy, packet) {
+        return limits::follow(env, policy, packet, verdict);
+    }
     let port = classify::by_port(env, policy, packet)?;
 
     let (blocked, class) = lists::run(env, policy, packet)?;
@@ -52,6 +76,8 @@ fn decide<F: Context>(
     let matched = classify::by_conditions(env, frame, packet, port, class)?;
     let rules = services::run(env, frame, packet, port, matched)?;
     challenge::if_banned(env, packet, rules)?;
+    packet.fragment.rules = rules.0;
+    limits::prepare(env, policy, packet, rules);
     let Break(verdict) = limits::run(env, packet, rules);
     Break(challenge::if_flooded(env, packet, port, verdict))
 }
@@ -63,7 +89,11 @@ pub trait HostEnv: Env + Sized {
     }
 }
 
-impl<E: HostEnv, F: Frame> Classifier<F> for E {
+impl<E: HostEnv, F: Frame> FrameSubprograms<F> for E {
+    fn find_datagram(&self, frame: &F, policy: Policy, packet: &mut Packet) -> Option<Verdict> {
+        fragments::find_datagram(self, frame, policy, packet)
+    }
+
     fn look_up(&self, frame: &F, packet: &Packet, index: u32, class: ListClass) -> Option<u32> {
         classify::look_up(self, frame, packet, index, class)
     }
@@ -84,6 +114,22 @@ impl<E: HostEnv> Subprograms for E {
 
     fn charge(&self, packet: &Packet, id: RuleId, share: Share) -> Option<bool> {
         limits::RuleView::new(self, id)?.charge(packet, share)
+    }
+
+    fn overdraw(&self, packet: &Packet, id: RuleId, share: Share) -> Option<bool> {
+        limits::RuleView::new(self, id)?.overdraw(packet, share)
+    }
+
+    fn migrate(&self, packet: &Packet, id: RuleId) {
+        limits::migrate(self, packet, id);
+    }
+
+    fn presume_debt(&self, packet: &Packet, id: RuleId) {
+        limits::presume_debt(self, packet, id);
+    }
+
+    fn note_fragment(&self, policy: Policy, packet: &Packet, verdict: Verdict) -> bool {
+        fragments::note_fragment(self, policy, packet, verdict)
     }
 
     fn refund(&self, packet: &Packet, id: RuleId, share: Share) {

@@ -40,6 +40,8 @@ enum Part {
     Whole,
     First,
     Later,
+    /// These bytes of the transport header and the payload.
+    Slice(usize, usize),
 }
 
 /// An IP packet, in an Ethernet frame unless told otherwise. The source decides the family.
@@ -60,6 +62,7 @@ pub struct Packet {
     option_words: usize,
     extensions: Vec<Extension>,
     part: Part,
+    id: u16,
     ethernet: bool,
 }
 
@@ -80,6 +83,7 @@ impl Packet {
             option_words: 0,
             extensions: Vec::new(),
             part: Part::Whole,
+            id: 1,
             ethernet: true,
         }
     }
@@ -173,6 +177,31 @@ impl Packet {
         Self { part: Part::Later, ..self }
     }
 
+    /// The identification of its datagram.
+    pub fn id(self, id: u16) -> Self {
+        Self { id, ..self }
+    }
+
+    /// Its fragments for a link of 1,500 bytes, in order.
+    #[must_use]
+    pub fn fragments(&self) -> Vec<Self> {
+        const EACH: usize = 1448;
+        let length = self.segment().len();
+        let slice = |start| Self { part: Part::Slice(start, length.min(start + EACH)), ..self.clone() };
+        (0..length).step_by(EACH).map(slice).collect()
+    }
+
+    /// Gives the offset of its data, whether more follows, and the data.
+    fn piece(&self) -> (u16, bool, Vec<u8>) {
+        let segment = self.segment();
+        match self.part {
+            Part::Whole => (0, false, segment),
+            Part::First => (0, true, segment),
+            Part::Later => (LATER_OFFSET, false, segment),
+            Part::Slice(start, end) => (start as u16, end < segment.len(), segment[start..end].to_vec()),
+        }
+    }
+
     /// Starts at the IP header, as on a tun device.
     pub fn no_ethernet(self) -> Self {
         Self { ethernet: false, ..self }
@@ -220,16 +249,11 @@ impl Packet {
     }
 
     fn ipv4(&self) -> Vec<u8> {
-        let segment = self.segment();
-        let words = 5 + self.option_words;
-        let fragment: u16 = match self.part {
-            Part::Whole => 0,
-            Part::First => 0x2000,
-            Part::Later => LATER_OFFSET / 8,
-        };
+        let (offset, has_more, segment) = self.piece();
+        let (words, fragment) = (5 + self.option_words, u16::from(has_more) << 13 | (offset / 8));
         let mut header = vec![0x40 | words as u8, 0];
         header.extend(length(words * 4 + segment.len()));
-        header.extend([0, 1]);
+        header.extend(self.id.to_be_bytes());
         header.extend(fragment.to_be_bytes());
         header.extend([self.ttl, self.protocol(), 0, 0]);
         header.extend(self.addresses());
@@ -244,19 +268,15 @@ impl Packet {
         if self.part != Part::Whole && !extensions.contains(&Extension::Fragment) {
             extensions.push(Extension::Fragment);
         }
-        let [high, low] = match self.part {
-            Part::Whole => [0, 0],
-            Part::First => [0, 1],
-            Part::Later => LATER_OFFSET.to_be_bytes(),
-        };
-        let (mut next, mut body) = (self.protocol(), self.segment());
+        let (mut next, (offset, has_more, mut body)) = (self.protocol(), self.piece());
+        let ([high, low], id) = ((offset | u16::from(has_more)).to_be_bytes(), self.id.to_be_bytes());
         for extension in extensions.into_iter().rev() {
             let header: &[u8] = match extension {
                 // One PadN option fills it.
                 Extension::HopByHop | Extension::DestinationOptions => &[next, 0, 1, 4, 0, 0, 0, 0],
                 // An experimental type with no segments left, which hosts skip.
                 Extension::Routing => &[next, 0, 253, 0, 0, 0, 0, 0],
-                Extension::Fragment => &[next, 0, high, low, 0, 0, 0, 1],
+                Extension::Fragment => &[next, 0, high, low, 0, 0, id[0], id[1]],
                 // This one gives its length in words of 4 bytes, less two.
                 Extension::Authentication => &[next, 2, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0],
             };

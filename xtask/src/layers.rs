@@ -11,7 +11,7 @@ use crate::folders::workspace;
 const PACKET_PATH: &[&str] = &[
     "pipeline",
     "stages::parse stages::classify stages::lists stages::bans stages::exemptions stages::services stages::limits \
-     stages::replies stages::state stages::challenge stages::answer stages::count",
+     stages::fragments stages::replies stages::state stages::challenge stages::answer stages::count",
     "stages",
     "env",
     "abi",

@@ -70,8 +70,8 @@ impl Step {
     const POSITION_SHIFT: u32 = 26;
 
     #[inline(always)]
-    pub fn first(words: &impl PolicyWords, Policy(bank): Policy, selector: Selector) -> Option<Self> {
-        words.policy(bank.wrapping_add(selector.0)).map(Self)
+    pub fn first(words: &impl PolicyWords, policy: Policy, selector: Selector) -> Option<Self> {
+        words.policy(policy.start().wrapping_add(selector.0)).map(Self)
     }
 
     /// Makes a link to `rule`, which the step at word `next` follows, unless that is zero.

@@ -5,7 +5,10 @@
 //! The object has a placeholder wherever it needs the address or the length of one, which the daemon relocates.
 
 use super::{rule::CompiledRule, state::GlobalState};
-use crate::{algorithms::tracker::Tracker, base::word::CacheLine};
+use crate::{
+    algorithms::{fragments::Fragments, tracker::Tracker},
+    base::word::CacheLine,
+};
 
 /// The kernel adds no more than this to a pointer.
 pub const MAX_BYTES: u64 = (1 << 29) - 64;
@@ -40,4 +43,8 @@ pub const STATE_WORDS: DirectMap = DirectMap::new::<u64>(STATE.name, 4);
 pub const SHARED: DirectMap = DirectMap::new::<GlobalState>("SHARED", 5);
 pub const BAN_FILTER: DirectMap = DirectMap::new::<u64>("BAN_FILTER", 6);
 pub const FLOWS: DirectMap = DirectMap::new::<Tracker>("FLOWS", 7);
-pub const ALL: [DirectMap; 8] = [POLICY, RULES, STATE, STATE_PAIRS, STATE_WORDS, SHARED, BAN_FILTER, FLOWS];
+pub const FRAGMENTS: DirectMap = DirectMap::new::<Fragments>("FRAGMENTS", 8);
+/// The state of the policy before. It is the same map, unless a change has needed a new one.
+pub const PREVIOUS: DirectMap = DirectMap::new::<CacheLine>("PREVIOUS", 9);
+pub const ALL: [DirectMap; 10] =
+    [POLICY, RULES, STATE, STATE_PAIRS, STATE_WORDS, SHARED, BAN_FILTER, FLOWS, FRAGMENTS, PREVIOUS];

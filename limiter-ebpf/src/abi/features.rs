@@ -65,6 +65,10 @@ bitflags::bitflags! {
         const REPLY_RULES = 1 << 26;
         /// A rule, a cap or a ban goes by the state of a packet's flow.
         const STATE = 1 << 27;
+        /// Fragments follow the first of their datagram.
+        const FRAGMENTS = 1 << 28;
+        /// A rule's table is too small for its keys, and can grow no further.
+        const OVERFLOW = 1 << 29;
     }
 }
 
@@ -73,14 +77,17 @@ impl Features {
     pub const INLINE: Self =
         Self::FINE_CLOCK.union(Self::WIDE_KEY).union(Self::RESET).union(Self::STRIKES).union(Self::CHALLENGE);
 
-    /// A program with no more than these hands its packet to no subprogram, and so can keep it in registers.
-    pub const WITHOUT_CALLS: Self = Self::FLOWS.union(Self::DROP_ALL).union(Self::SWITCHES);
+    /// A program with no more than these hands its packet to no subprogram, and so can keep it in registers. It takes
+    /// only packets of the plain form, and passes the others on to [`Self::GENERAL`].
+    pub const WITHOUT_CALLS: Self = Self::BASIC.union(Self::DROP_ALL).union(Self::SWITCHES);
+    const BASIC: Self = Self::FLOWS.union(Self::FRAGMENTS);
+    pub const GENERAL: &str = "limiter_full";
 
     /// The pipeline is compiled into one program for each of these. The daemon loads the first that has all it needs.
     ///
     /// The verifier removes the branches of a feature that is off, but leaves the register spills around them.
     pub const PROGRAMS: [(&str, Self); 3] =
-        [("limiter_basic", Self::FLOWS), ("limiter_drops", Self::WITHOUT_CALLS), ("limiter_full", Self::all())];
+        [("limiter_basic", Self::BASIC), ("limiter_drops", Self::WITHOUT_CALLS), (Self::GENERAL, Self::all())];
 
     /// Gives those of the features whose condition holds.
     pub fn when(conditions: impl IntoIterator<Item = (Self, bool)>) -> Self {
@@ -89,7 +96,6 @@ impl Features {
 
     /// Gives the name of the program that runs a policy with these features.
     pub fn program(self) -> &'static str {
-        let [.., (full, _)] = Self::PROGRAMS;
-        Self::PROGRAMS.into_iter().find(|(_, compiled)| compiled.contains(self)).map_or(full, |(name, _)| name)
+        Self::PROGRAMS.into_iter().find(|(_, compiled)| compiled.contains(self)).map_or(Self::GENERAL, |(name, _)| name)
     }
 }

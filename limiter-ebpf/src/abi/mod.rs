@@ -7,6 +7,8 @@ pub mod dependency;
 pub mod direct_maps;
 pub mod features;
 pub mod gate;
+pub mod meter;
+pub mod migration;
 pub mod policy;
 pub mod rule;
 pub mod sample;

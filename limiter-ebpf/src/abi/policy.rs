@@ -5,7 +5,7 @@
 //! packet sees part of one policy and part of another.
 //!
 //! ```text
-//! | start of the bank in force | bank 0 | bank 1 |
+//! | Policy | bank 0 | bank 1 |
 //!
 //! bank: | a Step for each Selector | two roots for each TrieId | tries, lookups, groups and lists of Steps |
 //! ```
@@ -84,15 +84,49 @@ pub trait PolicyWords {
     /// Gives the bank in force.
     #[inline(always)]
     fn current(&self) -> Policy {
-        Policy(self.policy(0).unwrap_or(0) as u32)
+        Policy(self.policy(0).unwrap_or(0))
     }
 }
 
-/// The start of the bank that a packet is judged by.
+/// The policy that a packet is judged by.
+///
+/// ```text
+///      63      62        32 31                 0
+/// | migrating | generation | start of its bank |
+/// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Policy(pub u32);
+pub struct Policy(pub u64);
 
 impl Policy {
+    const MIGRATING: u64 = 1 << 63;
+
+    /// `generation` differs from that of the policies before it.
+    pub fn new(bank: Bank, generation: u32) -> Self {
+        Self((u64::from(generation) << 32 | u64::from(bank.start)) & !Self::MIGRATING)
+    }
+
+    #[must_use]
+    pub fn migrating(self, is: bool) -> Self {
+        Self(self.generation() | (u64::from(is) * Self::MIGRATING))
+    }
+
+    /// Says whether some keys may still have their state in the tables of the policy before.
+    #[inline(always)]
+    pub fn is_migrating(self) -> bool {
+        self.0 & Self::MIGRATING != 0
+    }
+
+    /// Gives a number that tells it from other policies.
+    #[inline(always)]
+    pub fn generation(self) -> u64 {
+        self.0 & !Self::MIGRATING
+    }
+
+    #[inline(always)]
+    pub fn start(self) -> u32 {
+        self.0 as u32
+    }
+
     /// Gives the value of `address` in one of the tries, or zero.
     #[inline(always)]
     pub fn find(self, words: &impl PolicyWords, trie: TrieId, family: Family, address: &Address) -> Option<u32> {
@@ -100,7 +134,7 @@ impl Policy {
         if depth == 0 {
             return Some(0);
         }
-        let root = words.policy(self.0.wrapping_add(trie.roots() + family.index() as u32))?;
+        let root = words.policy(self.start().wrapping_add(trie.roots() + family.index() as u32))?;
         trie::find(TrieEntry(root), depth, family, address, |index| words.policy(index))
     }
 }

@@ -2,15 +2,15 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::features::Features;
+use super::{features::Features, meter::Meter, migration::Migration};
 use crate::{
-    algorithms::{bulkhead::Bulkhead, fair_share::Shed, gcra::Bucket, share::Share, warmup::Warmup, window::Window},
-    base::{
-        time::{Clock, Nanos},
-        word::CacheLine,
+    algorithms::{bulkhead::Bulkhead, fair_share::Shed, share::Share, warmup::Warmup},
+    base::{time::Clock, word::CacheLine},
+    collections::{hash::Prefix, table::Table},
+    net::{
+        address::ByKind,
+        packet::{Amount, Packet, Part},
     },
-    collections::{hash::Prefix, set::EvictionScore, table::Table},
-    net::{address::ByKind, packet::Packet},
 };
 
 /// The fields that a token bucket reads come first, so that they share few cache lines.
@@ -21,7 +21,9 @@ pub struct CompiledRule {
     pub source: ByKind<Prefix>,
     pub features: Features,
     /// If this is nonzero, the rule counts bytes and not packets.
-    pub counts_bytes: u32,
+    pub counts_bytes: u16,
+    /// If this is nonzero, the rule asks nothing that only a first fragment can tell, and so has met the early ones.
+    pub meets_fragments: u16,
     pub meter: Meter,
 
     /// The index of the line that holds its [`super::state::RuleHeader`].
@@ -42,7 +44,10 @@ pub struct CompiledRule {
     pub strikes: Meter,
     /// A service has only this and its features.
     pub service: CompiledService,
-    pub padding: [u64; 2],
+    /// Where the state of its keys was under the policy before.
+    pub migration: Migration,
+    /// A sample of the keys that its table has had no room for, under [`Features::OVERFLOW`].
+    pub overflow: Table,
 }
 
 const _: () = assert!(size_of::<CompiledRule>().is_multiple_of(size_of::<CacheLine>()));
@@ -52,29 +57,21 @@ impl CompiledRule {
         if self.features.contains(Features::FINE_CLOCK) { Clock::Fine } else { Clock::Coarse }
     }
 
+    /// Gives the most that a fragmented datagram counts for.
+    #[inline(always)]
+    pub fn largest_datagram(&self) -> u64 {
+        if self.counts_bytes != 0 { Amount::MAX_BYTES } else { Amount::MAX_PACKETS }
+    }
+
     /// Gives what a packet counts for.
     #[inline(always)]
     pub fn amount(&self, packet: &Packet) -> u64 {
-        if self.counts_bytes != 0 { packet.length.into() } else { 1 }
-    }
-}
-
-/// An algorithm, with the table of its states. It is a window if `window.cell` is set, and otherwise a bucket.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Meter {
-    pub table: Table,
-    pub bucket: Bucket,
-    pub window: Window,
-}
-
-impl Meter {
-    pub fn is_window(&self) -> bool {
-        self.window.cell != 0
-    }
-
-    pub fn score(&self, now: Nanos) -> EvictionScore {
-        if self.is_window() { self.window.score(now) } else { self.bucket.score(now) }
+        if packet.part == Part::WHOLE {
+            return if self.counts_bytes != 0 { packet.length.into() } else { 1 };
+        }
+        let [whole, rest] = packet.fragment.charges;
+        let charge = if self.meets_fragments != 0 { rest } else { whole };
+        if self.counts_bytes != 0 { charge.bytes() } else { charge.packets() }
     }
 }
 

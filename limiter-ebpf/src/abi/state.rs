@@ -3,10 +3,11 @@
 //! Each rule has a stretch of cache lines to itself, and leaves out the tables that it does not need:
 //!
 //! ```text
-//! | RuleHeader | limit | source statistics | strikes | demand |
+//! | RuleHeader | limit | source statistics | strikes | demand | overflow |
 //!
 //! table:                    | sets | side words of each slot |
-//! side words of the limit:  | ring of a sliding window | pacer |
+//! side words of the limit:  | ring of a sliding window | pacer | promotions |
+//! side words of statistics:  | History |
 //! side words of strikes:    | ring | quiet until |
 //! side words of demand:     | DemandRecord |
 //! ```
@@ -21,7 +22,7 @@ use crate::{
         word::{AtomicWords, Word},
     },
     collections::{
-        set::{EvictionScore, Slot},
+        set::{EvictionScore, InsertOutcome, Slot},
         table::Memory,
     },
 };
@@ -50,10 +51,20 @@ pub struct GlobalState {
     pub sample_until: Word,
     pub syns: Budget<SYNS_PER_SECOND>,
     pub proven_syns: Budget<SYNS_PER_SECOND>,
+    /// The program sets this when it evicts an active entry, and the daemon then looks for tables that should grow.
+    pub has_evicted: Word,
 }
 
 // SAFETY: it is a `repr(C)` struct of words.
 unsafe impl AtomicWords for GlobalState {}
+
+impl GlobalState {
+    /// Says whether this is the first since the daemon last looked, and notes it.
+    #[inline(always)]
+    pub fn is_first_eviction(&self, outcome: InsertOutcome) -> bool {
+        outcome == InsertOutcome::Evicted && self.has_evicted.get() == 0 && self.has_evicted.compare_exchange(0, 1)
+    }
+}
 
 /// A token bucket with a fixed rate, which holds a second's worth.
 #[repr(transparent)]
@@ -83,6 +94,9 @@ pub struct RuleHeader {
     pub share: Word,
     /// The time on the coarse clock at which all the rule's leases lapse.
     pub leases_until: Word,
+    /// While its table overflows, a key that is not there starts with this state, until this time on the coarse clock.
+    pub presumed_state: Word,
+    pub presumed_until: Word,
 }
 
 // SAFETY: it is a `repr(C)` struct of words.
@@ -120,13 +134,22 @@ impl CompiledRule {
 
     /// Gives the number of side words of a slot in the table of the limit, and in that of strikes.
     pub fn side_words(&self) -> [u32; 2] {
-        [self.meter.window.ring + u32::from(self.features.contains(Features::SHEDDING)), self.strikes.window.ring + 1]
+        [
+            self.meter.window.ring + 2 * u32::from(self.features.contains(Features::SHEDDING)),
+            self.strikes.window.ring + 1,
+        ]
     }
 
     /// Gives the state of the pacer that sheds for a slot of the limit.
     #[inline(always)]
     pub fn pacer<'a>(&self, memory: &'a (impl Memory + ?Sized), slot: &Slot) -> Option<&'a Word> {
         memory.word(self.meter.table.side_of(slot).wrapping_add(self.meter.window.ring))
+    }
+
+    /// Gives the state of the budget for the packets that this pacer promotes.
+    #[inline(always)]
+    pub fn promotions<'a>(&self, memory: &'a (impl Memory + ?Sized), slot: &Slot) -> Option<&'a Word> {
+        memory.word(self.meter.table.side_of(slot).wrapping_add(self.meter.window.ring).wrapping_add(1))
     }
 
     /// Gives the time until which an offender that has been reported earns no strikes.

@@ -51,6 +51,8 @@ pub enum Reason {
     Shed = 24,
     /// It was answered with a SYN cookie, or with a truncated DNS answer.
     Challenged = 25,
+    /// It is a fragment that came before its first one and found no allowance, or another of that datagram.
+    OrphanFragment = 26,
 }
 
 impl Reason {
@@ -93,6 +95,17 @@ impl Verdict {
     #[inline(always)]
     pub fn by(rule: RuleId, reason: Reason) -> Self {
         Self { rule, ..Self::of(reason) }
+    }
+
+    /// Packs it into a word, without any answer.
+    #[inline(always)]
+    pub fn word(self) -> u64 {
+        u64::from(self.rule.0) << 32 | self.reason as u64
+    }
+
+    #[inline(always)]
+    pub fn from_word(word: u64) -> Option<Self> {
+        Some(Self::by(RuleId((word >> 32) as u32), Reason::from_repr(word as u32)?))
     }
 
     /// Has a refusal answered, if `answers`. A service's refusal keeps its reason either way.

@@ -5,42 +5,68 @@
 //! packet passes only if it leaves its own reserve of the pacer free. The level settles where what passes equals the
 //! rate, and every packet with a smaller reserve than that gets through.
 //!
-//! Under `random`, the reserve is drawn afresh for each packet. Under `fair` it grows with what the source has lately
-//! been admitted, which levels the heavy sources and spares the light ones, and it is smallest for established
-//! sources: those that have gone two seconds without a refusal.
+//! A reserve is a [`Rank`] in the shedding zone. Under `random` it is drawn afresh for each packet. Under `fair` it
+//! comes from the source's [statistics](super::source_stats).
 
 use bytemuck::{Pod, Zeroable};
 
-use super::gcra::{Bucket, MAX_SKEW};
-use crate::{
-    base::{time::Nanos, verifier::less_mask, word::Word},
-    collections::{set::EvictionScore, table::Table},
+use super::{
+    gcra::Bucket,
+    source_stats::{Conduct, SourceStats},
 };
+use crate::{base::verifier::less_mask, collections::table::Table};
 
-/// A source's load halves, and its reputation changes, once in 2^28 ns, about a quarter of a second.
-const SLICE_SHIFT: u32 = 28;
-/// A record holds a number of slices, which wraps, above this bit.
-const TIME_SHIFT: u32 = 40;
-/// A silent source is remembered for this many slices.
-const MEMORY: u64 = 120;
+/// A place in the shedding zone, in 1,024ths. The lowest is served first.
+///
+/// Between two classes is a gap of at least a 32nd of the zone. That is about what one tick of the coarse clock frees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank(u64);
 
-/// The load of a source that gets the whole rate, at the end of a slice. Loads are in nanoseconds of that rate.
-pub const FULL_LOAD: u64 = 2 << SLICE_SHIFT;
-/// A source's first packet ranks as if it had a 32nd of that: above a flooder, below a light source that is known.
-const NEW_LEVEL: u64 = 16 * ((FULL_LOAD / 32).ilog2() as u64 - 3);
+impl Rank {
+    pub const COUNT: u64 = 1024;
+    const GAP: u64 = 32;
+
+    /// Nothing comes before this.
+    pub const FOREMOST: Self = Self(0);
+    /// Up to here, sources that send what they did before the overload.
+    const USUAL: u64 = 80;
+    /// Packets that the budget for promotions has room for.
+    pub const PROMOTED: Self = Self(112);
+    /// From here to 240, sources that have proved their address, the lightest first.
+    const PROVEN: u64 = 144;
+    /// Sources that have sent only a few packets before, as a large pool of spoofed ones can have.
+    const SELDOM: u64 = 272;
+    /// From here to 408, sources that are a little ahead of what they sent before.
+    const AHEAD: u64 = 320;
+    /// Sources that send in a burst what they used to send in a minute or two.
+    const BURSTING: u64 = 440;
+    /// A source's first packet.
+    const FIRST: u64 = 480;
+    /// From here to the end, all others, the lightest first.
+    const OTHER: u64 = 512;
+}
+
+/// Promotions take at most one part in this many of the rate. First packets get half of that, and so does any promotion
+/// that is at the expense of the usual traffic.
+pub const PROMOTION_COST: u64 = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Shed {
     /// The bucket whose debt is the level of the overload.
     pub pacer: Bucket,
-    /// The reserve that each step of [`level`] adds, when a load's whole range is to span the shedding zone.
+    /// The reserve that each step of a [`Rank`] adds.
     pub step: u64,
-    /// The level of one small packet's load, and the levels from there to [`FULL_LOAD`].
-    pub floor: u32,
-    pub levels: u32,
-    /// The load of a packet or byte, in 1/256 nanoseconds.
-    pub weight: u64,
+    /// A bucket that owes more than this is filling up, and its sources' traffic no longer counts as usual.
+    pub calm_debt: u64,
+    /// The load of a source that gets the whole rate.
+    pub full_load: u64,
+    /// This turns a [`level`] into 2^-16ths of a rank, so that twice that load spans the zone.
+    pub scale: u32,
+    /// Sizes count in packets, or in this power of two of bytes.
+    pub size_shift: u16,
+    /// The size of a packet that fills an Ethernet frame.
+    pub full_packet: u16,
     /// The table of [`SourceStats`], under `fair`.
     pub source_stats: Table,
 }
@@ -57,128 +83,75 @@ pub fn level(load: u64) -> u64 {
     halvings * 16 + rest
 }
 
-impl Shed {
-    /// Gives the part of the zone that `load` stands for. It is logarithmic, so that it tells light sources apart as
-    /// well as heavy ones, and so that a random load still spreads the drops at a thousandfold overload.
-    #[inline(always)]
-    fn reserve(&self, load: u64) -> u64 {
-        self.reserve_at(level(load))
-    }
-
-    #[inline(always)]
-    fn reserve_at(&self, level: u64) -> u64 {
-        level.saturating_sub(self.floor.into()).min(self.levels.into()).wrapping_mul(self.step)
-    }
-
-    #[inline(always)]
-    pub fn random_reserve(&self, random: u64) -> u64 {
-        self.reserve((random >> 32) % FULL_LOAD)
-    }
-
-    /// Established sources, and those that have proved their address, share the top third of the zone. Everyone else
-    /// shares the lower five eighths. Neither standing protects more than half of the rate.
-    #[inline(always)]
-    pub fn fair_reserve(&self, stats: SourceStats, is_proven: bool) -> u64 {
-        let reserve =
-            if stats.is_new() && !is_proven { self.reserve_at(NEW_LEVEL) } else { self.reserve(stats.load()) };
-        if (is_proven || stats.reputation() >= SourceStats::ESTABLISHED) && stats.load() <= FULL_LOAD / 2 {
-            reserve * 5 / 16
-        } else {
-            (u64::from(self.levels).wrapping_mul(self.step) * 3 + reserve * 5) / 8
-        }
-    }
-}
-
-/// What a fair limit remembers of a source. A table ranks it by the same order.
-///
-/// ```text
-///  63                         40 39        36 35  2       1             0
-/// | slice in which it expires   | reputation | load | refused lately | seen |
-/// ```
+/// What a packet asks of an overloaded limit.
 #[derive(Clone, Copy, Debug)]
-pub struct SourceStats(u64);
-
-impl SourceStats {
-    const SEEN: u64 = 1;
-    const REFUSED: u64 = 2;
-    const LOAD_SHIFT: u32 = 2;
-    const MAX_LOAD: u64 = (1 << 33) - 1;
-    const REPUTATION_SHIFT: u32 = 36;
-    const MAX_REPUTATION: u64 = 15;
-    const ESTABLISHED: u64 = 8;
-    /// A slice with a refusal costs this much reputation. A long-established source outlasts two, as at the start of an
-    /// overload.
-    const PENALTY: u64 = 3;
-    /// A record with no load and no reputation is evicted at once.
-    pub const EVICT_BELOW: u64 = Self::SEEN | Self::REFUSED;
-
-    #[inline(always)]
-    pub fn score(now: Nanos) -> EvictionScore {
-        let horizon = (MEMORY + (MAX_SKEW >> SLICE_SHIFT)) << TIME_SHIFT;
-        EvictionScore { now: now.0 >> SLICE_SHIFT << TIME_SHIFT, horizon, debt: !(!0 << TIME_SHIFT) }
-    }
-
-    /// Brings the record `state` up to the present slice.
-    #[inline(always)]
-    pub fn recall(state: u64, score: EvictionScore, overloaded: bool) -> Self {
-        let fresh = score.now.wrapping_add(MEMORY << TIME_SHIFT);
-        let (old, lead) = (Self(state), state.wrapping_sub(score.now));
-        if lead > score.horizon || state & Self::SEEN == 0 {
-            return Self(fresh);
-        }
-        let age = MEMORY.saturating_sub(lead >> TIME_SHIFT);
-        if age == 0 {
-            return old;
-        }
-        let reputation = if state & Self::REFUSED != 0 {
-            old.reputation().saturating_sub(Self::PENALTY)
-        } else {
-            // In an overload, a source that was lucky twice must not pass for one that is always there.
-            (old.reputation() + age.min(if overloaded { 1 } else { 4 })).min(Self::MAX_REPUTATION)
-        };
-        let load = old.load() >> age.min(63);
-        Self(fresh | reputation << Self::REPUTATION_SHIFT | load << Self::LOAD_SHIFT | Self::SEEN)
-    }
-
-    #[inline(always)]
-    fn reputation(self) -> u64 {
-        self.0 >> Self::REPUTATION_SHIFT & Self::MAX_REPUTATION
-    }
-
-    #[inline(always)]
-    fn load(self) -> u64 {
-        self.0 >> Self::LOAD_SHIFT & Self::MAX_LOAD
-    }
-
-    #[inline(always)]
-    fn is_new(self) -> bool {
-        self.0 & Self::SEEN == 0
-    }
-
-    #[inline(always)]
-    pub fn refused(self) -> Self {
-        Self(self.0 | Self::REFUSED)
-    }
-
-    #[inline(always)]
-    pub fn loaded(self, load: u64) -> Self {
-        let added = load.min(FULL_LOAD / 4).min(Self::MAX_LOAD - self.load());
-        Self(self.0 + (added << Self::LOAD_SHIFT))
-    }
-
-    /// Writes only a change: outside an overload that is once a slice, and in one it is once for each admission.
-    #[inline(always)]
-    pub fn store(self, state: &Word) {
-        if state.get() != self.0 | Self::SEEN {
-            state.set(self.0 | Self::SEEN);
-        }
-    }
+pub struct Claim {
+    pub rank: Rank,
+    /// If that is not enough, it asks for a promotion with this rank, at this multiple of its cost.
+    pub promotion: Rank,
+    pub promotion_cost: u64,
 }
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_new_source_has_the_level_of_its_load() {
-        assert_eq!(super::level(super::FULL_LOAD / 32), super::NEW_LEVEL);
+impl Shed {
+    /// Says whether the pacer at this level, or the budget for promotions, has room for a packet.
+    #[inline(always)]
+    pub fn has_room(&self, level: u64, Rank(rank): Rank) -> bool {
+        level.wrapping_add(rank.wrapping_mul(self.step)) < self.pacer.capacity
+    }
+
+    /// Gives the level after the limit itself has refused a packet. The first refusal holds back the heavy sources, and
+    /// each further one some more, until the limit has room for those that are left.
+    #[inline(always)]
+    pub fn raised(&self, level: u64) -> u64 {
+        let least = self.pacer.capacity.wrapping_sub(Rank::OTHER.wrapping_mul(self.step));
+        level.wrapping_add(Rank::GAP.wrapping_mul(self.step)).max(least).min(self.pacer.capacity)
+    }
+
+    /// Gives the size of this many packets or bytes, as a source's statistics count it.
+    #[inline(always)]
+    pub fn size(&self, amount: u64) -> u64 {
+        amount.wrapping_add((1 << (self.size_shift % 64)) - 1) >> (self.size_shift % 64)
+    }
+
+    /// Spreads levels over the whole zone. They are logarithmic, so that they tell light sources apart as well as heavy
+    /// ones, and so that a random load still spreads the drops at a thousandfold overload.
+    #[inline(always)]
+    fn spread(&self, level: u64) -> u64 {
+        (level.wrapping_mul(self.scale.into()) >> 16).min(Rank::COUNT)
+    }
+
+    #[inline(always)]
+    pub fn random_rank(&self, random: u64) -> Rank {
+        Rank(self.spread(level((random >> 40).wrapping_mul(self.full_load) >> 24)))
+    }
+
+    /// Ranks a packet of this size.
+    ///
+    /// A flood of first packets would starve every newcomer's second one, and a flood from proven sources every first
+    /// one. So either may ask for a promotion, and the lightest second ones get it first.
+    #[inline(always)]
+    pub fn claim(&self, stats: SourceStats, conduct: Conduct, size: u64, is_proven: bool) -> Claim {
+        // What a fragmented datagram has beyond one packet counts against it at once.
+        let beyond = size.saturating_sub(self.full_packet.into());
+        let weight = self.spread(level(stats.load() + SourceStats::load_of(beyond)) + stats.penalty());
+        let is_first = stats.is_new() && beyond == 0;
+        let rank = match conduct {
+            Conduct::Usual(ahead) if ahead <= Rank::USUAL => ahead,
+            _ if is_proven && !stats.is_pushing() && stats.load() <= self.full_load / 2 => {
+                Rank::PROVEN + weight * 3 / 32
+            }
+            Conduct::Seldom => Rank::SELDOM,
+            Conduct::Usual(ahead) => Rank::AHEAD + (ahead - Rank::USUAL) / 2,
+            Conduct::Bursting => Rank::BURSTING,
+            Conduct::Unusual if is_first => Rank::FIRST,
+            Conduct::Unusual => Rank::OTHER + weight / 2,
+        };
+        let (promotion, promotion_cost) = match is_first && !is_proven {
+            true => (Rank::COUNT / 2, 2 * PROMOTION_COST),
+            false if is_proven && !stats.is_pushing() => (weight / 16, PROMOTION_COST),
+            false if is_proven || stats.has_history() || stats.is_refused_now() => (4 * Rank::COUNT, 0),
+            false => (Rank::COUNT / 8 + weight * 3 / 4, PROMOTION_COST),
+        };
+        Claim { rank: Rank(rank), promotion: Rank(promotion), promotion_cost }
     }
 }

@@ -65,6 +65,15 @@ impl Bucket {
         fits
     }
 
+    /// Takes `cost` whether it fits or not.
+    #[inline(always)]
+    pub fn overdraw(&self, state: &Word, now: u64, cost: u64) {
+        let full_at = state.get();
+        if self.debt(full_at, now) != 0 || !state.compare_exchange(full_at, now.wrapping_add(cost)) {
+            state.add(cost);
+        }
+    }
+
     /// Says whether [`Self::take`] would succeed. It only reads.
     #[inline(always)]
     pub fn has_room(&self, state: &Word, now: u64, cost: u64) -> bool {

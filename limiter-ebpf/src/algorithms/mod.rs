@@ -2,9 +2,11 @@
 
 pub mod bulkhead;
 pub mod fair_share;
+pub mod fragments;
 pub mod gcra;
 pub mod sampling;
 pub mod share;
+pub mod source_stats;
 pub mod tracker;
 pub mod warmup;
 pub mod window;

@@ -99,6 +99,12 @@ impl Window {
         reloaded(self).count(slot.state, now, amount, limit)
     }
 
+    /// Counts as a fixed window of the same length would.
+    #[inline(always)]
+    pub fn take_fixed(&self, state: &Word, now: u64, amount: u64) -> bool {
+        Self { ring: 0, ..*self }.count(state, now, amount, self.limit)
+    }
+
     #[inline(always)]
     fn count(&self, state: &Word, now: u64, amount: u64, limit: u64) -> bool {
         let (span, used) = (self.lead(), self.used());

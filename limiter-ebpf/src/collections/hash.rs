@@ -95,6 +95,14 @@ impl Secret {
         self.chain(digest, 0)
     }
 
+    /// Gives that of a source: an IPv4 address, or an IPv6 /64 where strangers do not share that.
+    #[inline(always)]
+    pub fn source(&self, kind: SourceKind, address: Address) -> u64 {
+        self.mix(
+            address.high ^ self.spread(if kind == SourceKind::V6_SHARED { address.low } else { kind.index() as u64 }),
+        )
+    }
+
     /// Spreads a small number over a word, in a way that no sender can cancel with the bits of an address.
     #[inline(always)]
     pub fn spread(&self, number: u64) -> u64 {

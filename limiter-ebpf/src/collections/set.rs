@@ -3,7 +3,7 @@
 //! ```text
 //! | key | state | key | state | key | state | key | state |
 //!
-//!  63                    2      1         0
+//!  63                    4      3    2       0
 //! | hash of the key       | SPILLED | REFUSED |
 //! ```
 
@@ -13,10 +13,13 @@ use crate::base::{
 };
 
 pub const WAYS: u32 = 4;
-/// This bit of a slot's key says that the key has been refused.
-pub const REFUSED: u64 = 1;
+/// These bits of a slot's key say how often and how lately it was refused. Three refusals set them all, and they count
+/// down with each key that comes into its set. The last goes only when refused keys are being evicted.
+pub const REFUSED: u64 = 7;
 /// This bit of a set's first key says that some key of this set has gone to its secondary set. It is never cleared.
-pub const SPILLED: u64 = 2;
+pub const SPILLED: u64 = 8;
+/// A rank has those bits here, above all but the deepest debts.
+const REFUSED_SHIFT: u32 = 57;
 pub const FLAGS: u64 = REFUSED | SPILLED;
 
 /// Tells what a state word owes at one moment, whichever algorithm wrote it.
@@ -38,7 +41,7 @@ impl EvictionScore {
         let lead = state.wrapping_sub(self.now);
         // The lead is 1 to `horizon`. It is halved so that `less_mask` holds for any state.
         let live = less_mask(lead.wrapping_sub(1) >> 1, self.horizon >> 1);
-        (lead & self.debt | (key & REFUSED) << 59) & live
+        (lead & self.debt | (key & REFUSED) << REFUSED_SHIFT) & live
     }
 }
 
@@ -66,12 +69,12 @@ impl Slot<'_> {
         self.key.get() & REFUSED != 0
     }
 
-    /// Marks the key. Only the first refusal writes, so a flood from one source moves no cache line between CPUs.
+    /// Marks the key. After the third, refusals write nothing, so a flood from one source moves no cache line between CPUs.
     #[inline(always)]
     pub fn note_refusal(&self) {
         let key = self.key.get();
-        if key & REFUSED == 0 {
-            self.key.compare_exchange(key, key | REFUSED);
+        if key & REFUSED != REFUSED {
+            self.key.compare_exchange(key, key | (key << 1 | 1) & REFUSED);
         }
     }
 }
@@ -149,6 +152,17 @@ impl<'a> Set<'a> {
         }
     }
 
+    /// Counts every key's mark of refusal down, but not below `floor`, which is zero or one.
+    #[inline(always)]
+    pub fn age(self, floor: u64) {
+        for word in self.line.0.iter().step_by(2) {
+            let key = word.get();
+            if key & REFUSED > floor {
+                word.compare_exchange(key, key - 1);
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn lookup(self, key: u64) -> Option<Slot<'a>> {
         (0..WAYS).find(|&way| same_key(self.key(way), key)).map(|way| self.slot(way, InsertOutcome::Known))
@@ -157,7 +171,7 @@ impl<'a> Set<'a> {
     /// Does a [`Self::lookup`] without branches. In a crowded table they could not be predicted.
     #[inline(always)]
     pub fn lookup_branchless(self, key: u64) -> Option<Slot<'a>> {
-        let [first, second, third, fourth] = [0, 1, 2, 3].map(|way| less_mask((self.key(way) ^ key) >> 2, 1));
+        let [first, second, third, fourth] = [0, 1, 2, 3].map(|way| less_mask((self.key(way) ^ key) >> 4, 1));
         let way = opaque(!first & (second & 1 | !second & (third & 2 | !third & 3)));
         (first | second | third | fourth != 0).then(|| self.slot(way as u32, InsertOutcome::Known))
     }
@@ -166,7 +180,7 @@ impl<'a> Set<'a> {
     pub fn victim(self, score: &EvictionScore) -> Victim {
         Victim(lowest(|way| {
             let key = self.key(way);
-            score.rank(key, self.state(way)) << 3 | (!key & REFUSED) << 2 | u64::from(way)
+            score.rank(key, self.state(way)) << 3 | (!key & 4) | u64::from(way)
         }))
     }
 

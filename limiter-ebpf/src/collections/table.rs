@@ -2,17 +2,17 @@
 //!
 //! A key lives in its primary [set](super::set) or, if that was full, in its secondary one. A slot whose time has
 //! passed is free, so nothing is ever collected. When all eight slots are in use, a new key evicts the one that owes
-//! least, and a key that has been refused outranks any that has not. So spoofed sources evict each other, not a
-//! flooder.
+//! least. A key that has been refused outranks any that has not, and of those the one that was refused last stays
+//! longest. So spoofed sources evict each other, not a flooder.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::{
     hash::Secret,
-    set::{EvictionScore, FLAGS, InsertOutcome, SPILLED, Set, Slot, WAYS, same_key},
+    set::{EvictionScore, FLAGS, InsertOutcome, REFUSED, SPILLED, Set, Slot, WAYS, same_key},
 };
 use crate::base::{
-    verifier::{reloaded, untracked_by},
+    verifier::{less_mask, reloaded, untracked_by},
     word::{CacheLine, Word},
 };
 
@@ -50,7 +50,7 @@ impl Memory for [CacheLine] {
 ///  63           32 31                   0
 /// | InsertOutcome | index of the key word |
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SlotHandle(pub u64);
 
 impl SlotHandle {
@@ -65,12 +65,16 @@ impl SlotHandle {
     #[inline(always)]
     pub fn slot(self, memory: &(impl Memory + ?Sized)) -> Option<Slot<'_>> {
         let (index, [key, state]) = (self.0 as u32, memory.pair(self.0 as u32 / 2)?);
-        let outcome = match self.0 >> 32 {
+        Some(Slot { index, key, state, outcome: self.outcome() })
+    }
+
+    #[inline(always)]
+    pub fn outcome(self) -> InsertOutcome {
+        match self.0 >> 32 {
             0 => InsertOutcome::Known,
             1 => InsertOutcome::New,
             _ => InsertOutcome::Evicted,
-        };
-        Some(Slot { index, key, state, outcome })
+        }
     }
 }
 
@@ -202,8 +206,12 @@ impl Table {
         let slot = set.slot(victim.0 as u32, outcome);
         let (owner, state) = (slot.key.get(), slot.state.get());
         // If another key wins the slot, this one packet is charged to it.
-        if !same_key(owner, key) && slot.key.compare_exchange(owner, key | owner & SPILLED) && victim.rank() != 0 {
-            slot.state.compare_exchange(state, now);
+        if !same_key(owner, key) && slot.key.compare_exchange(owner, key | owner & SPILLED) {
+            if victim.rank() != 0 {
+                slot.state.compare_exchange(state, now);
+            }
+            let number = slot.index / CacheLine::WORDS;
+            Set { line: memory.line(number)?, number }.age(less_mask(owner & REFUSED, 1) & 1);
         }
         Some(slot)
     }
@@ -212,13 +220,5 @@ impl Table {
     pub fn slots<'a>(&self, lines: &'a [CacheLine]) -> impl Iterator<Item = Slot<'a>> + use<'a> {
         let sets = lines[self.first as usize..][..self.sets as usize].iter().zip(self.first..);
         sets.flat_map(|(line, number)| (0..WAYS).map(move |way| Set { line, number }.slot(way, InsertOutcome::Known)))
-    }
-
-    /// Puts a key from another table, with its mark of refusal, into an empty slot. No packet reads this table yet.
-    pub fn rehash<'a>(&self, memory: &'a (impl Memory + ?Sized), stored: u64) -> Option<Slot<'a>> {
-        let empty = |set: Set<'a>| Some(set.slot((0..WAYS).find(|&way| set.key(way) == 0)?, InsertOutcome::New));
-        let primary = self.primary(memory, stored)?;
-        let spill = || empty(self.secondary(memory, stored & !FLAGS)?).inspect(|_| primary.note_spill());
-        empty(primary).or_else(spill).inspect(|slot| slot.key.set(stored & !SPILLED))
     }
 }

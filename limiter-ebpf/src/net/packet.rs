@@ -9,7 +9,7 @@ use super::{
     address::{Address, Family, SourceKind},
     frame::Frame,
 };
-use crate::base::verifier::{self, bounded_offset, opaque};
+use crate::base::verifier::{self, bounded_offset, branchless_min};
 
 pub const ICMP: u8 = IpProto::Icmp as u8;
 pub const TCP: u8 = IpProto::Tcp as u8;
@@ -131,6 +131,65 @@ pub struct Packet {
     pub is_banned: u8,
     /// The rules that it matches, in the classifier's group for it.
     pub matched: u64,
+    /// This is set only for a packet that is not whole.
+    pub fragment: Fragment,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Fragment {
+    /// The identification of its datagram. That of IPv4 has the protocol above it.
+    pub id: u32,
+    /// This is nonzero if it is a first fragment, and others that came before it were dropped.
+    pub is_incomplete: u32,
+    /// What it is charged: by most rules, and by those that have already counted the fragments that came before it.
+    pub charges: [Amount; 2],
+    /// The first step in the list of its rules, once they are known.
+    pub rules: u64,
+}
+
+/// What some fragments of one datagram count for.
+///
+/// ```text
+///  31     24 23    0
+/// | packets | bytes |
+/// ```
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Amount(pub u32);
+
+impl Amount {
+    /// No datagram counts for more than these. The largest has 128 fragments of 512 bytes.
+    pub const MAX_PACKETS: u64 = 128;
+    pub const MAX_BYTES: u64 = 1 << 17;
+
+    #[inline(always)]
+    pub fn new(packets: u64, bytes: u64) -> Self {
+        Self((branchless_min(packets, Self::MAX_PACKETS) << 24 | branchless_min(bytes, Self::MAX_BYTES)) as u32)
+    }
+
+    #[inline(always)]
+    pub fn packets(self) -> u64 {
+        (self.0 >> 24).into()
+    }
+
+    #[inline(always)]
+    pub fn bytes(self) -> u64 {
+        (self.0 & 0xff_ffff).into()
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub fn plus(self, other: Self) -> Self {
+        Self::new(self.packets() + other.packets(), self.bytes() + other.bytes())
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub fn saturating_sub(self, other: Self) -> Self {
+        let rest = |from: u64, taken| from.wrapping_sub(branchless_min(from, taken));
+        Self::new(rest(self.packets(), other.packets()), rest(self.bytes(), other.bytes()))
+    }
 }
 
 /// Which part of its datagram a packet is.
@@ -142,6 +201,8 @@ impl Part {
     pub const WHOLE: Self = Self(0);
     pub const FIRST: Self = Self(1);
     pub const LATER: Self = Self(2);
+    /// It is a later fragment whose first one has been judged, and has that one's ports.
+    pub const FOLLOWING: Self = Self(3);
 }
 
 /// Where a packet stands in its flow.
@@ -261,37 +322,23 @@ impl Packet {
         Some(u64::from_be_bytes(*frame.at(bounded_offset(end - 8))?) << ((wanted - end) * 8))
     }
 
-    /// Copies it field by field. The compiler would copy words, and then pack the small fields of every packet to
-    /// match.
+    /// Gives what it counts for by itself.
     #[inline(always)]
-    pub fn by_fields(&self) -> Self {
-        let hidden = |field: u32| opaque(field.into()) as u32;
-        let (family, selector) =
-            (Family::numbered(hidden(self.family.index() as u32)), Selector(hidden(self.selector.0)));
-        let (part, transport) = (Part(hidden(self.part.0.into()) as u8), hidden(self.transport.into()) as u16);
-        let source_kind = SourceKind(hidden(self.source_kind.0.into()) as u8);
-        let address = |address: Address| Address { high: opaque(address.high), low: opaque(address.low) };
-        let (source, destination) = (address(self.source), address(self.destination));
-        let (source_port, length) = (hidden(self.source_port.into()) as u16, hidden(self.length));
-        let (ttl, flags) = (hidden(self.ttl.into()) as u8, hidden(self.flags.into()) as u8);
-        let (network, state, is_banned, matched) = (hidden(self.network.into()) as u16, FlowState::NEW, 0, 0);
-        Self {
-            source,
-            destination,
-            family,
-            selector,
-            length,
-            part,
-            source_kind,
-            transport,
-            source_port,
-            ttl,
-            flags,
-            network,
-            state,
-            is_banned,
-            matched,
-        }
+    pub fn amount(&self) -> Amount {
+        Amount::new(1, self.length.into())
+    }
+
+    /// Gives what the whole datagram of a first fragment counts for, if its UDP header tells. The other fragments are
+    /// taken to be as large as this one.
+    #[inline(always)]
+    pub fn declared_amount(&self, frame: &impl Frame) -> Option<Amount> {
+        self.selector.is_udp().then_some(())?;
+        let length = u16::from_be_bytes(*frame.at(bounded_offset(usize::from(self.transport) + 4))?);
+        let data = self.end().wrapping_sub(self.transport.into()) as u64;
+        let (rest, each) = (u64::from(length).saturating_sub(data), data.max(512));
+        let later = rest.wrapping_add(each - 1) / each;
+        let headers = u64::from(self.length).wrapping_sub(data).wrapping_mul(later);
+        Some(Amount::new(1 + later, u64::from(self.length) + rest + (headers & 0xffff_ffff)))
     }
 
     #[inline(always)]

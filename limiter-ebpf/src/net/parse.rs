@@ -12,7 +12,7 @@ use super::{
     frame::{self, Frame},
     packet::{ICMP, ICMPV6, Packet, Part, Selector, TCP, UDP, VRRP},
 };
-use crate::base::verifier::{bounded_offset, less_mask, opaque, untracked};
+use crate::base::verifier::{bounded_offset, less_mask, opaque, untracked, zeroes};
 
 /// Linux strips any number of priority tags, so a frame with more than this is dropped, not passed as unknown.
 pub const MAX_TAGS: usize = 4;
@@ -56,7 +56,7 @@ struct Offsets {
 pub fn plain(frame: &impl Frame) -> Option<Packet> {
     const IP: usize = EthHdr::LEN;
     // The compiler would clear a run of known zeroes by calling `memset`, which on BPF writes a byte at a time.
-    let packet = &mut Packet { matched: opaque(0), ..Packet::zeroed() };
+    let packet = &mut Packet { matched: opaque(0), fragment: bytemuck::cast(zeroes::<3>()), ..Packet::zeroed() };
     let finish = |packet: &mut Packet, protocol, header_length, udp: Option<&[u8; 8]>, length: usize| {
         match protocol {
             UDP if length >= header_length + 8 => packet.read_udp(udp?),
@@ -114,7 +114,11 @@ pub fn any(frame: &impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
         IPV4 => ipv4(frame, packet, ip, room),
         IPV6 => ipv6(frame, packet, ip, room),
         _ => Err(Unparsed::NotIp),
+    }?;
+    if packet.part != Part::WHOLE {
+        packet.fragment.charges = [packet.amount(); 2];
     }
+    Ok(())
 }
 
 /// Gives the protocol that follows the link layer, as an EtherType in network order, and its offset.
@@ -171,6 +175,8 @@ fn ipv4(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
     read_v4(header, packet);
     let fragment = u16::from_be_bytes(header.frags) & (MORE_FRAGMENTS | FRAGMENT_OFFSET);
     packet.part = if fragment == 0 { Part::WHOLE } else { Part::FIRST };
+    let id = u32::from(header.proto) << 16 | u32::from(u16::from_ne_bytes(header.id));
+    packet.fragment.id = id * u32::from(packet.part.0);
     let (mut protocol, mut offsets) = (header.proto, Offsets { ip, transport: ip + header_length });
     if fragment & FRAGMENT_OFFSET != 0 {
         return later_fragment(packet, offsets, protocol);
@@ -200,7 +206,10 @@ fn ipv6(frame: &impl Frame, packet: &mut Packet, ip: usize, room: usize) -> Resu
         if is(HOP_BY_HOP) | is(ROUTING) | is(DESTINATION_OPTIONS) | fragment | authentication == 0 {
             return transport(frame, packet, offsets, protocol);
         }
-        let &[next, size, high, low, ..] = within::<8>(frame, packet, offsets)?;
+        let &[next, size, high, low, ref id @ ..] = within::<8>(frame, packet, offsets)?;
+        // The kernel reassembles by the outermost fragment header.
+        let outermost = fragment as u32 & u32::from(packet.part.0).wrapping_sub(1);
+        packet.fragment.id |= u32::from_ne_bytes(*id) & outermost;
         // A fragment header has no size. That of an authentication header is in 4 bytes, and the others' in 8.
         let half = (usize::from(size) & !fragment) * 4;
         offsets.transport += 8 + half + (half & !authentication);

@@ -11,7 +11,7 @@ use crate::{
     },
     base::verifier::counter,
     collections::trie,
-    env::{Classifier, Env},
+    env::{Env, FrameSubprograms},
     net::{
         address::{Address, Family},
         frame::Frame,
@@ -26,7 +26,7 @@ pub fn by_port(env: &impl Env, policy: Policy, packet: &Packet) -> Flow<Step> {
 
 /// Follows the switches and the group, if there are any, to the list of services and rules. `class` is the source's.
 #[inline(always)]
-pub fn by_conditions<E: Classifier<F>, F>(
+pub fn by_conditions<E: FrameSubprograms<F>, F>(
     env: &E,
     frame: &F,
     packet: &mut Packet,
@@ -49,7 +49,7 @@ pub fn by_conditions<E: Classifier<F>, F>(
 
 /// Notes in the packet which rules of the group at word `index` it matches, and gives the first.
 #[inline(always)]
-pub fn match_group<E: Classifier<F>, F>(
+pub fn match_group<E: FrameSubprograms<F>, F>(
     env: &E,
     frame: &F,
     packet: &mut Packet,

@@ -6,6 +6,7 @@ pub mod challenge;
 pub mod classify;
 pub mod count;
 pub mod exemptions;
+pub mod fragments;
 pub mod limits;
 pub mod lists;
 pub mod parse;

@@ -52,6 +52,9 @@ pub fn render(status: &Status) -> String {
         page.family(name, help, ["rule"], status.rules.iter().map(|rule| ([rule.name.as_str()], value(rule))));
     };
     by_rule("rule_slots", "Capacity of the rule's table, in entries.", |rule| rule.table.slots.into());
+    by_rule("rule_overflowing", "1 while the rule's table is too small and cannot grow.", |rule| {
+        rule.table.overflowing.into()
+    });
     by_rule("rule_evictions_total", "Active entries evicted from the rule's table.", |rule| rule.table.evicted);
 
     let interfaces = status.interfaces.iter().flat_map(|interface| {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, time::Duration};
 
-use limiter_ebpf::{abi::verdict::Reason, collections::set::WAYS};
+use limiter_ebpf::abi::verdict::Reason;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -101,6 +101,9 @@ pub struct RuleStatus {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct TableStatus {
     pub slots: u32,
+    /// It has more keys than slots and cannot grow, so the keys that it forgets are limited together.
+    #[serde(default)]
+    pub overflowing: bool,
     /// Active entries that were evicted from the table.
     pub evicted: u64,
     pub evicted_per_second: u64,
@@ -217,7 +220,8 @@ impl Status {
                 passed_per_second: reading.rate(recent.passed),
                 limited_per_second: reading.rate(recent.limited),
                 table: TableStatus {
-                    slots: place.tables[0].sets * WAYS,
+                    slots: place.slots(),
+                    overflowing: place.shapes.overflows,
                     evicted: total.evicted,
                     evicted_per_second: reading.per_second(recent.evicted),
                     reports_delayed: total.unreported,

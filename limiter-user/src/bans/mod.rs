@@ -34,17 +34,17 @@ impl BanRecord {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BanOutcome {
-    Banned(BanRecord),
+    /// If the table was full, the ban on this other range has ended to make room.
+    Banned(BanRecord, Option<AddressRange>),
     /// The report was on its way when the ban began.
     AlreadyBanned,
-    NoRoom,
 }
 
 #[derive(Debug, Default)]
 pub struct Bans {
     records: BTreeMap<AddressRange, BanRecord>,
-    /// Each record is in one of these, under the time at which it leaves it.
-    active: BTreeSet<(Nanos, AddressRange)>,
+    /// Each record is in one of these, under the time at which it leaves it. Spoofable bans are apart, and second.
+    active: [BTreeSet<(Nanos, AddressRange)>; 2],
     on_probation: BTreeSet<(Nanos, AddressRange)>,
     /// The number of bans in force with each prefix length, by kind of source.
     lengths: [BTreeMap<u8, usize>; 3],
@@ -71,9 +71,8 @@ impl Bans {
             }
             None => terms.first,
         };
-        if self.active.len() >= MAX_BANS as usize && self.records.get(&range).is_none_or(|last| last.until <= now) {
-            return BanOutcome::NoRoom;
-        }
+        self.unban(&range);
+        let displaced = (self.active() >= MAX_BANS as usize).then(|| self.end_weakest(now)).flatten();
         let until = now.after(length);
         let spells = 1 + length.div_duration_f64(terms.first).log2().ceil() as u32;
         let record = BanRecord {
@@ -84,13 +83,24 @@ impl Bans {
             is_spoofable,
         };
         self.restore(range, record.clone());
-        BanOutcome::Banned(record)
+        BanOutcome::Banned(record, displaced)
+    }
+
+    /// Ends the spoofable ban that would end first, or else the other that would. Its source goes on probation, so one
+    /// that is still flooding earns a longer ban and outlasts those that are not.
+    fn end_weakest(&mut self, now: Nanos) -> Option<AddressRange> {
+        let &(until, range) = self.active.iter().rev().find_map(BTreeSet::first)?;
+        self.stop_serving(until, range);
+        let record = self.records.get_mut(&range)?;
+        record.until = until.min(now);
+        self.on_probation.insert((record.forgotten, range));
+        Some(range)
     }
 
     /// Takes a record as it was stored. It counts as serving until the next [`Self::release`].
     pub fn restore(&mut self, range: AddressRange, record: BanRecord) {
         self.unban(&range);
-        self.active.insert((record.until, range));
+        self.active[usize::from(record.is_spoofable)].insert((record.until, range));
         self.records.insert(range, record);
         *self.lengths[range.source_kind().index()].entry(range.length().unwrap_or(0)).or_default() += 1;
     }
@@ -104,7 +114,7 @@ impl Bans {
     }
 
     fn stop_serving(&mut self, until: Nanos, range: AddressRange) {
-        if self.active.remove(&(until, range)) {
+        if self.active.iter_mut().any(|active| active.remove(&(until, range))) {
             let lengths = &mut self.lengths[range.source_kind().index()];
             lengths.entry(range.length().unwrap_or(0)).and_modify(|count| *count -= 1);
             lengths.retain(|_, count| *count > 0);
@@ -118,7 +128,8 @@ impl Bans {
         {
             self.unban(&range);
         }
-        let &(until, range) = self.active.first().filter(|(until, _)| *until <= now)?;
+        let &(until, range) =
+            self.active.iter().filter_map(BTreeSet::first).min().filter(|(until, _)| *until <= now)?;
         self.stop_serving(until, range);
         self.on_probation.insert((self.records[&range].forgotten, range));
         Some(range)
@@ -129,7 +140,7 @@ impl Bans {
     }
 
     pub fn active(&self) -> usize {
-        self.active.len()
+        self.active.iter().map(BTreeSet::len).sum()
     }
 
     pub fn lengths(&self) -> [BTreeSet<u8>; 3] {

@@ -21,7 +21,7 @@ fn offend(bans: &mut Bans, range: AddressRange, second: u64) -> Result<u64, BanO
     let now = Nanos(second * Nanos::SECOND);
     while bans.release(now).is_some() {}
     match bans.ban(range, &"dns".into(), &TERMS, false, now) {
-        BanOutcome::Banned(record) => Ok(record.length.as_secs()),
+        BanOutcome::Banned(record, _) => Ok(record.length.as_secs()),
         other => Err(other),
     }
 }
@@ -46,12 +46,26 @@ fn a_clean_record_takes_no_memory() {
 }
 
 #[test]
-fn a_full_table_refuses_a_new_ban_and_keeps_the_old_ones() {
+fn a_full_table_ends_a_spoofable_ban_first_and_a_source_that_floods_on_outlasts_the_others() {
     let mut bans = Bans::default();
-    assert!((0..MAX_BANS).all(|n| offend(&mut bans, source(n).into(), 0).is_ok()));
-    assert_eq!(offend(&mut bans, source(MAX_BANS).into(), 1), Err(BanOutcome::NoRoom));
-    assert_eq!(offend(&mut bans, source(0).into(), 1), Err(BanOutcome::AlreadyBanned));
-    assert_eq!(offend(&mut bans, source(MAX_BANS).into(), 60), Ok(60));
+    let mut ban = |number, is_spoofable, second: u64| match bans.ban(
+        source(number).into(),
+        &"dns".into(),
+        &TERMS,
+        is_spoofable,
+        Nanos(second * Nanos::SECOND),
+    ) {
+        BanOutcome::Banned(record, displaced) => (record.length.as_secs(), displaced),
+        other => panic!("{other:?}"),
+    };
+    assert!((0..MAX_BANS).all(|n| ban(n, n >= MAX_BANS - 2, u64::from(n) / 100_000) == (60, None)));
+    let [first, second, real] = [MAX_BANS - 2, MAX_BANS - 1, MAX_BANS];
+    assert_eq!(ban(real, true, 3), (60, Some(source(first).into())));
+    assert_eq!(ban(first, true, 3), (120, Some(source(second).into())));
+    assert_eq!(ban(real + 1, false, 4), (60, Some(source(real).into())));
+    assert_eq!(ban(real + 2, false, 4), (60, Some(source(first).into())));
+    assert_eq!(ban(real + 3, true, 4), (60, Some(source(0).into())));
+    assert_eq!(bans.active(), MAX_BANS as usize);
 }
 
 #[test]

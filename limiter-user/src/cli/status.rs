@@ -159,6 +159,12 @@ fn notes(status: &Status) -> Vec<String> {
     for RuleStatus { name, table, expires_in, share, .. } in &status.rules {
         notes.extend(share.map(|share| format!("{name}: this host has {:.1}% of the limit", 100.0 * share)));
         notes.extend(expires_in.map(|left| format!("{name}: set for {} more", seconds(Duration::from_secs_f64(left)))));
+        if table.overflowing {
+            let slots = grouped(table.slots.into());
+            notes.push(format!(
+                "{name}: table full: sources beyond its {slots} slots are limited together; raise `memory`"
+            ));
+        }
         if table.evicted > 0 {
             let (slots, evicted, rate) =
                 (grouped(table.slots.into()), grouped(table.evicted), short(table.evicted_per_second));

@@ -23,6 +23,7 @@ use limiter_ebpf::{
         verdict::RuleId,
     },
     algorithms::{bulkhead::Bulkhead, share::Share},
+    base::time::Moment,
     collections::hash::{Prefix, Secret},
     net::address::SourceKind,
 };
@@ -35,8 +36,10 @@ use self::{
 use crate::{
     config::{Config, Problem, Rule},
     state::{
+        growth::Needs,
         layout::{self, Layout, Moves},
-        migrate::Migration,
+        migrate::{Memories, Vacated},
+        sizes::Budget,
     },
     types::addresses::AddressRange,
 };
@@ -51,6 +54,10 @@ pub struct Target {
     /// The length of a tick of the coarse clock.
     pub tick: Duration,
     pub cpus: u32,
+    /// The bytes of memory that it has.
+    pub memory: u64,
+    /// What the traffic now needs of some rules' tables. The others keep what they had.
+    pub needs: Needs,
     /// The indexes of the interfaces that have no Ethernet header.
     pub bare_interfaces: Vec<u32>,
     /// What it takes of a fleet's total until it has leased a share.
@@ -82,6 +89,8 @@ impl Default for Target {
         Self {
             tick: Duration::ZERO,
             cpus: 1,
+            memory: u64::MAX,
+            needs: Needs::new(),
             bare_interfaces: Vec::new(),
             fleet_share: Share::WHOLE,
             diagnostics: false,
@@ -112,11 +121,18 @@ pub struct Compiled {
     pub rules: Vec<CompiledRule>,
     pub layout: Layout,
     pub moves: Moves,
+    pub vacated: Vacated,
 }
 
 impl Compiled {
-    pub fn migration<'a>(&'a self, old: &'a Layout) -> Migration<'a> {
-        Migration { old, layout: &self.layout, moves: &self.moves, rules: &self.rules }
+    /// Readies the state of the rules that move, before any packet meets this policy.
+    pub fn prepare_state(&self, memories: Memories, now: Moment) {
+        self.layout.prepare(&self.moves, &self.vacated, &self.rules, memories, now);
+    }
+
+    /// Says whether it needs [`Layout::finish`] once it is in force.
+    pub fn is_migrating(&self) -> bool {
+        self.rules.iter().any(|rule| rule.migration.from.table.sets != 0)
     }
 
     pub fn caps(&self) -> Vec<Cap> {
@@ -158,6 +174,7 @@ pub fn compile(
     let mut ordered: Vec<_> = config.rules.iter().collect();
     ordered.sort_by_key(|rule| breadth(rule));
     let has_reply_rules = config.rules.iter().any(|rule| rule.replies);
+    let budget = Budget::new(config.memory, target.memory);
     let services = config.services.iter().map(|own| {
         let compiled = service::compile(own, &config.management);
         let mut member = Matcher::service(own);
@@ -168,18 +185,20 @@ pub fn compile(
         let compiled = rule::compile(own, target);
         let mut member = Matcher::rule(own, compiled.features, &config.management);
         member.shuns_replies = has_reply_rules && !own.replies;
-        (tables::request(own, &compiled, config.memory), compiled, member)
+        let keys = target.needs.get(&own.name).or(old.rules.get(&own.name).map(|place| &place.keys));
+        (tables::request(own, &compiled, budget.at_first, keys.copied().unwrap_or_default()), compiled, member)
     });
     let (requests, unplaced, mut members): (Vec<_>, Vec<_>, Vec<_>) = services.chain(limits).collect();
     let names: Vec<_> = requests.iter().map(|request| request.name.clone()).collect();
-    let (layout, moves) = layout::plan(requests, config.memory, old)?;
+    let (layout, moves) = layout::plan(requests, budget, old)?;
+    let vacated = old.vacated(&moves);
 
     let highest = layout.rules.values().map(|place| place.id).max().unwrap_or(0);
     let mut rules = vec![CompiledRule::zeroed(); highest as usize + 1];
     for ((name, compiled), member) in names.iter().zip(unplaced).zip(&mut members) {
         let place = &layout.rules[name];
         rules[place.id as usize] = compiled;
-        tables::install(place, &mut rules[place.id as usize]);
+        tables::install(place, vacated.get(name), &mut rules[place.id as usize]);
         member.id = RuleId::new(place.id, bank.number);
     }
     let classifier = classify::build(&members, &config.management, &lists.bulk.classes, bank.start)?;
@@ -202,6 +221,7 @@ pub fn compile(
     let has_flows = has_state || config.rules.iter().any(needs_flows) || has_reply_rules && !config.services.is_empty();
     let features = Features::when([
         (Features::FLOWS, has_flows),
+        (Features::FRAGMENTS, !members.is_empty()),
         (Features::REPLY_RULES, has_flows && has_reply_rules),
         (Features::STATE, has_state),
         (Features::CHAINS, bounds.rules > 1 || members.iter().any(|member| member.kind == LinkKind::Other)),
@@ -228,7 +248,7 @@ pub fn compile(
         longest_ring: rings.max().unwrap_or(0),
         ..target.settings()
     };
-    Ok(Compiled { settings, bank, policy, rules, layout, moves })
+    Ok(Compiled { settings, bank, policy, rules, layout, moves, vacated })
 }
 
 /// Gives the order in which a packet meets its rules, and so which one a refusal is counted under: plain drops and then

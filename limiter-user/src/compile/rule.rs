@@ -6,18 +6,20 @@ use bytemuck::Zeroable;
 use limiter_ebpf::{
     abi::{
         features::Features,
-        rule::{CompiledFleet, CompiledRule, LeasedShare, Meter},
+        meter::Meter,
+        rule::{CompiledFleet, CompiledRule, LeasedShare},
     },
     algorithms::{
-        fair_share::{self, Shed},
+        fair_share::{self, PROMOTION_COST, Rank, Shed},
         gcra::{Bucket, MAX_SKEW},
         share::Share,
+        source_stats::SourceStats,
         warmup::{COLD_BITS, Warmup},
         window::Window,
     },
     base::time::Clock,
     collections::hash::Prefix,
-    net::address::Family,
+    net::{address::Family, packet::Amount},
 };
 
 use super::Target;
@@ -34,6 +36,8 @@ const BUCKET_TICKS: f64 = 8.0;
 const WINDOW_TICKS: f64 = 100.0;
 /// A fixed window starts at the first packet, to this fraction of its length.
 const FIXED_CELLS: u32 = 1000;
+/// The loads of a slower limit than this many packets a second are ranked as if it were this fast.
+const FEWEST_RANKED: f64 = 100.0;
 const STRIKE_CELLS: u32 = 10;
 /// The most bytes in one packet: generic mode can see several merged.
 const LARGEST_PACKET: u64 = 1 << 19;
@@ -64,7 +68,7 @@ pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
     let whole = Family::BOTH.map(|family| Prefix::new(family, bits(family)));
     let clock = clock(limit, target);
     let meter = meter(limit, if clock == Clock::Coarse { target.tick } else { Duration::ZERO });
-    let (prefetch, shed) = (prefetch(limit, &meter.bucket, target), shed(limit, &meter.window));
+    let (prefetch, shed) = (prefetch(limit, &meter.bucket, target), shed(limit, &meter));
     let sheds = shed.pacer.capacity != 0;
     let features = actions
         | Features::when([
@@ -82,6 +86,7 @@ pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
         source,
         features,
         counts_bytes: (limit.rate.unit == Unit::Bytes).into(),
+        meets_fragments: rule.meets_every_fragment().into(),
         meter,
         port_mask: (u32::from(per.source_port) << 16 | u32::from(per.port)) * u32::from(u16::MAX),
         destination: if per.destination { whole } else { Default::default() },
@@ -99,6 +104,11 @@ pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
 /// Gives what a packet of this size counts for.
 fn amount(rate: Rate, bytes: u64) -> u64 {
     if rate.unit == Unit::Bytes { bytes } else { 1 }
+}
+
+/// Gives the most that a packet can put a limit over by, with the fragments that follow it.
+fn largest(rate: Rate) -> u64 {
+    if rate.unit == Unit::Bytes { LARGEST_PACKET } else { 2 * Amount::MAX_PACKETS }
 }
 
 /// Nanoseconds in which a small packet is paid for.
@@ -157,7 +167,7 @@ fn bucket(rate: Rate, burst: u64, dearest: f64) -> Bucket {
     let exact = (1..=1024u128).find(|scale| (period * scale).is_multiple_of(count));
     let scale = exact.unwrap_or(((count << 20) / period).clamp(1, 1 << 16));
     // No debt may pass 2^58: the burst, and on top of it a largest packet at the least share of the rate.
-    let largest = (amount(rate, LARGEST_PACKET) as f64 * dearest).ceil() as u128;
+    let largest = (largest(rate) as f64 * dearest).ceil() as u128;
     let deepest = ((u128::from(burst) + largest) * period).div_ceil(count) + u128::from(MAX_SKEW);
     let scale = scale.min((1 << 58) / deepest).max(1);
     let shift = (deepest.ilog2() + 1).saturating_sub(58) * u32::from(scale == 1);
@@ -186,7 +196,7 @@ fn warmup(limit: &Limit) -> Warmup {
     Warmup {
         length: length.as_nanos() as u64,
         cold: (f64::from(1 << COLD_BITS) / cold_factor).ceil() as u64,
-        credit: (credit(256).ceil() as u64).min(u64::MAX / amount(limit.rate, LARGEST_PACKET)),
+        credit: (credit(256).ceil() as u64).min(u64::MAX / largest(limit.rate)),
         hold: hold.max(credit(amount(limit.rate, FULL_PACKET)) as u64),
     }
 }
@@ -201,12 +211,12 @@ fn fleet(limit: &Limit, target: &Target) -> CompiledFleet {
     CompiledFleet { unleased: LeasedShare::new(share, share), demand: Default::default(), enough }
 }
 
-/// The shedding zone is 64 ms of the rate or 16 packets, whichever is more, and must fit in the limit's own burst.
+/// The shedding zone is 128 ms of the rate or 32 packets, whichever is more, and must fit in the limit's own burst.
 /// A bucket of one packet has no room to prefer anyone, and does not shed.
-fn shed(limit: &Limit, window: &Window) -> Shed {
+fn shed(limit: &Limit, Meter { bucket: own, window, .. }: &Meter) -> Shed {
     let (rate, packet) = (limit.rate, amount(limit.rate, FULL_PACKET));
     let room = limit.algorithm.burst().unwrap_or(rate.count) - packet;
-    let zone = (rate.per_second() * 0.064).max(16.0 * packet as f64).min(room as f64 * 0.75);
+    let zone = (rate.per_second() * 0.128).max(32.0 * packet as f64).min(room as f64 * 0.75);
     if limit.shed.is_none() || zone < 0.5 * packet as f64 {
         return Shed::default();
     }
@@ -220,15 +230,18 @@ fn shed(limit: &Limit, window: &Window) -> Shed {
     };
     let paced = Rate { period: if stretch == 1.0 { rate.period } else { rate.period.mul_f64(stretch) }, ..rate };
     // Below the zone is as much again, which keeps the pacer in debt while the heaviest source is served.
-    let pacer = bucket(paced, (2.0 * zone + packet as f64 * cold_factor(limit)).ceil() as u64, cold_factor(limit));
-    let floor = fair_share::level((interval(rate) as u64).min(fair_share::FULL_LOAD / 256));
-    let levels = fair_share::level(fair_share::FULL_LOAD) - floor;
+    let capacity = (2.0 * zone + packet as f64 * cold_factor(limit)).ceil() as u64;
+    let pacer = bucket(paced, capacity, cold_factor(limit) * 2.0 * PROMOTION_COST as f64);
+    let size = amount(rate, SMALL_PACKET);
+    let full_load = SourceStats::load_at((rate.per_second() / size as f64).max(FEWEST_RANKED));
     Shed {
         pacer,
-        step: (zone * pacer.cost as f64 / levels as f64) as u64,
-        floor: floor as u32,
-        levels: levels as u32,
-        weight: (rate.nanos_for(256).ceil() as u64).min(fair_share::FULL_LOAD << 8),
+        step: ((zone * pacer.cost as f64) as u64 / Rank::COUNT).max(1),
+        calm_debt: (zone * own.cost as f64) as u64,
+        full_load,
+        scale: ((Rank::COUNT << 16) / fair_share::level(2 * full_load)) as u32,
+        size_shift: size.ilog2() as u16,
+        full_packet: packet.div_ceil(size) as u16,
         source_stats: Default::default(),
     }
 }

@@ -10,7 +10,10 @@ use limiter_ebpf::{
 
 use crate::{
     config::{HOST_PREFIXES, Service, Traffic},
-    state::layout::{KEY_VERSION, TableRequest, TableShape},
+    state::{
+        layout::KEY_VERSION,
+        sizes::{Shapes, TableRequest, TableShape},
+    },
 };
 
 /// A connection lies within this many slots of its home, besides those that its source's cap needs.
@@ -38,18 +41,16 @@ pub fn request(service: &Service, compiled: &CompiledRule) -> TableRequest {
     let probe_limit = compiled.service.bulkhead.probe_limit as u32;
     let slots = service.max_connections.map_or(UNCAPPED_SLOTS, |cap| 4 * cap).max(2 * probe_limit).next_power_of_two();
     let table = TableShape { sets: slots / WAYS, side_words: CacheLine::WORDS };
+    let mut tables = [TableShape::default(); 3];
+    if service.is_capped() {
+        tables[0] = table;
+    }
     let caps = (service.max_connections, service.max_per_source);
     TableRequest {
         name: service.key(),
         meaning: serde_json::to_string(&(caps, KEY_VERSION)).expect("plain data"),
-        tables: [
-            if service.is_capped() { table } else { TableShape::default() },
-            TableShape::default(),
-            TableShape::default(),
-        ],
-        units: None,
-        counts_demand: false,
-        can_shrink: false,
+        shapes: Shapes { tables, ..Shapes::default() },
+        ..TableRequest::default()
     }
 }
 

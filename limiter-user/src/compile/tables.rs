@@ -2,16 +2,18 @@
 
 use limiter_ebpf::{
     abi::{features::Features, rule::CompiledRule, state::DemandRecord},
-    algorithms::fair_share::SourceStats,
+    algorithms::source_stats::SourceStats,
     base::time::Nanos,
     collections::set::WAYS,
 };
 
 use super::rule::{SMALL_PACKET, interval};
 use crate::{
-    config::Rule,
+    config::{Limit, Rule},
     state::{
-        layout::{KEY_VERSION, LINE_BYTES, Placement, TableRequest, TableShape},
+        layout::{KEY_VERSION, Placement},
+        migrate::Move,
+        sizes::{LINE_BYTES, Shapes, TableRequest, TableShape, sets_for},
         units::Units,
     },
 };
@@ -20,20 +22,30 @@ use crate::{
 const FLOOD: f64 = 16e6;
 const SETS_OF_A_FAST_RULE: u32 = 4096;
 const SOURCE_STATS_SETS: u32 = 16384;
+/// That is a million sources. A flood from more is like one that never repeats a source.
+const MOST_SOURCE_STATS_SETS: u32 = 1 << 18;
 const STRIKE_SETS: u32 = 8192;
 
-pub fn request(rule: &Rule, compiled: &CompiledRule, memory: u64) -> TableRequest {
+/// `keys` is what its traffic has been found to bring to each table.
+pub fn request(rule: &Rule, compiled: &CompiledRule, memory: u64, keys: [u32; 3]) -> TableRequest {
     let ban = (compiled.strikes.window.cell, compiled.strikes.window.step);
     let meaning = serde_json::to_string(&(&rule.limit, ban, KEY_VERSION)).expect("plain data");
     let counts_demand = rule.limit.fleet && !rule.limit.per.is_total();
+    let of_use = [sets_for_any_flood(&rule.limit), MOST_SOURCE_STATS_SETS.into(), u64::MAX];
     TableRequest {
         name: rule.name.clone(),
         meaning,
         units: Some(Units::of(&rule.limit, compiled, KEY_VERSION)),
-        tables: wanted_tables(rule, compiled, memory),
-        counts_demand,
+        shapes: Shapes { tables: wanted_tables(rule, compiled, memory), counts_demand, overflows: false },
         can_shrink: true,
+        keys,
+        needed: std::array::from_fn(|table| of_use[table].min(sets_for(keys[table]).into()) as u32),
     }
+}
+
+fn sets_for_any_flood(limit: &Limit) -> u64 {
+    let slots = || (FLOOD * interval(limit.rate) / 1e9) as u64;
+    limit.algorithm.burst().map_or(u64::MAX, |_| (slots() / u64::from(WAYS)).min(1 << 31).next_power_of_two())
 }
 
 /// Gives the tables that a rule would like. No table's slots take more than a sixteenth of the memory, and with their
@@ -49,29 +61,30 @@ fn wanted_tables(rule: &Rule, compiled: &CompiledRule, memory: u64) -> [TableSha
     // A source has a key for each port or destination that it uses.
     let keys =
         if limit.per.source && (limit.per.port || limit.per.source_port || limit.per.destination) { 4 } else { 1 };
-    let sets = match limit.algorithm.burst() {
-        _ if limit.is_zero() => 0,
-        _ if limit.per.is_total() => 1,
-        Some(_) => {
-            ((FLOOD * interval(limit.rate) / 1e9) as u64 / u64::from(WAYS)).max(scaled(keys * SETS_OF_A_FAST_RULE))
-        }
-        None => u64::MAX,
+    let sets = match () {
+        () if limit.is_zero() => 0,
+        () if limit.per.is_total() => 1,
+        () => sets_for_any_flood(limit).max(scaled(keys * SETS_OF_A_FAST_RULE)),
     };
     [
         shape(sets, limit_words),
-        shape(if compiled.features.contains(Features::FAIRNESS) { scaled(SOURCE_STATS_SETS) } else { 0 }, 0),
+        shape(
+            if compiled.features.contains(Features::FAIRNESS) { scaled(SOURCE_STATS_SETS) } else { 0 },
+            SourceStats::SIDE_WORDS,
+        ),
         shape(if rule.ban.is_some() { scaled(STRIKE_SETS) } else { 0 }, strike_words),
     ]
 }
 
-pub fn install(place: &Placement, rule: &mut CompiledRule) {
-    let [limit, source_stats, strikes, demand] = place.tables();
+/// `before` is the place that it brings its state from.
+pub fn install(place: &Placement, before: Option<&Placement>, rule: &mut CompiledRule) {
+    let [limit, source_stats, strikes, demand, overflow] = place.tables();
     // A table with room for any flood is full only of debts that would be paid within a tick or so. Two packets
     // of a large burst are then not worth a second cache line.
     let bucket = &rule.meter.bucket;
     let packet = bucket.cost * if rule.counts_bytes != 0 { SMALL_PACKET } else { 1 };
     let interval = packet as f64 * 2f64.powi(bucket.shift as i32) / f64::from(bucket.scale.max(1));
-    let roomy = f64::from(place.tables[0].sets * WAYS) >= FLOOD * interval / 1e9;
+    let roomy = f64::from(limit.sets * WAYS) >= FLOOD * interval / 1e9;
     let evict_below = if roomy && bucket.capacity / 32 >= packet { 2 * packet } else { 0 };
 
     let any_time = Nanos::default();
@@ -80,6 +93,10 @@ pub fn install(place: &Placement, rule: &mut CompiledRule) {
     rule.shed.source_stats = source_stats.evicting(SourceStats::score(any_time), SourceStats::EVICT_BELOW);
     rule.strikes.table = strikes.evicting(rule.strikes.score(any_time), 0);
     rule.fleet.demand = demand.evicting(DemandRecord::SCORE, 1);
+    rule.overflow = overflow.evicting(rule.meter.score(any_time), 0);
+    rule.features.set(Features::OVERFLOW, place.shapes.overflows);
+    rule.migration =
+        before.and_then(|before| Move::of_limit(before, place)).map(|own| own.migration()).unwrap_or_default();
     rule.service.bulkhead.table = limit;
     let sources = [&mut rule.source, &mut rule.stats_prefix, &mut rule.offender, &mut rule.service.bulkhead.source];
     for prefix in sources.into_iter().flatten().chain(&mut rule.destination) {

@@ -49,13 +49,12 @@ pub const MAX_FILE_BYTES: u64 = 16 << 20;
 /// An IPv4 /6 is within it, and a /5 is not. No country has a wider block.
 pub const DEFAULT_MAX_COVERAGE: f64 = 0.02;
 const FORMAT_VERSION: u64 = 1;
-const DEFAULT_MEMORY: u64 = 64 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub interfaces: Vec<String>,
     /// The most bytes that the rules' tables take together.
-    pub memory: u64,
+    pub memory: Option<u64>,
     /// This is where `/metrics` is served.
     pub metrics: Option<SocketAddr>,
     pub allow: Addresses,
@@ -117,7 +116,7 @@ impl Config {
         let degrade = file.section(key::DEGRADE, key::OF_DEGRADE)?;
         let config = Self {
             interfaces: interfaces(file)?,
-            memory: file.get(key::MEMORY, units::size(1_000_000..=4 << 30))?.unwrap_or(DEFAULT_MEMORY),
+            memory: file.get(key::MEMORY, units::size(1_000_000..=4 << 30))?,
             metrics: file.get(key::METRICS, listener)?,
             allow: Addresses::read(file, key::ALLOW)?,
             block: Addresses::read(file, key::BLOCK)?,

@@ -115,7 +115,7 @@ impl Rule {
     /// not send.
     pub fn sparing(&self, management: &[Traffic]) -> Option<String> {
         let ports = some(&Vec::from_iter(self.spared(management)), 15);
-        let is_broad = self.scope.conditions == Conditions::default();
+        let is_broad = self.limit.is_zero() && self.scope.conditions == Conditions::default();
         (is_broad && !ports.is_empty()).then(|| {
             format!(
                 "rule {} spares the management port {ports}; to drop there too, name it in `match` or `unless`",
@@ -124,14 +124,23 @@ impl Rule {
         })
     }
 
-    /// Gives the management ports that its traffic takes in, and that it spares since it does not name them.
+    /// Gives the management ports that its traffic takes in, and that it spares since it does not name them. A plain
+    /// drop spares all their packets, and a limit that sources share all but stray segments.
     pub fn spared<'a>(&'a self, management: &'a [Traffic]) -> impl Iterator<Item = &'a Traffic> {
         management.iter().filter(|ports| {
             let Scope { traffic, conditions, .. } = &self.scope;
             let takes_in = traffic.is_empty() || traffic.iter().any(|own| own.overlaps(ports));
             let is_named = self.scope.singles_out(ports) || traffic.contains(ports);
-            self.limit.is_zero() && takes_in && conditions.suit(ports.protocol) && !is_named
+            (self.limit.is_zero() || !self.limit.per.source) && takes_in && conditions.suit(ports.protocol) && !is_named
         })
+    }
+
+    /// Says whether it asks nothing that only a first fragment can tell, or that differs from one fragment to the next.
+    pub fn meets_every_fragment(&self) -> bool {
+        let Scope { traffic, conditions, unless, .. } = &self.scope;
+        let asks = conditions.need_header()
+            || !(conditions.icmp_types.is_empty() && conditions.states.is_empty() && conditions.lengths.is_empty());
+        !asks && unless.is_empty() && !self.limit.connections && traffic.iter().all(|own| own.ports.is_none())
     }
 }
 

@@ -157,14 +157,14 @@ impl BanManager {
             let Some(policy) = self.policies.get(&offence.rule.number()) else { continue };
             let range = AddressRange::source(offence.family, offence.source, policy.prefixes);
             let bans = if policy.observes { &mut self.dry_run } else { &mut lists.bans };
-            let record = match bans.ban(range, &policy.name, &policy.terms, offence.is_proven == 0, clock_map.now) {
-                BanOutcome::Banned(record) => record,
-                refusal => {
-                    self.refused += u64::from(refusal == BanOutcome::NoRoom && !policy.observes);
-                    continue;
-                }
-            };
+            let outcome = bans.ban(range, &policy.name, &policy.terms, offence.is_proven == 0, clock_map.now);
+            let BanOutcome::Banned(record, displaced) = outcome else { continue };
             if !policy.observes {
+                if let Some(other) = displaced {
+                    kernel.unban(self.key(other));
+                    changes.extend(lists.bans.get(&other).map(|record| clock_map.ban(other, record)));
+                    events.publish_unlogged("unban", other, format_args!("the ban of {other} has ended to make room"));
+                }
                 if self.write(kernel, range, &record).is_err() {
                     lists.bans.unban(&range);
                     self.refused += 1;

@@ -35,7 +35,7 @@ use crate::{
         entries::Kind,
         protected::{Protected, Role},
     },
-    state::layout::Layout,
+    state::{growth::Needs, layout::Layout},
 };
 
 /// What a change brings. What it leaves out stays as it is, and is compiled again with the entries and bans of now.
@@ -43,6 +43,7 @@ use crate::{
 pub struct Next<'a> {
     pub running: Option<Running>,
     pub configured: Option<Arc<ConfiguredLists>>,
+    pub needs: Needs,
     pub save: Save<'a>,
 }
 
@@ -115,7 +116,8 @@ impl<K: Datapath> Daemon<K> {
         };
 
         let fleet_share = self.fleet.as_ref().map_or(Share::WHOLE, Member::part);
-        let target = Target { sampling: self.watchers.count() > 0, fleet_share, ..kernel.target(&interfaces) };
+        let (sampling, needs) = (self.watchers.count() > 0, next.needs.clone());
+        let target = Target { sampling, fleet_share, needs, ..kernel.target(&interfaces) };
         let metrics = self.metrics.bind(config.metrics)?;
         // What is set for a while must be able to undo itself.
         if let Some(permanent) = running.without_overrides() {

@@ -19,6 +19,7 @@ use limiter_ebpf::{
         gate::{GATES, Gate},
         policy::Bank,
         sample::SampleRequest,
+        state::GlobalState,
         verdict::Reason,
     },
     algorithms::tracker::Tracker,
@@ -181,6 +182,14 @@ impl Datapath for Fake {
     fn memory(&self) -> Result<StateMemory> {
         self.step("map the state")?;
         Ok(Rc::new(self.simulator.memory().to_vec()))
+    }
+
+    fn holds_old_state(&self) -> bool {
+        false
+    }
+
+    fn shared(&self) -> &GlobalState {
+        self.simulator.shared()
     }
 
     fn gates(&self) -> Gates {

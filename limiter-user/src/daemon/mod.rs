@@ -27,6 +27,7 @@ pub mod rules;
 mod save;
 mod scrapes;
 pub mod service;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -52,6 +53,7 @@ use self::{
     rates::Rates,
     rules::Running,
     scrapes::MetricsServer,
+    tables::TableMonitor,
     watch::Watchers,
 };
 use crate::{
@@ -88,6 +90,7 @@ struct Daemon<K> {
     watchers: Watchers,
     metrics: MetricsServer,
     rates: Rates,
+    tables: TableMonitor,
     inputs: Inputs,
     sshd: Sshd,
     swept: Instant,
@@ -116,6 +119,7 @@ impl<K: Datapath> Daemon<K> {
             watchers: Watchers::new(),
             metrics,
             rates: Rates::new(kernel.totals()?),
+            tables: TableMonitor::new(),
             inputs: Inputs::new(channels, kernel.signals()?)?,
             sshd: Sshd::default(),
             swept: Instant::now(),
@@ -153,6 +157,7 @@ impl<K: Datapath> Daemon<K> {
             self.catch_up(),
             self.fleet.iter_mut().try_for_each(|member| member.tick(&self.core.kernel)),
             self.enforce_lists(),
+            self.review_tables(),
             self.refresh_feeds(),
             self.lists.tick(self.core.now()),
             health::restore_hooks(&mut self.core.kernel),

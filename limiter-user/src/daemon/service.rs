@@ -50,6 +50,7 @@ enum Wakeup {
     Reload,
     Fleet(fleet::Message),
     SamplesDue,
+    Evictions,
     HostChanged,
     OverrideExpired,
 }
@@ -124,6 +125,7 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
         let expiry = daemon.core.running.next_expiry().map(|expiry| expiry.max(next_expiry));
         let (has_health, is_sampling) =
             (daemon.health.is_active(&daemon.core.running.config), daemon.core.kernel.has(Features::SAMPLING));
+        let (has_evicted, next_review) = (daemon.has_evicted(), daemon.tables.next_review);
         let event = wait(runtime, async {
             if let Some(call) = daemon.inputs.take_postponed() {
                 return Wakeup::Input(Input::Call(call));
@@ -136,6 +138,7 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
                 _ = hang_up.recv() => Wakeup::Reload,
                 Some(message) = fleet::message(&mut daemon.fleet) => Wakeup::Fleet(message),
                 () = pause(next_samples), if is_sampling => Wakeup::SamplesDue,
+                () = pause(next_review), if has_evicted => Wakeup::Evictions,
                 () = async { pause(next_host).await; until_readable(&host_changes).await } => Wakeup::HostChanged,
                 () = pause(expiry.unwrap_or(next_expiry)), if expiry.is_some() => Wakeup::OverrideExpired,
             }
@@ -165,6 +168,7 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
                 next_samples = Instant::now() + if passed.is_ok() { watch::PAUSE } else { Duration::from_secs(1) };
                 passed
             }
+            Wakeup::Evictions => daemon.review_tables(),
             Wakeup::HostChanged => {
                 while rustix::io::read(host_changes.get_ref(), &mut [0; 1]).is_ok() {}
                 let started = Instant::now();

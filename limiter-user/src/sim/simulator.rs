@@ -10,18 +10,18 @@ use limiter_ebpf::{
     abi::{
         bans::{Ban, Offence},
         counters::CounterPage,
-        policy::PolicyWords,
+        policy::{Policy, PolicyWords},
         rule::CompiledRule,
         settings::Settings,
         state::GlobalState,
         verdict::{RuleId, Verdict},
     },
-    algorithms::{tracker::Tracker, window::Rings},
+    algorithms::{fragments::Fragments, tracker::Tracker, window::Rings},
     base::{
         time::{Moment, Nanos},
         word::CacheLine,
     },
-    collections::table::Memory,
+    collections::table::{Memory, SlotHandle, Table},
     env::{Context, Env},
     net::{
         frame::{self, Frame, Header},
@@ -87,13 +87,17 @@ impl Context for HostFrame<'_> {}
 pub struct Simulator {
     compiled: Compiled,
     list: Words,
+    policy: Policy,
     memory: Vec<CacheLine>,
+    /// The state before a change that has needed a new one, until that change is finished.
+    previous: Option<Vec<CacheLine>>,
     shared: GlobalState,
     pages: RefCell<Vec<CounterPage>>,
     now: Cell<Nanos>,
     bans: FxHashMap<u64, Ban>,
     offences: RefCell<Vec<Offence>>,
     tracker: Box<Tracker>,
+    fragments: Box<Fragments>,
     /// While this is set, every packet is taken to have this state.
     pub assumed_state: Cell<Option<FlowState>>,
 }
@@ -103,8 +107,13 @@ impl Simulator {
     pub fn new(compiled: Compiled, list: Words) -> Self {
         let tracker = bytemuck::zeroed_box::<Tracker>();
         tracker.initialise(random::secret());
+        let fragments = bytemuck::zeroed_box::<Fragments>();
+        fragments.initialise(random::secret());
         Self {
             tracker,
+            fragments,
+            policy: Policy::new(compiled.bank, 0),
+            previous: None,
             assumed_state: Cell::new(None),
             memory: memory(&compiled),
             compiled,
@@ -122,19 +131,30 @@ impl Simulator {
     }
 
     /// Goes over to a policy that was compiled to follow the present one. `list` replaces the bulk list.
-    pub fn change(&mut self, mut next: Compiled, list: Option<Words>) {
+    pub fn change(&mut self, next: Compiled, list: Option<Words>) {
+        self.switch(next, list);
+        self.finish_migration();
+    }
+
+    /// Does the part of [`Self::change`] up to the moment when packets meet the new policy.
+    pub fn switch(&mut self, mut next: Compiled, list: Option<Words>) {
         next.layout.start_counting(&self.compiled.layout, &self.totals());
         if let Some(list) = list {
             self.list = list;
         }
-        let fresh = next.moves.new_map.then(|| memory(&next));
-        let now = Moment { coarse: self.coarse_now(), fine: self.fine_now() };
-        let to = fresh.as_ref().unwrap_or(&self.memory);
-        next.migration(&self.compiled.layout).run(&self.memory, to, now).reconcile(&self.memory, to, || now);
-        if let Some(fresh) = fresh {
-            self.memory = fresh;
-        }
+        self.previous = next.moves.new_map.then(|| std::mem::replace(&mut self.memory, memory(&next)));
+        next.prepare_state([self.previous(), &self.memory], self.now());
+        self.policy = Policy::new(next.bank, random::secret()[0] as u32).migrating(next.is_migrating());
         self.compiled = next;
+    }
+
+    pub fn finish_migration(&mut self) {
+        self.compiled.layout.finish(&self.compiled.vacated, [self.previous(), &self.memory], || self.now());
+        (self.policy, self.previous) = (self.policy.migrating(false), None);
+    }
+
+    pub fn now(&self) -> Moment {
+        Moment { coarse: self.coarse_now(), fine: self.fine_now() }
     }
 
     /// Decides on a frame that arrives at `time`.
@@ -180,15 +200,31 @@ impl Memory for Simulator {
     fn line(&self, index: u32) -> Option<&CacheLine> {
         self.memory.get(index as usize)
     }
+
+    fn insert_or_evict(&self, table: &Table, key: u64, now: u64) -> SlotHandle {
+        let handle = SlotHandle::from(table.insert_or_evict(self, key, now));
+        self.shared.is_first_eviction(handle.outcome());
+        handle
+    }
 }
 
 impl PolicyWords for Simulator {
     fn policy(&self, index: u32) -> Option<u64> {
-        if index == 0 { Some(self.compiled.bank.start.into()) } else { self.compiled.policy.get(index) }
+        if index == 0 { Some(self.policy.0) } else { self.compiled.policy.get(index) }
     }
 }
 
 impl Env for Simulator {
+    type Previous = [CacheLine];
+
+    fn previous(&self) -> &[CacheLine] {
+        self.previous.as_ref().unwrap_or(&self.memory)
+    }
+
+    fn fragments(&self) -> Option<&Fragments> {
+        Some(&self.fragments)
+    }
+
     fn settings(&self) -> &Settings {
         &self.compiled.settings
     }

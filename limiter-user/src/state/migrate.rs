@@ -1,29 +1,30 @@
 //! Carries state from one layout to the next.
+//!
+//! What limits a key is moved after the switch, as [`limiter_ebpf::abi::migration`] describes. All else is copied before
+//! it, and so loses what packets add in between.
 
-use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use limiter_ebpf::{
-    abi::{
-        features::Features,
-        rule::{CompiledRule, Meter},
-    },
-    algorithms::fair_share::SourceStats,
+    abi::{features::Features, meter::Meter, migration::Migration, rule::CompiledRule},
+    algorithms::source_stats::SourceStats,
     base::{
-        time::Moment,
+        time::{Clock, Moment},
         word::{CacheLine, Word},
     },
-    collections::{
-        set::EvictionScore,
-        table::{Memory, Table},
-    },
+    collections::table::Table,
 };
 
 use super::{
-    delta::{Copied, MigrationDelta, Pair},
     layout::{Layout, Moves, Placement},
     totals::Totals,
     units::Timed,
 };
+
+/// The places that rules have left, by name.
+pub type Vacated = BTreeMap<String, Placement>;
+/// The old state map and the new one, which may be the same.
+pub type Memories<'a> = [&'a [CacheLine]; 2];
 
 impl Layout {
     /// Has each rule that `old` lacks count from where its number's counters stand.
@@ -32,123 +33,115 @@ impl Layout {
             place.baseline = totals.rule(place.id);
         }
     }
-}
 
-/// A new layout, with what it takes to get there from the one in force.
-pub struct Migration<'a> {
-    pub old: &'a Layout,
-    pub layout: &'a Layout,
-    pub moves: &'a Moves,
-    /// The new rules, by number.
-    pub rules: &'a [CompiledRule],
-}
+    /// Gives the places of the rules that bring their state along to another.
+    pub fn vacated(&self, moves: &Moves) -> Vacated {
+        let moving = moves.rules.iter().filter(|(_, keeps_state)| *keeps_state);
+        moving.filter_map(|(name, _)| Some((name.clone(), self.rules.get(name)?.clone()))).collect()
+    }
 
-impl Migration<'_> {
-    /// Readies the places of the rules that move. `from` and `to` are the old and new state maps, which may be the
-    /// same.
-    pub fn run(&self, from: &[CacheLine], to: &[CacheLine], now: Moment) -> MigrationDelta {
-        let mut delta = MigrationDelta::default();
-        for (name, keeps_state) in &self.moves.rules {
-            let place = &self.layout.rules[name];
-            if !self.moves.new_map {
+    /// Readies the new places, before any packet meets them. `rules` are by number.
+    pub fn prepare(&self, moves: &Moves, vacated: &Vacated, rules: &[CompiledRule], [from, to]: Memories, now: Moment) {
+        for (name, _) in &moves.rules {
+            let place = &self.rules[name];
+            if !moves.new_map {
                 words(&to[place.lines()]).for_each(|word| word.set(0));
             }
-            let Some(before) = self.old.rules.get(name).filter(|_| *keeps_state) else { continue };
-            let rule = &self.rules[place.id as usize];
-            if before.meaning == place.meaning {
-                delta.0.extend(copy(rule, (before, from), (place, to), now));
+            let Some(before) = vacated.get(name) else { continue };
+            let rule = &rules[place.id as usize];
+            if rule.features.contains(Features::SERVICE) {
+                copy(&from[before.lines()], &to[place.lines()]);
+                rule.service.bulkhead.recount(to);
             } else {
-                delta.0.extend(convert(rule, (before, from), (place, to), now).into_iter().flatten());
+                copy_rule(before, place, [from, to], now);
             }
         }
-        delta
+    }
+
+    /// Moves the keys that no packet has moved. The old policy must have met its last packet.
+    pub fn finish(&self, vacated: &Vacated, memories: Memories, now: impl Fn() -> Moment) {
+        for limit in vacated.iter().filter_map(|(name, before)| Move::of_limit(before, self.rules.get(name)?)) {
+            limit.run(memories, now());
+        }
     }
 }
 
-type Located<'a> = (&'a Placement, &'a [CacheLine]);
-
-fn snapshot(table: &Table, memory: &[CacheLine]) -> Vec<Pair> {
-    table.slots(memory).map(|slot| [slot.key.get(), slot.state.get()]).collect()
+/// One table of a rule, before and after a change.
+pub struct Move {
+    old: Timed,
+    new: Timed,
+    is_same_rule: bool,
 }
 
-/// Copies the state of a rule or a service that has not changed.
-fn copy(rule: &CompiledRule, (before, from): Located, (place, to): Located, now: Moment) -> Vec<Copied> {
-    let [limit, source_stats, strikes, _] = before.tables();
-    let known = [limit, source_stats, strikes].map(|table| snapshot(&table, from));
+impl Move {
+    /// Only a looser limit starts everyone afresh.
+    pub fn of_limit(before: &Placement, place: &Placement) -> Option<Self> {
+        let [limit, _] = Self::of_meters(before, place)?;
+        let is_looser = place.units.as_ref()?.is_looser_than(before.units.as_ref()?);
+        (!is_looser && limit.has_tables()).then_some(limit)
+    }
 
-    // The first line is the rule's warmth. Tables of an unchanged shape follow it as they are.
-    let whole = if before.tables == place.tables { usize::MAX } else { CacheLine::WORDS as usize };
-    let pairs = words(&from[before.lines()]).zip(words(&to[place.lines()]));
-    pairs.take(whole).for_each(|(old, new)| new.set(old.get()));
-    let [meter, counter] = Timed::of(rule);
-    let scores = [meter.score(now), SourceStats::score(now.on(rule.clock())), counter.score(now)];
-    for (((old, known), new), score) in before.tables().iter().zip(&known).zip(&place.tables()).zip(scores) {
-        if before.tables == place.tables {
-            // Packets may have changed a slot since it was read, and the delta is counted from that reading.
-            new.slots(to)
-                .flat_map(|slot| [slot.key, slot.state])
-                .zip(known.as_flattened())
-                .for_each(|(word, &value)| word.set(value));
-        } else {
-            rehash((old, from), known, (new, to), score, old.side_words);
+    /// Gives those of the limit and of the strikes.
+    fn of_meters(before: &Placement, place: &Placement) -> Option<[Self; 2]> {
+        let ([old, new], is_same_rule) = ([before.meters()?, place.meters()?], before.meaning == place.meaning);
+        Some([0, 1].map(|number| Self { old: old[number], new: new[number], is_same_rule }))
+    }
+
+    fn has_tables(&self) -> bool {
+        self.old.meter.table.sets != 0 && self.new.meter.table.sets != 0
+    }
+
+    pub fn migration(&self) -> Migration {
+        let (Timed { meter: from, clock }, is_copy) = (self.old, self.old.reads_like(&self.new));
+        let side_words = if self.is_same_rule { from.table.side_words } else { from.window.ring };
+        Migration {
+            from,
+            fine_clock: (clock == Clock::Fine).into(),
+            is_copy: is_copy.into(),
+            side_words: u32::from(is_copy) * side_words.min(self.new.meter.table.side_words),
         }
     }
 
-    if rule.features.contains(Features::SERVICE) {
-        rule.service.bulkhead.recount(to);
-        return Vec::new();
+    fn run(&self, memories: Memories, now: Moment) {
+        carry_all(&self.migration(), &self.new.meter, memories, [&self.old, &self.new].map(|own| own.score(now).now));
     }
-    let [of_limit, _, of_strikes] = known;
-    let copied =
-        |new: Timed, table, known| Copied { old: Timed { meter: Meter { table, ..new.meter }, ..new }, known, new };
-    vec![copied(meter, limit, of_limit), copied(counter, strikes, of_strikes)]
 }
 
-/// Brings what each key has used, and its strikes, to a changed rule. Only a looser limit starts everyone afresh.
-fn convert(rule: &CompiledRule, (before, from): Located, (place, to): Located, now: Moment) -> Option<Vec<Copied>> {
-    let ([limit, source_stats, strikes, _], units) = (before.tables(), before.units.as_ref()?);
-    let old = units.meters([limit, strikes])?;
-    if old[0].clock == rule.clock() {
-        // The warmth, the share of a fleet's total, and what is known of each source.
-        words(&from[before.lines()]).zip(&to[place.first as usize].0).for_each(|(old, new)| new.set(old.get()));
-        if rule.shed.source_stats.sets != 0 {
-            let score = SourceStats::score(now.on(rule.clock()));
-            rehash((&source_stats, from), &snapshot(&source_stats, from), (&rule.shed.source_stats, to), score, 0);
-        }
+fn carry_all(migration: &Migration, meter: &Meter, [from, to]: Memories, [then, now]: [u64; 2]) {
+    for slot in migration.from.table.slots(from).filter(|slot| slot.state.get() != 0) {
+        migration.carry(&slot, (from, then), meter, (to, now));
     }
-    let kept = old.into_iter().zip(Timed::of(rule)).skip(place.units.as_ref()?.is_looser_than(units).into());
-    let copied = kept.filter(|(_, new)| new.meter.table.sets != 0).map(|(old, new)| {
-        let mut known = snapshot(&old.meter.table, from);
-        if old.reads_like(&new) {
-            rehash((&old.meter.table, from), &known, (&new.meter.table, to), new.score(now), old.meter.window.ring);
-        } else {
-            known.fill([0; 2]);
-        }
-        Copied { old, known, new }
-    });
-    Some(copied.collect())
+}
+
+/// Copies all of a rule's state but its limit's table.
+fn copy_rule(before: &Placement, place: &Placement, [from, to]: Memories, now: Moment) -> Option<()> {
+    let [limit, strikes] = Move::of_meters(before, place)?;
+    if strikes.has_tables() {
+        strikes.run([from, to], now);
+    }
+    let [[_, old_stats, _, old_demand, _], [_, stats, _, demand, _]] = [before, place].map(Placement::tables);
+    if limit.is_same_rule && old_demand.sets == demand.sets {
+        let lines = |table: Table| table.first as usize..(table.first + place.shapes.all()[3].lines()) as usize;
+        copy(&from[lines(old_demand)], &to[lines(demand)]);
+    }
+    if limit.old.clock != limit.new.clock {
+        return Some(());
+    }
+    // The first line has the warmth, and the share of a fleet's total.
+    copy(&from[before.lines()][..1], &to[place.lines()]);
+    if stats.sets != 0 {
+        let score = SourceStats::score(now.on(limit.new.clock));
+        let [old, new] = [old_stats, stats].map(|table| Meter { table: table.evicting(score, 0), ..Meter::default() });
+        let migration = Migration { from: old, is_copy: 1, side_words: SourceStats::SIDE_WORDS, fine_clock: 0 };
+        carry_all(&migration, &new, [from, to], [score.now; 2]);
+    }
+    Some(())
 }
 
 fn words(lines: &[CacheLine]) -> impl Iterator<Item = &Word> {
     lines.iter().flat_map(|line| &line.0)
 }
 
-/// Moves the live slots into a table of another size, those that owe most first, with this many side words.
-fn rehash(
-    (old, from): (&Table, &[CacheLine]),
-    known: &[Pair],
-    (new, to): (&Table, &[CacheLine]),
-    score: EvictionScore,
-    side_words: u32,
-) {
-    let ranked = old.slots(from).zip(known).map(|(slot, &[key, state])| (score.rank(key, state), slot, key, state));
-    let mut live: Vec<_> = ranked.filter(|&(rank, ..)| rank != 0).collect();
-    live.sort_unstable_by_key(|&(rank, ..)| Reverse(rank));
-    for (_, slot, key, state) in live {
-        let Some(free) = new.rehash(to, key) else { continue };
-        free.state.set(state);
-        let sides =
-            (0..side_words).filter_map(|at| to.word(new.side_of(&free) + at).zip(from.word(old.side_of(&slot) + at)));
-        sides.for_each(|(new, old)| new.set(old.get()));
-    }
+fn copy(from: &[CacheLine], to: &[CacheLine]) {
+    words(from).zip(words(to)).for_each(|(old, new)| new.set(old.get()));
 }

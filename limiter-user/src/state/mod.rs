@@ -3,9 +3,10 @@
 
 pub mod account;
 pub mod connections;
-pub mod delta;
+pub mod growth;
 pub mod layout;
 pub mod migrate;
+pub mod sizes;
 mod sweep;
 pub mod totals;
 pub mod units;

@@ -3,7 +3,7 @@
 //! The quickest of the clocks in a state word, that of a bucket with a very fast and odd rate, wraps in three days.
 
 use limiter_ebpf::{
-    algorithms::fair_share::SourceStats,
+    algorithms::source_stats::SourceStats,
     base::{time::Moment, word::CacheLine},
     collections::set::{EvictionScore, Slot},
 };
@@ -14,14 +14,15 @@ impl Layout {
     /// Sets each state that owes nothing to the present, at which it still owes nothing.
     pub fn sweep(&self, memory: &[CacheLine], now: impl Fn() -> Moment) {
         for place in self.rules.values() {
-            let [limit, source_stats, strikes, _] = place.tables();
-            let Some([meter, counter]) = place.units.as_ref().and_then(|units| units.meters([limit, strikes])) else {
+            let [limit, source_stats, strikes, _, overflow] = place.tables();
+            let Some([meter, counter]) = place.meters() else {
                 continue;
             };
             // The daemon's reading of the coarse clock can be a tick ahead of the program's.
             let now = now().before(Self::MARGIN);
             let tables = [
                 (limit, meter.score(now)),
+                (overflow, meter.score(now)),
                 (source_stats, SourceStats::score(now.on(meter.clock))),
                 (strikes, counter.score(now)),
             ];

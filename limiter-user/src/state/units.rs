@@ -1,8 +1,8 @@
 //! What a rule's state words count in, so that what a source has used can be carried over to another limit.
 
 use limiter_ebpf::{
-    abi::rule::{CompiledRule, Meter},
-    base::time::{Clock, Moment},
+    abi::{meter::Meter, rule::CompiledRule},
+    base::time::{Clock, Moment, Nanos},
     collections::{set::EvictionScore, table::Table},
 };
 use serde::{Deserialize, Serialize};
@@ -50,27 +50,18 @@ impl Units {
     }
 
     /// Gives the limit and the strikes, over these tables.
-    pub fn meters(&self, tables: [Table; 2]) -> Option<[Timed; 2]> {
+    pub(super) fn meters(&self, tables: [Table; 2]) -> Option<[Timed; 2]> {
         let timed = |number: usize, clock| {
-            let meter = bytemuck::try_pod_read_unaligned(bytemuck::cast_slice(&self.meters[number])).ok()?;
-            Some(Timed { meter: Meter { table: tables[number], ..meter }, clock })
+            let meter: Meter = bytemuck::try_pod_read_unaligned(bytemuck::cast_slice(&self.meters[number])).ok()?;
+            Some(Timed { meter: Meter { table: tables[number].evicting(meter.score(Nanos(0)), 0), ..meter }, clock })
         };
         Some([timed(0, if self.fine_clock { Clock::Fine } else { Clock::Coarse })?, timed(1, Clock::Coarse)?])
     }
 }
 
 impl Timed {
-    pub fn of(rule: &CompiledRule) -> [Self; 2] {
-        [Self { meter: rule.meter, clock: rule.clock() }, Self { meter: rule.strikes, clock: Clock::Coarse }]
-    }
-
     pub fn score(&self, now: Moment) -> EvictionScore {
         self.meter.score(now.on(self.clock))
-    }
-
-    /// Gives the debt of one packet or byte.
-    pub fn unit(&self) -> u64 {
-        if self.meter.is_window() { 1 } else { self.meter.bucket.cost }
     }
 
     /// Says whether a state word means the same to both. A window's does not depend on its limit.

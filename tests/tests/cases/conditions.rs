@@ -3,12 +3,13 @@
 use limiter::compile::Target;
 use limiter_tests::packet::{ACK, Extension::*, FIN, Packet, RST, SYN};
 
-use super::rig::{Rig, from, ip, rules, source};
+use super::rig::{Rig, from, ip, ms, rules, source};
 
 const QUERY: &[u8] = b"\xff\xff\xff\xffTSource Engine Query\0";
 
 #[test]
 fn each_condition_holds_in_both_families_and_through_tags_options_and_extensions() {
+    let mut seconds = 0;
     let long: Vec<u8> = (1..=64).collect();
     let hex: String = long.iter().map(|byte| format!("{byte:02x}")).collect();
     let far = format!("payload = '{hex}'; payload_offset = 1003");
@@ -71,7 +72,9 @@ fn each_condition_holds_in_both_families_and_through_tags_options_and_extensions
                     packet.clone().extensions(&[HopByHop, Routing])
                 };
                 for form in [packet.clone(), packet.vlans(3), longer] {
-                    assert_eq!(rig.passes(&form), passes, "{keys}: {form:?}");
+                    // By then the fragments before it are forgotten.
+                    seconds += 10;
+                    assert_eq!(rig.at(ms(seconds * 1000)).passes(&form), passes, "{keys}: {form:?}");
                 }
             }
         }

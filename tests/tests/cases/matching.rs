@@ -84,7 +84,7 @@ fn each_packet_meets_just_the_rules_whose_conditions_it_meets() {
             let arrival = random::arrival(&mut random);
             let matched: Vec<_> = rig.config.rules.iter().map(|rule| matches(&rig.config, rule, &arrival)).collect();
             let passes = !matched[16..].contains(&true);
-            assert_eq!(rig.passes(&arrival.packet), passes, "seed {seed}, step {step}: {arrival:?} under\n{text}");
+            assert_eq!(arrival.fits(&mut rig), passes, "seed {seed}, step {step}: {arrival:?} under\n{text}");
             expected.iter_mut().zip(matched).for_each(|(count, is_met)| *count += u64::from(is_met && passes));
         }
         let counted: Vec<_> = rig.status().rules[..16].iter().map(|rule| rule.passed.packets).collect();

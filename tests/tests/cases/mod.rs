@@ -2,13 +2,16 @@
 //!
 //! The `host` and `kernel` test binaries each include this module, and supply the `Engine` under it.
 
+pub mod adversary;
 mod buckets;
 mod challenges;
 mod changes;
 mod conditions;
 mod drops;
 mod errors;
+mod fairness;
 mod flows;
+mod fragments;
 #[path = "../../../limiter-user/src/testing.rs"]
 mod inputs;
 mod keys;
@@ -16,6 +19,7 @@ mod lists;
 mod matching;
 mod model;
 mod named;
+mod pressure;
 pub mod random;
 mod resets;
 pub mod rig;

@@ -89,12 +89,12 @@ fn random_rules_and_traffic_agree_with_the_model() {
         let model = |rule| Model { rule, logs: HashMap::new(), was_full: HashSet::new(), passed: 0 };
         let mut models: Vec<_> = Config::parse(&text).unwrap().rules.into_iter().map(model).collect();
         let before = rig.status();
-        let (mut now, mut dropped) = (0, (0, 0));
+        let (mut now, mut dropped) = (seed * 300_000, (0, 0));
         for step in 0..600 {
             // Whole cells of a fixed window, which knows its start to a thousandth of its length.
             now += 3 * if random.u32(..40) == 0 { random.u64(..1500) } else { random.u64(..4) };
             let arrival = random::arrival(&mut random);
-            let passed = rig.at(ms(now)).passes(&arrival.packet);
+            let passed = arrival.fits(rig.at(ms(now)));
             let (mut fits_all, mut may_shed) = (true, false);
             for model in &mut models {
                 let Some(key) = model.key(&rig.config, &arrival) else { continue };
@@ -118,9 +118,10 @@ fn random_rules_and_traffic_agree_with_the_model() {
             }
         }
         let status = rig.status();
-        let counted = status.dropped.since(before.dropped);
+        let orphans = status.reasons["orphan_fragment"].since(before.reasons["orphan_fragment"]);
+        let counted = status.dropped.since(before.dropped).since(orphans);
         assert_eq!((counted.packets, counted.bytes), dropped, "seed {seed}");
-        assert_eq!(status.passed.since(before.passed).packets, 600 - dropped.0, "seed {seed}");
+        assert_eq!(status.passed.since(before.passed).packets + orphans.packets, 600 - dropped.0, "seed {seed}");
         let enforcing = status.rules.iter().filter(|rule| rule.action != RuleAction::Observe);
         assert_eq!(enforcing.map(|rule| rule.limited.packets).sum::<u64>(), dropped.0, "seed {seed}");
         for (model, rule) in models.iter().zip(&status.rules) {

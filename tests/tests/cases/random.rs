@@ -2,11 +2,13 @@
 
 use std::net::IpAddr;
 
+use super::rig::Rig;
 use fastrand::Rng;
 use limiter::{
     compile::{self, Target},
     config::Config,
 };
+use limiter_ebpf::abi::verdict::Reason;
 use limiter_tests::packet::{ACK, Extension, FIN, Packet, RST, SYN};
 
 use super::rig::{ip, rules};
@@ -137,6 +139,17 @@ pub struct Arrival {
     pub packet: Packet,
 }
 
+impl Arrival {
+    /// Sends it, and says whether every rule has passed it. An orphan may be dropped after that.
+    pub fn fits(&self, rig: &mut Rig) -> bool {
+        let orphans = |rig: &Rig| self.is_fragment.then(|| rig.engine.totals().reason(Reason::OrphanFragment));
+        let before = orphans(rig);
+        rig.passes(&self.packet) || orphans(rig) != before
+    }
+}
+
+thread_local!(static ID: std::cell::Cell<u16> = const { std::cell::Cell::new(0) });
+
 pub fn arrival(random: &mut Rng) -> Arrival {
     let source = ip(pick(random, &SOURCES));
     let destination = ip(DESTINATIONS[2 * usize::from(source.is_ipv6()) + random.usize(..2)]);
@@ -160,6 +173,8 @@ pub fn arrival(random: &mut Rng) -> Arrival {
     payload.resize(pick(random, &[0, 3, 5, 8, 200, 1200]), 0);
     let is_first_fragment = kind != Kind::UdpTail && random.u32(..8) == 0;
     let packet = if is_first_fragment { packet.first_fragment() } else { packet };
+    // No two fragments are of one datagram.
+    let packet = packet.id(ID.replace(ID.get().wrapping_add(1)));
     let packet = packet.to(destination).source_port(source_port).ttl(ttl).data(&payload);
     let packet = match random.u32(..6) {
         0 => packet.vlans(random.usize(1..=4)),

@@ -1,7 +1,7 @@
 //! A policy in force, and a clock to set.
 
 pub use super::inputs::{rules, source};
-use std::{net::IpAddr, path::Path, time::Duration};
+use std::{net::IpAddr, path::Path, sync::LazyLock, time::Duration};
 
 use limiter::{
     api::status::{Reading, RuleStatus, Status},
@@ -9,10 +9,11 @@ use limiter::{
     config::Config,
     lists::{configured::ConfiguredLists, feed::FeedCopies},
     sim::simulator::HostFrame,
+    state::growth::{Growth, REVIEW},
 };
 use limiter_ebpf::{
     algorithms::tracker::Tracker,
-    base::time::Nanos,
+    base::time::{Moment, Nanos},
     collections::expiring::Time,
     net::{packet::Packet as Parsed, parse},
 };
@@ -36,6 +37,8 @@ pub struct Rig {
     pub target: Target,
     pub lists: ListInput,
     pub config: Config,
+    growth: Growth,
+    next_review: Duration,
 }
 
 pub fn ip(text: &str) -> IpAddr {
@@ -59,7 +62,8 @@ impl Rig {
     pub fn with(text: &str, target: Target) -> Self {
         let target = Target { manual_clock: true, ..target };
         let config = Config::parse(text).unwrap();
-        let mut rig = Self { engine: Engine::new(), time: Duration::ZERO, target, lists: ListInput::default(), config };
+        let (engine, lists, growth) = (Engine::new(), ListInput::default(), Growth::default());
+        let mut rig = Self { engine, time: Duration::ZERO, target, lists, config, growth, next_review: Duration::ZERO };
         rig.at(Duration::ZERO).read_lists();
         rig
     }
@@ -86,6 +90,21 @@ impl Rig {
             .apply(|old, bank| compile::compile(&self.config, &self.lists, &self.target, old, bank).unwrap(), list);
     }
 
+    /// Resizes the tables if a review is due, as the daemon does.
+    fn review(&mut self) {
+        if self.time < self.next_review {
+            return;
+        }
+        self.next_review = self.time + REVIEW;
+        let (time, memory) = (Nanos(0).after(self.time), self.engine.memory());
+        let now = Moment { coarse: time, fine: time };
+        let needs = self.growth.review(self.engine.layout(), self.engine.totals(), now, || anyhow::Ok(memory)).unwrap();
+        if let Some(needs) = needs {
+            self.target.needs = needs;
+            self.apply(None);
+        }
+    }
+
     pub fn clock(time: Duration) -> Duration {
         EPOCH + time
     }
@@ -102,6 +121,16 @@ impl Rig {
 
     pub fn passes(&mut self, packet: &Packet) -> bool {
         self.fate(&packet.bytes()) == Fate::Pass
+    }
+
+    /// Does the same for [`from`] at a time, more quickly, and has the tables follow the traffic.
+    pub fn sends(&mut self, number: u32, time: Duration) -> bool {
+        const SOURCE: usize = 26;
+        static FRAME: LazyLock<[u8; 42]> = LazyLock::new(|| from(0).bytes().try_into().unwrap());
+        let (mut frame, IpAddr::V4(address)) = (*FRAME, source(number)) else { unreachable!() };
+        frame[SOURCE..][..4].copy_from_slice(&address.octets());
+        self.at(time).review();
+        self.fate(&frame) == Fate::Pass
     }
 
     /// Shows a packet to the tracker, as one of the hooks does.

@@ -1,8 +1,11 @@
 //! The simulator, as the cases drive it.
 
 use limiter_ebpf::algorithms::tracker::Tracker;
-use limiter_ebpf::env::Env;
-use std::time::Duration;
+use limiter_ebpf::{
+    base::{time::Nanos, word::CacheLine},
+    env::Env,
+};
+use std::{rc::Rc, time::Duration};
 
 use limiter::{
     compile::{self, Compiled, Target, Words},
@@ -37,6 +40,7 @@ impl Engine {
 
     pub fn set_time(&mut self, time: Duration) {
         self.time = time;
+        self.simulator.set_time(Nanos(0).after(time));
     }
 
     pub fn judge(&self, frame: &[u8]) -> Fate {
@@ -52,6 +56,11 @@ impl Engine {
 
     pub fn tracker(&self) -> &Tracker {
         self.simulator.tracker()
+    }
+
+    #[expect(clippy::redundant_allocation, reason = "the kernel's is behind two pointers")]
+    pub fn memory(&self) -> Rc<&[CacheLine]> {
+        self.simulator.memory().into()
     }
 
     pub fn layout(&self) -> &Layout {

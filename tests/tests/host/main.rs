@@ -2,12 +2,13 @@
 
 #[path = "../cases/mod.rs"]
 mod cases;
-mod delta;
 mod engine;
 mod fleet;
+mod migration;
 mod mutations;
 mod parser;
 mod replay;
+mod search;
 mod sweep;
 
 use engine::Engine;
@@ -15,3 +16,8 @@ use engine::Engine;
 /// How many sources a flood spoofs, and how many policies meet the model.
 const SPOOFED: u32 = 1_000_000;
 const SEEDS: u64 = 400;
+
+/// The largest cases are cut down by this factor.
+fn shrunk() -> u32 {
+    1
+}

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Barrier,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
     thread,
     time::{Duration, Instant},
@@ -126,5 +126,34 @@ fn a_full_total_holds_to_within_two_percent_on_two_cpus() {
         }
         let passed = rig.rule("a").passed.packets - settled;
         assert!(passed.abs_diff(10_000) <= 200, "{shed}: {passed} passed in a second");
+    }
+}
+
+#[test]
+fn nothing_is_spent_twice_while_tables_are_copied_under_traffic() {
+    for keys in ["", "algorithm = 'sliding-window'"] {
+        let text =
+            |turn: u32| format!("memory = '{}MiB'\n", 4 << (turn % 2)) + &rules(&[&format!("rate = '3/day'; {keys}")]);
+        let mut rig = Rig::with(&text(0), Target { cpus: 2, ..Target::default() });
+        let (entry, is_done) = (rig.engine.entry(), AtomicBool::new(false));
+        let sources = thread::scope(|scope| {
+            // Each source sends for a few milliseconds, so that some run out at every moment of a change.
+            let traffic = scope.spawn(|| {
+                let mut sources = 0;
+                while !is_done.load(Ordering::Relaxed) && sources < 2000 {
+                    let frames: Vec<_> = (sources..sources + 2).map(|n| from(n).bytes()).collect();
+                    for _ in 0..5 {
+                        frames.iter().for_each(|frame| _ = send(&entry, frame, 1));
+                        thread::sleep(Duration::from_micros(500));
+                    }
+                    sources += 2;
+                }
+                sources
+            });
+            (1..=8).for_each(|turn| rig.change(&text(turn)));
+            is_done.store(true, Ordering::Relaxed);
+            traffic.join().unwrap()
+        });
+        assert_eq!(rig.rule("a").passed.packets, 3 * u64::from(sources), "{keys}");
     }
 }

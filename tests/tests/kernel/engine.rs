@@ -6,11 +6,12 @@ use std::{
     time::Duration,
 };
 
-use aya::{TestRun, TestRunOptions};
+use aya::{TestRun, TestRunOptions, programs::Xdp};
+use aya_obj::programs::XdpAttachType;
 use limiter::{
     compile::{Compiled, Words},
     linux::{
-        bpf::{self, BanTable, Datapath, Kernel, ManualClock, PolicyLoader},
+        bpf::{self, BanTable, Datapath, Kernel, ManualClock, PolicyLoader, StateMemory},
         host::requirements,
         instance::Instance,
     },
@@ -85,6 +86,15 @@ impl Engine {
 
     pub fn tracker(&self) -> &Tracker {
         self.kernel.tracker()
+    }
+
+    /// The program that a driver would run, which follows every change.
+    pub fn entry(&self) -> Xdp {
+        Xdp::from_pin(self.pins.join("entry"), XdpAttachType::Interface).unwrap()
+    }
+
+    pub fn memory(&self) -> StateMemory {
+        self.kernel.memory().unwrap()
     }
 
     pub fn layout(&self) -> &Layout {

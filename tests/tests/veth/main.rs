@@ -46,6 +46,7 @@ mod named;
 mod oversized;
 mod package;
 mod packets;
+mod pressure;
 mod privilege;
 mod recipes;
 mod rejects;

@@ -10,7 +10,7 @@ use limiter_tests::{
     traffic::{Sender, Sink},
 };
 
-use crate::lab::{Lab, PORT, TEN_A_DAY, ten_a_day};
+use crate::lab::{Lab, PORT, TEN_A_DAY, ip, spoofed, ten_a_day};
 
 const CLIENTS: [IpAddr; 2] = [IpAddr::V4(CLIENT_V4), IpAddr::V6(CLIENT_V6)];
 
@@ -53,13 +53,33 @@ fn a_fragmented_datagram_to_a_port_with_no_rule_is_delivered() -> Result<()> {
 }
 
 #[test]
-fn a_fragmented_datagram_counts_once_by_its_first_fragment() -> Result<()> {
+fn a_fragmented_datagram_passes_or_is_dropped_whole_and_each_fragment_counts() -> Result<()> {
     let (lab, _daemon) = Lab::running(&ten_a_day())?;
     for source in CLIENTS {
         Sender::new(&lab.network.client, source, PORT)?.send(15, 4000)?;
-        assert_eq!(lab.sink.count()?, 10);
+        assert_eq!(lab.sink.count()?, 3);
     }
-    assert_eq!(lab.limiter.status()?.rule("main").packets(), (20, 10));
+    assert_eq!(lab.limiter.status()?.rule("main").packets(), (18, 72));
+    Ok(())
+}
+
+#[test]
+fn neither_a_flooder_nor_orphans_cost_another_client_its_fragmented_datagrams() -> Result<()> {
+    let (lab, _daemon) = Lab::running(&ten_a_day())?;
+    let other = Sink::new(&lab.network.server, PORT + 1)?;
+    for (source, spoofed) in CLIENTS.into_iter().zip([|n| spoofed(n).into(), |n| ip(&format!("2001:db8:{n:x}::1"))]) {
+        let datagram = |id| Packet::udp(source, PORT + 1).payload(8000).id(id);
+        let reversed = |id| datagram(id).fragments().iter().rev().try_for_each(|part| lab.wire.send(&part.bytes(), 1));
+        reversed(0)?;
+        for n in 1..=3000 {
+            let flood = Packet::udp(spoofed(1), PORT).payload(8000).id(n as u16).fragments();
+            let orphan = Packet::udp(spoofed(n), PORT).payload(1400).later_fragment();
+            flood.iter().chain([&orphan]).try_for_each(|part| lab.wire.send(&part.bytes(), 1))?;
+        }
+        (1..=20).try_for_each(reversed)?;
+        Sender::new(&lab.network.client, source, PORT + 1)?.send(20, 8000)?;
+        assert_eq!(other.count()?, 41);
+    }
     Ok(())
 }
 

@@ -80,10 +80,10 @@ fn a_write_that_a_crash_cut_short_costs_nothing_else() -> Result<()> {
 }
 
 #[test]
-fn a_full_ban_table_refuses_newcomers_whose_limits_still_hold_until_there_is_room() -> Result<()> {
+fn a_ban_table_that_is_full_of_spoofed_sources_makes_room_for_an_offender() -> Result<()> {
     let lab = Lab::new()?;
     let until = (SystemTime::UNIX_EPOCH.elapsed()? + Duration::from_secs(3600)).as_millis();
-    let terms = format!(r#""rule":"main","length_ms":3600000,"until":{until},"forgotten":{until}"#);
+    let terms = format!(r#""rule":"main","length_ms":3600000,"until":{until},"forgotten":{until},"spoofable":true"#);
     let bans: String =
         (1..MAX_BANS).map(|n| format!("{{\"ban\":{{\"range\":\"{}\",{terms}}}}}\n", spoofed(n))).collect();
     fs::create_dir_all(lab.limiter.store())?;
@@ -97,11 +97,10 @@ fn a_full_ban_table_refuses_newcomers_whose_limits_still_hold_until_there_is_roo
     assert_eq!(offend(&lab, "198.51.100.1", 30)?, 10);
     await_fates("DDDP")?;
     assert_eq!(offend(&lab, "198.51.100.2", 30)?, 10);
-    daemon.await_logged("no room to ban 1 offenders")?;
+    await_fates("PDDD")?;
     assert_eq!(lab.limiter.status()?.lists.bans, u64::from(MAX_BANS));
-    assert_eq!((lab.probe_at(&other, PORT + 1, &sources)?, offend(&lab, "198.51.100.2", 1)?), ("DDDP".into(), 0));
 
-    lab.limiter.cli(&format!("unblock {}", spoofed(1)))?;
-    assert_eq!(offend(&lab, "198.51.100.2", 30)?, 0);
+    daemon.kill()?;
+    let _daemon = lab.limiter.start_with(&config(&banning("1h")))?;
     await_fates("PDDD")
 }

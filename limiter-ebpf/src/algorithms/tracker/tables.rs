@@ -10,7 +10,7 @@ use crate::{
         hash::Secret,
     },
     net::{
-        address::{Family, SourceKind},
+        address::Family,
         flow::Flow,
         packet::{ICMP, ICMPV6, Packet, Selector, TCP, UDP},
     },
@@ -152,12 +152,9 @@ impl Tracker {
         self.reply_selectors.get(selector.0)
     }
 
-    /// A source is an IPv4 address or an IPv6 /64, where strangers do not share that.
     #[inline(always)]
     pub(super) fn proof(&self, packet: &Packet) -> Row<'_, 2> {
-        let (secret, kind) = (self.secret(), packet.source_kind);
-        let rest = if kind == SourceKind::V6_SHARED { packet.source.low } else { kind.index() as u64 };
-        self.proven.row(secret.mix(packet.source.high ^ secret.spread(rest)))
+        self.proven.row(self.secret().source(packet.source_kind, packet.source))
     }
 
     /// Says whether a packet's source has lately completed a handshake.

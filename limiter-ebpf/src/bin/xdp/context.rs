@@ -19,7 +19,7 @@ use limiter_ebpf::{
 use crate::{
     caps,
     frame::{LOOPBACK, XdpFrame},
-    maps::{self, MAPS},
+    maps::MAPS,
     sampler::limiter_sample,
     subprograms::{NONE, returned, when},
 };
@@ -48,16 +48,11 @@ impl Context for XdpFrame {
 
     #[inline(always)]
     fn is_reply<E: Env>(&self, _: &E, packet: &Packet) -> bool {
-        if !Features::WITHOUT_CALLS.contains(E::COMPILED) {
-            return limiter_reply(self.0, packet) != 0;
+        match Features::WITHOUT_CALLS.contains(E::COMPILED) {
+            // It is read again, so that all other packets can stay in registers.
+            true => limiter_plain(self.0) != 0,
+            false => limiter_reply(self.0, packet) != 0,
         }
-        // It is read again, so that all other packets can stay in registers.
-        if let Some(is_reply) = returned(limiter_plain(self.0)) {
-            return is_reply != 0;
-        }
-        // SAFETY: this program has no other use for the room.
-        let copy = unsafe { maps::packet_storage() }.map(|storage| storage.write(Packet::blank()));
-        copy.is_some_and(|copy| limiter_parse(self.0, copy) == PARSED && limiter_reply(self.0, copy) != 0)
     }
 
     #[inline(always)]
@@ -136,10 +131,10 @@ extern "C" fn limiter_state(context: *mut xdp_md, packet: *const Packet) -> u32 
     when(Features::STATE, packet).and_then(state).unwrap_or(FlowState::INVALID).0.into()
 }
 
-/// Says whether a packet is a reply, if it has the plain form.
+/// Says whether a packet of the plain form is a reply.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_plain(context: *mut xdp_md) -> u64 {
+extern "C" fn limiter_plain(context: *mut xdp_md) -> u32 {
     let packet = MAPS.has(Features::FLOWS).then(|| parse::plain(&XdpFrame(context))).flatten();
-    packet.map_or(NONE, |packet| MAPS.tracker().has_started(Flow::by_ports(&packet), MAPS.flow_time()).into())
+    packet.is_some_and(|packet| MAPS.tracker().has_started(Flow::by_ports(&packet), MAPS.flow_time())).into()
 }

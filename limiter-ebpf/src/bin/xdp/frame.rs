@@ -7,6 +7,7 @@ use aya_ebpf::{
     },
     programs::XdpContext,
 };
+use limiter_ebpf::base::verifier::{bounded_offset, opaque};
 use limiter_ebpf::net::{
     address::Family,
     frame::{Frame, Header},
@@ -65,6 +66,11 @@ impl Frame for XdpFrame {
 
     #[inline(always)]
     fn write<const N: usize>(&mut self, offset: usize, bytes: &[u8; N]) -> Option<()> {
+        if let Some(place) = self.linear::<[u8; N]>(bounded_offset(offset)) {
+            // SAFETY: the pointer came from the buffer's address, and `&mut self` shows that no header is borrowed.
+            unsafe { (opaque(place.as_ptr() as u64) as *mut [u8; N]).write(*bytes) };
+            return Some(());
+        }
         // SAFETY: the context is the kernel's, and the helper only reads the `N` bytes.
         let error = unsafe { bpf_xdp_store_bytes(self.0, offset as u32, bytes.as_ptr().cast_mut().cast(), N as u32) };
         (error == 0).then_some(())
@@ -72,9 +78,9 @@ impl Frame for XdpFrame {
 
     #[inline(always)]
     fn truncate(&mut self, length: usize) -> Option<()> {
+        let change = length as i32 - self.length() as i32;
         // SAFETY: the context is the kernel's, and `&mut self` shows that no header is borrowed.
-        let error = unsafe { bpf_xdp_adjust_tail(self.0, length as i32 - self.length() as i32) };
-        (error == 0).then_some(())
+        (change == 0 || unsafe { bpf_xdp_adjust_tail(self.0, change) } == 0).then_some(())
     }
 
     /// Generic XDP takes bytes 12 and 13 of any frame for its EtherType. When they have changed, it sets the protocol

@@ -15,8 +15,6 @@ mod skb;
 mod sockets;
 mod subprograms;
 
-use core::mem::MaybeUninit;
-
 use aya_ebpf::{
     bindings::{xdp_action, xdp_md},
     macros::{map, xdp},
@@ -27,7 +25,7 @@ use aya_log_ebpf::debug;
 use limiter_ebpf::{
     abi::{
         features::Features,
-        verdict::{Action, Reason},
+        verdict::{Action, Reason, Verdict},
     },
     base::time::Moment,
     env::Env,
@@ -44,6 +42,10 @@ use crate::{
 #[map]
 static PIPELINE: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
+/// This holds `limiter_full`, for the packets that another program leaves to it.
+#[map]
+static GENERAL: ProgramArray = ProgramArray::with_max_entries(1, 0);
+
 /// The one program that the driver sees. Some drivers reset the link whenever theirs is swapped, so this stays through
 /// every change, restart and upgrade. The kernel makes a tail call with a constant index a direct jump.
 #[xdp(frags)]
@@ -55,31 +57,36 @@ fn limiter(context: XdpContext) -> u32 {
 
 #[xdp(frags)]
 fn limiter_basic(context: XdpContext) -> u32 {
-    run(&Maps::<{ Features::PROGRAMS[0].1.bits() }>, &context)
+    run_plain(&Maps::<{ Features::PROGRAMS[0].1.bits() }>, &context)
 }
 
 #[xdp(frags)]
 fn limiter_drops(context: XdpContext) -> u32 {
-    run(&Maps::<{ Features::PROGRAMS[1].1.bits() }>, &context)
+    run_plain(&Maps::<{ Features::PROGRAMS[1].1.bits() }>, &context)
 }
 
 #[xdp(frags)]
 fn limiter_full(context: XdpContext) -> u32 {
-    run(&Maps::<{ Features::PROGRAMS[2].1.bits() }>, &context)
+    // SAFETY: this program hands it to its subprograms.
+    let Some(storage) = (unsafe { maps::packet_storage() }) else { return xdp_action::XDP_PASS };
+    let verdict = pipeline::run(&MAPS, &mut XdpFrame(context.ctx), storage);
+    if MAPS.has(Features::DIAGNOSTICS) && matches!(verdict.reason, Reason::Malformed | Reason::TooDeep) {
+        limiter_notice(context.ctx, verdict.reason as u32);
+    }
+    action(verdict)
 }
 
 #[inline(always)]
-fn run<const COMPILED: u32>(env: &Maps<COMPILED>, context: &XdpContext) -> u32 {
-    let mut registers = MaybeUninit::uninit();
-    // SAFETY: a program that takes it here hands it to its subprograms.
-    let of_this_cpu = || unsafe { maps::packet_storage() };
-    let Some(storage) = (if Maps::<COMPILED>::WITHOUT_CALLS { Some(&mut registers) } else { of_this_cpu() }) else {
-        return xdp_action::XDP_PASS;
-    };
-    let verdict = pipeline::run(env, &mut XdpFrame(context.ctx), storage);
-    if env.has(Features::DIAGNOSTICS) && matches!(verdict.reason, Reason::Malformed | Reason::TooDeep) {
-        limiter_notice(context.ctx, verdict.reason as u32);
-    }
+fn run_plain<const COMPILED: u32>(env: &Maps<COMPILED>, context: &XdpContext) -> u32 {
+    pipeline::run_plain(env, &mut XdpFrame(context.ctx)).map(action).unwrap_or_else(|| {
+        // SAFETY: nothing here needs to be dropped, so the call need not return.
+        unsafe { GENERAL.tail_call(context, 0) };
+        xdp_action::XDP_PASS
+    })
+}
+
+#[inline(always)]
+fn action(verdict: Verdict) -> u32 {
     match verdict.action {
         Action::Pass => xdp_action::XDP_PASS,
         Action::Drop => xdp_action::XDP_DROP,

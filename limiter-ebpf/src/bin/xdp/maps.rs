@@ -21,6 +21,7 @@ use limiter_ebpf::{
         verdict::RuleId,
     },
     algorithms::{
+        fragments::Fragments,
         tracker::Tracker,
         window::{Rings, Window},
     },
@@ -155,7 +156,22 @@ impl<const COMPILED: u32> Memory for Maps<COMPILED> {
 #[inline(never)]
 extern "C" fn limiter_insert(table: *const Table, key: u64, now: u64) -> u64 {
     // SAFETY: the verifier lets a caller pass only null or a whole value, which outlives the call.
-    SlotHandle::from(unsafe { table.as_ref() }.and_then(|table| table.insert_or_evict(&MAPS, key, now))).0
+    let handle = SlotHandle::from(unsafe { table.as_ref() }.and_then(|table| table.insert_or_evict(&MAPS, key, now)));
+    if MAPS.shared().is_first_eviction(handle.outcome()) {
+        // A record that is no offence only wakes the daemon.
+        _ = OFFENCES.output::<u64>(&settings().tick, 0);
+    }
+    handle.0
+}
+
+/// The state map of the policy before.
+pub struct Previous;
+
+impl Memory for Previous {
+    #[inline(always)]
+    fn line(&self, index: u32) -> Option<&CacheLine> {
+        element!(PREVIOUS, index)
+    }
 }
 
 impl<const COMPILED: u32> Rings for Maps<COMPILED> {
@@ -204,12 +220,24 @@ impl<const COMPILED: u32> PolicyWords for Maps<COMPILED> {
 
     #[inline(always)]
     fn current(&self) -> Policy {
-        Policy(first::<Word, { direct_maps::POLICY.address }>().get() as u32)
+        Policy(first::<Word, { direct_maps::POLICY.address }>().get())
     }
 }
 
 impl<const COMPILED: u32> Env for Maps<COMPILED> {
     const COMPILED: Features = Features::from_bits_retain(COMPILED);
+
+    type Previous = Previous;
+
+    #[inline(always)]
+    fn previous(&self) -> &Previous {
+        &Previous
+    }
+
+    #[inline(always)]
+    fn fragments(&self) -> Option<&Fragments> {
+        Some(first::<_, { direct_maps::FRAGMENTS.address }>())
+    }
 
     #[inline(always)]
     fn settings(&self) -> &Settings {

@@ -4,13 +4,19 @@
 //! when nothing calls it, so each begins by asking whether its feature is on.
 
 use aya_ebpf::bindings::xdp_md;
+use limiter_ebpf::base::verifier::rare;
 use limiter_ebpf::{
-    abi::{classifier::Step, features::Features, policy::ListClass, verdict::RuleId},
+    abi::{
+        classifier::Step,
+        features::Features,
+        policy::{ListClass, Policy},
+        verdict::{RuleId, Verdict},
+    },
     algorithms::share::Share,
-    env::{Classifier, Env, Subprograms},
+    env::{Env, FrameSubprograms, Subprograms},
     net::packet::Packet,
     stages::{
-        bans, classify,
+        bans, classify, fragments,
         limits::{self, RuleView},
     },
 };
@@ -32,7 +38,13 @@ pub fn returned(value: u64) -> Option<u64> {
 #[inline(always)]
 pub fn when<'a>(feature: Features, packet: *const Packet) -> Option<&'a Packet> {
     // SAFETY: the verifier lets a caller pass only null or a whole packet, which outlives the call.
-    unsafe { packet.as_ref() }.filter(|_| MAPS.has(feature))
+    let packet = unsafe { packet.as_ref() }?;
+    if !MAPS.has(feature) {
+        // The compiler would otherwise mask the pointer, which the verifier refuses.
+        rare();
+        return None;
+    }
+    Some(packet)
 }
 
 impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
@@ -52,6 +64,26 @@ impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
     }
 
     #[inline(always)]
+    fn overdraw(&self, packet: &Packet, id: RuleId, share: Share) -> Option<bool> {
+        returned(limiter_overdraw(packet, id.0, share.parts())).map(|fits| fits != 0)
+    }
+
+    #[inline(always)]
+    fn migrate(&self, packet: &Packet, id: RuleId) {
+        limiter_migrate(packet, id.0);
+    }
+
+    #[inline(always)]
+    fn presume_debt(&self, packet: &Packet, id: RuleId) {
+        limiter_presume(packet, id.0);
+    }
+
+    #[inline(always)]
+    fn note_fragment(&self, policy: Policy, packet: &Packet, verdict: Verdict) -> bool {
+        limiter_fragment(packet, policy.0, verdict.word()) != 0
+    }
+
+    #[inline(always)]
     fn refund(&self, packet: &Packet, id: RuleId, share: Share) {
         limiter_refund(packet, id.0, share.parts());
     }
@@ -62,7 +94,12 @@ impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
     }
 }
 
-impl<const COMPILED: u32> Classifier<XdpFrame> for Maps<COMPILED> {
+impl<const COMPILED: u32> FrameSubprograms<XdpFrame> for Maps<COMPILED> {
+    #[inline(always)]
+    fn find_datagram(&self, frame: &XdpFrame, policy: Policy, packet: &mut Packet) -> Option<Verdict> {
+        Verdict::from_word(limiter_datagram(frame.0, packet, policy.0))
+    }
+
     #[inline(always)]
     fn look_up(&self, frame: &XdpFrame, packet: &Packet, index: u32, class: ListClass) -> Option<u32> {
         if Self::WITHOUT_CALLS {
@@ -126,4 +163,41 @@ extern "C" fn limiter_refund(packet: *const Packet, id: u32, share: u64) -> u32 
 #[inline(never)]
 extern "C" fn limiter_strike(packet: *const Packet, id: u32) -> u32 {
     when(Features::STRIKES, packet).and_then(|packet| bans::strike(&MAPS, packet, RuleId(id))).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_overdraw(packet: *const Packet, id: u32, share: u64) -> u64 {
+    let overdraw = |packet| RuleView::new(&MAPS, RuleId(id))?.overdraw(packet, Share::of_parts(share));
+    when(Features::FRAGMENTS, packet).and_then(overdraw).map_or(NONE, u64::from)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_migrate(packet: *const Packet, id: u32) -> u32 {
+    when(Features::all(), packet).and_then(|packet| limits::migrate(&MAPS, packet, RuleId(id))).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_presume(packet: *const Packet, id: u32) -> u32 {
+    when(Features::OVERFLOW, packet).and_then(|packet| limits::presume_debt(&MAPS, packet, RuleId(id))).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_datagram(context: *mut xdp_md, packet: *mut Packet, policy: u64) -> u64 {
+    // SAFETY: the verifier lets a caller pass only null or a whole packet.
+    let packet = unsafe { packet.as_mut() }.filter(|_| MAPS.has(Features::FRAGMENTS));
+    let find = |packet| fragments::find_datagram(&MAPS, &XdpFrame(context), Policy(policy), packet);
+    packet.and_then(find).map_or(NONE, Verdict::word)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_fragment(packet: *const Packet, policy: u64, verdict: u64) -> u32 {
+    let (Some(packet), Some(verdict)) = (when(Features::FRAGMENTS, packet), Verdict::from_word(verdict)) else {
+        return 1;
+    };
+    fragments::note_fragment(&MAPS, Policy(policy), packet, verdict).into()
 }

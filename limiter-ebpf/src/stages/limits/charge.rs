@@ -1,11 +1,17 @@
 //! Charges a packet to one rule, and takes that back.
 
-use super::limit::{Demand, RuleView};
-use crate::base::verifier::{in_order, opaque};
+use super::{
+    limit::{Demand, RuleView},
+    shed::Shedding,
+};
 use crate::{
-    abi::{counters::Prefetched, features::Features, rule::Meter},
+    abi::{counters::Prefetched, features::Features, meter::Meter},
     algorithms::{gcra, share::Share},
-    collections::set::{InsertOutcome, Slot},
+    base::verifier::{in_order, opaque, reloaded},
+    collections::{
+        set::{InsertOutcome, Slot},
+        table::SlotHandle,
+    },
     env::Env,
     net::packet::Packet,
 };
@@ -17,6 +23,18 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
     /// Uses up the packet's worth of the rule, or says that it does not fit.
     #[inline(always)]
     pub fn charge(&self, packet: &Packet, share: Share) -> Option<bool> {
+        self.charge_as::<false>(packet, share)
+    }
+
+    /// Does the same for a fragment whose first one has passed. It is not shed, and fits unless the rule is over its
+    /// limit by more than a whole datagram.
+    #[inline(always)]
+    pub fn overdraw(&self, packet: &Packet, share: Share) -> Option<bool> {
+        self.charge_as::<true>(packet, share)
+    }
+
+    #[inline(always)]
+    fn charge_as<const OVERDRAWS: bool>(&self, packet: &Packet, share: Share) -> Option<bool> {
         if self.has(Features::DROP_ALL) {
             return Some(false);
         }
@@ -34,7 +52,8 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
                 Some(slot) => table.untracked(env, slot)?,
                 None => {
                     let Meter { table, bucket, .. } = &self.rule().meter;
-                    if !self.has(Features::WINDOW)
+                    if !OVERDRAWS
+                        && !self.has(Features::WINDOW)
                         && let Some(evicted) = primary.insert_charged(key, time, demand.cost(bucket), table.evict_below)
                     {
                         return self.count_evictions(evicted).map(|()| true);
@@ -46,34 +65,38 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
             }
         };
 
-        let level = self.overload(&slot, now)?;
-        // A key that has only just come has no overload to share out, and most such keys are spoofed.
-        let source = if slot.outcome == InsertOutcome::Known { self.source(packet, now, level != 0)? } else { None };
-        let mut fits = level == 0 || self.spares(packet, source, level, demand);
-        if fits {
-            fits = self.take_prefetched(&slot, time, demand) || self.take(&slot, time, demand);
-            let rule = self.rule();
-            let pacer = &rule.shed.pacer;
+        let overdraft = || if OVERDRAWS { self.rule().largest_datagram() } else { 0 };
+        let take = |slot: &Slot, demand| {
+            let fits = self.take_prefetched(slot, time, demand) || self.take(slot, time, demand, overdraft());
             if !fits {
                 slot.note_refusal();
-                if self.has(Features::SHEDDING) {
-                    rule.pacer(env, &slot)?.set(pacer.score(now).now.wrapping_add(pacer.capacity));
-                }
-            } else if level != 0 {
-                rule.pacer(env, &slot)?.add(demand.cost(pacer));
             }
+            fits
+        };
+        if !self.has(Features::SHEDDING) {
+            return Some(take(&slot, demand));
         }
 
-        if let Some(source) = source {
-            let load = || demand.share.scale_cost(amount.wrapping_mul(self.rule().shed.weight) >> 8);
-            let stats = match fits {
-                false => source.stats.refused(),
-                true if level != 0 => source.stats.loaded(load()),
-                true => source.stats,
-            };
-            stats.store(source.state);
+        // The slot and the demand are worked out again at each use, which saves stack.
+        let (handle, share) = (SlotHandle::from(Some(slot)), demand.share);
+        let slot = || SlotHandle(in_order(handle.0)).slot(env);
+        let demand = || Demand { amount: self.rule().amount(reloaded(packet)), share };
+        let level = in_order(self.overload(&slot()?, now)?);
+        let is_calm = in_order(self.is_calm(&slot()?, level, time).into()) != 0;
+        // A key that has only just come has no overload to share out, and most such keys are spoofed.
+        let is_known = handle.outcome() == InsertOutcome::Known;
+        let source = if is_known { self.source(packet, now, is_calm)? } else { SlotHandle::NONE };
+        let shedding = if level == 0 || OVERDRAWS { Shedding::Spared } else { self.shed(packet, source, level, slot)? };
+        let fits = shedding != Shedding::Refused && take(&slot()?, demand());
+        if fits && level != 0 {
+            self.pace(&slot()?, now, demand(), shedding)?;
+        } else if !fits && shedding != Shedding::Refused {
+            let (rule, shed) = (self.rule(), &self.rule().shed);
+            // A window frees its room in clumps, which the pacer must not let a flood take at once.
+            let level = if self.has(Features::WINDOW) { shed.pacer.capacity } else { shed.raised(level) };
+            rule.pacer(env, &slot()?)?.set(shed.pacer.score(now).now.wrapping_add(level));
         }
-        Some(fits)
+        self.note(packet, source, fits, is_calm).map(|()| fits)
     }
 
     /// Gives back what [`Self::charge`] took, since a later rule has refused the packet.
@@ -91,7 +114,7 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
     }
 
     #[inline(always)]
-    fn count_evictions(&self, evicted: u64) -> Option<()> {
+    pub(super) fn count_evictions(&self, evicted: u64) -> Option<()> {
         if evicted == 0 { Some(()) } else { self.env.rule_counters(self.id, |counters| counters.evicted += evicted) }
     }
 

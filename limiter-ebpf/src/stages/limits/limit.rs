@@ -59,7 +59,7 @@ impl<'a, E: Env> RuleView<'a, E> {
         let slot = meter.table.lookup_or_insert(self.env, self.key(packet), score.now)?;
         if self.has(Features::WINDOW) {
             // To take nothing moves the window on to the present.
-            self.take(&slot, score.now, Demand { amount: 0, share });
+            self.take(&slot, score.now, Demand { amount: 0, share }, 0);
             let limit = share.scale_limit(meter.window.limit).max(1);
             return Some((limit.saturating_sub(score.rank(0, slot.state.get())), limit));
         }
@@ -137,15 +137,19 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         if self.has(Features::WINDOW) { meter.window.score(now) } else { meter.bucket.score(now) }
     }
 
-    /// Takes a demand from a slot, at a `time` in the algorithm's own units.
+    /// Takes a demand from a slot, at a `time` in the algorithm's own units. It may go over the limit by `overdraft`.
     #[inline(always)]
-    pub(super) fn take(&self, slot: &Slot, time: u64, demand: Demand) -> bool {
+    pub(super) fn take(&self, slot: &Slot, time: u64, demand: Demand, overdraft: u64) -> bool {
         let meter = &self.rule().meter;
         if self.has(Features::WINDOW) {
-            let limit = demand.share.scale_limit(meter.window.limit);
+            let limit = demand.share.scale_limit(meter.window.limit) + overdraft;
             meter.window.take(self.env, &meter.table, slot, time, demand.amount, limit)
-        } else {
+        } else if overdraft == 0 {
             meter.bucket.take(slot.state, time, demand.cost(&meter.bucket))
+        } else {
+            let capacity =
+                meter.bucket.capacity.wrapping_add(Demand { amount: overdraft, ..demand }.cost(&meter.bucket));
+            Bucket { capacity, ..meter.bucket }.take(slot.state, time, demand.cost(&meter.bucket))
         }
     }
 

@@ -6,23 +6,67 @@ mod charge;
 mod fleet_share;
 mod limit;
 mod shed;
+mod tables;
 
 use core::convert::Infallible;
 
-pub use self::{fleet_share::fleet_share, limit::RuleView, shed::shed_early};
+pub use self::{
+    fleet_share::fleet_share,
+    limit::RuleView,
+    shed::shed_early,
+    tables::{migrate, presume_debt},
+};
 use super::{Flow, in_range};
 use crate::{
     abi::{
         classifier::{LinkKind, Step},
         features::Features,
-        policy::MAX_RULES_MATCHED,
+        policy::{MAX_RULES_MATCHED, Policy},
         verdict::{Reason, RuleId, Verdict},
     },
     algorithms::share::Share,
-    base::verifier::{counter, untracked},
+    base::verifier::{counter, rare, untracked},
     env::Subprograms,
     net::packet::Packet,
 };
+
+/// Readies the packet's slot in each rule whose table is being replaced, or has overflowed.
+#[inline(always)]
+pub fn prepare(env: &impl Subprograms, policy: Policy, packet: &Packet, mut step: Step) {
+    if !policy.is_migrating() && !env.has(Features::OVERFLOW) {
+        return;
+    }
+    rare();
+    for _ in counter(0, env.settings().most_rules.min(MAX_RULES_MATCHED)) {
+        let Some(id) = step.rule() else { break };
+        if policy.is_migrating() {
+            env.migrate(packet, id);
+        }
+        if env.has(Features::OVERFLOW) {
+            env.presume_debt(packet, id);
+        }
+        step = step.next(env, packet).unwrap_or(Step::END);
+    }
+}
+
+/// Charges a later fragment to the rules of its first one, whose verdict it then has.
+#[inline(always)]
+pub fn follow(env: &impl Subprograms, policy: Policy, packet: &Packet, first: Verdict) -> Flow<Infallible> {
+    let mut step = Step(packet.fragment.rules);
+    prepare(env, policy, packet, step);
+    for _ in counter(0, env.settings().most_rules.min(MAX_RULES_MATCHED)) {
+        let Some(id) = step.rule() else { break };
+        if in_range(env.overdraw(packet, id, in_range(share(env, packet, id, true))?))? {
+            env.rule_counters(id, |counters| counters.passed.record(packet.length));
+        } else if in_range(RuleView::new(env, id))?.has(Features::OBSERVE) {
+            env.rule_counters(id, |counters| counters.limited.record(packet.length));
+        } else {
+            return Flow::Break(Verdict::by(id, Reason::Limited));
+        }
+        step = step.next(env, packet).unwrap_or(Step::END);
+    }
+    Flow::Break(first)
+}
 
 #[inline(always)]
 pub fn run(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Infallible> {

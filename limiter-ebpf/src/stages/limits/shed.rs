@@ -3,22 +3,27 @@
 use super::limit::{Demand, RuleView};
 use crate::{
     abi::{classifier::Step, features::Features, policy::MAX_RULES_MATCHED, verdict::RuleId},
-    algorithms::{fair_share::SourceStats, share::Share},
+    algorithms::{
+        fair_share::{PROMOTION_COST, Rank},
+        source_stats::{History, SourceStats},
+    },
     base::{
         time::Nanos,
-        verifier::{counter, reloaded},
+        verifier::{counter, in_order, reloaded, untracked},
         word::Word,
     },
-    collections::set::Slot,
+    collections::{set::Slot, table::SlotHandle},
     env::Env,
     net::packet::Packet,
 };
 
-/// What a fair limit knows of a source, and the word that it is kept in.
-#[derive(Clone, Copy, Debug)]
-pub struct SourceRecord<'a> {
-    pub state: &'a Word,
-    pub stats: SourceStats,
+/// What a limit that sheds makes of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shedding {
+    Refused,
+    Spared,
+    /// It is spared at this multiple of its cost to the budget for promotions.
+    Promoted(u64),
 }
 
 /// Gives the total at the end of a list, if it is overloaded and sheds a packet that every rule before it has room for.
@@ -43,11 +48,11 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
         }
         step = next;
     }
-    let source = total.source(packet, now, true)?;
-    if total.spares(packet, source, level, Demand { amount: total.rule().amount(packet), share: Share::WHOLE }) {
+    let source = total.source(packet, now, false)?;
+    if total.shed(packet, source, level, || total.rule().meter.table.only(env))? != Shedding::Refused {
         return None;
     }
-    source.inspect(|source| source.stats.refused().store(source.state));
+    total.note(packet, source, false, false)?;
     Some(total.id)
 }
 
@@ -72,34 +77,123 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         Some(pacer.debt(self.rule().pacer(self.env, slot)?.get(), pacer.score(now).now))
     }
 
-    /// Finds the packet's source, if the limit is fair.
+    /// Says whether the limit is neither overloaded nor filling up.
     #[inline(always)]
-    pub(super) fn source(&self, packet: &Packet, now: Nanos, overloaded: bool) -> Option<Option<SourceRecord<'a>>> {
+    pub(super) fn is_calm(&self, slot: &Slot, level: u64, time: u64) -> bool {
+        let debt = self.rule().meter.bucket.debt(slot.state.get(), time);
+        self.has(Features::FAIRNESS) && level == 0 && debt <= self.rule().shed.calm_debt
+    }
+
+    /// Finds the packet's source, if the limit is fair, and brings its record up to the present.
+    #[inline(always)]
+    pub(super) fn source(&self, packet: &Packet, now: Nanos, is_calm: bool) -> Option<SlotHandle> {
         if !self.has(Features::FAIRNESS) {
-            return Some(None);
+            return Some(SlotHandle::NONE);
         }
         let (env, table) = (self.env, &self.rule().shed.source_stats);
         let key = table.key(self.rule().stats_prefix[packet.source_kind.index()].digest(packet.source, &table.secret));
-        let primary = table.primary(env, key)?;
-        let state = match primary
-            .lookup(key)
-            .or_else(|| primary.insert_lossy(key, &SourceStats::score(now), SourceStats::EVICT_BELOW))
-        {
-            Some(slot) => table.untracked(env, slot)?.state,
-            None => env.insert_or_evict(table, key, SourceStats::score(now).now).slot(env)?.state,
+        let (primary, score) = (table.primary(env, in_order(key))?, SourceStats::score(now));
+        let handle = match primary.lookup(key).or_else(|| primary.insert_lossy(key, &score, SourceStats::EVICT_BELOW)) {
+            Some(slot) => table.untracked(env, slot).into(),
+            None => env.insert_or_evict(table, key, score.now),
         };
-        Some(Some(SourceRecord { state, stats: SourceStats::recall(state.get(), SourceStats::score(now), overloaded) }))
+        let (slot, score) = (handle.slot(env)?, SourceStats::score(Nanos(in_order(now.0))));
+        let (stats, slices) = SourceStats::recall(slot.state.get(), score);
+        if stats.is_new() {
+            slot.state.set(score.now);
+        } else if slices != 0 {
+            slot.state.set(stats.aged(slices).stamped(score));
+            if stats.has_history() {
+                let history = self.history(&slot)?;
+                history.set(
+                    History(history.get()).aged(SourceStats(slot.state.get()), slices, is_calm, stats.was_calm()).0,
+                );
+            }
+        }
+        Some(handle)
     }
 
-    /// Says whether an overloaded limit lets the packet by.
     #[inline(always)]
-    pub(super) fn spares(&self, packet: &Packet, source: Option<SourceRecord>, level: u64, demand: Demand) -> bool {
+    fn history(&self, source: &Slot) -> Option<&'a Word> {
+        self.env.word(self.rule().shed.source_stats.side_of(source))
+    }
+
+    /// Notes in a source's record what has become of its packet. A flooder's refusals soon write nothing.
+    #[inline(always)]
+    pub(super) fn note(&self, packet: &Packet, source: SlotHandle, fits: bool, is_calm: bool) -> Option<()> {
+        if !self.has(Features::FAIRNESS) || source == SlotHandle::NONE {
+            return Some(());
+        }
+        let (slot, packet) = (SlotHandle(in_order(source.0)).slot(self.env)?, reloaded(packet));
+        let (stats, size) = (SourceStats(slot.state.get()), self.rule().shed.size(self.rule().amount(packet)));
+        let state = stats.followed_by(if fits { stats.charged(size, is_calm) } else { stats.refused() });
+        if state != stats.0 {
+            slot.state.set(state);
+        }
+        if stats.has_history() || fits && is_calm {
+            let word = self.history(&slot)?;
+            let old = if stats.has_history() { History(word.get()) } else { History::NONE };
+            let new =
+                if fits { old.charged(size, is_calm) } else { old.refused(size, self.rule().shed.full_packet.into()) };
+            if new != old {
+                word.set(new.0);
+            }
+        }
+        Some(())
+    }
+
+    /// Decides on a packet to a limit that is overloaded. It changes nothing. `slot` gives the limit's.
+    #[inline(always)]
+    pub(super) fn shed(
+        &self,
+        packet: &Packet,
+        source: SlotHandle,
+        level: u64,
+        slot: impl FnOnce() -> Option<Slot<'a>>,
+    ) -> Option<Shedding> {
+        let spared = |is| Some(if is { Shedding::Spared } else { Shedding::Refused });
+        if !self.has(Features::FAIRNESS) || source == SlotHandle::NONE {
+            let rank = self.rule().shed.random_rank(self.random());
+            return spared(self.rule().shed.has_room(level, rank));
+        }
+        let env = self.env;
+        let is_proven = env.has(Features::FLOWS) && env.tracker().is_proven(reloaded(packet), env.flow_time());
+        let is_proven = untracked(is_proven.into()) != 0;
+        let (source, shed) = (SlotHandle(in_order(source.0)).slot(env)?, &self.rule().shed);
+        let stats = SourceStats(source.state.get());
+        let history = if stats.has_history() { History(self.history(&source)?.get()) } else { History::NONE };
+        let conduct = history.conduct(stats, shed.full_packet.into());
+        let claim = shed.claim(stats, conduct, shed.size(self.rule().amount(reloaded(packet))), is_proven);
         let shed = &self.rule().shed;
-        let fits = |reserve| level + reserve + demand.cost(&shed.pacer) <= shed.pacer.capacity;
-        let Some(SourceRecord { stats, .. }) = source else { return fits(shed.random_reserve(self.random())) };
-        let is_proven =
-            || self.env.has(Features::FLOWS) && self.env.tracker().is_proven(reloaded(packet), self.env.flow_time());
-        fits(shed.fair_reserve(stats, is_proven()))
+        if shed.has_room(level, claim.rank) || !shed.has_room(level, Rank::FOREMOST) {
+            return spared(shed.has_room(level, claim.rank));
+        }
+        let promoted = self.rule().promotions(env, &slot()?)?.get();
+        let promoted = shed.pacer.debt(promoted, shed.pacer.score(self.now()).now);
+        Some(if shed.has_room(promoted, claim.promotion) {
+            Shedding::Promoted(if shed.has_room(level, Rank::PROMOTED) {
+                claim.promotion_cost
+            } else {
+                2 * PROMOTION_COST
+            })
+        } else {
+            Shedding::Refused
+        })
+    }
+
+    /// Charges the pacer for a packet that an overloaded limit has admitted.
+    #[inline(always)]
+    pub(super) fn pace(&self, slot: &Slot, now: Nanos, demand: Demand, shedding: Shedding) -> Option<()> {
+        let (rule, pacer) = (self.rule(), &self.rule().shed.pacer);
+        rule.pacer(self.env, slot)?.add(demand.cost(pacer));
+        if let Shedding::Promoted(times) = shedding {
+            pacer.overdraw(
+                rule.promotions(self.env, slot)?,
+                pacer.score(now).now,
+                demand.cost(pacer).wrapping_mul(times),
+            );
+        }
+        Some(())
     }
 
     /// Gives a number that differs for each packet and that no sender can foresee.

@@ -35,7 +35,7 @@ pub struct Matcher<'a> {
     scope: &'a Scope,
     /// The selectors that concern it, of those in its scope, and for some the only state that does.
     concerns: Vec<(Selectors, Option<FlowState>)>,
-    pub(super) needs_state: bool,
+    needs_state: bool,
     pub(super) counts_handshakes: bool,
     /// Replies come to the classifier for another rule's sake, and must not meet this.
     pub shuns_replies: bool,
@@ -157,7 +157,10 @@ impl<'a> Matcher<'a> {
         // To pass either of two tests is not to fail both.
         double.iter().for_each(|tests| add(Role::Exception, &everywhere, tests.iter().map(opposite).collect()));
         except.into_iter().for_each(|test| add(Role::Exception, &everywhere, [test].into()));
-        add(Role::Exception, &self.spared, Tests::new());
+        let (always, if_valid) = self.spared_parts();
+        add(Role::Exception, &always, Tests::new());
+        let valid = Values::all(Field::State).without([&Values::states([FlowState::INVALID])]);
+        add(Role::Exception, &if_valid, [(Field::State.into(), valid)].into());
 
         for (server, client) in [(67, 68), (547, 546)].into_iter().filter(|&(_, client)| self.spares_dhcp(client)) {
             let tests = [(Field::SourcePort.into(), Values::numbers([server..=server]))];
@@ -178,6 +181,16 @@ impl<'a> Matcher<'a> {
             parts.into_iter().for_each(|(ranges, tests)| add(Role::Exception, &ranges, tests));
         }
         Ok(clauses)
+    }
+
+    /// Gives the selectors that it spares whatever their state, and those that it spares unless that is invalid.
+    fn spared_parts(&self) -> (Vec<Selectors>, Vec<Selectors>) {
+        let is_drop = self.features.contains(Features::DROP_ALL);
+        self.spared.iter().cloned().partition(|range| is_drop || !range.start().is_tcp_segment())
+    }
+
+    pub(super) fn needs_state(&self, selector: Selector) -> bool {
+        self.needs_state || self.spared_parts().1.iter().any(|range| range.contains(&selector))
     }
 
     /// Says whether it lets DHCP servers answer this port. A drop of all of UDP would cost the host its addresses.

@@ -53,9 +53,10 @@ pub fn build(
         if at > here {
             let candidates = builder.candidates(active.iter().map(|&index| &clauses[index]));
             candidates.iter().for_each(|&id| is_met[builder.matcher_of(id)] = true);
-            let any = |has: fn(&Matcher) -> bool| candidates.iter().any(|&id| has(&matchers[builder.matcher_of(id)]));
-            let is_guarded = Selector(here).is_syn() && any(|matcher| matcher.counts_handshakes);
-            let marks = (u64::from(any(|matcher| matcher.needs_state)) * Step::STATEFUL)
+            let any =
+                |has: &dyn Fn(&Matcher) -> bool| candidates.iter().any(|&id| has(&matchers[builder.matcher_of(id)]));
+            let is_guarded = Selector(here).is_syn() && any(&|matcher| matcher.counts_handshakes);
+            let marks = (u64::from(any(&|matcher| matcher.needs_state(Selector(here)))) * Step::STATEFUL)
                 | (u64::from(is_guarded) * Step::GUARDED);
             builder.bounds.has_stateful_ports |= marks != 0;
             let step = Step(builder.step(candidates)?.0 | marks);

@@ -8,7 +8,11 @@ use std::{
 use anyhow::Result;
 use aya::maps::MapData;
 use limiter_ebpf::{
-    abi::{policy::Bank, rule::CompiledRule, verdict::RuleId},
+    abi::{
+        policy::{Bank, Policy},
+        rule::CompiledRule,
+        verdict::RuleId,
+    },
     base::word::Word,
 };
 
@@ -16,7 +20,7 @@ use super::{
     maps::{self, Mapped},
     sys::await_packets,
 };
-use crate::compile::Compiled;
+use crate::{compile::Compiled, types::random};
 
 const RULE_WORDS: usize = size_of::<CompiledRule>() / size_of::<Word>();
 
@@ -27,6 +31,8 @@ pub struct Banks {
     words: u32,
     rule_count: usize,
     active: Bank,
+    /// What a flip will put in force.
+    staged: Policy,
     /// Ends when no packet is left in the other bank.
     draining: Option<JoinHandle<()>>,
 }
@@ -46,10 +52,11 @@ impl Banks {
             words,
             rule_count,
             active: compiled.bank,
+            staged: policy_of(compiled),
             draining: None,
         };
         banks.write(compiled)?;
-        Mapped::<Word>::new(&banks.policy)?[0].set(compiled.bank.start.into());
+        Mapped::<Word>::new(&banks.policy)?[0].set(banks.staged.0);
         Ok(banks)
     }
 
@@ -66,6 +73,7 @@ impl Banks {
         if compiled.bank != self.spare() || !self.has_words_for(compiled) || compiled.rules.len() > self.rule_count {
             return Ok(false);
         }
+        self.staged = policy_of(compiled);
         self.write(compiled).map(|()| true)
     }
 
@@ -87,7 +95,7 @@ impl Banks {
         let policy = Mapped::<Word>::new(&self.policy)?;
         self.active = self.spare();
         fence(Ordering::SeqCst);
-        policy[0].set(self.active.start.into());
+        policy[0].set(self.staged.0);
         self.draining = thread::Builder::new().spawn(await_packets).inspect_err(|_| await_packets()).ok();
         Ok(())
     }
@@ -98,7 +106,33 @@ impl Banks {
     }
 }
 
-/// Gives the number of the bank that is active in a pinned policy.
-pub fn active_in(policy: &MapData) -> Result<u32> {
-    Ok((Mapped::<Word>::new(policy)?[0].get() != u64::from(Bank::FIRST.start)).into())
+fn policy_of(compiled: &Compiled) -> Policy {
+    Policy::new(compiled.bank, random::secret()[0] as u32).migrating(compiled.is_migrating())
+}
+
+/// The word of a policy's map that says what is in force.
+pub struct InForce(Mapped<Word>);
+
+impl InForce {
+    pub fn new(policy: &MapData) -> Result<Self> {
+        Mapped::new(policy).map(Self)
+    }
+
+    fn policy(&self) -> Policy {
+        Policy(self.0[0].get())
+    }
+
+    pub fn bank(&self) -> u32 {
+        (self.policy().start() != Bank::FIRST.start).into()
+    }
+
+    /// If packets are still moving their keys, it has `finish` move the rest, and then lets them stop.
+    pub fn finish_migration(&self, finish: impl FnOnce()) {
+        if self.policy().is_migrating() {
+            await_packets();
+            finish();
+            fence(Ordering::SeqCst);
+            self.0[0].set(self.policy().migrating(false).0);
+        }
+    }
 }

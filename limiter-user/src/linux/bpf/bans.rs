@@ -73,6 +73,7 @@ impl BanTable for Kernel {
     }
 
     fn next_offence(&mut self) -> Option<Offence> {
-        self.offences.next().map(|bytes| bytemuck::pod_read_unaligned(&bytes))
+        std::iter::from_fn(|| self.offences.next().map(|bytes| bytemuck::try_pod_read_unaligned(&bytes)))
+            .find_map(Result::ok)
     }
 }

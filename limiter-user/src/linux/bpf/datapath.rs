@@ -11,6 +11,7 @@ use limiter_ebpf::{
         gate::Gate,
         policy::Bank,
         sample::SampleRequest,
+        state::GlobalState,
     },
     algorithms::tracker::Tracker,
     base::{
@@ -98,6 +99,9 @@ pub trait Datapath: PolicyLoader + BanTable + CallHooks + Sampler + 'static {
     fn has(&self, feature: Features) -> bool;
     fn layout(&self) -> &Layout;
     fn memory(&self) -> Result<StateMemory>;
+    /// Says whether the state of the policy before is still in memory. The next change frees it.
+    fn holds_old_state(&self) -> bool;
+    fn shared(&self) -> &GlobalState;
     fn gates(&self) -> Gates;
     fn tracker(&self) -> &Tracker;
     fn totals(&self) -> Result<Totals>;

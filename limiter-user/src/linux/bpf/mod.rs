@@ -43,7 +43,7 @@ use limiter_ebpf::{
         settings::Settings,
         state::GlobalState,
     },
-    algorithms::tracker::Tracker,
+    algorithms::{fragments::Fragments, tracker::Tracker},
     base::time::{Moment, Nanos},
 };
 
@@ -52,7 +52,7 @@ use self::{
     policy::Loaded, program::Loader,
 };
 use super::{
-    host::{Framing, Interface},
+    host::{Framing, Interface, requirements},
     instance::has_pins_folder,
 };
 use crate::{
@@ -60,6 +60,7 @@ use crate::{
     files::private_folder,
     sim::{example::Example, why::Trial},
     state::{layout::Layout, totals::Totals},
+    types::random,
 };
 
 pub use self::{
@@ -83,6 +84,8 @@ pub struct Kernel {
     gates: (MapData, Gates),
     calls: CallMaps,
     flows: FlowMap,
+    fragments: MapData,
+    shared: Mapped<GlobalState>,
     /// This is what this daemon last put in force.
     loaded: Option<Loaded>,
 }
@@ -97,8 +100,9 @@ impl Kernel {
         let mut object = loader.load(&Settings { tick: Clocks::tick().as_nanos() as u64, ..Settings::EMPTY }, &[])?;
         let entry = EntryProgram::open_or_load(pins, &mut object)?;
         let (links, program) = Links::adopt(pins, &entry)?;
+        let clocks = Clocks::read(&mut object)?;
         let inherited = program.and_then(|program| {
-            let state = PinnedState::open(&pins::folder(pins, program));
+            let state = PinnedState::open(&pins::folder(pins, program), || clocks.now());
             state
                 .inspect_err(|error| {
                     log::warn!("starting with fresh state, as the pinned state is not of this version: {error:#}")
@@ -106,15 +110,21 @@ impl Kernel {
                 .ok()
         });
 
+        let state = inherited.map_or_else(PinnedState::new, Ok)?;
+        let fragments = maps::direct::<Fragments>("limiter_frags", 1)?;
+        Mapped::<Fragments>::new(&fragments)?[0].initialise(random::secret());
+
         let gate_map = maps::array::<Gate>("limiter_gates", GATES as usize)?;
         let gates = Arc::new(Mapped::new(&gate_map)?);
         let ring = |name| anyhow::Ok((name, MapData::from_pin(loader.stage().join(name))?));
         Ok(Self {
             pins: pins.into(),
-            clocks: Clocks::read(&mut object)?,
+            clocks,
             entry,
             links,
-            state: inherited.map_or_else(PinnedState::new, Ok)?,
+            shared: Mapped::new(&state.shared)?,
+            state,
+            fragments,
             list: maps::array::<u64>("limiter_list", 1)?.into(),
             rings: [ring("OFFENCES")?, ring("AYA_LOGS")?],
             offences: object.take_map("OFFENCES").context("the BPF object is out of date")?.try_into()?,
@@ -144,6 +154,7 @@ impl Datapath for Kernel {
         Target {
             tick: self.clocks.tick,
             cpus: aya::util::nr_cpus().map_or(1, |cpus| cpus as u32),
+            memory: requirements::memory(),
             bare_interfaces: bare.map(|interface| interface.index).collect(),
             diagnostics: log::log_enabled!(log::Level::Trace),
             ..Target::default()
@@ -168,6 +179,14 @@ impl Datapath for Kernel {
 
     fn has(&self, feature: Features) -> bool {
         self.loaded.as_ref().is_some_and(|loaded| loaded.settings.features.contains(feature))
+    }
+
+    fn holds_old_state(&self) -> bool {
+        self.loaded.as_ref().is_some_and(|loaded| loaded.holds_old_state)
+    }
+
+    fn shared(&self) -> &GlobalState {
+        &self.shared[0]
     }
 
     fn memory(&self) -> Result<StateMemory> {

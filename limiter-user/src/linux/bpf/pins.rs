@@ -13,29 +13,37 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::maps::MapData;
 use limiter_ebpf::{
-    abi::{policy::Bank, state::GlobalState},
-    base::word::{CacheLine, Word},
+    abi::{direct_maps, policy::Bank, state::GlobalState},
+    base::{
+        time::Moment,
+        word::{CacheLine, Word},
+    },
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
-    banks,
+    banks::InForce,
     counters::{self, Counters},
     maps::{self, Mapped},
 };
-use crate::state::layout::Layout;
+use crate::state::{layout::Layout, migrate::Vacated};
 
 /// Goes up with any change to [`Manifest`], to the values of these maps, or to what a state word means. A daemon that
 /// finds another version replaces the program without a gap, and starts with fresh buckets and counters.
 pub const VERSION: u32 = 1;
 const PINNED: [&str; 2] = ["ARENA", "SHARED"];
 const POLICY: &str = "POLICY";
+/// The kernel empties a program array that nothing pins.
+const ALSO_PINNED: [&str; 3] = [POLICY, direct_maps::PREVIOUS.name, "GENERAL"];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub layout: Layout,
     /// This is how many pages of counters have ever been used.
     pub pages: u32,
+    /// The places that rules had in the state map before.
+    #[serde(default)]
+    pub vacated: Vacated,
 }
 
 #[derive(Clone)]
@@ -90,8 +98,10 @@ impl PinnedState {
         })
     }
 
-    pub fn open(folder: &Path) -> Result<Self> {
-        let bank = banks::active_in(&MapData::from_pin(folder.join(POLICY))?)?;
+    /// It finishes any migration that the last daemon was killed in.
+    pub fn open(folder: &Path, now: impl Fn() -> Moment) -> Result<Self> {
+        let in_force = InForce::new(&MapData::from_pin(folder.join(POLICY))?)?;
+        let bank = in_force.bank();
         let bytes: Vec<_> = Mapped::<Word>::new(&MapData::from_pin(manifest(folder, bank))?)?
             .iter()
             .flat_map(|word| word.get().to_ne_bytes())
@@ -107,12 +117,19 @@ impl PinnedState {
             );
             Ok(Rc::new(map))
         };
-        Ok(Self {
+        let state = Self {
             memory: open(PINNED[0], manifest.layout.lines as usize * size_of::<CacheLine>(), 1)?,
             shared: open(PINNED[1], size_of::<GlobalState>(), 1)?,
             counters: Counters::open(folder)?,
             manifest,
-        })
+        };
+        let Manifest { layout, vacated, .. } = &state.manifest;
+        if !vacated.is_empty() {
+            let previous = MapData::from_pin(folder.join(direct_maps::PREVIOUS.name))?;
+            let [from, to] = [Mapped::new(&previous)?, Mapped::new(&state.memory)?];
+            in_force.finish_migration(|| layout.finish(vacated, [&from, &to], now));
+        }
+        Ok(state)
     }
 
     pub fn maps(&self) -> impl Iterator<Item = (String, &MapData)> {
@@ -132,7 +149,7 @@ impl PinnedState {
     pub fn publish(&self, stage: &Path, folder: PathBuf, bank: Bank) -> Result<Folder> {
         for entry in fs::read_dir(stage)?.flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
-            if !PINNED.contains(&&*name) && name != POLICY && !name.starts_with(counters::NAME) {
+            if !PINNED.contains(&&*name) && !ALSO_PINNED.contains(&&*name) && !name.starts_with(counters::NAME) {
                 fs::remove_file(entry.path())?;
             }
         }

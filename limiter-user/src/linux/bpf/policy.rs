@@ -3,7 +3,11 @@
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use aya::{Ebpf, maps::MapData, programs::Xdp};
+use aya::{
+    Ebpf,
+    maps::{MapData, ProgramArray},
+    programs::Xdp,
+};
 use limiter_ebpf::{
     abi::{counters::CounterPage, features::Features, policy::Bank, settings::Settings},
     base::word::CacheLine,
@@ -11,18 +15,17 @@ use limiter_ebpf::{
 
 use super::{
     Kernel, ManualClock,
-    banks::Banks,
+    banks::{Banks, InForce},
     datapath::{Datapath, PolicyLoader, Staged, StateMemory},
     maps::{self, Mapped},
     pins::{self, Folder, Manifest, PinnedState},
     program,
     samples::Queue,
-    sys,
 };
 use crate::{
     compile::{Compiled, Words},
     linux::host::{Interface, Mode},
-    state::{delta::MigrationDelta, layout::Layout},
+    state::layout::Layout,
 };
 
 /// A pipeline program, with the maps that only it uses.
@@ -32,6 +35,8 @@ pub struct Loaded {
     pub banks: Banks,
     pub samples: Option<Rc<Queue>>,
     folder: Folder,
+    /// It was loaded with the state map before its own, and keeps that in memory.
+    pub holds_old_state: bool,
 }
 
 impl Loaded {
@@ -88,8 +93,8 @@ impl PolicyLoader for Kernel {
 
         compiled.layout.start_counting(self.layout(), &self.totals()?);
         let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(CounterPage::RULES));
-        let mut state =
-            PinnedState { manifest: Manifest { layout: compiled.layout.clone(), pages }, ..self.state.clone() };
+        let manifest = Manifest { layout: compiled.layout.clone(), pages, vacated: compiled.vacated.clone() };
+        let mut state = PinnedState { manifest, ..self.state.clone() };
         if compiled.moves.new_map {
             state.memory = maps::direct::<CacheLine>("limiter_state", compiled.layout.lines as usize)?.into();
         }
@@ -99,6 +104,7 @@ impl PolicyLoader for Kernel {
 
         if let Some(loaded) = &mut self.loaded
             && same_maps
+            && !loaded.holds_old_state
             && bytemuck::bytes_of(&loaded.settings) == bytemuck::bytes_of(&compiled.settings)
             && loaded.banks.stage(&compiled)?
         {
@@ -117,9 +123,11 @@ impl PolicyLoader for Kernel {
         let memories =
             moves.then(|| anyhow::Ok([Mapped::new(&self.state.memory)?, Mapped::new(&state.memory)?])).transpose()?;
         let [from, to] = memories.as_ref().map_or([&[][..]; 2], |[from, to]| [from, to]);
-        let mut delta =
-            if moves { compiled.migration(self.layout()).run(from, to, now()) } else { MigrationDelta::default() };
-        delta.reconcile(from, to, now);
+        if moves {
+            compiled.prepare_state([from, to], now());
+        }
+        let in_force =
+            InForce::new(&loaded.as_ref().or(self.loaded.as_ref()).context("no program is loaded")?.banks.policy)?;
 
         // A pipeline that no packet can reach yet goes in first, so that the first link finds it.
         if let Some(new) = loaded.as_ref().filter(|_| self.loaded.is_none() && !self.links.any_runs(&self.entry)) {
@@ -131,13 +139,7 @@ impl PolicyLoader for Kernel {
             (None, current) => current.as_mut().context("no program is loaded")?.banks.flip(),
         })?;
         self.loaded = loaded.or(self.loaded.take());
-        if !delta.is_empty() {
-            // It is done at once, since a source can have its tokens twice until then, and again for the last of the
-            // old packets.
-            delta.reconcile(from, to, now);
-            sys::await_packets();
-            delta.reconcile(from, to, now);
-        }
+        in_force.finish_migration(|| compiled.layout.finish(&compiled.vacated, [from, to], now));
         (self.state, self.list) = (state, list);
         self.loaded.iter_mut().for_each(|loaded| loaded.folder.keep());
         Ok(())
@@ -157,7 +159,10 @@ impl Kernel {
             .contains(Features::SAMPLING)
             .then(|| queue.map_or_else(|| Queue::new().map(Rc::new), Ok))
             .transpose()?;
+        let holds_old_state = compiled.moves.new_map && !compiled.vacated.is_empty();
         let mut maps = vec![
+            ("PREVIOUS", if holds_old_state { &*self.state.memory } else { &*state.memory }),
+            ("FRAGMENTS", &self.fragments),
             ("POLICY", &banks.policy),
             ("RULES", &banks.rules),
             ("LIST", list),
@@ -170,9 +175,14 @@ impl Kernel {
         maps.extend(self.rings.iter().map(|(name, map)| (*name, map)));
         maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
         let mut object = self.loader.load(&compiled.settings, &maps)?;
-        let folder =
-            pins::folder(&self.pins, program::verify(&mut object, compiled.settings.features.program())?.info()?.id());
+        let name = compiled.settings.features.program();
+        if name != Features::GENERAL {
+            let general = program::verify(&mut object, Features::GENERAL)?.fd()?.try_clone()?;
+            let slot = object.map_mut("GENERAL").context("the BPF object is out of date")?;
+            ProgramArray::try_from(slot)?.set(0, &general, 0)?;
+        }
+        let folder = pins::folder(&self.pins, program::verify(&mut object, name)?.info()?.id());
         let folder = state.publish(self.loader.stage(), folder, compiled.bank)?;
-        Ok(Loaded { object, settings: compiled.settings, banks, samples, folder })
+        Ok(Loaded { object, settings: compiled.settings, banks, samples, folder, holds_old_state })
     }
 }

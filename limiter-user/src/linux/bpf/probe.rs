@@ -15,7 +15,7 @@ use limiter_ebpf::{
         state::GlobalState,
         verdict::RuleId,
     },
-    algorithms::{tracker::Tracker, window::Rings},
+    algorithms::{fragments::Fragments, tracker::Tracker, window::Rings},
     base::{
         time::{Moment, Nanos},
         word::{CacheLine, Word},
@@ -37,7 +37,6 @@ pub struct Live<'a> {
     list: Mapped<Word>,
     rules: Vec<CompiledRule>,
     memory: Mapped<CacheLine>,
-    shared: Mapped<GlobalState>,
     bans: Option<&'a BanMap>,
     kernel: &'a Kernel,
 }
@@ -62,7 +61,6 @@ impl<'a> Live<'a> {
             list: Mapped::new(&kernel.list)?,
             rules: bytemuck::cast_slice(&rules).to_vec(),
             memory: Mapped::new(&kernel.state.memory)?,
-            shared: Mapped::new(&kernel.state.shared)?,
             bans: kernel.bans.as_ref(),
             kernel,
         })
@@ -74,7 +72,7 @@ impl<'a> Live<'a> {
             state,
             now: self.kernel.now(),
             copies: (0..COPIES).map(|_| OnceCell::new()).collect(),
-            shared: self.shared[0].clone(),
+            shared: self.kernel.shared().clone(),
             gates: Default::default(),
         }
     }
@@ -99,6 +97,17 @@ impl PolicyWords for Probe<'_> {
 }
 
 impl Env for Probe<'_> {
+    /// No migration is under way between two changes.
+    type Previous = [CacheLine];
+
+    fn previous(&self) -> &[CacheLine] {
+        &[]
+    }
+
+    fn fragments(&self) -> Option<&Fragments> {
+        None
+    }
+
     fn settings(&self) -> &Settings {
         self.live.settings
     }

@@ -27,8 +27,19 @@ use crate::{
 
 /// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/limiter.o");
-const MAPS: [&str; 10] =
-    ["PIPELINE", "LIST", "COUNTERS", "BANS", "OFFENCES", "SAMPLES", "GATES", "CALLEES", "HANDSHAKES", "AYA_LOGS"];
+const MAPS: [&str; 11] = [
+    "PIPELINE",
+    "GENERAL",
+    "LIST",
+    "COUNTERS",
+    "BANS",
+    "OFFENCES",
+    "SAMPLES",
+    "GATES",
+    "CALLEES",
+    "HANDSHAKES",
+    "AYA_LOGS",
+];
 
 /// aya takes existing maps only by their pins, so each load passes them through a folder.
 pub struct Loader {
@@ -98,7 +109,9 @@ pub fn verify<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
 pub fn refusal(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     let log = verifier_log.to_string();
-    let excerpt = log.lines().skip(log.lines().count().saturating_sub(24)).map(String::from).collect();
+    // Newer kernels end it with a line of statistics for each function.
+    let lines: Vec<_> = log.lines().filter(|line| !line.starts_with("subprog ")).map(String::from).collect();
+    let excerpt = lines[lines.len().saturating_sub(24)..].to_vec();
     let findings = [requirements::btf(), requirements::jit()];
     let causes = || findings.iter().filter(|finding| finding.level != Severity::Ok);
     let likely: String = causes().map(|cause| format!("; the likely cause: {}", cause.message)).collect();

@@ -2,18 +2,12 @@
 
 use std::cell::RefCell;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::maps::{Map, MapData, RingBuf};
 use aya_obj::generated::bpf_map_type;
-use limiter_ebpf::{
-    abi::{sample::SampleRequest, state::GlobalState},
-    base::time::Nanos,
-};
+use limiter_ebpf::{abi::sample::SampleRequest, base::time::Nanos};
 
-use super::{
-    Kernel, Sampler,
-    maps::{self, Mapped},
-};
+use super::{Kernel, Sampler, maps};
 
 /// A twentieth of a second of full-sized frames, at the most that all CPUs together sample.
 const QUEUE_BYTES: usize = 8 << 20;
@@ -33,9 +27,8 @@ impl Queue {
 
 impl Sampler for Kernel {
     fn request_samples(&self, request: SampleRequest, until: Nanos) -> Result<()> {
-        let shared = Mapped::<GlobalState>::new(&self.state.shared).context("cannot ask for samples")?;
-        shared[0].sample_request.set(bytemuck::cast(request));
-        shared[0].sample_until.set(until.0);
+        self.shared[0].sample_request.set(bytemuck::cast(request));
+        self.shared[0].sample_until.set(until.0);
         Ok(())
     }
 

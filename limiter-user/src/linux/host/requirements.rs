@@ -103,3 +103,10 @@ pub fn bpf_file_system() -> Result<()> {
     }
     Ok(())
 }
+
+/// Gives the bytes of memory that this machine has, or this container if it has less.
+pub fn memory() -> u64 {
+    let info = rustix::system::sysinfo();
+    let limit = fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
+    limit.unwrap_or(u64::MAX).min(info.totalram * u64::from(info.mem_unit))
+}

@@ -48,7 +48,11 @@ use crate::{
     compile::{self, ListInput, Target},
     config::{Config, Rule, RuleAction},
     lists::{configured::ConfiguredLists, entries::Kind},
-    state::{layout::Layout, totals::Totals},
+    state::{
+        growth::{Growth, REVIEW},
+        layout::Layout,
+        totals::Totals,
+    },
     types::{addresses::AddressRange, random, units::DAY},
 };
 
@@ -125,6 +129,10 @@ pub struct Replay<'a> {
     /// If there are any, only these destinations are judged.
     destinations: &'a [AddressRange],
     simulator: Simulator,
+    /// What the policy is compiled from, again whenever a table grows.
+    source: (Config, ListInput),
+    growth: Growth,
+    next_review: Nanos,
     /// The rules, by number.
     rules: Vec<Tracked<'a>>,
     bans: Bans,
@@ -163,6 +171,9 @@ impl<'a> Replay<'a> {
             rules,
             bans: Bans::default(),
             secret: input.ban_secret,
+            source: (rules_alone, input),
+            growth: Growth::default(),
+            next_review: Nanos(0),
             lists: ListStatus { allows, blocks, ..ListStatus::default() },
             sources: Heavy::default(),
             capture: CaptureSummary::default(),
@@ -193,6 +204,22 @@ impl<'a> Replay<'a> {
                 self.transmit(time, &frame);
             }
             Decoded::Clipped => self.capture.clipped += 1,
+        }
+        self.grow_tables()
+    }
+
+    /// Does so as the daemon does.
+    fn grow_tables(&mut self) -> Result<()> {
+        let (simulator, now) = (&self.simulator, self.simulator.now());
+        if simulator.shared().has_evicted.get() == 0 || now.coarse < self.next_review {
+            return Ok(());
+        }
+        simulator.shared().has_evicted.set(0);
+        self.next_review = now.coarse.after(REVIEW);
+        let (layout, memory) = (&simulator.compiled().layout, simulator.memory());
+        if let Some(needs) = self.growth.review(layout, simulator.totals(), now, || anyhow::Ok(&memory))? {
+            let ((config, lists), target) = (&self.source, Target { needs, ..Target::default() });
+            self.simulator.change(compile::compile(config, lists, &target, layout, Bank::FIRST)?, None);
         }
         Ok(())
     }
@@ -302,15 +329,13 @@ impl<'a> Replay<'a> {
             let Tracked { rule, name, .. } = &self.rules[offence.rule.number() as usize];
             let Some(terms) = rule.ban.filter(|_| rule.action != RuleAction::Observe) else { continue };
             let range = AddressRange::source(offence.family, offence.source, rule.limit.prefixes);
-            match self.bans.ban(range, name, &terms, offence.is_proven == 0, now) {
-                BanOutcome::Banned(record) => {
-                    let ban = Ban::new(record.until, rule.scope.named(&self.config.management));
-                    self.simulator
-                        .set_ban(key(range), Some(ban.on_replies(rule.replies).spoofable(record.is_spoofable)));
-                    self.lists.bans += 1;
-                }
-                BanOutcome::NoRoom => self.lists.bans_refused += 1,
-                BanOutcome::AlreadyBanned => {}
+            if let BanOutcome::Banned(record, displaced) =
+                self.bans.ban(range, name, &terms, offence.is_proven == 0, now)
+            {
+                displaced.inspect(|&other| self.simulator.set_ban(key(other), None));
+                let ban = Ban::new(record.until, rule.scope.named(&self.config.management));
+                self.simulator.set_ban(key(range), Some(ban.on_replies(rule.replies).spoofable(record.is_spoofable)));
+                self.lists.bans += 1;
             }
         }
     }
