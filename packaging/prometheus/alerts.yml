@@ -53,12 +53,12 @@ groups:
           description: A flood, or a limit that is too low. `limiter top` shows whom and why.
 
       - alert: LimiterTableFull
-        expr: rate(limiter_rule_evictions_total[5m]) > limiter_rule_slots
-        for: 10m
+        expr: limiter_rule_overflowing == 1
+        for: 1m
         labels: { severity: warning }
         annotations:
-          summary: Rule {{ $labels.rule }} on {{ $labels.instance }} forgets light sources within a second
-          description: Heavy sources are still held. Add a rule with `per = "total"`, or raise `memory`.
+          summary: Rule {{ $labels.rule }} on {{ $labels.instance }} has more sources than its table can hold
+          description: Flooders are still held, and the other sources share their limit. Raise `memory`, or limit by subnet.
 
       - alert: LimiterBansFull
         expr: increase(limiter_bans_refused_total[10m]) > 0

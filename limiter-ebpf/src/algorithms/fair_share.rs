@@ -30,13 +30,15 @@ impl Rank {
     pub const FOREMOST: Self = Self(0);
     /// Up to here, sources that send what they did before the overload.
     const USUAL: u64 = 80;
+    /// Those are ahead by less than an eighth of their history.
+    const LITTLE: u64 = 128;
     /// Packets that the budget for promotions has room for.
     pub const PROMOTED: Self = Self(112);
     /// From here to 240, sources that have proved their address, the lightest first.
     const PROVEN: u64 = 144;
     /// Sources that have sent only a few packets before, as a large pool of spoofed ones can have.
     const SELDOM: u64 = 272;
-    /// From here to 408, sources that are a little ahead of what they sent before.
+    /// From here to 408, sources that are further ahead of what they sent before.
     const AHEAD: u64 = 320;
     /// Sources that send in a burst what they used to send in a minute or two.
     const BURSTING: u64 = 440;
@@ -136,12 +138,12 @@ impl Shed {
         let weight = self.spread(level(stats.load() + SourceStats::load_of(beyond)) + stats.penalty());
         let is_first = stats.is_new() && beyond == 0;
         let rank = match conduct {
-            Conduct::Usual(ahead) if ahead <= Rank::USUAL => ahead,
+            Conduct::Usual(ahead @ ..Rank::LITTLE) => ahead * Rank::USUAL / Rank::LITTLE,
             _ if is_proven && !stats.is_pushing() && stats.load() <= self.full_load / 2 => {
                 Rank::PROVEN + weight * 3 / 32
             }
             Conduct::Seldom => Rank::SELDOM,
-            Conduct::Usual(ahead) => Rank::AHEAD + (ahead - Rank::USUAL) / 2,
+            Conduct::Usual(ahead) => Rank::AHEAD + ahead.min(1024) * 88 / 1024,
             Conduct::Bursting => Rank::BURSTING,
             Conduct::Unusual if is_first => Rank::FIRST,
             Conduct::Unusual => Rank::OTHER + weight / 2,

@@ -173,7 +173,7 @@ impl SourceStats {
 /// How a source's traffic compares with its history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Conduct {
-    /// With one more packet it is ahead of its usual rate by this many 256ths of what is tolerated.
+    /// With this packet it is ahead of its usual rate by this many 1,024ths of its history, and that is tolerated.
     Usual(u64),
     /// Its history has only a few packets, and it has sent no more than those since.
     Seldom,
@@ -276,8 +276,8 @@ impl History {
     }
 
     #[inline(always)]
-    pub fn conduct(self, stats: SourceStats, full_packet: u64) -> Conduct {
-        let (debt, tolerated) = (self.debt() + SourceStats::load_of(full_packet), self.tolerated(full_packet));
+    pub fn conduct(self, stats: SourceStats, size: u64, full_packet: u64) -> Conduct {
+        let (debt, tolerated) = (self.debt() + SourceStats::load_of(size), self.tolerated(full_packet));
         match self.admitted() {
             0 => Conduct::Unusual,
             few @ 1..Self::SLACK => {
@@ -287,7 +287,7 @@ impl History {
                     Conduct::Unusual
                 }
             }
-            _ if debt < tolerated => Conduct::Usual(debt * 256 / tolerated),
+            admitted if debt < tolerated => Conduct::Usual(debt * (1024 / PARTS) / admitted),
             admitted if debt < tolerated + admitted * PARTS && !stats.is_pushing() => Conduct::Bursting,
             _ => Conduct::Unusual,
         }

@@ -67,7 +67,8 @@ fn a_fragmented_datagram_passes_or_is_dropped_whole_and_each_fragment_counts() -
 fn neither_a_flooder_nor_orphans_cost_another_client_its_fragmented_datagrams() -> Result<()> {
     let (lab, _daemon) = Lab::running(&ten_a_day())?;
     let other = Sink::new(&lab.network.server, PORT + 1)?;
-    for (source, spoofed) in CLIENTS.into_iter().zip([|n| spoofed(n).into(), |n| ip(&format!("2001:db8:{n:x}::1"))]) {
+    let pools: [fn(u32) -> IpAddr; 2] = [|n| spoofed(n).into(), |n| ip(&format!("2001:db8:{n:x}::1"))];
+    for (source, spoofed) in CLIENTS.into_iter().zip(pools) {
         let datagram = |id| Packet::udp(source, PORT + 1).payload(8000).id(id);
         let reversed = |id| datagram(id).fragments().iter().rev().try_for_each(|part| lab.wire.send(&part.bytes(), 1));
         reversed(0)?;

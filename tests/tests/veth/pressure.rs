@@ -24,10 +24,10 @@ fn a_table_among_idle_rules_grows_under_traffic_and_keeps_its_size_across_a_rest
     let (lab, daemon) = Lab::running(&(rule("main", "udp/9000", "1/day") + &idle.collect::<String>()))?;
     round(&lab, 20_000)?;
     daemon.await_logged("the table of rule \"main\" now has")?;
-    let passed = || Ok(lab.limiter.status()?.rule("main").packets().0);
+    let passed = || anyhow::Ok(lab.limiter.status()?.rule("main").packets().0);
     // What was forgotten before it grew passes once more, and then nothing does.
     let held = || {
-        let before: u64 = passed()?;
+        let before = passed()?;
         round(&lab, 20_000)?;
         Ok((passed()? < before + 20).then_some(()))
     };

@@ -162,8 +162,8 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         let (source, shed) = (SlotHandle(in_order(source.0)).slot(env)?, &self.rule().shed);
         let stats = SourceStats(source.state.get());
         let history = if stats.has_history() { History(self.history(&source)?.get()) } else { History::NONE };
-        let conduct = history.conduct(stats, shed.full_packet.into());
-        let claim = shed.claim(stats, conduct, shed.size(self.rule().amount(reloaded(packet))), is_proven);
+        let size = shed.size(self.rule().amount(reloaded(packet)));
+        let claim = shed.claim(stats, history.conduct(stats, size, shed.full_packet.into()), size, is_proven);
         let shed = &self.rule().shed;
         if shed.has_room(level, claim.rank) || !shed.has_room(level, Rank::FOREMOST) {
             return spared(shed.has_room(level, claim.rank));
