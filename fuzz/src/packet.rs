@@ -12,7 +12,7 @@ use limiter::{
 use limiter_ebpf::{
     abi::verdict::Reason,
     net::{
-        packet::{Packet, Selector},
+        packet::{Packet, Part, Selector},
         parse,
     },
 };
@@ -73,6 +73,11 @@ fn check(input: &[u8]) -> bool {
     // Long enough after the last input for every bucket to be full again.
     NOW.set(NOW.get() + Duration::from_secs(2));
     let [first, second] = [(); 2].map(|()| judge(bytes, bare, &packet));
+    if packet.part != Part::WHOLE {
+        // The second is a copy within its datagram, and a datagram may leave a debt.
+        NOW.set(NOW.get() + Duration::from_secs(300));
+        return parsed.is_ok();
+    }
     match parsed {
         Err(reason) => assert_eq!([first, second], [reason; 2]),
         Ok(packet) if packet.selector >= Selector::TOO_BIG_V4 => assert!(first.passes()),

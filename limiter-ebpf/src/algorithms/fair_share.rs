@@ -40,8 +40,6 @@ impl Rank {
     const SELDOM: u64 = 272;
     /// From here to 408, sources that are further ahead of what they sent before.
     const AHEAD: u64 = 320;
-    /// Sources that send in a burst what they used to send in a minute or two.
-    const BURSTING: u64 = 440;
     /// A source's first packet.
     const FIRST: u64 = 480;
     /// From here to the end, all others, the lightest first.
@@ -144,13 +142,13 @@ impl Shed {
             }
             Conduct::Seldom => Rank::SELDOM,
             Conduct::Usual(ahead) => Rank::AHEAD + ahead.min(1024) * 88 / 1024,
-            Conduct::Bursting => Rank::BURSTING,
             Conduct::Unusual if is_first => Rank::FIRST,
-            Conduct::Unusual => Rank::OTHER + weight / 2,
+            Conduct::Bursting | Conduct::Unusual => Rank::OTHER + weight / 2,
         };
         let (promotion, promotion_cost) = match is_first && !is_proven {
             true => (Rank::COUNT / 2, 2 * PROMOTION_COST),
             false if is_proven && !stats.is_pushing() => (weight / 16, PROMOTION_COST),
+            false if conduct == Conduct::Bursting && !stats.is_refused_now() => (Rank::COUNT / 8 + weight * 3 / 8, PROMOTION_COST),
             false if is_proven || stats.has_history() || stats.is_refused_now() => (4 * Rank::COUNT, 0),
             false => (Rank::COUNT / 8 + weight * 3 / 4, PROMOTION_COST),
         };
