@@ -196,5 +196,5 @@ pub trait Context: Frame {
 
     /// Offers the frame to the sampler. Only the kernel has a daemon to send samples to.
     #[inline(always)]
-    fn sample(&self, _: &Packet, _: Verdict) {}
+    fn sample<E: Env>(&self, _: &E, _: &Packet, _: Verdict) {}
 }

@@ -7,7 +7,7 @@
 //! | [`linux`] | BPF, netlink and the files of an instance. |
 //! | [`sim`] | The packet path on the host. |
 //! | [`api`] | Requests, the status and the metrics. |
-//! | [`lists`], [`bans`], [`breakers`], [`fleet`] | The logic of one feature each. |
+//! | [`lists`], [`bans`], [`breakers`], [`fleet`], [`protect`] | The logic of one feature each. |
 //! | [`compile`] | A policy to the tables that the packet path reads. |
 //! | [`state`] | The layout of the state that is shared with the program. |
 //! | [`config`] | Text to a validated policy. |
@@ -25,6 +25,7 @@ pub mod files;
 pub mod fleet;
 pub mod linux;
 pub mod lists;
+pub mod protect;
 pub mod sim;
 pub mod state;
 #[cfg(test)]

@@ -75,6 +75,14 @@ groups:
           summary: The breaker of {{ $labels.kind }} {{ $labels.name }} on {{ $labels.instance }} has not closed
           description: "`limiter events --recent 20` shows why it opened."
 
+      - alert: LimiterUnderAttack
+        expr: limiter_attacks_active > 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is being flooded"
+          description: "`limiter attacks` says by what, and how much of it is stopped."
+
       - alert: LimiterShedding
         expr: limiter_degrade_level > 0
         for: 5m

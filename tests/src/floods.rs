@@ -2,7 +2,7 @@
 
 use std::{
     net::Ipv4Addr,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
     thread,
     time::{Duration, Instant},
 };
@@ -69,22 +69,46 @@ impl Flood {
         let (rate, mut random) = (f64::from(self.describe().1), fastrand::Rng::with_seed(port.into()));
         let frames: Vec<_> =
             (0..pool.min(4 * self.describe().1)).map(|_| self.packet(port, &mut random).bytes()).collect();
-        let (done, start) = (AtomicBool::new(false), Instant::now());
-        thread::scope(|scope| {
-            let flood = scope.spawn(|| {
-                let mut sent = 0;
-                while !done.load(Ordering::Relaxed) && start.elapsed() < LONGEST {
-                    let due = ((start.elapsed().as_secs_f64() * rate) as u64).min(sent + 1000);
-                    (sent..due).try_for_each(|number| wire.send(&frames[number as usize % frames.len()], 1))?;
-                    thread::sleep(Duration::from_micros(if due < sent + 100 { 500 } else { 0 }));
-                    sent = due;
-                }
-                anyhow::Ok(sent)
-            });
+        let measure = |sent: &AtomicU64| {
             thread::sleep(Duration::from_millis(500));
-            let result = work();
-            done.store(true, Ordering::Relaxed);
-            Ok((result?, flood.join().expect("it does not panic")?))
-        })
+            Ok((work()?, sent.load(Ordering::Relaxed)))
+        };
+        send_during(wire, rate, |_, number| Some(&frames[number % frames.len()]), measure)
     }
+}
+
+/// Sends at an even rate while `work` runs, which is given the count so far. `frame` gives what to send, if anything,
+/// by the seconds since the start and by a running number.
+pub fn send_during<'a, T>(
+    wire: &Wire,
+    rate: f64,
+    frame: impl Fn(f64, usize) -> Option<&'a Vec<u8>> + Sync,
+    work: impl FnOnce(&AtomicU64) -> Result<T>,
+) -> Result<T> {
+    let (done, sent, start) = (AtomicBool::new(false), AtomicU64::new(0), Instant::now());
+    thread::scope(|scope| {
+        let flood = scope.spawn(|| {
+            let mut turn = 0;
+            while !done.load(Ordering::Relaxed) && start.elapsed() < LONGEST {
+                let time = start.elapsed().as_secs_f64();
+                let due = ((time * rate) as usize).min(turn + 1000);
+                for frame in (turn..due).filter_map(|number| frame(time, number)) {
+                    wire.send(frame, 1)?;
+                    sent.fetch_add(1, Ordering::Relaxed);
+                }
+                thread::sleep(Duration::from_micros(if due < turn + 100 { 500 } else { 0 }));
+                turn = due;
+            }
+            anyhow::Ok(())
+        });
+        let result = work(&sent);
+        done.store(true, Ordering::Relaxed);
+        flood.join().expect("it does not panic").and(result)
+    })
+}
+
+/// Gives the times of packets that come at random, at this rate.
+pub fn poisson(random: &mut fastrand::Rng, rate: f64, start: f64, end: f64) -> Vec<f64> {
+    let times = std::iter::successors(Some(start), |time| Some(time - (1.0 - random.f64()).ln() / rate));
+    times.skip(1).take_while(|&time| time < end).collect()
 }

@@ -2,6 +2,8 @@
 
 use std::{
     env, fs,
+    io::{BufRead, BufReader, Write},
+    os::unix::net::UnixStream,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -9,6 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::programs::{ProgramInfo, loaded_programs};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::{
@@ -62,7 +65,7 @@ impl Instance {
     /// Gives the program that the entry program jumps to, for which the folder of the pinned state is named.
     pub fn pipeline(&self) -> Result<Option<ProgramInfo>> {
         let ids = fs::read_dir(self.pins())?.flatten();
-        let newest = ids.filter_map(|pin| pin.file_name().to_str()?.strip_prefix("v1-")?.parse::<u32>().ok()).max();
+        let newest = ids.filter_map(|pin| pin.file_name().to_str()?.split_once('-')?.1.parse::<u32>().ok()).max();
         Ok(loaded_programs().flatten().find(|program| Some(program.id()) == newest))
     }
 
@@ -112,6 +115,23 @@ impl Instance {
 
     pub fn status(&self) -> Result<Status> {
         self.json("status")
+    }
+
+    /// Gives the count of dropped packets, without the time that it takes to start a command.
+    pub fn dropped(&self) -> Result<u64> {
+        let (mut socket, mut line) = (UnixStream::connect(self.socket())?, String::new());
+        socket.write_all(b"\"status\"\n")?;
+        BufReader::new(socket).read_line(&mut line)?;
+        serde_json::from_str::<Value>(&line)?["ok"]["dropped"]["packets"].as_u64().context("the daemon gave no status")
+    }
+
+    /// Gives the rows of `attacks`.
+    pub fn attacks(&self) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(self.json::<Value>("attacks")?["attacks"].take())?)
+    }
+
+    pub fn protect(&self) -> Result<Daemon> {
+        Daemon::start(self, self.command(&format!("protect {DEVICE}")))
     }
 
     /// Waits for a service or a dependency to be in a state.

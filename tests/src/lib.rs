@@ -1,6 +1,7 @@
 //! What the tests, the demonstration and the benchmark share: a packet builder, and the means to run
 //! the real binary between network namespaces that have no way out.
 
+pub mod attacks;
 pub mod avalanche;
 pub mod bpf;
 pub mod daemon;
@@ -20,6 +21,7 @@ pub mod pcap;
 pub mod process;
 pub mod recipes;
 pub mod redis;
+pub mod site;
 pub mod status;
 pub mod tcp;
 pub mod traffic;

@@ -49,11 +49,12 @@ impl Network {
         Ok(())
     }
 
-    /// Routes 100.64.0.0/10, where spoofed sources lie, to the client, which drops it. 198.18.0.0/16 becomes the
+    /// Routes 100.64.0.0/10 and 2001:db8:f000::/36, where spoofed sources lie, to the client, which drops them. 198.18.0.0/16 becomes the
     /// client's.
     pub fn add_internet(&self) -> Result<()> {
         self.client.ip("route add local 198.18.0.0/16 dev lo")?;
         self.server.ip(&format!("route add 198.18.0.0/16 via {CLIENT_V4}"))?;
+        self.server.ip(&format!("route add 2001:db8:f000::/36 via {CLIENT_V6}"))?;
         self.server.ip(&format!("route add 100.64.0.0/10 via {CLIENT_V4}")).map(drop)
     }
 

@@ -26,7 +26,7 @@ const USER: &[&str] = &[
     "linux",
     "sim",
     "api",
-    "lists bans breakers fleet",
+    "lists bans breakers fleet protect",
     "compile",
     "state",
     "config",

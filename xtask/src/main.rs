@@ -35,7 +35,7 @@ enum Task {
     },
     /// Show the limiter at work, between network namespaces
     Demo {
-        /// `flood` (the default): a flooder meets a rate limit; `avalanche`: one of three services hangs
+        /// `protect` (the default): a flood is found and stopped; `flood`: a flooder meets a rate limit; `avalanche`: one of three services hangs
         scene: Option<String>,
     },
     /// Build limiter and run it as root: `cargo xtask run -- eth0 --rate 1000/s`
@@ -78,7 +78,7 @@ impl Task {
             Self::BuildEbpf { check: false } => ebpf::Builder::new()?.update(),
             Self::Demo { scene } => launch::demo(scene.as_deref()),
             Self::Run { arguments } => launch::limiter(&arguments),
-            Self::Test(kernel) => setup().and_then(|()| test::run(&kernel)),
+            Self::Test(kernel) => test::run(&kernel, setup),
             Self::Vm { kernel, selection } => vm::run(&kernel, &selection),
             Self::Upgrade => upgrade::run(),
             Self::Fuzz(fuzz) => fuzz.run(),

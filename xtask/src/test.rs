@@ -1,7 +1,8 @@
-//! Every check, the quickest first.
+//! Every check. An emulated guest keeps just one core busy, so it runs beside the checks that no delay can upset.
+
+use std::{process::Command, thread};
 
 use anyhow::Result;
-use std::process::Command;
 
 use crate::{
     cargo::{Built, cargo},
@@ -10,7 +11,27 @@ use crate::{
     vm,
 };
 
-pub fn run(kernel: &vm::Kernel) -> Result<()> {
+pub fn run(kernel: &vm::Kernel, setup: impl FnOnce() -> Result<()>) -> Result<()> {
+    step("Building", "the tests");
+    together(|| Built::dev(&["--bins", "--tests", "--test", "machine"]).map(drop), setup)?;
+    together(|| vm::run(kernel, &vm::Selection::default()), || lint().and_then(|()| test_without_real_time()))?;
+
+    step("Testing", "across veths");
+    // Most of them wait for the kernel or a daemon half of the time.
+    let threads = format!("--test-threads={}", 2 * thread::available_parallelism()?.get());
+    tests(&["--test", "veth", "--", &threads])?.run()?;
+    step("Passed", "every check");
+    Ok(())
+}
+
+fn together(one: impl FnOnce() -> Result<()> + Send, other: impl FnOnce() -> Result<()>) -> Result<()> {
+    thread::scope(|scope| {
+        let (thread, outcome) = (scope.spawn(one), other());
+        outcome.and(thread.join().expect("it does not panic"))
+    })
+}
+
+fn lint() -> Result<()> {
     step("Checking", "the formatting");
     cargo(&["fmt", "--all", "--check"]).run()?;
 
@@ -24,14 +45,14 @@ pub fn run(kernel: &vm::Kernel) -> Result<()> {
 
     step("Linting", "the host's code");
     let mut clippy = cargo(&["clippy", "--quiet", "--workspace", "--all-targets", "--test", "machine"]);
-    clippy.args(["--features", "limiter-fuzz/libfuzzer-sys", "--", "-Dwarnings"]).run()?;
+    clippy.args(["--features", "limiter-fuzz/libfuzzer-sys", "--", "-Dwarnings"]).run()
+}
 
-    step("Testing", "on this kernel");
-    tests(&["--no-fail-fast"])?.run()?;
-
-    vm::run(kernel, &vm::Selection::default())?;
-    step("Passed", "every check");
-    Ok(())
+fn test_without_real_time() -> Result<()> {
+    step("Testing", "the units, the host's build of the packet path, and the loaded program");
+    let targets =
+        ["--lib", "--bin", "xtask", "--test", "host", "--test", "kernel", "--test", "seeded", "--no-fail-fast"];
+    tests(&targets)?.run()
 }
 
 /// Builds the binaries that the tests run, which `cargo test` alone does not, and gives that command.

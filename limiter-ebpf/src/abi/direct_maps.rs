@@ -36,8 +36,8 @@ impl DirectMap {
 
 pub const POLICY: DirectMap = DirectMap::new::<u64>("POLICY", 0);
 pub const RULES: DirectMap = DirectMap::new::<CompiledRule>("RULES", 1);
-/// The state has the name under which version 1 pins it. It is read in lines, in pairs and in words.
-pub const STATE: DirectMap = DirectMap::new::<CacheLine>("ARENA", 2);
+/// The state is read in lines, in pairs and in words.
+pub const STATE: DirectMap = DirectMap::new::<CacheLine>("STATE", 2);
 pub const STATE_PAIRS: DirectMap = DirectMap::new::<[u64; 2]>(STATE.name, 3);
 pub const STATE_WORDS: DirectMap = DirectMap::new::<u64>(STATE.name, 4);
 pub const SHARED: DirectMap = DirectMap::new::<GlobalState>("SHARED", 5);

@@ -49,7 +49,7 @@ bitflags::bitflags! {
         const BANS = 1 << 18;
         /// The classifier has switches.
         const SWITCHES = 1 << 19;
-        /// Someone runs `top` or `capture`.
+        /// The daemon wants samples, for `[protect]`, `top` or `capture`.
         const SAMPLING = 1 << 20;
         /// Some dropped frames are described in the log.
         const DIAGNOSTICS = 1 << 21;
@@ -69,6 +69,8 @@ bitflags::bitflags! {
         const FRAGMENTS = 1 << 28;
         /// A rule's table is too small for its keys, and can grow no further.
         const OVERFLOW = 1 << 29;
+        /// A rule is against an attack, and lapses unless the daemon renews its deadline.
+        const DEADLINE = 1 << 30;
     }
 }
 
@@ -79,7 +81,7 @@ impl Features {
 
     /// A program with no more than these hands its packet to no subprogram, and so can keep it in registers. It takes
     /// only packets of the plain form, and passes the others on to [`Self::GENERAL`].
-    pub const WITHOUT_CALLS: Self = Self::BASIC.union(Self::DROP_ALL).union(Self::SWITCHES);
+    pub const WITHOUT_CALLS: Self = Self::BASIC.union(Self::DROP_ALL).union(Self::SWITCHES).union(Self::SAMPLING);
     const BASIC: Self = Self::FLOWS.union(Self::FRAGMENTS);
     pub const GENERAL: &str = "limiter_full";
 

@@ -1,15 +1,9 @@
-//! The samples that the program sends to the daemon, for `top` and `capture`.
+//! The samples that the program sends to the daemon, for `[protect]`, `top` and `capture`.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::verdict::{Reason, RuleId};
-use crate::{
-    base::time::Nanos,
-    net::{
-        address::{Address, Family},
-        packet::Selector,
-    },
-};
+use crate::{base::time::Nanos, net::packet::Packet};
 
 /// The most bytes of a frame that follow its sample.
 pub const MAX_CAPTURED: u32 = 2048;
@@ -18,12 +12,11 @@ pub const MAX_CAPTURED: u32 = 2048;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct SampleRequest {
-    /// The number of samples for each CPU in a period.
-    pub budget: u32,
-    /// This is nonzero to sample passed packets too.
-    pub passes: u16,
-    /// This is nonzero to copy the bytes of dropped frames.
-    pub frames: u16,
+    /// Each CPU takes two to this power of samples in a period.
+    pub budget_bits: u16,
+    pub padding: u16,
+    /// The most bytes to copy of a frame that passes, and of one that is dropped. Neither is zero.
+    pub captured: [u16; 2],
 }
 
 #[repr(C)]
@@ -31,10 +24,8 @@ pub struct SampleRequest {
 pub struct Sample {
     /// The time on the fine clock.
     pub time: Nanos,
-    /// The source is zero if none could be read.
-    pub source: Address,
-    pub family: Family,
-    pub selector: Selector,
+    /// Its state is always looked up. Its source is zero if none could be read.
+    pub packet: Packet,
     /// The number of a [`Reason`].
     pub reason: u32,
     /// The rule that refused it, or [`RuleId::NONE`].
@@ -44,11 +35,9 @@ pub struct Sample {
     /// The number of samples before this one that found the queue full.
     pub missed: u32,
     pub interface: u32,
-    /// The length of the IP packet.
-    pub length: u32,
     pub frame_length: u32,
     /// The number of the frame's bytes that follow.
-    pub captured: u32,
+    pub captured: u64,
 }
 
 impl Sample {
@@ -58,5 +47,9 @@ impl Sample {
 
     pub fn reason(&self) -> Option<Reason> {
         Reason::from_repr(self.reason)
+    }
+
+    pub fn passes(&self) -> bool {
+        self.reason < Reason::Limited as u32
     }
 }

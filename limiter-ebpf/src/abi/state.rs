@@ -53,6 +53,8 @@ pub struct GlobalState {
     pub proven_syns: Budget<SYNS_PER_SECOND>,
     /// The program sets this when it evicts an active entry, and the daemon then looks for tables that should grow.
     pub has_evicted: Word,
+    /// The time on the coarse clock at which the rules against attacks lapse.
+    pub attack_rules_until: Word,
 }
 
 // SAFETY: it is a `repr(C)` struct of words.

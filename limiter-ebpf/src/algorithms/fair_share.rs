@@ -148,7 +148,9 @@ impl Shed {
         let (promotion, promotion_cost) = match is_first && !is_proven {
             true => (Rank::COUNT / 2, 2 * PROMOTION_COST),
             false if is_proven && !stats.is_pushing() => (weight / 16, PROMOTION_COST),
-            false if conduct == Conduct::Bursting && !stats.is_refused_now() => (Rank::COUNT / 8 + weight * 3 / 8, PROMOTION_COST),
+            false if conduct == Conduct::Bursting && !stats.is_refused_now() => {
+                (Rank::COUNT / 8 + weight * 3 / 8, PROMOTION_COST)
+            }
             false if is_proven || stats.has_history() || stats.is_refused_now() => (4 * Rank::COUNT, 0),
             false => (Rank::COUNT / 8 + weight * 3 / 4, PROMOTION_COST),
         };

@@ -21,7 +21,7 @@ pub fn run(env: &impl Env, frame: &mut impl Context, packet: &Packet, mut verdic
         verdict = verdict.answered(false);
     }
     if env.has(Features::SAMPLING) {
-        frame.sample(packet, verdict);
+        frame.sample(env, packet, verdict);
     }
     if answers(verdict) && !frame.reset(env, packet) { verdict.answered(false) } else { verdict }
 }
@@ -31,7 +31,7 @@ fn challenge(env: &impl Env, frame: &mut impl Context, packet: &Packet, verdict:
     let challenge = frame.prepare_challenge(packet);
     let verdict = if challenge.is_some() { verdict } else { verdict.unchallenged(packet.selector.is_syn()) };
     if env.has(Features::SAMPLING) {
-        frame.sample(packet, verdict);
+        frame.sample(env, packet, verdict);
     }
     if challenge.is_none_or(|challenge| frame.challenge(packet, challenge)) {
         verdict

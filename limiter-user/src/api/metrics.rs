@@ -111,6 +111,12 @@ pub fn render(status: &Status) -> String {
     page.family("breaker_refusals_total", help, ["kind", "name"], refusals);
     let help = "0 while nothing is shed, 1 for services of low priority, and 2 for all but the critical ones.";
     page.family("degrade_level", help, [], [([], status.degrade.level as u64)]);
+    if let Some(protect) = status.protect {
+        let rate = status.attacks.iter().map(|attack| attack.packets_per_second).sum();
+        page.family("attacks_total", "Attacks that have been found.", [], [([], protect.attacks.into())]);
+        page.family("attacks_active", "Attacks that have not yet ended.", [], [([], status.attacks.len() as u64)]);
+        page.family("attack_packets_per_second", "The rate of all active attacks, from samples.", [], [([], rate)]);
+    }
     if let Some(fleet) = &status.fleet {
         page.family("fleet_connected", "1 while the fleet's store answers.", [], [([], fleet.connected.into())]);
         page.family(

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use limiter_ebpf::abi::sample::Sample;
+use limiter_ebpf::abi::{sample::Sample, verdict::Reason};
 use serde::{Deserialize, Serialize};
 
 use super::{status::FleetStatus, why::Question};
@@ -11,8 +11,11 @@ use crate::{
         breaker::{BreakerState, Calls},
         degrade::Level,
     },
-    config::{ConfigChanges, Texts, edit::Keys},
+    config::{ConfigChanges, ProtectMode, Texts, edit::Keys},
+    files::pcapng::Record,
+    fleet::Label,
     lists::entries::Kind,
+    protect::{AttackReport, RuleKeys},
     types::{addresses::AddressRange, error::Hinted},
 };
 
@@ -43,15 +46,15 @@ pub enum Request {
     },
     /// It is answered with [`Roster`].
     Roster,
+    /// It is answered with [`Attacks`].
+    Attacks,
 
     /// It is answered with nothing, and then with a line for each [`Event`].
     Events {
         recent: usize,
     },
     /// It is answered with nothing, and then with [`Batch`]es.
-    Samples {
-        frames: bool,
-    },
+    Samples(Frames),
 
     // These are answered with `Done`.
     Set {
@@ -93,6 +96,32 @@ pub enum Request {
         lists: Vec<String>,
         owner: Option<String>,
     },
+}
+
+/// Which samples come with their whole frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Frames {
+    None,
+    Dropped,
+    All,
+}
+
+/// What `limiter attacks` reports.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attacks {
+    /// This is `None` without `[protect]`.
+    pub mode: Option<ProtectMode>,
+    pub attacks: Vec<AttackReport>,
+    /// The attacks on the other hosts of the fleet.
+    pub candidates: Vec<Candidate>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Candidate {
+    pub host: Label,
+    pub summary: Label,
+    pub rule: RuleKeys,
 }
 
 /// A `block` or an `allow`.
@@ -230,6 +259,23 @@ pub struct Batch {
 impl Batch {
     pub fn refuser(&self, sample: &Sample) -> Option<&str> {
         self.refusers.get(&sample.refuser()?.number()).map(String::as_str)
+    }
+
+    /// Gives a sample as a capture has it, with its reason for a comment.
+    pub fn record<'a>(&'a self, sample: &Sample, bytes: &'a [u8]) -> Record<'a> {
+        // A packet that came by way of a bond's member names that member.
+        let tap = self.interfaces.iter().find(|tap| tap.index == sample.interface).or(self.interfaces.first());
+        let mut comment = sample.reason().map_or("unknown", Reason::name).to_owned();
+        comment.extend(self.refuser(sample).map(|refuser| format!(" by {refuser}")));
+        comment.extend((sample.weight > 1).then(|| format!(" (1 in {})", sample.weight)));
+        Record {
+            interface: tap.map_or("", |tap| &tap.name),
+            time: Duration::from_nanos(sample.time.0.wrapping_add(self.epoch)),
+            bytes,
+            length: sample.frame_length,
+            bare: tap.is_some_and(|tap| tap.bare),
+            comment: Some(comment),
+        }
     }
 }
 

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     breakers::{breaker::BreakerState, degrade::Level},
-    config::{Config, RuleAction},
+    config::{Config, ProtectMode, RuleAction},
+    protect::AttackReport,
     state::{
         layout::Layout,
         totals::{Count, Totals},
@@ -34,6 +35,18 @@ pub struct Status {
     pub degrade: DegradeStatus,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fleet: Option<FleetStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub protect: Option<ProtectStatus>,
+    /// The attacks that are active. Without `[protect]`, they are looked for only while `top` or `suggest` runs.
+    #[serde(default)]
+    pub attacks: Vec<AttackReport>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ProtectStatus {
+    pub mode: ProtectMode,
+    /// The number of attacks that there have ever been.
+    pub attacks: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -87,12 +100,15 @@ pub struct RuleStatus {
     pub passed_per_second: Count,
     pub limited_per_second: Count,
     pub table: TableStatus,
-    /// The seconds until a `set --for` undoes itself.
+    /// The seconds until a `set --for` undoes itself, or until a rule against an attack is lifted if no more comes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_in: Option<f64>,
     /// It is one of the fleet's rules.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub published: bool,
+    /// The number of the attack that it is against.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attack: Option<u32>,
     /// This host's part of a fleet's total.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub share: Option<f64>,
@@ -228,6 +244,7 @@ impl Status {
                 },
                 expires_in: None,
                 published: rule.published.is_some(),
+                attack: rule.attack,
                 share: None,
             })
         });

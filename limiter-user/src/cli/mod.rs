@@ -1,5 +1,6 @@
 //! The command line: a file for each verb, which talks to the daemon and prints.
 
+mod attacks;
 mod breakers;
 mod capture;
 mod check;
@@ -9,6 +10,7 @@ mod doctor;
 mod events;
 mod flags;
 mod fleet;
+mod init;
 mod interrupt;
 mod lists;
 mod manual;
@@ -40,7 +42,11 @@ use crate::{
 ///
 /// With no command, shows the status.
 #[derive(Debug, Parser)]
-#[command(name = "limiter", version, after_help = "Example:\n  sudo limiter run eth0 --match udp/53 --rate 1000/s")]
+#[command(
+    name = "limiter",
+    version,
+    after_help = "Examples:\n  sudo limiter protect eth0\n  sudo limiter run eth0 --match udp/53 --rate 1000/s"
+)]
 pub struct Arguments {
     /// Which limiter on this host: names its socket, its pins and its stored state
     #[arg(long, global = true, env = "LIMITER_INSTANCE", default_value = "default", value_name = "NAME")]
@@ -57,6 +63,14 @@ pub struct Arguments {
 
 #[derive(Debug, Subcommand)]
 enum Verb {
+    /// Find floods and stop just those, with no rule written; runs in the foreground
+    Protect(run::ProtectArgs),
+    /// Show current and past attacks: when, how large, the signature, and what was done
+    Attacks,
+    /// Print the rules that would stop what is arriving now; changes nothing
+    Suggest(attacks::Suggest),
+    /// Print a configuration for the services that this host runs
+    Init(init::Init),
     /// Run the daemon, in the foreground
     Run(run::Run),
     /// Show interfaces, rules, counters and current rates
@@ -95,9 +109,9 @@ enum Verb {
     Fleet(fleet::FleetArgs),
     /// Say what would happen to a packet now, what decides it, and the allowance left
     Why(why::Why),
-    /// Follow bans, breaker changes, reloads and other changes
+    /// Follow attacks, bans, breaker changes, reloads and other changes
     Events(events::EventsArgs),
-    /// Write a sample of the dropped packets, with each one's reason, as pcapng
+    /// Write a sample of the dropped packets, or of all, with each one's reason, as pcapng
     Capture(capture::CaptureArgs),
     /// Run a packet capture through a configuration, and report what it would drop; needs no root
     Replay(replay::ReplayArgs),
@@ -132,6 +146,10 @@ fn dispatch(Arguments { instance, json, watch, verb }: Arguments) -> Result<()> 
     let (client, output) = (Client(&instance), Output { json });
     let done = match verb.unwrap_or(Verb::Status(status::StatusArgs { watch })) {
         Verb::Run(run) => return run.run(&instance),
+        Verb::Protect(protect) => return protect.run(&instance),
+        Verb::Attacks => return attacks::list(client, output),
+        Verb::Suggest(suggest) => return suggest.run(client, output),
+        Verb::Init(init) => return init.run(output),
         Verb::Status(show) => return show.run(client, output),
         Verb::List(show) => return show.run(client, output),
         Verb::Top(top) => return top.run(client, output),

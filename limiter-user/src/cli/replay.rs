@@ -1,25 +1,29 @@
 //! `limiter replay`.
 
 use std::{
-    fs,
-    io::{self, Read, Write},
+    fs::{self, File},
+    io::{self, BufWriter, Read, Write},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{
-    check,
+    attacks, check,
+    flags::Misuse,
     output::{Output, table},
     status,
 };
 use crate::{
-    config::{AddressOrList, Addresses, DEFAULT_FILE},
-    files::pipe,
+    api::status::Status,
+    config::{AddressOrList, Addresses, Config, DEFAULT_FILE, key},
+    files::{pcapng, pipe},
     linux::instance::Instance,
+    lists::configured::ConfiguredLists,
     sim::replay::{self, CaptureSummary, ReplayReport},
     types::text::{counted, grouped, printable, seconds},
 };
@@ -34,6 +38,12 @@ pub struct ReplayArgs {
     /// The configuration to try
     #[arg(long, value_name = "FILE", default_value = DEFAULT_FILE)]
     config: PathBuf,
+    /// Try `limiter protect`, in place of a configuration
+    #[arg(long, conflicts_with = "config")]
+    protect: bool,
+    /// Write the packets that passed to this file, as pcapng
+    #[arg(long, short, value_name = "FILE")]
+    write: Option<PathBuf>,
     /// Judge only the packets for these addresses or prefixes
     #[arg(long, value_name = "ADDR", value_delimiter = ',')]
     to: Vec<AddressOrList>,
@@ -44,30 +54,46 @@ pub struct ReplayArgs {
 
 impl ReplayArgs {
     pub fn run(self, instance: &Instance, output: Output) -> Result<()> {
-        let (_, config, lists) = check::load(&self.config, instance)?;
+        let (config, lists) = match self.protect {
+            true => (Config::parse(&format!("[{}]", key::PROTECT))?, ConfiguredLists::default()),
+            false => check::load(&self.config, instance).map(|(_, config, lists)| (config, lists))?,
+        };
         let Addresses { mut ranges, lists: names } = self.to.into_iter().collect();
         if let Some(name) = names.iter().find(|&name| !config.has_list(name)) {
             bail!(config.no_such_list(name));
         }
         ranges.extend(lists.named.parts(&names).all());
-        let replay = replay::Replay::new(&config, &lists, &ranges)?;
         let failure = || format!("cannot replay {}", self.capture.display());
         let (input, length): (Box<dyn Read>, _) = if self.capture == Path::new("-") {
             (Box::new(io::stdin()), 0)
         } else {
             (Box::new(pipe::open(&self.capture).with_context(failure)?), fs::metadata(&self.capture)?.len())
         };
+        let mut passed = self.write.as_deref().map(|path| create(path, &self.capture)).transpose()?;
+        let mut replay = replay::Replay::new(&config, &lists, &ranges)?;
+        passed.as_mut().map(|file| replay.write_passed(file)).transpose()?;
         // It is drawn only on a terminal.
         let template = if length == 0 { "{spinner} {bytes}" } else { "{wide_bar} {bytes}/{total_bytes}, {eta} left" };
         let bar = ProgressBar::new(length).with_style(ProgressStyle::with_template(template)?);
         let report = replay.run(bar.wrap_read(input), self.sources);
         bar.finish_and_clear();
         let report = report.with_context(failure)?;
+        passed.iter_mut().try_for_each(Write::flush).context("cannot write the packets that passed")?;
         for warning in lists.unfetched(&config).chain(warnings(&report.capture)) {
             _ = writeln!(io::stderr(), "warning: {}", printable(&warning));
         }
         output.report(&report, render)
     }
+}
+
+fn create(path: &Path, capture: &Path) -> Result<BufWriter<File>> {
+    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    ensure!(path != Path::new("-"), Misuse::new("the report goes to standard output, so -w needs a file".into()));
+    ensure!(
+        identity(path).is_none_or(|own| Some(own) != identity(capture)),
+        Misuse::new("-w names the capture itself".into())
+    );
+    pcapng::create(path).map(BufWriter::new).with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn warnings(capture: &CaptureSummary) -> Vec<String> {
@@ -102,7 +128,8 @@ fn render(report: &ReplayReport) -> String {
         head.extend((count > 0).then(|| format!(", less {} {what}", grouped(count))));
     }
     let marked = |estimated: bool, count| format!("{}{}", if estimated { "~" } else { "" }, grouped(count));
-    let mut parts = vec![head, status::render(status)];
+    let mut parts = vec![head, status::render(&Status { attacks: Vec::new(), ..status.clone() })];
+    parts.extend(status.attacks.iter().map(attacks::render));
     if !rates.is_empty() {
         let rows = rates.iter().zip(&status.rules).map(|(rates, rule)| {
             let window = seconds(Duration::from_secs_f64(rates.window_seconds));

@@ -1,4 +1,4 @@
-//! `limiter run`.
+//! `limiter run` and `limiter protect`.
 
 use std::{
     io::Write,
@@ -8,10 +8,11 @@ use std::{
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use limiter_ebpf::abi::settings::MAX_INTERFACES;
+use toml_edit::Value;
 
 use super::flags::Misuse;
 use crate::{
-    config::{DEFAULT_FILE, Problem, edit::Keys},
+    config::{Config, DEFAULT_FILE, Problem, ProtectMode, edit::Keys, key},
     daemon::{Origin, service},
     linux::{host::Mode, instance::Instance},
     types::{error::Hinted, text::message},
@@ -34,6 +35,25 @@ pub struct Run {
     flags: Keys,
 }
 
+#[derive(Debug, Args)]
+#[command(
+    after_help = "It is `run` with an empty [protect] and no file. `limiter attacks` and `limiter top` show what it finds."
+)]
+pub struct ProtectArgs {
+    /// The interfaces to protect
+    #[arg(value_name = "IFACE", value_delimiter = ',', required = true)]
+    interfaces: Vec<String>,
+    /// Report attacks, and stop none
+    #[arg(long)]
+    observe: bool,
+    /// Nothing slower is an attack [default: 2000/s, or more for a busy service]
+    #[arg(long, value_name = "RATE")]
+    threshold: Option<String>,
+    /// Where the program runs
+    #[arg(long, default_value = "auto")]
+    mode: ModeFlag,
+}
+
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum ModeFlag {
     /// Native where the driver has it, else generic
@@ -46,12 +66,7 @@ enum ModeFlag {
 
 impl Run {
     pub fn run(self, instance: &Instance) -> Result<()> {
-        let Self { mut interfaces, config, mode, flags } = self;
-        let mut seen = std::collections::HashSet::new();
-        interfaces.retain(|name| seen.insert(name.clone()));
-        if interfaces.len() > MAX_INTERFACES {
-            bail!(Misuse::new(format!("one instance takes up to {MAX_INTERFACES} interfaces")));
-        }
+        let Self { interfaces, config, mode, flags } = self;
         let file = match config {
             Some(path) => Some(std::path::absolute(path)?),
             None if flags != Keys::default() && interfaces.is_empty() => {
@@ -62,23 +77,42 @@ impl Run {
                 Hinted::new(format!("there are no rules: no rule flag was given, and {DEFAULT_FILE} does not exist"))
                     .fix(format!("limiter run {} --rate 1000/s", interfaces.first().map_or("eth0", String::as_str)))
                     .fix("limiter run --config FILE")
+                    .fix(format!("limiter protect {}", interfaces.first().map_or("eth0", String::as_str)))
             ),
             None => Some(DEFAULT_FILE.into()),
         };
-        let mode = match mode {
-            ModeFlag::Auto => None,
-            ModeFlag::Native => Some(Mode::Native),
-            ModeFlag::Generic => Some(Mode::Generic),
-        };
-        start_log();
-        // A problem in a file comes with its place, so a bare one is in the flags.
-        service::run(instance, Origin { file, interfaces, flags, ..Origin::default() }, mode).map_err(|error| {
-            match error.downcast::<Problem>() {
-                Ok(problem) => Misuse::new(problem.message).into(),
-                Err(other) => other,
-            }
-        })
+        serve(instance, Origin { file, interfaces, flags, ..Origin::default() }, mode)
     }
+}
+
+impl ProtectArgs {
+    pub fn run(self, instance: &Instance) -> Result<()> {
+        let mut text = format!("[{}]\n", key::PROTECT);
+        let keys =
+            [(key::MODE, self.observe.then(|| ProtectMode::Observe.to_string())), (key::THRESHOLD, self.threshold)];
+        text.extend(keys.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}\n", Value::from(value?)))));
+        Config::parse(&text).map_err(|problem| Misuse::new(problem.message))?;
+        serve(instance, Origin { text, interfaces: self.interfaces, ..Origin::default() }, self.mode)
+    }
+}
+
+fn serve(instance: &Instance, mut origin: Origin, mode: ModeFlag) -> Result<()> {
+    let mut seen = std::collections::HashSet::new();
+    origin.interfaces.retain(|name| seen.insert(name.clone()));
+    if origin.interfaces.len() > MAX_INTERFACES {
+        bail!(Misuse::new(format!("one instance takes up to {MAX_INTERFACES} interfaces")));
+    }
+    let mode = match mode {
+        ModeFlag::Auto => None,
+        ModeFlag::Native => Some(Mode::Native),
+        ModeFlag::Generic => Some(Mode::Generic),
+    };
+    start_log();
+    // A problem in a file comes with its place, so a bare one is in the flags.
+    service::run(instance, origin, mode).map_err(|error| match error.downcast::<Problem>() {
+        Ok(problem) => Misuse::new(problem.message).into(),
+        Err(other) => other,
+    })
 }
 
 fn start_log() {

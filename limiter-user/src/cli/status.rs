@@ -61,6 +61,7 @@ pub fn render(status: &Status) -> String {
     let parts = [
         interfaces.collect::<Vec<_>>().join("\n"),
         totals(status),
+        attacks(status),
         rules,
         named_lists(status),
         breakers(status),
@@ -94,6 +95,14 @@ fn totals(status: &Status) -> String {
         }
     }
     table(["", "PACKETS", "BYTES", "PACKETS/s", "BITS/s"], 1, rows)
+}
+
+fn attacks(status: &Status) -> String {
+    let lines = Vec::from_iter(status.attacks.iter().map(|attack| format!("ATTACK {}: {}", attack.id, attack.summary)));
+    match status.protect {
+        Some(protect) if lines.is_empty() => format!("protect ({}): no attack now", protect.mode),
+        _ => lines.join("\n"),
+    }
 }
 
 pub fn limit(rule: &RuleStatus) -> String {
@@ -156,9 +165,12 @@ fn notes(status: &Status) -> Vec<String> {
         notes.push(format!("there was no room to ban {} offenders", grouped(lists.bans_refused)));
     }
     notes.extend(status.fleet.iter().flat_map(fleet_notes));
-    for RuleStatus { name, table, expires_in, share, .. } in &status.rules {
+    for RuleStatus { name, table, expires_in, share, attack, .. } in &status.rules {
         notes.extend(share.map(|share| format!("{name}: this host has {:.1}% of the limit", 100.0 * share)));
-        notes.extend(expires_in.map(|left| format!("{name}: set for {} more", seconds(Duration::from_secs_f64(left)))));
+        notes.extend(expires_in.map(|left| seconds(Duration::from_secs_f64(left))).map(|left| match attack {
+            Some(_) => format!("{name}: lifted in {left}, unless the attack goes on"),
+            None => format!("{name}: set for {left} more"),
+        }));
         if table.overflowing {
             let slots = grouped(table.slots.into());
             notes.push(format!(

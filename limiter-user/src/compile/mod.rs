@@ -218,10 +218,14 @@ pub fn compile(
     let bans = ban_index(config, lists)?;
     let has_state = bounds.has_stateful_ports || !bans.is_empty();
     let needs_flows = |rule: &Rule| !rule.replies || rule.limit.shed.is_some();
-    let has_flows = has_state || config.rules.iter().any(needs_flows) || has_reply_rules && !config.services.is_empty();
+    let is_sampled = target.sampling || config.protect.is_some();
+    let has_flows = has_state
+        || is_sampled
+        || config.rules.iter().any(needs_flows)
+        || has_reply_rules && !config.services.is_empty();
     let features = Features::when([
         (Features::FLOWS, has_flows),
-        (Features::FRAGMENTS, !members.is_empty()),
+        (Features::FRAGMENTS, !members.is_empty() || config.protect.is_some()),
         (Features::REPLY_RULES, has_flows && has_reply_rules),
         (Features::STATE, has_state),
         (Features::CHAINS, bounds.rules > 1 || members.iter().any(|member| member.kind == LinkKind::Other)),
@@ -231,7 +235,7 @@ pub fn compile(
         (Features::SWITCHES, bounds.switches != 0),
         (Features::ADDRESS_LOOKUPS, bounds.has_address_lookups),
         (Features::GROUPS, bounds.group_lookups != 0),
-        (Features::SAMPLING, target.sampling),
+        (Features::SAMPLING, is_sampled),
         (Features::DIAGNOSTICS, target.diagnostics),
     ]);
     let rings = rules.iter().map(|rule| rule.meter.window.ring.max(rule.strikes.window.ring));
@@ -251,14 +255,23 @@ pub fn compile(
     Ok(Compiled { settings, bank, policy, rules, layout, moves, vacated })
 }
 
-/// Gives the order in which a packet meets its rules, and so which one a refusal is counted under: plain drops and then
-/// the narrowest first. It does not depend on their order in the file.
+/// Gives the order in which a packet meets its rules, and so which one a refusal is counted under: plain drops, those
+/// against attacks, and then the narrowest first. It does not depend on their order in the file.
 fn breadth(rule: &Rule) -> impl Ord {
     let per = rule.limit.per;
     let sources = if per.source || per.subnet { rule.limit.prefixes } else { [0; 2] };
     let others = u8::from(per.destination) + u8::from(per.port) + u8::from(per.source_port);
-    let drop = rule.is_plain_drop().then_some((rule.ban.is_none(), rule.action));
-    (drop.is_none(), drop, !per.source, Reverse((sources, others)), rule.action, rule.ban.is_none(), rule.name.as_str())
+    let drop = rule.is_plain_drop().then_some((rule.attack, rule.ban.is_none(), rule.action));
+    (
+        drop.is_none(),
+        drop,
+        rule.attack.is_none(),
+        !per.source,
+        Reverse((sources, others)),
+        rule.action,
+        rule.ban.is_none(),
+        rule.name.as_str(),
+    )
 }
 
 fn ban_index(config: &Config, lists: &ListInput) -> Result<BanIndex, Problem> {

@@ -52,6 +52,7 @@ pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
         (Features::RESET, rule.action == RuleAction::Reject),
         (Features::CHALLENGE, rule.action == RuleAction::Challenge),
         (Features::STRIKES, rule.ban.is_some()),
+        (Features::DEADLINE, rule.attack.is_some()),
     ]);
     let (offender, strikes) =
         (Prefix::of_sources(limit.prefixes), rule.ban.as_ref().map_or_else(Meter::zeroed, strikes));

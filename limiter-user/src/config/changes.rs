@@ -43,7 +43,7 @@ pub struct ConfigChanges {
     pub lists: Changes,
     /// The list files whose contents differ.
     pub files: Vec<PathBuf>,
-    /// Some top-level key differs, or `[degrade]` or `[fleet]` does.
+    /// Some top-level key differs, or `[degrade]`, `[fleet]` or `[protect]` does.
     pub settings: bool,
 }
 

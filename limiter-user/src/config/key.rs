@@ -113,6 +113,9 @@ keys! {
     DEPENDENCY = "dependency",
     DEGRADE = "degrade",
     FLEET = "fleet",
+    PROTECT = "protect",
+    MODE = "mode",
+    THRESHOLD = "threshold",
     AFTER = "after",
     WITHIN = "within",
     FOR = "for",
@@ -162,6 +165,7 @@ pub const OF_FILE: &[&str] = &[
     DEPENDENCY,
     DEGRADE,
     FLEET,
+    PROTECT,
 ];
 pub const OF_INCLUDED: &[&str] = &[VERSION, LIST, RULE, SERVICE, DEPENDENCY];
 /// The conditions on a packet's headers and payload, which `why` takes too.
@@ -191,6 +195,7 @@ pub const OF_DEPENDENCY: &[&str] = &[NAME, ADDRESSES, CHECK, BREAKER];
 pub const OF_BREAKER: &[&str] = &[FAILURES, SLOW, MIN_CALLS, WINDOW, OPEN, MAX_OPEN, PROBES];
 pub const OF_CHECK: &[&str] = &[URL, EVERY, TIMEOUT];
 pub const OF_DEGRADE: &[&str] = &[CPU, LATENCY, PACKETS];
+pub const OF_PROTECT: &[&str] = &[MODE, THRESHOLD];
 pub const OF_FLEET: &[&str] = &[URL, NAME, HOST, PASSWORD_FILE, CA_FILE, CERT_FILE, KEY_FILE];
 /// A file for `fleet apply` has only these.
 pub const OF_PUBLISHED: &[&str] = &[VERSION, RULE];

@@ -124,7 +124,7 @@ pub struct WarmupTerms {
 
 /// The prefix lengths of one host: a whole IPv4 address, and the /64 in which an IPv6 host may pick any.
 pub const HOST_PREFIXES: [u8; 2] = [32, 64];
-const SUBNET_PREFIXES: [u8; 2] = [24, 48];
+pub const SUBNET_PREFIXES: [u8; 2] = [24, 48];
 
 /// The keys that shape an allowance.
 pub const OF_AN_ALLOWANCE: [&str; 5] = [key::ALGORITHM, key::BURST, key::CELLS, key::WARMUP, key::COLD_FACTOR];

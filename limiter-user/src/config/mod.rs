@@ -11,6 +11,7 @@ pub mod list;
 pub mod numbers;
 mod print;
 mod problem;
+mod protect;
 pub mod redact;
 mod rule;
 mod scope;
@@ -33,10 +34,11 @@ pub use self::{
     addresses::{AddressOrList, Addresses},
     changes::{Changes, ConfigChanges},
     conditions::{Conditions, IcmpType, Payload, State, TcpFlags},
-    limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, ShedMode, WarmupTerms},
+    limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, SUBNET_PREFIXES, ShedMode, WarmupTerms},
     list::{ListSelection, ListSource, ListTerms},
     print::printed,
     problem::Problem,
+    protect::{Protect, ProtectMode},
     rule::{BanTerms, Rule, RuleAction},
     scope::{ListMembers, Scope},
     service::{BreakerTerms, Dependency, Health, HealthCheck, Priority, Service, Triggers},
@@ -74,6 +76,7 @@ pub struct Config {
     pub dependencies: Vec<Dependency>,
     pub degrade: Triggers,
     pub fleet: Option<fleet::Fleet>,
+    pub protect: Option<Protect>,
 }
 
 impl Config {
@@ -131,6 +134,7 @@ impl Config {
             dependencies,
             degrade: degrade.as_ref().map(Triggers::read).transpose()?.unwrap_or_default(),
             fleet: file.section(key::FLEET, key::OF_FLEET)?.as_ref().map(fleet::Fleet::read).transpose()?,
+            protect: file.section(key::PROTECT, key::OF_PROTECT)?.as_ref().map(Protect::read).transpose()?,
         };
         // A file of rules alone may be meant for `fleet apply`.
         if document.iter().any(|(key, _)| !key::OF_PUBLISHED.contains(&key)) {

@@ -25,6 +25,8 @@ pub struct Rule {
     pub ban: Option<BanTerms>,
     /// Its name in the fleet's rules, if it is one of those.
     pub published: Option<String>,
+    /// The number of the attack that `[protect]` has made it for.
+    pub attack: Option<u32>,
     /// This is where it starts in its file.
     pub span: Option<Range<usize>>,
 }
@@ -74,6 +76,7 @@ impl Rule {
             replies: section.get(key::REPLIES, boolean)?.unwrap_or(false),
             ban: section.section(key::BAN, key::OF_BAN)?.as_ref().map(BanTerms::read).transpose()?,
             published: None,
+            attack: None,
             span: section.span(),
         };
         // Spoofed SYNs would use up a limit that sources share.

@@ -63,6 +63,12 @@ impl<K: Datapath> Daemon<K> {
 
     /// Carries out `set`, or with no keys `unset`.
     pub(super) fn edit(&mut self, name: &str, keys: Option<&Keys>, duration: Option<Duration>) -> Result<Done> {
+        let against =
+            self.core.running.config.rules.iter().find(|rule| rule.name == bare(name)).and_then(|rule| rule.attack);
+        if let Some(attack) = against.filter(|_| keys.is_none()) {
+            self.lift_attack_rule(attack)?;
+            return Ok(Done::new(format!("rule {}: lifted until its attack has ended", quoted(name)), true));
+        }
         let (running, edit) = self.core.running.edited(name, keys, duration)?;
         let changed = running.differs_from(&self.core.running) || edit.as_ref().is_some_and(FileEdit::changes_file);
         let save = edit.as_ref().map_or(Save::Nothing, Save::File);

@@ -24,6 +24,7 @@ impl Request {
             self,
             Self::Status
                 | Self::Config
+                | Self::Attacks
                 | Self::Compare { .. }
                 | Self::Why(_)
                 | Self::Denied { .. }
@@ -45,7 +46,8 @@ impl<K: Datapath> Daemon<K> {
             Request::Denied { most } => return send(caller, Ok(self.rows().denied(most))),
             Request::Why(question) => return send(caller, self.explainer().why(&question)),
             Request::Events { recent } => return self.core.events.follow(caller, recent),
-            Request::Samples { frames } => {
+            Request::Attacks => return send(caller, Ok(self.protector.attacks(&self.core.running.config))),
+            Request::Samples(frames) => {
                 let feed = self.watchers.subscribe(frames);
                 return watch::stream(caller, feed.and_then(|feed| self.follow_watchers().map(|()| feed)));
             }

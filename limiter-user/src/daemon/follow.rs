@@ -44,10 +44,12 @@ impl<K: Datapath> Daemon<K> {
         Ok(changed)
     }
 
-    /// Follows sshd, as long as there are bans or services for its ports to be spared from.
+    /// Follows sshd, as long as there are bans, services or attacks for its ports to be spared from.
     pub(super) fn follow_sshd(&mut self) -> Result<()> {
         let running = &self.core.running;
-        if !(self.lists.protected.is_some() || self.health.is_active(&running.config))
+        if !(self.lists.protected.is_some()
+            || self.health.is_active(&running.config)
+            || running.config.protect.is_some())
             || !running.config.finds_management
         {
             return Ok(());
@@ -61,7 +63,8 @@ impl<K: Datapath> Daemon<K> {
 
     /// Renews the request for samples, and loads a program with or without sampling if that has changed.
     pub(super) fn follow_watchers(&mut self) -> Result<()> {
-        let watched = self.watchers.request(&self.core.kernel, self.core.now())?;
-        if watched == self.core.kernel.has(Features::SAMPLING) { Ok(()) } else { self.apply(Next::default()) }
+        self.watchers.request(&self.core.kernel, self.core.now())?;
+        let is_wanted = self.watchers.count() > 0 || self.core.running.config.protect.is_some();
+        if is_wanted == self.core.kernel.has(Features::SAMPLING) { Ok(()) } else { self.apply(Next::default()) }
     }
 }

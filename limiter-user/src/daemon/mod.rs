@@ -20,6 +20,7 @@ mod health;
 mod inputs;
 mod interfaces;
 mod lists;
+mod protect;
 mod rates;
 mod refresh;
 mod request;
@@ -50,6 +51,7 @@ use self::{
     inputs::{Channels, Inputs},
     interfaces::Bindings,
     lists::Lists,
+    protect::Protector,
     rates::Rates,
     rules::Running,
     scrapes::MetricsServer,
@@ -88,6 +90,7 @@ struct Daemon<K> {
     health: HealthMonitor,
     fleet: Option<Member>,
     watchers: Watchers,
+    protector: Protector,
     metrics: MetricsServer,
     rates: Rates,
     tables: TableMonitor,
@@ -117,6 +120,7 @@ impl<K: Datapath> Daemon<K> {
             health: HealthMonitor::new(kernel.gates()),
             fleet: None,
             watchers: Watchers::new(),
+            protector: Protector::open(&setup.store),
             metrics,
             rates: Rates::new(kernel.totals()?),
             tables: TableMonitor::new(),
@@ -133,6 +137,7 @@ impl<K: Datapath> Daemon<K> {
             setup,
         };
         daemon.sweep()?;
+        let running = daemon.protector.resume(&daemon.core).unwrap_or(running);
         let configured = daemon.lists.read_at_start(&running, &mut daemon.core.events)?;
         daemon.apply_file(running, configured)?.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(daemon)
@@ -163,6 +168,7 @@ impl<K: Datapath> Daemon<K> {
             health::restore_hooks(&mut self.core.kernel),
             self.answers.tick(&self.core.kernel),
             self.follow_sshd(),
+            self.follow_protect(),
         ];
         outcomes.into_iter().collect()
     }
@@ -176,6 +182,7 @@ impl<K: Datapath> Daemon<K> {
             rule.expires_in = core.running.expiry(&rule.name).map(left);
         }
         status.interfaces = interfaces;
+        self.protector.describe(&core.running.config, &mut status);
         status.lists = ListStatus { bans_refused: self.bans.refused, ..self.lists.status(core.now()) };
         let Running { config, .. } = &core.running;
         status.named_lists = self.lists.feeds.status(config, core.running.folder(), &self.lists.configured, core.now());

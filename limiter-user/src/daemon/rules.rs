@@ -26,15 +26,18 @@ use crate::{
 const FLAG_RULE: &str = "default";
 const UNSAVED: &str = "the change cannot be saved";
 
-/// What `run` was given, and what the fleet has published.
+/// What `run` was given, what the fleet has published, and what the daemon has found.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
     /// The absolute path of the configuration file.
     pub file: Option<PathBuf>,
+    /// This stands in for the file's text if there is none.
+    pub text: String,
     /// These replace the file's interfaces.
     pub interfaces: Vec<String>,
     pub flags: Keys,
     pub published: Arc<[Rule]>,
+    pub attack_rules: Arc<[Rule]>,
     /// This is where sshd has been found to listen.
     pub ssh_ports: Vec<u16>,
 }
@@ -126,7 +129,11 @@ impl Running {
     }
 
     fn read(origin: Origin, overrides: BTreeMap<String, Override>) -> Result<Self> {
-        Self::over(origin.file.as_deref().map(Texts::read).transpose()?.unwrap_or(Texts::of("")), origin, overrides)
+        Self::over(
+            origin.file.as_deref().map(Texts::read).transpose()?.unwrap_or(Texts::of(&origin.text)),
+            origin,
+            overrides,
+        )
     }
 
     /// Lays the flags and the overrides over the files.
@@ -162,7 +169,16 @@ impl Running {
         if config.fleet.is_some() {
             config.adopt(&origin.published)?;
         }
+        config.add_attack_rules(&origin.attack_rules);
         Ok(Self { config, origin, permanent, texts, overrides })
+    }
+
+    pub fn with_attack_rules(&self, rules: Vec<Rule>) -> Result<Self, Problem> {
+        Self::new(
+            Origin { attack_rules: rules.into(), ..self.origin.clone() },
+            self.permanent.clone(),
+            self.overrides.clone(),
+        )
     }
 
     /// Gives the same with these as the fleet's rules.
@@ -200,6 +216,13 @@ impl Running {
             bail!(
                 Hinted::new(format!("rule {} is the fleet's", quoted(name)))
                     .fix("change it in the fleet's file, and run `fleet apply`")
+            );
+        }
+        if self.config.rules.iter().any(|rule| rule.name == name && rule.attack.is_some()) {
+            bail!(
+                Hinted::new(format!("rule {} is against an attack, and follows that by itself", quoted(name)))
+                    .fix("lift it with `unset`")
+                    .fix("set a rule under another name")
             );
         }
         let (index, saved) = holder(&self.permanent, name)?;

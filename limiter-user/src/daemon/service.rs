@@ -32,6 +32,7 @@ use crate::{
         host::{self, Interface, Mode, protected, requirements},
         instance::Instance,
     },
+    protect,
     types::error::Hinted,
 };
 
@@ -146,7 +147,10 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
         let outcome = match event {
             Wakeup::Stop => break None,
             Wakeup::Input(Input::Call(Call { request: Request::Detach, caller })) => break Some(caller),
-            Wakeup::HandOver => return daemon.lists.store.sync().map(|()| Ending::HandOver),
+            Wakeup::HandOver => {
+                daemon.inputs.log(daemon.protector.save());
+                return daemon.lists.store.sync().map(|()| Ending::HandOver);
+            }
             Wakeup::Reload => {
                 _ = daemon.reload_with_event().inspect_err(|error| log::error!("the running rules stay: {error:#}"));
                 Ok(())
@@ -163,10 +167,10 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
             }
             Wakeup::Fleet(message) => daemon.handle_fleet(message),
             Wakeup::SamplesDue => {
-                daemon.watchers.pass_samples(&daemon.core);
-                let passed = daemon.follow_watchers();
-                next_samples = Instant::now() + if passed.is_ok() { watch::PAUSE } else { Duration::from_secs(1) };
-                passed
+                let outcome = daemon.take_samples();
+                let pause = if daemon.watchers.count() > 0 { watch::PAUSE } else { protect::TICK };
+                next_samples = Instant::now() + if outcome.is_ok() { pause } else { Duration::from_secs(1) };
+                outcome
             }
             Wakeup::Evictions => daemon.review_tables(),
             Wakeup::HostChanged => {
@@ -185,6 +189,7 @@ fn serve(runtime: &Rc<Runtime>, instance: &Instance, running: Running, mode: Opt
         };
         daemon.inputs.log(outcome);
     };
+    daemon.inputs.log(daemon.protector.save());
     daemon.fleet.take().into_iter().for_each(fleet::Member::leave);
     Ok(Ending::Detach(caller))
 }

@@ -12,7 +12,7 @@ use super::{core::Core, health::HealthMonitor, lists::Lists};
 use crate::{
     api::why::{Allowance, Answer, Decision, Fate, Question},
     compile::lists::FOR_EVER,
-    config::{Conditions, Protocol, Rule, Scope, Traffic},
+    config::{Conditions, Protocol, Rule, Scope, ShedMode, Traffic},
     linux::{bpf::Datapath, host},
     lists::entries::Kind,
     sim::{
@@ -107,12 +107,21 @@ impl<K: Datapath> Explainer<'_, K> {
 
         let refuser = verdict.refuser().and_then(|id| self.rule_numbered(id));
         let (rule, is_drop) = (refuser.map(|rule| rule.name.clone()), refuser.is_some_and(Rule::is_plain_drop));
+        // A limit that has room for the packet refuses it only to keep that room for others.
+        let size = |own: &Allowance| if own.unit == "bytes" { example.bytes().len() as u64 } else { 1 };
+        let has_room = rules.iter().any(|own| Some(&own.name) == rule.as_ref() && own.left >= size(own));
         let over = || {
-            format!(
-                "{} rule {}",
-                if is_drop { "dropped by" } else { "over the limit of" },
-                quoted(rule.as_deref().unwrap_or_default())
-            )
+            let name = quoted(rule.as_deref().unwrap_or_default());
+            let attack = refuser.and_then(|rule| rule.attack).map(|id| format!(", which is against attack {id}"));
+            let cause = match refuser.and_then(|rule| rule.limit.shed).filter(|_| has_room) {
+                _ if is_drop => format!("dropped by rule {name}"),
+                Some(ShedMode::Fair) => format!(
+                    "shed by rule {name}, which is overloaded and keeps what is left for sources that rank higher"
+                ),
+                Some(ShedMode::Random) => format!("shed at random by rule {name}, which is overloaded"),
+                None => format!("over the limit of rule {name}"),
+            };
+            cause + &attack.unwrap_or_default()
         };
         let reason = verdict.reason.name();
         let because = match verdict.reason {

@@ -1,6 +1,7 @@
 //! Reading and replacing the files that people edit.
 
 pub mod journal;
+pub mod pcapng;
 pub mod pipe;
 mod wall_clock;
 

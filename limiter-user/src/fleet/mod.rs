@@ -7,12 +7,13 @@
 //!   worked out by whichever host gets the turn ([`plan`]), and written in one transaction.
 //! - Blocks and bans: each host has a [`replica`] of every record, and the later of an author's two records wins.
 //! - Rules: one text, of which the later wins too.
+//! - Attacks: each host repeats the signatures that it has found, for as long as their attacks last.
 //!
 //! What a host needs in order to start without the store is in its [`copy`].
 
 pub mod access;
 pub mod copy;
-mod encoding;
+pub mod encoding;
 pub mod holder;
 pub mod lease;
 pub mod link;

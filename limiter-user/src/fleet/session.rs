@@ -8,6 +8,7 @@
 //! | `rules`, `rules-time` | strings | The [`RulesVersion`], and its time. |
 //! | `reports`, `grants` | hashes | By host, its [`Report`] and its [`Grant`]. |
 //! | `plan`, `turn` | strings | The [`Plan`], and who works out the next. |
+//! | `signatures` | sorted set | The signature of each active attack, by when it lapses. |
 //!
 //! A store that is short of memory may evict any one of them. Each poll notices that, and the hosts write it back.
 
@@ -44,6 +45,10 @@ const MARKER: &str = r#"{"time":0,"target":{"ban":"0.0.0.0"},"sanction":null,"ho
 /// A host may find the answers to two reports of its last run. More show that another host uses its id.
 const MAX_STRANGE_ANSWERS: usize = 2;
 const REMEMBERED_REPORTS: usize = 16;
+/// A signature lapses this long after its host last repeated it. A host reads this many, and none longer than this.
+const SIGNATURE_LEASE: Duration = Duration::from_secs(10);
+const MAX_SIGNATURES: isize = 32;
+const MAX_SIGNATURE_BYTES: usize = 16 << 10;
 
 /// What one look at the store shows.
 #[derive(Debug)]
@@ -63,6 +68,7 @@ pub struct Update {
     pub has_turn: bool,
     /// Another host has this one's id, as hosts from one disk image do.
     pub has_twin: bool,
+    pub signatures: Vec<Bytes>,
 }
 
 impl Update {
@@ -83,6 +89,7 @@ pub struct Outgoing {
     pub more: bool,
     /// The host goes by this from now on.
     pub new_id: Option<String>,
+    pub signatures: Vec<Bytes>,
 }
 
 /// How far a connection has read.
@@ -149,8 +156,9 @@ impl Session {
 
     pub fn poll(&mut self) -> Result<Update> {
         let turn = (self.key("turn"), &self.id, "NX", "PX", TURN.as_millis() as u64);
-        type Look = ((u64, u64), [Option<Bytes>; 3], Option<f64>, Option<Bytes>, bool, u8, bool, bool);
-        let (time, marks, marker, grant, has_report, plan_and_grants, has_rules, has_turn): Look = pipe()
+        type Look =
+            ((u64, u64), [Option<Bytes>; 3], Option<f64>, Option<Bytes>, bool, u8, bool, bool, Vec<(Bytes, f64)>);
+        let (time, marks, marker, grant, has_report, plan_and_grants, has_rules, has_turn, signatures): Look = pipe()
             .cmd("TIME")
             .add_command(cmd("MGET").arg(&["epoch", "changes", "rules-time"].map(|name| self.key(name))).take())
             .zscore(self.key("records"), MARKER)
@@ -159,6 +167,7 @@ impl Session {
             .exists(&[self.key("plan"), self.key("grants")])
             .exists(self.key("rules"))
             .add_command(cmd("SET").arg(turn).take())
+            .zrevrange_withscores(self.key("signatures"), 0, MAX_SIGNATURES - 1)
             .query(&mut self.connection)?;
         let (time, read_at) = (store_time(time), Instant::now());
         let [mut epoch, changes, rules_time] = marks.map(|mark| serde_json::from_slice::<u64>(&mark?).ok());
@@ -200,7 +209,22 @@ impl Session {
         let grant: Option<Grant> = grant.and_then(decode);
         self.strange_answers.extend(grant.iter().map(|grant| grant.number).filter(|it| !self.reported.contains(it)));
         let has_twin = self.strange_answers.len() > MAX_STRANGE_ANSWERS;
-        Ok(Update { time, read_at, grant, records, complete, rules_time, rules_version, refused, has_turn, has_twin })
+        let live =
+            signatures.into_iter().filter(|(text, until)| *until > time.0 as f64 && text.len() <= MAX_SIGNATURE_BYTES);
+        let signatures = live.map(|(text, _)| text).collect();
+        Ok(Update {
+            time,
+            read_at,
+            grant,
+            records,
+            complete,
+            rules_time,
+            rules_version,
+            refused,
+            has_turn,
+            has_twin,
+            signatures,
+        })
     }
 
     /// Gives the records since the last read, unless some have been trimmed away.
@@ -271,6 +295,10 @@ impl Session {
                 .zrembyscore(self.key("records"), "-inf", now.0)
                 .add_command(cmd("XADD").arg((self.key("log"), "MAXLEN", LOG_BATCHES, "*", "records", lines)).take())
                 .incr(self.key("changes"), 1);
+        }
+        if !outgoing.signatures.is_empty() {
+            let scored = Vec::from_iter(outgoing.signatures.iter().map(|text| ((now + SIGNATURE_LEASE).0, text)));
+            batch.zadd_multiple(self.key("signatures"), &scored).zrembyscore(self.key("signatures"), "-inf", now.0);
         }
         if !outgoing.outdated.is_empty() {
             batch.zrem(self.key("records"), outgoing.outdated.iter().map(text).collect::<Vec<_>>());

@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    mem::MaybeUninit,
     time::Duration,
 };
 
@@ -27,7 +28,7 @@ use limiter_ebpf::{
         frame::{self, Frame, Header},
         packet::{FlowState, Packet},
     },
-    pipeline::HostEnv,
+    pipeline::{self, HostEnv},
 };
 use rustc_hash::FxHashMap;
 
@@ -159,8 +160,15 @@ impl Simulator {
 
     /// Decides on a frame that arrives at `time`.
     pub fn judge(&self, time: Duration, frame: &mut impl Context) -> Verdict {
+        self.examine(time, frame).0
+    }
+
+    /// Does the same, and gives the packet as the stages have left it.
+    pub fn examine(&self, time: Duration, frame: &mut impl Context) -> (Verdict, Packet) {
         self.set_time(Nanos(0).after(time));
-        HostEnv::judge(self, frame)
+        let mut packet = MaybeUninit::new(Packet::blank());
+        // SAFETY: it was whole before, and the pipeline only overwrites it.
+        (pipeline::run(self, frame, &mut packet), unsafe { packet.assume_init() })
     }
 
     pub fn set_time(&self, now: Nanos) {

@@ -14,6 +14,7 @@ mod packets;
 mod paired;
 mod prefixes;
 mod programs;
+mod protect;
 mod rivals;
 mod scaling;
 mod server;
@@ -46,6 +47,9 @@ struct Options {
     /// Packets for each program in each round, on each CPU
     #[arg(long, default_value = "1000000", value_parser = clap::value_parser!(u32).range(2..))]
     packets: u32,
+    /// Draws the floods that `protect` meets
+    #[arg(long, default_value = "1")]
+    seed: u64,
     /// Print the names of the tables and the workloads, and stop
     #[arg(long)]
     list: bool,
@@ -94,6 +98,7 @@ const TABLES: &[(&str, Report)] = &[
     ("veth", veth::report),
     ("server", server::report),
     ("floods", spoofing::report_floods),
+    ("protect", protect::report),
     ("syns", spoofing::report_syns),
     ("replies", spoofing::report_replies),
     ("daemon", control::report),

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use limiter::compile::Target;
-use limiter_tests::packet::{ACK, Packet};
-
-use super::{
-    adversary::poisson,
-    rig::{Rig, ms, rules, source},
+use limiter_tests::{
+    floods::poisson,
+    packet::{ACK, Packet},
 };
+
+use super::rig::{Rig, ms, rules, source};
 
 /// This many sources each send so many packets a second, at random times between two seconds.
 type Group = (u32, f64, f64, f64);

@@ -2,7 +2,6 @@
 //!
 //! The `host` and `kernel` test binaries each include this module, and supply the `Engine` under it.
 
-pub mod adversary;
 mod buckets;
 mod challenges;
 mod changes;

@@ -1,5 +1,6 @@
 //! The first tier: the packet path built for the host, and what drives it. None of it needs root.
 
+mod adversary;
 #[path = "../cases/mod.rs"]
 mod cases;
 mod engine;
@@ -7,6 +8,7 @@ mod fleet;
 mod migration;
 mod mutations;
 mod parser;
+mod protect;
 mod replay;
 mod search;
 mod sweep;

@@ -1,9 +1,9 @@
-//! Searches for the botnets under which each kind of client fares worst. `cases/fairness.rs` keeps the finds.
+//! Searches for the botnets under which each kind of client fares worst.
 
 use fastrand::Rng;
 use strum::VariantArray;
 
-use crate::cases::adversary::{Adversary, Client, Kept};
+use crate::adversary::{Adversary, Client, Kept};
 
 fn between(random: &mut Rng, low: f64, high: f64) -> f64 {
     (low * (high / low).powf(random.f64()) * 100.0).round() / 100.0
@@ -43,6 +43,36 @@ fn score(kind: Client, adversary: &Adversary, [fair, random]: &[Kept; 2]) -> Opt
         Client::Single | Client::Retry => Some(fair / random),
         Client::Newcomer if adversary.rate() < 1.0 => None,
         _ => Some(fair),
+    }
+}
+
+/// The manual has these figures.
+#[test]
+fn under_the_worst_finds_each_kind_of_client_keeps_what_it_did() {
+    let plain = Adversary {
+        overload: 8.81,
+        pool: 94_516,
+        priming: 0.9,
+        repeats: (1, 0.0),
+        pulse: 0.0,
+        in_a_subnet: 16,
+        is_even: false,
+    };
+    let finds: [(_, &[_]); 4] = [
+        (plain, &[(Client::Rare, 0.3), (Client::Busy, 0.95), (Client::Proven, 0.95)]),
+        (Adversary { overload: 6.38, priming: 0.58, repeats: (3, 0.03), ..plain }, &[(Client::Light, 0.8)]),
+        (
+            Adversary { overload: 3.73, pool: 5651, priming: 0.52, repeats: (5, 1.0), in_a_subnet: 1, ..plain },
+            &[(Client::Newcomer, 0.7)],
+        ),
+        (
+            Adversary { overload: 5.54, pool: 0, priming: 0.0, repeats: (4, 1.66), pulse: 1.26, ..plain },
+            &[(Client::Busy, 0.95), (Client::Rare, 0.95)],
+        ),
+    ];
+    for (adversary, floors) in finds {
+        let kept = adversary.run("fair", 1);
+        assert!(floors.iter().all(|&(kind, least)| kept[kind as usize] >= Some(least)), "{adversary:?}: {kept:?}");
     }
 }
 

@@ -48,6 +48,7 @@ mod package;
 mod packets;
 mod pressure;
 mod privilege;
+mod protect;
 mod recipes;
 mod rejects;
 mod replay;

@@ -38,7 +38,7 @@ fn query(lab: &Lab, expression: &str) -> Result<Vec<Value>> {
 #[test]
 fn prometheus_scrapes_the_counts_and_runs_the_alerts_and_the_dashboard() -> Result<()> {
     let awkward = format!("[[rule]]\nname = '{AWKWARD}'\nmatch = 'gre'\nrate = '1/s'\n{SERVICE}");
-    let adrift = "\n[fleet]\nurl = 'unix:///absent'";
+    let adrift = "\n[protect]\nthreshold = '1G/s'\n[fleet]\nurl = 'unix:///absent'";
     let (lab, _daemon) = Lab::running(&format!("metrics = '127.0.0.1:9640'\n{}{awkward}{adrift}", ten_a_day()))?;
     assert_eq!(lab.send(CLIENT_V4, 30)?, 10);
     lab.limiter.cli("breaker api open")?;

@@ -8,7 +8,10 @@ use limiter_tests::{
 };
 use serde_json::Value;
 
-use crate::lab::{Lab, PORT, ip, spoofed, ten_a_day};
+use crate::{
+    lab::{Lab, PORT, ip, spoofed, ten_a_day},
+    protect::{reflected, under},
+};
 
 /// A terminal of 80 by 24, on a server of its own that ends with it.
 struct Terminal<'a>(&'a Lab);
@@ -85,5 +88,20 @@ fn a_snapshot_finds_the_ten_heaviest_in_a_flood_of_spoofed_sources() -> Result<(
         assert!(margin == 0 || source["estimated"] == true);
     }
     assert!(snapshot["unlisted_per_second"].as_u64() > ten[0]["dropped_per_second"].as_u64());
+    Ok(())
+}
+
+#[test]
+fn a_key_applies_the_rule_against_the_attack_shown() -> Result<()> {
+    let (lab, _daemon) = Lab::running("")?;
+    let terminal = Terminal(&lab);
+    terminal.tmux("new-session -d -x 80 -y 24 \"$@\"")?;
+    under(&lab, reflected, || {
+        terminal.await_line(&["ATTACK UDP reflection from port 389"])?;
+        terminal.tmux("send-keys v v v a")?;
+        terminal.await_line(&["source_port 389", "for 10m"])?;
+        terminal.await_line(&["udp/389", "100.0%"]).map(drop)
+    })?;
+    assert!(lab.limiter.status()?.rules[0].name.starts_with("attack-"));
     Ok(())
 }

@@ -68,7 +68,7 @@ fn each_match_drops_the_same_packets_as_in_nftables_and_iptables() -> Result<()>
         let packets =
             if nftables.contains("ip ") || nftables.contains("icmp ") { v4.clone() } else { [&v4[..], &v6].concat() };
         run(&mut ours.limiter.script(&format!("\"$@\" {flags} --rate 0/s"), "set row"))?.success()?;
-        let by_limiter = dropped(&ours, &packets, || Ok(ours.limiter.status()?.dropped.packets))?;
+        let by_limiter = dropped(&ours, &packets, || Ok(ours.limiter.status()?.rule("row").limited.packets))?;
         ours.limiter.cli("unset row")?;
         assert!(by_limiter.contains(&true) && by_limiter.contains(&false), "{flags}");
 

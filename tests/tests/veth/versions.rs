@@ -160,8 +160,8 @@ fn the_last_release_is_taken_over_with_no_gap_and_with_its_blocks_bans_and_count
 #[test]
 fn pins_of_another_layout_are_replaced_with_no_gap_in_blocks_or_bans() -> Result<()> {
     let changes: [fn(&Path) -> io::Result<()>; 3] = [
-        |state| fs::rename(state, state.to_string_lossy().replace("/v1-", "/v0-")),
-        |state| fs::rename(state.join("SHARED"), state.join("ARENA")),
+        |state| fs::rename(state, state.to_string_lossy().replace("/v2-", "/v1-")),
+        |state| fs::rename(state.join("SHARED"), state.join("STATE")),
         |state| fs::remove_file(state.join("COUNTERS")),
     ];
     for change in changes {

@@ -1,10 +1,10 @@
 //! `limiter why`.
 
 use anyhow::Result;
-use limiter_tests::{network::CLIENT_V4, process::wait_for};
+use limiter_tests::{network::CLIENT_V4, packet::Packet, process::wait_for};
 use serde_json::{Value, json};
 
-use crate::lab::{Lab, rule, ten_a_day};
+use crate::lab::{Lab, PORT, rule, ten_a_day};
 
 fn ask(lab: &Lab, words: &str) -> Result<Value> {
     let answer: Value = serde_json::from_str(&lab.limiter.cli(&format!("why {words} --json"))?)?;
@@ -70,4 +70,17 @@ fn the_peer_of_a_point_to_point_link_is_not_taken_for_this_host() -> Result<()> 
         assert!(answer.contains(&format!("from {peer} to {own}:")), "{answer}");
     }
     Ok(())
+}
+
+#[test]
+fn a_total_that_sheds_is_named_as_the_cause() -> Result<()> {
+    let (lab, _daemon) = Lab::running("[[rule]]\nname = 'all'\nmatch = 'udp/9000'\nper = 'total'\nrate = '500/s'")?;
+    let is_shed = || {
+        Ok(lab
+            .limiter
+            .cli("why 192.0.2.2 udp/9000")?
+            .contains("shed by rule \"all\", which is overloaded")
+            .then_some(()))
+    };
+    crate::protect::under(&lab, |_| Packet::udp(CLIENT_V4, PORT), || wait_for("shedding", is_shed))
 }

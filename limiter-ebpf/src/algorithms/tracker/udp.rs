@@ -63,6 +63,11 @@ impl Tracker {
         value >= now.0 && value & role as u64 != 0
     }
 
+    /// Says whether a UDP port has lately answered, or a TCP port has from behind this host.
+    pub fn has_answered(&self, protocol: u8, port: u16, now: Time) -> bool {
+        if protocol == UDP { self.has_role(port, PortRole::Server, now) } else { self.forwarded_ports.get(port.into()) }
+    }
+
     /// Keeps a flow that this host started alive, and says whether it is one.
     #[inline(always)]
     fn renew_started(&self, key: &FlowKey, now: Time) -> bool {

@@ -6,7 +6,6 @@ use limiter_ebpf::{
         features::Features,
         verdict::{RuleId, Verdict},
     },
-    base::verifier::reloaded,
     env::{Context, Env},
     net::{
         answer::{Challenge, dns, tcp},
@@ -20,7 +19,8 @@ use crate::{
     caps,
     frame::{LOOPBACK, XdpFrame},
     maps::MAPS,
-    sampler::limiter_sample,
+    sampler,
+    sockets::limiter_state,
     subprograms::{NONE, returned, when},
 };
 
@@ -71,8 +71,8 @@ impl Context for XdpFrame {
     }
 
     #[inline(always)]
-    fn sample(&self, packet: &Packet, verdict: Verdict) {
-        limiter_sample(self.0, packet, verdict.reason as u32, verdict.refuser().unwrap_or(RuleId::NONE).0);
+    fn sample<E: Env>(&self, _: &E, packet: &Packet, verdict: Verdict) {
+        sampler::offer(self, (!Features::WITHOUT_CALLS.contains(E::COMPILED)).then_some(packet), verdict);
     }
 }
 
@@ -118,17 +118,6 @@ extern "C" fn limiter_challenge(context: *mut xdp_md, packet: *const Packet, cha
 extern "C" fn limiter_reply(context: *mut xdp_md, packet: *const Packet) -> u32 {
     let is_reply = |packet| MAPS.tracker().is_reply(&XdpFrame(context), packet, MAPS.flow_time());
     when(Features::FLOWS, packet).is_some_and(is_reply).into()
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn limiter_state(context: *mut xdp_md, packet: *const Packet) -> u32 {
-    let frame = XdpFrame(context);
-    let state = |packet| match MAPS.tracker().state(&frame, packet, MAPS.flow_time()) {
-        FlowState::INVALID if packet.selector.is_tcp() => frame.state_by_socket(reloaded(packet)),
-        state => Some(state),
-    };
-    when(Features::STATE, packet).and_then(state).unwrap_or(FlowState::INVALID).0.into()
 }
 
 /// Says whether a packet of the plain form is a reply.

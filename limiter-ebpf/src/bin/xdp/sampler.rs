@@ -11,15 +11,19 @@ use limiter_ebpf::{
     abi::{
         features::Features,
         sample::{MAX_CAPTURED, Sample, SampleRequest},
-        verdict::{Reason, RuleId},
+        verdict::{Action, Reason, RuleId, Verdict},
     },
     algorithms::sampling::Pace,
     base::verifier::opaque,
     env::Env,
-    net::{frame::Frame, packet::Packet},
+    net::{
+        frame::Frame,
+        packet::{FlowState, Packet},
+        parse,
+    },
 };
 
-use crate::{frame::XdpFrame, maps::MAPS, subprograms::when};
+use crate::{frame::XdpFrame, maps::MAPS, sockets::limiter_state};
 
 /// A record is put together here, since the queue reserves only lengths that are constant.
 #[repr(C)]
@@ -32,57 +36,78 @@ struct Scratch {
 
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
-/// The daemon supplies a large one while someone watches.
+/// The daemon supplies a large one while it wants samples.
 #[map]
 static SAMPLES: RingBuf = RingBuf::with_byte_size(4096, 0);
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-pub extern "C" fn limiter_sample(context: *mut xdp_md, packet: *const Packet, reason: u32, rule: u32) -> u32 {
-    when(Features::SAMPLING, packet).and_then(|packet| sample(context, packet, reason, rule)).is_some().into()
+#[inline(always)]
+fn scratch<'a>() -> Option<&'a mut Scratch> {
+    // SAFETY: the scratch is this CPU's, XDP programs do not nest, and no caller keeps it across another's use.
+    SCRATCH.get_ptr_mut(0).map(|scratch| unsafe { &mut *scratch })
 }
 
 #[inline(always)]
-fn sample(context: *mut xdp_md, packet: &Packet, reason: u32, rule: u32) -> Option<()> {
-    let (shared, now) = (MAPS.shared(), MAPS.coarse_now());
-    let request: SampleRequest = bytemuck::cast(shared.sample_request.get());
-    let dropped = reason >= Reason::Limited as u32;
-    if now.0 >= shared.sample_until.get() || !dropped && request.passes == 0 {
-        return None;
-    }
-    // SAFETY: the scratch is this CPU's, and XDP programs do not nest.
-    let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(0)? };
-    let [passes, drops] = &mut scratch.paces;
-    // SAFETY: the helper takes nothing.
-    let weight = if dropped { drops } else { passes }.draw(now, request.budget, || unsafe { bpf_get_prandom_u32() })?;
+fn request() -> SampleRequest {
+    bytemuck::cast(MAPS.shared().sample_request.get())
+}
 
-    let frame_length = XdpFrame(context).length() as u32;
-    let mut captured = 0;
-    if dropped && request.frames != 0 {
-        // The mask shows the verifier that the length is 1 to `MAX_CAPTURED`.
-        let length = opaque(frame_length.min(MAX_CAPTURED).wrapping_sub(1).into()) % u64::from(MAX_CAPTURED) + 1;
-        // SAFETY: the context is the kernel's, and there is room for `length` bytes.
-        if unsafe { bpf_xdp_load_bytes(context, 0, scratch.bytes.as_mut_ptr().cast(), length as u32) } == 0 {
-            captured = length;
-        }
+/// Sends a sample of the frame if it is drawn. Without `packet` it is of the plain form, and is then read again, so
+/// that all other packets can stay in registers.
+#[inline(always)]
+pub fn offer(frame: &XdpFrame, packet: Option<&Packet>, verdict: Verdict) -> Option<()> {
+    let (now, [passes, drops]) = (MAPS.coarse_now(), &mut scratch()?.paces);
+    let weight = if verdict.action == Action::Pass { passes } else { drops }.draw(now, request().budget_bits)?;
+    (now.0 < MAPS.shared().sample_until.get()).then_some(())?;
+    let (sample, refuser) = (&mut scratch()?.sample, verdict.refuser().unwrap_or(RuleId::NONE));
+    (sample.reason, sample.rule, sample.weight) = (verdict.reason as u32, refuser, weight);
+    match packet {
+        Some(packet) => sample.packet = *packet,
+        None => _ = limiter_reread(frame.0),
     }
-    scratch.sample = Sample {
-        time: MAPS.fine_now(),
-        source: packet.source,
-        family: packet.family,
-        selector: packet.selector,
-        reason,
-        rule: RuleId(rule),
-        weight,
-        missed: scratch.sample.missed,
-        interface: XdpContext::new(context).ingress_ifindex() as u32,
-        length: packet.length,
-        frame_length,
-        captured: captured as u32,
+    limiter_sample(frame.0);
+    Some(())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_reread(context: *mut xdp_md) -> u32 {
+    let read = || parse::plain(&XdpFrame(context)).and_then(|packet| scratch().map(|to| to.sample.packet = packet));
+    MAPS.has(Features::SAMPLING).then(read).flatten().is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_sample(context: *mut xdp_md) -> u32 {
+    MAPS.has(Features::SAMPLING).then(|| send(context)).flatten().is_some().into()
+}
+
+/// Completes the sample in the scratch, and sends it.
+#[inline(always)]
+fn send(context: *mut xdp_md) -> Option<()> {
+    let scratch = scratch()?;
+    let Scratch { paces, sample, bytes } = scratch;
+    // SAFETY: the helper takes nothing.
+    let random = unsafe { bpf_get_prandom_u32() };
+    paces.iter_mut().for_each(|pace| pace.reseed(random));
+    sample.packet.state = match sample.packet.selector.is_syn() {
+        _ if sample.reason == Reason::Reply as u32 || sample.packet.state == FlowState::REPLY => FlowState::REPLY,
+        true if sample.packet.state == FlowState::CONNECTING => FlowState::CONNECTING,
+        true => FlowState::of_syn(sample.packet.flags),
+        false => FlowState(limiter_state(context, &raw const sample.packet) as u8),
     };
+    (sample.time, sample.frame_length) = (MAPS.fine_now(), XdpFrame(context).length() as u32);
+    sample.interface = XdpContext::new(context).ingress_ifindex() as u32;
+
+    let [of_passed, of_dropped] = request().captured;
+    let most = u32::from(if sample.passes() { of_passed } else { of_dropped });
+    // The mask shows the verifier that the length is 1 to `MAX_CAPTURED`.
+    let length = opaque(sample.frame_length.min(most).wrapping_sub(1).into()) % u64::from(MAX_CAPTURED) + 1;
+    // SAFETY: the context is the kernel's, and there is room for `length` bytes.
+    (unsafe { bpf_xdp_load_bytes(context, 0, bytes.as_mut_ptr().cast(), length as u32) } == 0).then_some(())?;
+    sample.captured = length;
     let start = (&raw const *scratch).cast::<u8>().wrapping_add(core::mem::offset_of!(Scratch, sample));
-    // SAFETY: `bytes` follows `sample` without padding, and `captured` is at most its length.
-    let record = unsafe { core::slice::from_raw_parts(start, size_of::<Sample>() + captured as usize) };
+    // SAFETY: `bytes` follows `sample` without padding, and `length` is at most its own.
+    let record = unsafe { core::slice::from_raw_parts(start, size_of::<Sample>() + length as usize) };
     // The daemon polls, which spares this CPU an interrupt for each sample.
     let sent = SAMPLES.output::<[u8]>(record, BPF_RB_NO_WAKEUP.into()).is_ok();
     scratch.sample.missed = if sent { 0 } else { scratch.sample.missed.wrapping_add(1) };

@@ -1,7 +1,7 @@
 //! The kernel's TCP sockets and its SYN cookies.
 
 use aya_ebpf::{
-    bindings::bpf_sock,
+    bindings::{bpf_sock, xdp_md},
     helpers::generated::{
         bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_gen_syncookie, bpf_tcp_raw_check_syncookie_ipv4,
         bpf_tcp_raw_check_syncookie_ipv6, bpf_xdp_load_bytes,
@@ -10,8 +10,9 @@ use aya_ebpf::{
     maps::PerCpuArray,
 };
 use limiter_ebpf::{
+    abi::features::Features,
     algorithms::bulkhead::Connection,
-    base::verifier::{bounded_index, opaque},
+    base::verifier::{bounded_index, opaque, reloaded},
     env::Env,
     net::{
         address::Family,
@@ -21,7 +22,7 @@ use limiter_ebpf::{
     },
 };
 
-use crate::{frame::XdpFrame, maps::MAPS};
+use crate::{frame::XdpFrame, maps::MAPS, subprograms::when};
 
 /// The kernel's states of a TCP socket. A connection by Fast Open starts in `SYN_RECEIVED`, and any other as a request.
 pub const ESTABLISHED: u32 = 1;
@@ -135,4 +136,16 @@ pub fn has_cookie(packet: &Packet, Connection(tuple): &Connection, TcpHeader(seg
         }
     };
     error == 0
+}
+
+/// Gives the [`FlowState`] of a packet that is no reply and no SYN.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn limiter_state(context: *mut xdp_md, packet: *const Packet) -> u32 {
+    let frame = XdpFrame(context);
+    let state = |packet| match MAPS.tracker().state(&frame, packet, MAPS.flow_time()) {
+        FlowState::INVALID if packet.selector.is_tcp() => frame.state_by_socket(reloaded(packet)),
+        state => Some(state),
+    };
+    when(Features::STATE.union(Features::SAMPLING), packet).and_then(state).unwrap_or(FlowState::INVALID).0.into()
 }

@@ -35,6 +35,9 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
 
     #[inline(always)]
     fn charge_as<const OVERDRAWS: bool>(&self, packet: &Packet, share: Share) -> Option<bool> {
+        if self.has(Features::DEADLINE) && self.env.coarse_now().0 >= self.env.shared().attack_rules_until.get() {
+            return Some(true);
+        }
         if self.has(Features::DROP_ALL) {
             return Some(false);
         }

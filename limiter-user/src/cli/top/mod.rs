@@ -1,10 +1,12 @@
 //! `limiter top`. One thread follows the daemon and another draws, so the keys work while the daemon is busy.
 
+mod breakdown;
 mod screen;
 mod sources;
 mod view;
 
 use std::{
+    collections::BTreeMap,
     io::{IsTerminal, stdout},
     sync::mpsc::{self, Sender},
     thread,
@@ -20,6 +22,7 @@ use ratatui::{
 use serde::Serialize;
 
 use self::{
+    breakdown::{Breakdown, By, FieldRow},
     sources::{SourceRow, SourceTable},
     view::{KeyCommand, View},
 };
@@ -32,11 +35,11 @@ use super::{
 };
 use crate::{
     api::{
-        protocol::{Done, Request, Row},
+        protocol::{Done, Frames, Request, Row},
         status::Status,
     },
     linux::instance::Instance,
-    types::error::Hinted,
+    types::{error::Hinted, text::short},
 };
 
 const TURN: Duration = Duration::from_secs(1);
@@ -46,6 +49,8 @@ const MAX_DENIED: usize = 1000;
 #[derive(Debug, Args)]
 #[command(after_help = "Keys:\n  \
     up, down  select\n  tab       go to the next table\n  s         sort sources by packets or by drops\n  \
+    v         break traffic down by the next field\n  \
+    a         apply the rule against the attack shown, for 10 minutes\n  \
     b, B      block the selected source for 10 minutes, or until it is unblocked\n  \
     u         unblock it, or lift its ban\n  q         quit\n\n\
     Sources are counted while top runs. In a flood they are sampled, and ~ marks the estimates.")]
@@ -53,6 +58,9 @@ pub struct Top {
     /// With --json, or with no terminal: how long to watch for the one snapshot
     #[arg(long = "for", value_name = "DURATION", value_parser = duration, default_value = "2s")]
     duration: Duration,
+    /// What to break traffic down by [default: source; without a terminal, each in turn]
+    #[arg(long, value_name = "FIELD")]
+    by: Option<By>,
 }
 
 #[derive(Default, Serialize)]
@@ -62,6 +70,7 @@ struct Snapshot {
     sources: Vec<SourceRow>,
     /// Packets from sources too light to be listed, such as spoofed ones.
     unlisted_per_second: u64,
+    by: BTreeMap<By, Vec<FieldRow>>,
     /// The bans, and the blocks that commands made.
     bans: Vec<Row>,
 }
@@ -77,11 +86,13 @@ struct Feed<'a> {
     client: Client<'a>,
     stream: Stream,
     sources: SourceTable,
+    breakdown: Breakdown,
 }
 
 impl<'a> Feed<'a> {
     fn open(client: Client<'a>) -> Result<Self> {
-        Ok(Self { client, stream: client.follow(&Request::Samples { frames: false })?, sources: SourceTable::new() })
+        let stream = client.follow(&Request::Samples(Frames::None))?;
+        Ok(Self { client, stream, sources: SourceTable::new(), breakdown: Breakdown::new() })
     }
 
     /// Watches for a while.
@@ -89,23 +100,24 @@ impl<'a> Feed<'a> {
         let began = Instant::now();
         while began.elapsed() < time {
             let (batch, records) = self.stream.batch()?;
-            self.sources.add(&batch, &records);
+            self.sources.add(&batch, &records, &mut self.breakdown);
         }
-        let (sources, unlisted_per_second) = self.sources.turn();
+        let ((sources, unlisted_per_second), by) = (self.sources.turn(), self.breakdown.turn());
         let bans = self.client.call(&Request::Denied { most: MAX_DENIED })?;
-        Ok(Snapshot { status: self.client.call(&Request::Status)?, sources, unlisted_per_second, bans })
+        Ok(Snapshot { status: self.client.call(&Request::Status)?, sources, unlisted_per_second, by, bans })
     }
 }
 
 impl Top {
     pub fn run(self, client: Client, output: Output) -> Result<()> {
         if output.json || !stdout().is_terminal() {
-            return output.report(&Feed::open(client)?.next(self.duration)?, render);
+            return output.report(&Feed::open(client)?.next(self.duration)?, |snapshot| render(snapshot, self.by));
         }
         let first = Snapshot { status: client.call(&Request::Status)?, ..Snapshot::default() };
         let mut terminal = ratatui::try_init()
             .map_err(|why| Hinted::new(format!("cannot use this terminal: {why}")).fix("limiter top --json"))?;
-        let outcome = show(&mut terminal, client.0, first);
+        let outcome =
+            show(&mut terminal, client.0, View::new(client.0.to_string(), first, self.by.unwrap_or(By::Source)));
         _ = terminal.show_cursor();
         _ = ratatui::try_restore();
         // Its destructor would print to a terminal that may have gone.
@@ -114,10 +126,10 @@ impl Top {
     }
 }
 
-fn show(terminal: &mut DefaultTerminal, instance: &Instance, first: Snapshot) -> Result<()> {
+fn show(terminal: &mut DefaultTerminal, instance: &Instance, mut view: View) -> Result<()> {
     let (sender, news) = mpsc::channel();
     in_background(instance, &sender, follow);
-    let (mut view, interrupted) = (View::new(instance.to_string(), first), interrupt::catch());
+    let interrupted = interrupt::catch();
     let mut stale = true;
     while !interrupted() {
         for item in news.try_iter() {
@@ -168,7 +180,23 @@ fn follow(client: Client, news: Sender<News>) {
     }
 }
 
-fn render(snapshot: &Snapshot) -> String {
-    let rows = snapshot.sources.iter().take(20).map(|source| view::source_cells(source, &snapshot.bans));
-    format!("{}\n\n{}", status::render(&snapshot.status), table(view::SOURCE_COLUMNS, 3, rows))
+fn render(snapshot: &Snapshot, only: Option<By>) -> String {
+    let is_shown = |by| only.is_none_or(|only| only == by);
+    let mut parts = vec![status::render(&snapshot.status)];
+    let unapplied = snapshot.status.attacks.iter().filter(|attack| !attack.applied);
+    parts.extend(
+        unapplied.map(|attack| format!("# against attack {}\n{}", attack.id, attack.suggestion().toml().trim_end())),
+    );
+    if is_shown(By::Source) {
+        let rows = snapshot.sources.iter().map(|source| view::source_cells(source, &snapshot.bans));
+        let unlisted = Some(snapshot.unlisted_per_second).filter(|&rate| rate > 0);
+        let unlisted = unlisted.map(|rate| format!("\nand ~{}/s from sources too light to list", short(rate)));
+        parts.push(table(view::SOURCE_COLUMNS, 3, rows) + &unlisted.unwrap_or_default());
+    }
+    let fields = snapshot.by.iter().filter(|&(&by, rows)| only == Some(by) || only.is_none() && !rows.is_empty());
+    parts.extend(fields.map(|(by, rows)| table(by.columns(), 1, rows.iter().map(FieldRow::cells))));
+    parts.extend(
+        (!snapshot.bans.is_empty()).then(|| table(view::BAN_COLUMNS, 3, snapshot.bans.iter().map(view::ban_cells))),
+    );
+    parts.join("\n\n")
 }

@@ -4,21 +4,25 @@ use ratatui::{
     Frame,
     layout::{Constraint, Layout, Rect},
     style::{Color, Style, Stylize},
-    text::{Line, Span},
+    text::{Line, Span, Text},
     widgets::{Cell, RenderDirection, Row, Sparkline, Table, TableState},
 };
 
-use super::view::{Pane, SOURCE_COLUMNS, View, time_left};
+use super::{
+    breakdown::By,
+    view::{BAN_COLUMNS, Pane, SOURCE_COLUMNS, View, time_left},
+};
 use crate::{
     api::status::InterfaceMode,
     breakers::breaker::BreakerState,
     types::text::{grouped, printable, short},
 };
 
-const KEYS: [(&str, &str); 7] = [
+const KEYS: [(&str, &str); 8] = [
     ("↑↓", "select"),
     ("tab", "table"),
     ("s", "sort"),
+    ("v", "view"),
     ("b", "block 10m"),
     ("B", "block"),
     ("u", "unblock"),
@@ -27,8 +31,10 @@ const KEYS: [(&str, &str); 7] = [
 
 pub fn draw(frame: &mut Frame, view: &View) {
     let (breakers, height) = (breakers(view), frame.area().height);
-    let [title, graphs, breakers_area, tables, footer] = Layout::vertical([
+    let attack = attack(view);
+    let [title, attack_area, graphs, breakers_area, tables, footer] = Layout::vertical([
         Constraint::Length(1),
+        Constraint::Length(attack.len() as u16),
         Constraint::Length((height / 6).min(8)),
         Constraint::Length(breakers.is_some().into()),
         Constraint::Fill(1),
@@ -36,6 +42,7 @@ pub fn draw(frame: &mut Frame, view: &View) {
     ])
     .areas(frame.area());
     frame.render_widget(heading(view), title);
+    frame.render_widget(Text::from(attack), attack_area);
     let halves: [Rect; 2] = Layout::horizontal([Constraint::Fill(1); 2]).spacing(2).areas(graphs);
     halves.into_iter().enumerate().for_each(|(side, area)| graph(frame, view, side, area));
     frame.render_widget(breakers, breakers_area);
@@ -75,6 +82,16 @@ fn heading(view: &View) -> Line<'_> {
     line
 }
 
+fn attack(view: &View) -> Vec<Line<'_>> {
+    let Some(attack) = view.attack() else { return Vec::new() };
+    let others = Some(view.snapshot.status.attacks.len() - 1).filter(|&others| others > 0);
+    let title = format!("ATTACK{} ", others.map(|others| format!(" (+{others})")).unwrap_or_default());
+    let figures = attack.summary.strip_prefix(&attack.kind).unwrap_or_default().trim_start_matches(", ");
+    let mut second = Line::from(printable(figures));
+    second.extend(["  a".cyan().bold(), " stop for 10m".into()].into_iter().filter(|_| !attack.applied));
+    vec![Line::from(printable(&(title + &attack.kind))).red().bold(), second]
+}
+
 fn graph(frame: &mut Frame, view: &View, side: usize, area: Rect) {
     let status = &view.snapshot.status;
     let (name, rate, colour) =
@@ -106,15 +123,17 @@ fn breakers(view: &View) -> Option<Line<'_>> {
 
 fn table(frame: &mut Frame, view: &View, pane: Pane, rows: Vec<Vec<String>>, area: Rect) {
     let status = &view.snapshot.status;
+    let field_columns = view.by.columns();
     let (columns, total): (&[&str], _) = match pane {
+        Pane::Sources if view.by != By::Source => (&field_columns, 0),
         Pane::Rules => (&["RULE", "MATCH", "LIMIT", "PASSED/s", "LIMITED/s", "LIMITED"], rows.len()),
         Pane::Sources => (&SOURCE_COLUMNS, 0),
-        Pane::Bans => (&["BAN OR BLOCK", "KIND", "WHY", "LEFT"], status.lists.bans + status.lists.blocks),
+        Pane::Bans => (&BAN_COLUMNS, status.lists.bans + status.lists.blocks),
     };
     let mut header: Vec<_> = columns.iter().map(|&name| name.to_owned()).collect();
     if total > rows.len().min(area.height.saturating_sub(1).into()) {
         header[0] += &format!(" ({})", grouped(total as u64));
-    } else if pane == Pane::Sources && view.by_drops {
+    } else if pane == Pane::Sources && view.by == By::Source && view.by_drops {
         header[0] += " by drops";
     }
     // Three columns of text, as wide as their cells if they can be, and then the numbers.

@@ -8,13 +8,11 @@ use std::{
 
 use limiter_ebpf::{
     abi::verdict::Reason,
-    net::{
-        address::Address,
-        packet::{ICMP, ICMPV6, Selector, TCP, UDP},
-    },
+    net::{address::Address, packet::Selector},
 };
 use serde::Serialize;
 
+use super::breakdown::{Breakdown, CREDIBLE, LISTED, traffic};
 use crate::{
     api::protocol::{Batch, samples},
     sim::heavy::{Heavy, Source},
@@ -23,9 +21,6 @@ use crate::{
 
 /// Rates are taken over this many turns, which are a second each on the screen.
 const TURNS: usize = 5;
-const LISTED: usize = 100;
-/// With fewer samples than this, an estimate could be one of a million spoofed sources that was drawn by luck.
-const CREDIBLE: u64 = 8;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct SourceRow {
@@ -65,7 +60,7 @@ impl SourceTable {
         Self { all: Heavy::default(), turns: [(Instant::now(), Heavy::default())].into(), lossy: false }
     }
 
-    pub fn add(&mut self, batch: &Batch, records: &[u8]) {
+    pub fn add(&mut self, batch: &Batch, records: &[u8], breakdown: &mut Breakdown) {
         self.lossy |= batch.gap;
         let Some((_, turn)) = self.turns.back_mut() else { return };
         // Neighbours mostly share their cause, and so its text.
@@ -74,16 +69,17 @@ impl SourceTable {
             self.lossy |= sample.missed != 0;
             let Some(reason) = sample.reason() else { continue };
             if matches!(reason, Reason::NotIp | Reason::Malformed | Reason::TooDeep)
-                && sample.source == Address::default()
+                && sample.packet.source == Address::default()
             {
                 continue;
             }
-            let (source, weight) = (Source::new(sample.family, sample.source), u64::from(sample.weight));
+            breakdown.add(&sample);
+            let (source, weight) = (Source::new(sample.packet.family, sample.packet.source), u64::from(sample.weight));
             turn.count(source, !reason.passes(), weight);
             let detail = self.all.count(source, !reason.passes(), weight);
             detail.samples += 1;
             detail.variance += weight * weight.saturating_sub(1);
-            detail.selector = sample.selector.0;
+            detail.selector = sample.packet.selector.0;
             if !reason.passes() {
                 if cause.0.replace((reason, sample.rule)) != cause.0 {
                     cause.1 = batch.refuser(&sample).unwrap_or(reason.name()).into();
@@ -139,19 +135,5 @@ impl SourceTable {
         }
         self.turns.push_back((Instant::now(), Heavy::default()));
         (rows, (all as u64).saturating_sub(listed))
-    }
-}
-
-fn traffic(selector: Selector) -> String {
-    match selector {
-        _ if selector < Selector::tcp(0) => format!("udp/{}", selector.port()),
-        _ if selector.is_syn() => format!("syn/{}", selector.port()),
-        _ if selector < Selector::portless(0) => format!("tcp/{}", selector.port()),
-        Selector::TOO_BIG_V4 | Selector::TOO_BIG_V6 => "icmp".into(),
-        Selector(code) => match code as u8 {
-            ICMP | ICMPV6 => "icmp".into(),
-            TCP | UDP => "fragment".into(),
-            protocol => format!("proto {protocol}"),
-        },
     }
 }

@@ -8,12 +8,13 @@ use std::{
 
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use super::{News, Snapshot, sources::SourceRow};
+use super::{News, Snapshot, breakdown::By, sources::SourceRow};
 use crate::{
     api::protocol::{Addition, Request, Row},
     cli::status::limit,
     linux::host::protected::ssh_clients,
     lists::entries::Kind,
+    protect::AttackReport,
     types::{
         addresses::AddressRange,
         error::Hinted,
@@ -22,7 +23,8 @@ use crate::{
 };
 
 pub const SOURCE_COLUMNS: [&str; 6] = ["SOURCE", "TRAFFIC", "DROPPED BY", "PASSED/s", "DROPPED/s", "DROPPED"];
-/// A block that was a mistake undoes itself.
+pub const BAN_COLUMNS: [&str; 4] = ["BAN OR BLOCK", "KIND", "WHY", "LEFT"];
+/// A block or a rule that was a mistake undoes itself.
 const TRIAL: Duration = Duration::from_secs(600);
 const NOTICE: Duration = Duration::from_secs(8);
 /// Wider than any terminal's half.
@@ -54,6 +56,8 @@ pub struct View {
     /// This is why the snapshot is old.
     pub lost: Option<String>,
     pub focus: Pane,
+    /// What the table of sources shows.
+    pub by: By,
     pub by_drops: bool,
     /// The first cell of the selected row of each pane. Rows move, and a key must act on the one that was chosen.
     selected: [Option<String>; 3],
@@ -61,7 +65,7 @@ pub struct View {
 }
 
 impl View {
-    pub fn new(instance: String, first: Snapshot) -> Self {
+    pub fn new(instance: String, first: Snapshot, by: By) -> Self {
         let (snapshot, history, selected) = Default::default();
         let mut view = Self {
             instance,
@@ -69,6 +73,7 @@ impl View {
             history,
             lost: None,
             focus: Pane::Sources,
+            by,
             by_drops: false,
             selected,
             notice: None,
@@ -116,18 +121,18 @@ impl View {
     }
 
     pub fn rows(&self, pane: Pane) -> Vec<Vec<String>> {
-        let Snapshot { status, sources, bans, .. } = &self.snapshot;
+        let Snapshot { status, sources, by, bans, .. } = &self.snapshot;
         let rows: Vec<Vec<String>> = match pane {
+            Pane::Sources if self.by != By::Source => {
+                by.get(&self.by).into_iter().flatten().map(|row| row.cells().into()).collect()
+            }
             Pane::Sources => sources.iter().map(|source| source_cells(source, bans).into()).collect(),
             Pane::Rules => Vec::from_iter(status.rules.iter().map(|rule| {
                 let numbers =
                     [rule.passed_per_second, rule.limited_per_second, rule.limited].map(|count| short(count.packets));
                 [[rule.name.clone(), rule.scope.clone(), limit(rule)], numbers].concat()
             })),
-            Pane::Bans => Vec::from_iter(bans.iter().map(|row| {
-                let why = row.reason.clone().unwrap_or_else(|| row.origin.clone());
-                vec![row.address.map(String::from).unwrap_or_default(), row.kind.clone(), why, left(row)]
-            })),
+            Pane::Bans => bans.iter().map(|row| ban_cells(row).into()).collect(),
         };
         rows.into_iter().map(|row| row.iter().map(|cell| printable(cell)).collect()).collect()
     }
@@ -155,6 +160,11 @@ impl View {
                 self.by_drops ^= true;
                 self.sort();
             }
+            KeyCode::Char('v') => {
+                (self.by, self.selected[Pane::Sources as usize]) = (self.by.next(), None);
+                self.sort();
+            }
+            KeyCode::Char('a') => return self.apply_suggestion(),
             KeyCode::Char('b') => return self.target().map(|range| block(range, Some(TRIAL))),
             KeyCode::Char('B') => return self.target().map(|range| block(range, None)),
             KeyCode::Char('u') => {
@@ -170,6 +180,23 @@ impl View {
             _ => {}
         }
         None
+    }
+
+    /// Gives the attack to show: the largest that is not being stopped, or else the largest.
+    pub fn attack(&self) -> Option<&AttackReport> {
+        self.snapshot
+            .status
+            .attacks
+            .iter()
+            .max_by_key(|attack| (attack.packets_per_second > 0, !attack.applied, attack.packets_per_second))
+    }
+
+    fn apply_suggestion(&mut self) -> Option<KeyCommand> {
+        let Some(rule) = self.attack().filter(|attack| !attack.applied).map(AttackReport::suggestion) else {
+            self.tell("there is no attack that needs a rule".into(), true);
+            return None;
+        };
+        Some(KeyCommand::Send(Request::Set { name: rule.name().into(), keys: rule.keys(), duration: Some(TRIAL) }))
     }
 
     fn step(&mut self, by: isize) {
@@ -215,6 +242,11 @@ pub fn time_left(left: f64) -> String {
 
 fn left(row: &Row) -> String {
     row.expires_in.map_or("no end".into(), time_left)
+}
+
+pub fn ban_cells(row: &Row) -> [String; 4] {
+    let why = row.reason.clone().unwrap_or_else(|| row.origin.clone());
+    [row.address.map(String::from).unwrap_or_default(), row.kind.clone(), why, left(row)]
 }
 
 pub fn source_cells(source: &SourceRow, bans: &[Row]) -> [String; 6] {

@@ -69,7 +69,8 @@ impl<'a> Matcher<'a> {
         let needs_state = concerns.iter().any(|(_, state)| state.is_some())
             || scope.all_conditions().any(|conditions| !conditions.states.is_empty());
         let kind = match features {
-            _ if rule.is_plain_drop() => LinkKind::Drop,
+            // A drop that can lapse must leave the rules behind it in the list.
+            _ if rule.is_plain_drop() && rule.attack.is_none() => LinkKind::Drop,
             _ if Features::INLINE.contains(features) => LinkKind::Inline,
             _ => LinkKind::Other,
         };
@@ -115,11 +116,12 @@ impl<'a> Matcher<'a> {
     /// Says whether it is a bucket whose room can be told without a charge.
     pub(super) fn shows_room(&self) -> bool {
         let opaque = Features::SERVICE | Features::WINDOW | Features::WARMUP | Features::FLEET | Features::DROP_ALL;
-        !self.features.intersects(opaque)
+        !self.features.intersects(opaque | Features::DEADLINE)
     }
 
     pub(super) fn is_shedding_total(&self) -> bool {
-        self.features.contains(Features::TOTAL | Features::SHEDDING) && !self.features.contains(Features::OBSERVE)
+        self.features.contains(Features::TOTAL | Features::SHEDDING)
+            && !self.features.intersects(Features::OBSERVE | Features::DEADLINE)
     }
 
     /// Gives its own clauses, and then those of its exceptions. `index` is its place among the matchers.

@@ -62,6 +62,8 @@ impl<K: Datapath> Daemon<K> {
                 let shares = member.exchange_shares(&self.core.kernel, &update, &mut outgoing);
                 let own = member.copy.rules_version.as_ref();
                 outgoing.rules_version = own.filter(|own| own.time > update.rules_time).cloned();
+                outgoing.signatures =
+                    self.protector.exchange_signatures(&member.copy.identity.host, &update.signatures);
                 _ = reply.send(outgoing);
                 self.enforce_lists().and(entries).and(shares)
             }

@@ -30,8 +30,8 @@ use crate::state::{layout::Layout, migrate::Vacated};
 
 /// Goes up with any change to [`Manifest`], to the values of these maps, or to what a state word means. A daemon that
 /// finds another version replaces the program without a gap, and starts with fresh buckets and counters.
-pub const VERSION: u32 = 1;
-const PINNED: [&str; 2] = ["ARENA", "SHARED"];
+pub const VERSION: u32 = 2;
+const PINNED: [&str; 2] = ["STATE", "SHARED"];
 const POLICY: &str = "POLICY";
 /// The kernel empties a program array that nothing pins.
 const ALSO_PINNED: [&str; 3] = [POLICY, direct_maps::PREVIOUS.name, "GENERAL"];

@@ -1,4 +1,4 @@
-//! The queue of sampled verdicts. It exists only while someone watches.
+//! The queue of sampled verdicts. It exists only while the daemon wants samples.
 
 use std::cell::RefCell;
 

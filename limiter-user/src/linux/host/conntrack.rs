@@ -14,9 +14,18 @@ use super::netlink::{Extent, exchange};
 /// The size of `nfgenmsg`, which is all zeroes in a request for every family.
 const HEADER: usize = 4;
 const GET_CONNTRACK: u16 = 1 << 8 | 1;
-const SEEN_REPLY: u32 = 2;
+/// The attribute that holds a flow's status. In a request it leaves out the flows that lack its bits.
+const STATUS: u16 = 3;
 
-/// A flow of TCP or UDP that has had an answer. Each direction has its source and its destination.
+/// The flows to list, by their bit in the status.
+#[derive(Clone, Copy, Debug)]
+pub enum Flows {
+    Answered = 1 << 1,
+    /// Their destination has been translated.
+    Forwarded = 1 << 5,
+}
+
+/// A flow of TCP or UDP. Each direction has its source and its destination.
 #[derive(Clone, Copy, Debug)]
 pub struct Tracked {
     pub protocol: u8,
@@ -24,7 +33,10 @@ pub struct Tracked {
     pub reply: [SocketAddr; 2],
 }
 
-struct Message(Option<Tracked>);
+enum Message {
+    Request(Flows),
+    Answer(Option<Tracked>),
+}
 
 impl NetlinkSerializable for Message {
     fn message_type(&self) -> u16 {
@@ -32,11 +44,14 @@ impl NetlinkSerializable for Message {
     }
 
     fn buffer_len(&self) -> usize {
-        HEADER
+        HEADER + 8
     }
 
     fn serialize(&self, buffer: &mut [u8]) {
-        buffer.fill(0);
+        let Self::Request(flows) = *self else { return };
+        let attribute = [&8u16.to_ne_bytes()[..], &STATUS.to_ne_bytes(), &(flows as u32).to_be_bytes()].concat();
+        buffer[..HEADER].fill(0);
+        buffer[HEADER..].copy_from_slice(&attribute);
     }
 }
 
@@ -44,7 +59,7 @@ impl NetlinkDeserializable for Message {
     type Error = Infallible;
 
     fn deserialize(_: &NetlinkHeader, payload: &[u8]) -> Result<Self, Infallible> {
-        Ok(Self(payload.get(HEADER..).and_then(read)))
+        Ok(Self::Answer(payload.get(HEADER..).and_then(read)))
     }
 }
 
@@ -66,15 +81,18 @@ fn read(bytes: &[u8]) -> Option<Tracked> {
         let port = u16::from_be_bytes(*attribute(bytes, &[tuple, 2, 2 + side])?.first_chunk()?);
         Some(SocketAddr::new(v4.or_else(v6)?, port))
     };
-    (u32::from_be_bytes(*attribute(bytes, &[3])?.first_chunk()?) & SEEN_REPLY != 0).then_some(())?;
     let protocol = *attribute(bytes, &[1, 2, 1])?.first()?;
     Some(Tracked { protocol, original: [end(1, 0)?, end(1, 1)?], reply: [end(2, 0)?, end(2, 1)?] })
 }
 
-pub fn each(mut visit: impl FnMut(Tracked)) -> io::Result<()> {
+pub fn each(flows: Flows, mut visit: impl FnMut(Tracked)) -> io::Result<()> {
     // To ask would load the modules on a host that has no use for them.
     if !fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").is_ok_and(|count| count.trim() != "0") {
         return Ok(());
     }
-    exchange(NETLINK_NETFILTER, Message(None), Extent::All, |Message(flow)| flow.into_iter().for_each(&mut visit))
+    exchange(NETLINK_NETFILTER, Message::Request(flows), Extent::All, |answer| {
+        if let Message::Answer(Some(flow)) = answer {
+            visit(flow);
+        }
+    })
 }

@@ -14,7 +14,7 @@ use limiter_ebpf::{
 
 use super::{
     Interface, addresses,
-    conntrack::{self, Tracked},
+    conntrack::{self, Flows, Tracked},
     sockets::{self, Ends},
 };
 
@@ -84,5 +84,5 @@ fn adopt_forwarded(tracker: &Tracker, interfaces: &[Interface], now: Time) -> Re
             );
         }
     };
-    conntrack::each(adopt).context("cannot list conntrack's flows")
+    conntrack::each(Flows::Answered, adopt).context("cannot list conntrack's flows")
 }

@@ -14,6 +14,7 @@ mod netlink;
 mod nexthops;
 pub mod protected;
 pub mod requirements;
+pub mod services;
 pub mod sockets;
 pub mod sshd;
 

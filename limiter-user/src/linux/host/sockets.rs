@@ -18,8 +18,8 @@ const OPEN: StateFlags =
 
 fn each(protocol: u8, states: StateFlags, mut visit: impl FnMut(SocketAddr, SocketAddr, &InetResponse)) -> Result<()> {
     for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-        let request =
-            InetRequest { family, protocol, extensions: ExtensionFlags::empty(), states: states.clone(), socket_id };
+        let extensions = if protocol == IPPROTO_UDP { ExtensionFlags::SKMEMINFO } else { ExtensionFlags::empty() };
+        let request = InetRequest { family, protocol, extensions, states: states.clone(), socket_id };
         let answered = exchange(NETLINK_SOCK_DIAG, SockDiagMessage::InetRequest(request), Extent::All, |answer| {
             if let SockDiagMessage::InetResponse(socket) = answer {
                 let id = &socket.header.socket_id;
@@ -94,6 +94,24 @@ pub fn attempts() -> Result<Vec<Ends>> {
 /// Gives each UDP socket. One that is not connected has the remote port zero.
 pub fn udp() -> Result<Vec<Ends>> {
     ends(IPPROTO_UDP, StateFlags::all())
+}
+
+/// A UDP socket that is not connected.
+#[derive(Clone, Copy, Debug)]
+pub struct Receiver {
+    pub address: SocketAddr,
+    pub inode: u32,
+    /// The datagrams that it has had no room for. It wraps.
+    pub drops: u32,
+}
+
+pub fn receivers() -> Result<Vec<Receiver>> {
+    let mut all = Vec::new();
+    each(IPPROTO_UDP, StateFlags::CLOSE, |address, _, InetResponse { header, nlas }| {
+        let drops = nlas.iter().map(|fact| if let Nla::MemInfo(memory) = fact { memory.drops } else { 0 }).sum();
+        all.push(Receiver { address, inode: header.inode, drops });
+    })?;
+    Ok(all)
 }
 
 /// A request for a socket, sent as `SOCK_DESTROY`.

@@ -3,13 +3,18 @@
 mod copies;
 mod file;
 mod link;
+mod one_way;
+mod ports;
+mod protect;
 mod rates;
+mod report;
 
-use limiter_ebpf::collections::expiring::Time;
-use limiter_ebpf::net::address::Address;
-use limiter_ebpf::net::flow::Flow;
-use limiter_ebpf::net::packet::FlowState;
-use std::{cell::Cell, io::Read, sync::Arc, time::Duration};
+use std::{
+    cell::Cell,
+    io::{Read, Write},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use limiter_ebpf::{
@@ -20,21 +25,24 @@ use limiter_ebpf::{
         verdict::{Reason, RuleId},
     },
     base::time::Nanos,
-    collections::hash::Secret,
+    collections::{expiring::Time, hash::Secret},
     env::Env,
     net::{
-        packet::{ICMP, ICMPV6, Packet, Selector},
+        address::Address,
+        flow::Flow,
+        packet::{FlowState, ICMP, ICMPV6, Packet, Part, Selector},
         parse,
     },
     stages::limits::RuleView,
 };
-use serde::Serialize;
 use smallvec::SmallVec;
 
 use self::{
     copies::{Copies, Seen},
     file::PacketRecord,
     link::{Captured, Decoded, Watched},
+    one_way::OneWayFlows,
+    protect::Protection,
     rates::Rates,
 };
 use super::{
@@ -47,14 +55,18 @@ use crate::{
     bans::{BanOutcome, Bans},
     compile::{self, ListInput, Target},
     config::{Config, Rule, RuleAction},
+    files::pcapng::{Pcapng, Record},
     lists::{configured::ConfiguredLists, entries::Kind},
+    protect::HEADERS,
     state::{
-        growth::{Growth, REVIEW},
+        growth::{Growth, Needs, REVIEW},
         layout::Layout,
         totals::Totals,
     },
     types::{addresses::AddressRange, random, units::DAY},
 };
+
+pub use self::report::{CaptureSummary, ReplayReport, RuleRates, SourceReport};
 
 /// The day of the first packet is moved to this long after the clocks' zero, as on a host that has been up a while.
 const UPTIME: Duration = Duration::from_secs(200 * DAY.as_secs());
@@ -65,58 +77,9 @@ const KEYS: usize = 1 << 22;
 const KEYS_OF_A_RULE: usize = 14_000;
 /// This is how much of two packets is compared: an IPv6 header, and a TCP header with its checksum.
 const COMPARED: usize = 60;
-
-#[derive(Serialize)]
-pub struct ReplayReport {
-    /// Its rates are averages over the capture, and its bans are all that were made.
-    #[serde(flatten)]
-    pub status: Status,
-    pub capture: CaptureSummary,
-    pub rates: Vec<RuleRates>,
-    /// The sources with the most packets dropped, and then the heaviest.
-    pub sources: Vec<SourceReport>,
-}
-
-#[derive(Default, Serialize)]
-pub struct CaptureSummary {
-    pub packets: u64,
-    pub seconds: f64,
-    /// These three kinds are not judged: sent by the capturing host, for another destination, or cut before the ports.
-    pub outgoing: u64,
-    pub elsewhere: u64,
-    pub clipped: u64,
-    /// Nor are further copies of a packet, from the devices stacked above the one that it arrived on.
-    pub copies: u64,
-    /// Packets that are judged although they may be such copies, as the capture does not name its devices.
-    pub possible_copies: u64,
-    /// Packets that were recorded more than a second before an earlier one, and are taken to come with it.
-    pub out_of_order: u64,
-    /// This is why the end of the file was not read.
-    pub damage: Option<String>,
-}
-
-/// What was offered to a rule in one window by one source, or by whatever else the rule counts by.
-#[derive(Serialize)]
-pub struct RuleRates {
-    pub rule: String,
-    /// The rule's period, or one if that is shorter.
-    pub window_seconds: f64,
-    pub unit: &'static str,
-    pub peak: u64,
-    pub p99: u64,
-    pub estimated: bool,
-}
-
-#[derive(Serialize)]
-pub struct SourceReport {
-    pub address: AddressRange,
-    pub passed: u64,
-    pub dropped: u64,
-    /// The rule, or else the reason, of its last drop.
-    pub dropped_by: Option<String>,
-    /// It was forgotten for a while, so the counts may be too low.
-    pub estimated: bool,
-}
+/// What the file of passed packets says of its interface. The length is the most that tcpdump keeps.
+const INTERFACE: &str = "passed";
+const SNAPLEN: u32 = 1 << 18;
 
 struct Tracked<'a> {
     rule: &'a Rule,
@@ -143,6 +106,10 @@ pub struct Replay<'a> {
     copies: Copies,
     /// The capture has shown a packet that the host sent, so flows can be followed.
     has_both_directions: bool,
+    protection: Option<Protection>,
+    one_way: OneWayFlows,
+    /// This takes the packets that pass.
+    passed: Option<Pcapng<&'a mut dyn Write>>,
     /// The times of the first packet and of the latest, and the midnight before the first.
     span: Option<[Duration; 3]>,
 }
@@ -179,8 +146,15 @@ impl<'a> Replay<'a> {
             capture: CaptureSummary::default(),
             copies: Copies::default(),
             has_both_directions: false,
+            protection: config.protect.map(Protection::new),
+            one_way: OneWayFlows::default(),
+            passed: None,
             span: None,
         })
+    }
+
+    pub fn write_passed(&mut self, output: &'a mut dyn Write) -> Result<()> {
+        self.passed.insert(Pcapng::new(output, SNAPLEN)?).describe(INTERFACE).map(drop)
     }
 
     /// Reads a whole capture, and reports on up to `most_sources`.
@@ -197,8 +171,25 @@ impl<'a> Replay<'a> {
         self.capture.out_of_order += u64::from(latest.saturating_sub(record.time).as_secs() > 0);
         *latest = record.time.max(*latest);
         let time = UPTIME + (*latest - *midnight).min(LONGEST);
+        let latest = *latest;
+        if let Some(rules) =
+            self.protection.as_mut().map(|protection| protection.advance(latest)).transpose()?.flatten()
+        {
+            self.source.0.rules.clone_from(&self.config.rules);
+            self.source.0.add_attack_rules(&rules);
+            self.simulator.shared().attack_rules_until.set(u64::MAX);
+            self.recompile(Needs::new())?;
+        }
         match link::frame(record, scratch)? {
-            Decoded::Frame(captured) => self.judge(time, captured),
+            Decoded::Frame(mut captured) => {
+                if self.judge(time, &mut captured)
+                    && let Some(file) = &mut self.passed
+                {
+                    let Captured { frame: HostFrame { bytes, length, bare }, kept, .. } = captured;
+                    let (bytes, length) = (&bytes[..kept], length as u32);
+                    file.add(Record { interface: INTERFACE, time: record.time, bytes, length, bare, comment: None })?;
+                }
+            }
             Decoded::Outgoing(frame) => {
                 self.capture.outgoing += 1;
                 self.transmit(time, &frame);
@@ -217,10 +208,14 @@ impl<'a> Replay<'a> {
         simulator.shared().has_evicted.set(0);
         self.next_review = now.coarse.after(REVIEW);
         let (layout, memory) = (&simulator.compiled().layout, simulator.memory());
-        if let Some(needs) = self.growth.review(layout, simulator.totals(), now, || anyhow::Ok(&memory))? {
-            let ((config, lists), target) = (&self.source, Target { needs, ..Target::default() });
-            self.simulator.change(compile::compile(config, lists, &target, layout, Bank::FIRST)?, None);
-        }
+        let needs = self.growth.review(layout, simulator.totals(), now, || anyhow::Ok(&memory))?;
+        needs.map_or(Ok(()), |needs| self.recompile(needs))
+    }
+
+    fn recompile(&mut self, needs: Needs) -> Result<()> {
+        let ((config, lists), target) = (&self.source, Target { needs, ..Target::default() });
+        let compiled = compile::compile(config, lists, &target, &self.simulator.compiled().layout, Bank::FIRST)?;
+        self.simulator.change(compiled, None);
         Ok(())
     }
 
@@ -232,63 +227,77 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// With one direction alone, each SYN stands for a handshake and each other segment for an open connection. A
-    /// datagram that passes is taken to be answered.
-    fn state(&self, frame: &HostFrame, packet: &Packet, now: Time) -> FlowState {
-        let tracker = self.simulator.tracker();
+    /// With one direction alone, each SYN stands for a handshake, and a datagram that passes is taken to be answered.
+    /// Any other segment is of an open connection, unless the finder needs to know better.
+    fn state(&mut self, frame: &HostFrame, packet: &Packet, time: Duration) -> FlowState {
+        let (tracker, now) = (self.simulator.tracker(), Time::of(Nanos(0).after(time)));
         match self.has_both_directions {
+            false if packet.selector.is_tcp() && self.protection.is_some() => {
+                self.one_way.state(tracker.key(Flow::by_ports(packet)).hash, packet, time)
+            }
             false if packet.selector.is_syn() => FlowState::CONNECTING,
             false if packet.selector.is_tcp() => FlowState::ESTABLISHED,
             true if packet.selector.is_syn() => FlowState::of_syn(packet.flags),
-            _ if !self.simulator.has(Features::STATE) => FlowState::NEW,
+            _ if !self.needs_state() => FlowState::NEW,
             _ => tracker.state(frame, packet, now),
         }
     }
 
-    fn judge(&mut self, time: Duration, Captured { mut frame, kept, device }: Captured) {
+    fn needs_state(&self) -> bool {
+        self.simulator.has(Features::STATE) || self.protection.is_some()
+    }
+
+    /// Says whether the packet is judged, and passes.
+    fn judge(&mut self, time: Duration, &mut Captured { ref mut frame, kept, device }: &mut Captured) -> bool {
         let mut packet = Packet::blank();
-        let parsed = parse::any(&frame, &mut packet);
+        let parsed = parse::any(frame, &mut packet);
         // VLAN tags and padding differ from one device to the next.
-        let ip = parsed.and(parse::network_header(&frame)).map_or(0, |(_, offset)| offset);
+        let ip = parsed.and(parse::network_header(frame)).map_or(0, |(_, offset)| offset);
         let start = frame.bytes[..kept].get(ip..).unwrap_or_default();
         match self.copies.see(device, time, &start[..start.len().min(packet.length as usize).min(COMPARED)]) {
             Seen::First => {}
             Seen::Perhaps => self.capture.possible_copies += 1,
-            Seen::OnAnotherDevice => return self.capture.copies += 1,
+            Seen::OnAnotherDevice => {
+                self.capture.copies += 1;
+                return false;
+            }
         }
         let clipped = kept < frame.length
             && match parsed {
                 Ok(()) => {
-                    kept < usize::from(packet.transport) + needed(&packet) || self.reads_past(kept, &frame, packet)
+                    kept < usize::from(packet.transport) + needed(&packet) || self.reads_past(kept, frame, packet)
                 }
                 Err(unparsed) => !Reason::from(unparsed).passes(),
             };
         if clipped {
             self.capture.clipped += 1;
-            return;
+            return false;
         }
         let is_own =
             |address: Address| self.destinations.iter().any(|own| own.contains(&address.ip(packet.family).into()));
         if !self.destinations.is_empty() && !is_own(packet.destination) {
             self.capture.elsewhere += 1;
             if is_own(packet.source) {
-                self.transmit(time, &frame);
+                self.transmit(time, frame);
             }
-            return;
+            return false;
         }
 
         let flow_time = Time::of(Nanos(0).after(time));
-        self.simulator.assumed_state.set(Some(self.state(&frame, &packet, flow_time)));
+        let state = self.state(frame, &packet, time);
+        self.simulator.assumed_state.set(Some(state));
         // An answer would overwrite the payload.
-        let matched: SmallVec<[_; 16]> = why::matches(&self.simulator, &frame, packet).collect();
-        let verdict = self.simulator.judge(time, &mut frame);
+        let matched: SmallVec<[_; 16]> = why::matches(&self.simulator, frame, packet).collect();
+        let start: SmallVec<[_; HEADERS as usize]> =
+            frame.bytes[..kept].iter().copied().take(self.protection.as_ref().map_or(0, |_| HEADERS.into())).collect();
+        let (verdict, judged) = self.simulator.examine(time, frame);
         if parsed.is_err() {
-            return;
+            return verdict.reason.passes();
         }
         let dropped = !verdict.reason.passes();
         if !dropped && self.has_both_directions {
-            self.simulator.tracker().receive(&frame, &packet, flow_time);
-        } else if !dropped && packet.selector.is_udp() && self.simulator.has(Features::STATE) {
+            self.simulator.tracker().receive(frame, &packet, flow_time);
+        } else if !dropped && packet.selector.is_udp() && self.needs_state() {
             self.simulator.tracker().adopt(Flow::by_ports(&packet), false, flow_time);
         }
         let last = self.sources.count(Source::new(packet.family, packet.source), dropped, 1);
@@ -296,18 +305,28 @@ impl<'a> Replay<'a> {
             *last = Some((verdict.reason, verdict.refuser()));
         }
         let now = self.simulator.fine_now();
+        if let Some(protection) = &mut self.protection {
+            let (layout, rules) = (&self.simulator.compiled().layout, &self.source.0.rules[self.config.rules.len()..]);
+            let attack = |id: RuleId| rules.iter().find(|rule| layout.rules[&rule.name].id == id.number())?.attack;
+            // A later fragment has its ports only now.
+            let state = if judged.part == Part::FOLLOWING { FlowState::NEW } else { state };
+            protection.offer(now, Packet { state, ..judged }, &start, verdict, attack);
+        }
         // What the lists decide is no guide to a limit.
         if !matches!(verdict.reason, Reason::Allowed | Reason::Blocked | Reason::Reply | Reason::Unmatched) {
             for id in matched {
                 let Some((rule, limit)) = self.simulator.rule(id).zip(RuleView::new(&self.simulator, id)) else {
                     continue;
                 };
-                self.rules[id.number() as usize].rates.count(now.0, limit.key(&packet), rule.amount(&packet));
+                if let Some(tracked) = self.rules.get_mut(id.number() as usize) {
+                    tracked.rates.count(now.0, limit.key(&packet), rule.amount(&packet));
+                }
             }
         }
         if self.simulator.has(Features::STRIKES) {
             self.ban_offenders(now);
         }
+        !dropped
     }
 
     /// Says whether a packet's rules depend on bytes of its payload that were not captured.
@@ -343,15 +362,20 @@ impl<'a> Replay<'a> {
     fn report(self, most_sources: usize) -> ReplayReport {
         let elapsed = self.span.map(|[first, latest, _]| latest - first).unwrap_or_default();
         let reading = Reading { now: &self.simulator.totals(), before: &Totals::default(), elapsed };
-        let status =
-            Status { lists: self.lists, ..Status::new(self.config, &self.simulator.compiled().layout, reading) };
+        let status = Status {
+            lists: self.lists,
+            attacks: self.protection.iter().flat_map(Protection::reports).collect(),
+            ..Status::new(self.config, &self.simulator.compiled().layout, reading)
+        };
         let top = self.sources.top(most_sources, |tally| (tally.dropped, tally.passed));
         let sources = top.into_iter().map(|(source, tally)| SourceReport {
             address: source.range(),
             passed: tally.passed,
             dropped: tally.dropped,
             dropped_by: tally.more.map(|(reason, refuser)| match refuser {
-                Some(id) => format!("rule {}", self.rules[id.number() as usize].name),
+                Some(id) => {
+                    self.rules.get(id.number() as usize).map_or("protect".into(), |own| format!("rule {}", own.name))
+                }
                 None => reason.name().into(),
             }),
             estimated: tally.slack > 0,

@@ -2,6 +2,7 @@
 
 mod avalanche;
 mod flood;
+mod protect;
 
 use std::process::ExitCode;
 
@@ -12,12 +13,14 @@ use limiter_tests::interrupt;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask demo")]
 struct Options {
-    #[arg(default_value = "flood")]
+    #[arg(default_value = "protect")]
     scene: Scene,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Scene {
+    /// A flood swamps a service, and `limiter protect` names it and stops it
+    Protect,
     /// A polite client and a flooder meet a rate limit
     Flood,
     /// One of three services hangs, with and without a circuit breaker
@@ -26,6 +29,7 @@ enum Scene {
 
 fn main() -> ExitCode {
     interrupt::main(match Options::parse().scene {
+        Scene::Protect => protect::show,
         Scene::Flood => flood::show,
         Scene::Avalanche => avalanche::show,
     })

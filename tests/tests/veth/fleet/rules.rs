@@ -85,3 +85,15 @@ fn published_rules_have_conditions_and_go_by_each_host_s_own_lists() -> Result<(
         Ok(fleet.hosts[3].limiter.cli("status")?.contains("no list named @peers").then_some(()))
     })
 }
+
+#[test]
+fn one_host_s_attack_reaches_the_others_as_a_candidate_and_no_rule() -> Result<()> {
+    let fleet = Fleet::new("[protect]")?;
+    let is_told =
+        || Ok(fleet.hosts[1].limiter.cli("attacks")?.contains("on h0: UDP reflection from port 389").then_some(()));
+    crate::protect::under(&fleet.hosts[0], crate::protect::reflected, || {
+        limiter_tests::process::wait_for("the candidate", is_told)
+    })?;
+    assert!(fleet.hosts[1].limiter.status()?.rules.is_empty());
+    Ok(())
+}

@@ -92,9 +92,10 @@ pub fn files(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// Where the tables in force lie: the state's id, and the size of each. If that changes, state has been copied.
 pub fn tables(limiter: &Instance) -> Result<(u32, Vec<u64>)> {
-    let memory =
-        files(&limiter.pins())?.into_iter().find(|pin| pin.ends_with("ARENA")).context("no arena is pinned")?;
+    // The daemon loads another program soon after a change, to free the old state, and moves the pins with it.
+    let id = || MapInfo::from_pin(files(&limiter.pins()).ok()?.into_iter().find(|pin| pin.ends_with("STATE"))?).ok();
+    let memory = wait_for("the pinned state", || Ok(id()))?;
     let status = limiter.status()?;
     let slots = ["steady", "bucket", "window"].map(|name| status.rule(name).table.slots);
-    Ok((MapInfo::from_pin(memory)?.id(), slots.into()))
+    Ok((memory.id(), slots.into()))
 }

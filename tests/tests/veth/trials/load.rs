@@ -194,12 +194,11 @@ impl Load {
         assert_eq!([SPENT, BLOCKED, BANNED].map(|source| of(source).0), [1, 0, 1]);
         assert!(steady <= most);
 
-        // One that runs out just as its table is replaced can spend its last tokens in both, but never gets too few.
+        // Some of these run out just as their table is replaced.
         let hasty: Vec<_> = link.books.iter().filter(|(source, _)| source.octets()[0] == HASTY.octets()[0]).collect();
-        assert!(hasty.iter().all(|(_, tally)| tally.arrived >= tally.sent.min(HASTY_BURST)));
-        let excess = Vec::from_iter(hasty.iter().map(|(_, tally)| tally.arrived.saturating_sub(HASTY_BURST)));
-        let (lucky, packets) = (excess.iter().filter(|&&extra| extra > 0).count(), excess.iter().sum::<u64>());
-        println!("{lucky} of {} hasty sources got {packets} packets in excess", hasty.len());
+        let wrong = hasty.iter().filter(|(_, tally)| tally.arrived != tally.sent.min(HASTY_BURST)).count();
+        println!("{wrong} of {} hasty sources got other than their allowance", hasty.len());
+        assert_eq!(wrong, 0);
 
         assert_eq!((status.passed.packets, status.dropped.packets), all);
         let length = Packet::udp(POLITE, PORT).ip_len() as u64;

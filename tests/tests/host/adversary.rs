@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use limiter::compile::Target;
-use limiter_tests::packet::Packet;
+use limiter_tests::{floods::poisson, packet::Packet};
 use strum::{EnumCount, VariantArray};
 
-use super::rig::{Rig, ms, rules, source};
+use crate::cases::rig::{Rig, ms, rules, source};
 
 /// The total, in packets a second. Each subnet has a quarter of it.
 const LIMIT: f64 = 2000.0;
@@ -130,10 +130,4 @@ impl Adversary {
         counts[Client::Retry as usize][1] += counts[Client::Single as usize][1];
         counts.map(|[lost, kept]| (lost + kept >= 100).then(|| f64::from(kept) / f64::from(lost + kept)))
     }
-}
-
-/// Gives the times of packets that come at random, at this rate.
-pub fn poisson(random: &mut Rng, rate: f64, start: f64, end: f64) -> Vec<f64> {
-    let times = std::iter::successors(Some(start), |time| Some(time - (1.0 - random.f64()).ln() / rate));
-    times.skip(1).take_while(|&time| time < end).collect()
 }
