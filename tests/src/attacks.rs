@@ -122,7 +122,7 @@ impl Shape {
                 Self::Junk => udp.data(&bytes(random, 4 + rest)),
                 Self::Icmp => Packet::icmp(source, 8, 0).payload(length),
                 Self::Gre => Packet::other(source, 47).data(&bytes(random, 24 + rest)),
-                Self::HeavySources => udp.data(&request(random)),
+                Self::HeavySources => udp.source_port(40_000 + port % (1 + length as u16 % 64)).data(&request(random)),
                 Self::SynSpray => Packet::syn(source, other).source_port(port),
                 _ => Packet::udp(source, other).source_port(port).data(&bytes(random, rest)),
             };

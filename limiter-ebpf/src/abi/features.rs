@@ -85,6 +85,9 @@ impl Features {
     const BASIC: Self = Self::FLOWS.union(Self::FRAGMENTS);
     pub const GENERAL: &str = "limiter_full";
 
+    /// The programs that another may jump to, in the order of their array.
+    pub const FOLLOWERS: [&str; 3] = [Self::GENERAL, "limiter_damaged", "limiter_deep"];
+
     /// The pipeline is compiled into one program for each of these. The daemon loads the first that has all it needs.
     ///
     /// The verifier removes the branches of a feature that is off, but leaves the register spills around them.

@@ -127,10 +127,6 @@ impl Attack {
         matches!(*group, Group::ClosedPorts(protocol) if !ports.is_empty() && ports.is_subset(host.ports(protocol)))
     }
 
-    pub(super) fn is_ongoing(&self) -> bool {
-        self.quiet_for == 0.0
-    }
-
     pub(super) fn follow(&mut self, traffic: &Traffic) {
         self.size.add(traffic);
         self.quiet_for = if self.size.rate >= self.floor { 0.0 } else { self.quiet_for + traffic.seconds };

@@ -200,9 +200,9 @@ impl Finder {
 
     /// Gives the packets a second by which a group must exceed its usual rate. What gets past a rule needs less.
     fn threshold(&self, group: Group, usual: f64) -> f64 {
-        let ongoing = self.attacks.iter().filter(|attack| attack.signature.group == group && attack.is_ongoing());
+        let active = self.attacks.iter().filter(|attack| attack.signature.group == group);
         let whole = self.threshold.unwrap_or(LEAST_THRESHOLD.max(usual));
-        ongoing.map(|attack| (0.004 * attack.size.rate).max(usual).max(100.0)).fold(whole, f64::min)
+        active.map(|attack| (0.004 * attack.size.peak_rate).max(usual).max(100.0)).fold(whole, f64::min)
     }
 
     fn judge(&mut self, group: Group, mut samples: Vec<Observation>, tick: Tick, changes: &mut Vec<Change>) {
@@ -254,7 +254,7 @@ impl Finder {
             Some(Ok(finding)) => {
                 let widened = self.attacks.iter().enumerate().find_map(|(index, attack)| {
                     let is_alike = attack.signature.group == group && attack.response.is_like(finding.response);
-                    let merged = (is_alike && (attack.is_ongoing() || group.is_unsolicited(tick.host)))
+                    let merged = (is_alike && (attack.quiet_for < 2.0 || group.is_unsolicited(tick.host)))
                         .then(|| attack.signature.merged(&finding.signature));
                     merged.filter(|merged| case.allows(merged, finding.response)).map(|merged| (index, merged))
                 });

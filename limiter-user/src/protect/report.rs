@@ -1,6 +1,6 @@
 //! An attack as `attacks`, `status` and the events tell it.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use limiter_ebpf::net::packet::{ACK, FIN, RST, SYN, TCP};
 use serde::{Deserialize, Serialize};
@@ -53,7 +53,9 @@ impl AttackReport {
 }
 
 fn time(time: SystemTime) -> String {
-    humantime::format_rfc3339_seconds(time).to_string()
+    // A capture may have any time in it, and the format has four digits for the year.
+    let range = [0, 250_000_000_000].map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
+    humantime::format_rfc3339_seconds(time.clamp(range[0], range[1])).to_string()
 }
 
 impl Attack {

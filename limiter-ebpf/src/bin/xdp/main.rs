@@ -16,7 +16,7 @@ mod sockets;
 mod subprograms;
 
 use aya_ebpf::{
-    bindings::{xdp_action, xdp_md},
+    bindings::xdp_action,
     macros::{map, xdp},
     maps::ProgramArray,
     programs::XdpContext,
@@ -42,9 +42,8 @@ use crate::{
 #[map]
 static PIPELINE: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
-/// This holds `limiter_full`, for the packets that another program leaves to it.
 #[map]
-static GENERAL: ProgramArray = ProgramArray::with_max_entries(1, 0);
+static FOLLOWERS: ProgramArray = ProgramArray::with_max_entries(Features::FOLLOWERS.len() as u32, 0);
 
 /// The one program that the driver sees. Some drivers reset the link whenever theirs is swapped, so this stays through
 /// every change, restart and upgrade. The kernel makes a tail call with a constant index a direct jump.
@@ -70,8 +69,11 @@ fn limiter_full(context: XdpContext) -> u32 {
     // SAFETY: this program hands it to its subprograms.
     let Some(storage) = (unsafe { maps::packet_storage() }) else { return xdp_action::XDP_PASS };
     let verdict = pipeline::run(&MAPS, &mut XdpFrame(context.ctx), storage);
-    if MAPS.has(Features::DIAGNOSTICS) && matches!(verdict.reason, Reason::Malformed | Reason::TooDeep) {
-        limiter_notice(context.ctx, verdict.reason as u32);
+    match verdict.reason {
+        _ if !MAPS.has(Features::DIAGNOSTICS) => {}
+        Reason::Malformed => hand_over(&context, 1),
+        Reason::TooDeep => hand_over(&context, 2),
+        _ => {}
     }
     action(verdict)
 }
@@ -79,10 +81,16 @@ fn limiter_full(context: XdpContext) -> u32 {
 #[inline(always)]
 fn run_plain<const COMPILED: u32>(env: &Maps<COMPILED>, context: &XdpContext) -> u32 {
     pipeline::run_plain(env, &mut XdpFrame(context.ctx)).map(action).unwrap_or_else(|| {
-        // SAFETY: nothing here needs to be dropped, so the call need not return.
-        unsafe { GENERAL.tail_call(context, 0) };
+        hand_over(context, 0);
         xdp_action::XDP_PASS
     })
+}
+
+/// Jumps to one of [`Features::FOLLOWERS`]. It returns only if that is not loaded.
+#[inline(always)]
+fn hand_over(context: &XdpContext, index: u32) {
+    // SAFETY: nothing here needs to be dropped, so the call need not return.
+    unsafe { FOLLOWERS.tail_call(context, index) };
 }
 
 #[inline(always)]
@@ -102,22 +110,22 @@ fn limiter_clocks(context: XdpContext) -> u32 {
     xdp_action::XDP_PASS
 }
 
-/// Describes, at most once a second, a frame that was dropped for its shape. tcpdump cannot see those.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn limiter_notice(context: *mut xdp_md, reason: u32) -> u32 {
-    let due = MAPS.has(Features::DIAGNOSTICS) && MAPS.shared().notices.admit(MAPS.coarse_now());
-    if due {
-        let (length, context) = (XdpFrame(context).length(), XdpContext::new(context));
-        let interface = context.ingress_ifindex();
-        if reason == Reason::TooDeep as u32 {
-            debug!(&context, target: "limiter", "interface {}: a frame of {} bytes has too many VLAN tags or extension headers", interface, length);
-        } else {
-            debug!(&context, target: "limiter", "interface {}: a frame of {} bytes is malformed", interface, length);
+/// Makes a program that drops a frame for its shape, and describes it at most once a second, since tcpdump cannot see
+/// it. Inside the pipeline, aya-log's loops would have the verifier go over all of that many times.
+macro_rules! notice {
+    ($name:ident, $message:literal) => {
+        #[xdp(frags)]
+        fn $name(context: XdpContext) -> u32 {
+            if MAPS.shared().notices.admit(MAPS.coarse_now()) {
+                debug!(&context, target: "limiter", $message, context.ingress_ifindex(), XdpFrame(context.ctx).length());
+            }
+            xdp_action::XDP_DROP
         }
-    }
-    due.into()
+    };
 }
+
+notice!(limiter_damaged, "interface {}: a frame of {} bytes is malformed");
+notice!(limiter_deep, "interface {}: a frame of {} bytes has too many VLAN tags or extension headers");
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

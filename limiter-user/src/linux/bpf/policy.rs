@@ -176,10 +176,14 @@ impl Kernel {
         maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
         let mut object = self.loader.load(&compiled.settings, &maps)?;
         let name = compiled.settings.features.program();
-        if name != Features::GENERAL {
-            let general = program::verify(&mut object, Features::GENERAL)?.fd()?.try_clone()?;
-            let slot = object.map_mut("GENERAL").context("the BPF object is out of date")?;
-            ProgramArray::try_from(slot)?.set(0, &general, 0)?;
+        let has_notices = compiled.settings.features.contains(Features::DIAGNOSTICS);
+        for (index, follower) in (0..).zip(Features::FOLLOWERS) {
+            let is_needed = if follower == Features::GENERAL { name != follower } else { has_notices };
+            if is_needed {
+                let program = program::verify(&mut object, follower)?.fd()?.try_clone()?;
+                let array = object.map_mut("FOLLOWERS").context("the BPF object is out of date")?;
+                ProgramArray::try_from(array)?.set(index, &program, 0)?;
+            }
         }
         let folder = pins::folder(&self.pins, program::verify(&mut object, name)?.info()?.id());
         let folder = state.publish(self.loader.stage(), folder, compiled.bank)?;

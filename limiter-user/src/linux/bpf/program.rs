@@ -29,7 +29,7 @@ use crate::{
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/limiter.o");
 const MAPS: [&str; 11] = [
     "PIPELINE",
-    "GENERAL",
+    "FOLLOWERS",
     "LIST",
     "COUNTERS",
     "BANS",
