@@ -14,7 +14,7 @@ use crate::{
         verdict::{RuleId, Verdict},
     },
     algorithms::{fragments::Fragments, share::Share, tracker::Tracker, window::Rings},
-    base::time::Nanos,
+    base::{time::Nanos, verifier},
     collections::{expiring::Time, table::Memory},
     net::{
         address::{Address, Family},
@@ -30,17 +30,26 @@ pub trait Env: Rings + PolicyWords {
     /// The features that this program is compiled with.
     const COMPILED: Features = Features::all();
 
+    /// It is one of the plain [`Features::PROGRAMS`].
+    const IS_PLAIN: bool = !Self::COMPILED.is_all();
+
     type Previous: Memory + ?Sized;
 
     fn settings(&self) -> &Settings;
 
+    /// Gives the packet, to be read anew unless it is in registers.
+    #[inline(always)]
+    fn reloaded(packet: &Packet) -> &Packet {
+        if Self::IS_PLAIN { packet } else { verifier::reloaded(packet) }
+    }
+
     /// Gives the memory of the policy before this one, which may be the same.
     fn previous(&self) -> &Self::Previous;
 
-    /// Says whether the policy in force needs a feature.
+    /// Says whether the policy in force needs any of these features.
     #[inline(always)]
     fn has(&self, feature: Features) -> bool {
-        self.settings().features.contains(feature)
+        self.settings().features.intersects(feature)
     }
 
     fn coarse_now(&self) -> Nanos;

@@ -1,6 +1,9 @@
 //! A packet's path, from frame to verdict.
 
-use core::{convert::Infallible, mem::MaybeUninit, ops::ControlFlow::Break};
+use core::{
+    mem::MaybeUninit,
+    ops::ControlFlow::{Break, Continue},
+};
 
 use crate::{
     abi::{
@@ -25,7 +28,7 @@ pub fn run<E: Subprograms + FrameSubprograms<F>, F: Context>(
     storage: &mut MaybeUninit<Packet>,
 ) -> Verdict {
     let (packet, parsed) = parse::run(frame, storage);
-    judge(env, frame, env.current(), packet, parsed)
+    judge(env, frame, env.current(), packet, parsed).unwrap_or(Verdict::INTERNAL_ERROR)
 }
 
 /// Does the same for nearly every frame, with its packet in registers. It leaves alone those that need [`run`].
@@ -33,7 +36,7 @@ pub fn run<E: Subprograms + FrameSubprograms<F>, F: Context>(
 pub fn run_plain<E: Subprograms + FrameSubprograms<F>, F: Context>(env: &E, frame: &mut F) -> Option<Verdict> {
     let mut packet = net::parse::plain(frame)?;
     let policy = Some(env.current()).filter(|policy| !policy.is_migrating())?;
-    Some(judge(env, frame, policy, &mut packet, Flow::Continue(())))
+    judge(env, frame, policy, &mut packet, Continue(()))
 }
 
 #[inline(always)]
@@ -43,26 +46,27 @@ fn judge<E: Subprograms + FrameSubprograms<F>, F: Context>(
     policy: Policy,
     packet: &mut Packet,
     parsed: Flow,
-) -> Verdict {
-    let Break(verdict) = decide(env, frame, policy, packet, parsed);
+) -> Option<Verdict> {
+    let verdict = decide(env, frame, policy, packet, parsed).break_value()?;
     let verdict = fragments::conclude(env, policy, packet, verdict);
     let verdict = answer::run(env, frame, packet, verdict);
     count::run(env, packet, verdict);
-    verdict
+    Some(verdict)
 }
 
-/// Runs the stages in turn, until one gives a verdict.
+/// Runs the stages in turn, until one gives a verdict. A plain program gives none where it would need a flow's state.
 #[inline(always)]
-fn decide<F: Context>(
-    env: &(impl Subprograms + FrameSubprograms<F>),
+fn decide<E: Subprograms + FrameSubprograms<F>, F: Context>(
+    env: &E,
     frame: &F,
     policy: Policy,
     packet: &mut Packet,
     parsed: Flow,
-) -> Flow<Infallible> {
+) -> Flow {
     parsed?;
     if let Some(verdict) = fragments::run(env, frame, policy, packet) {
-        return limits::follow(env, policy, packet, verdict);
+        let Break(verdict) = limits::follow(env, policy, packet, verdict);
+        return Break(verdict);
     }
     let port = classify::by_port(env, policy, packet)?;
 
@@ -71,6 +75,9 @@ fn decide<F: Context>(
     let denial = blocked.or_else(|| bans::run(env, packet, port, is_reply));
     exemptions::run(env, policy, packet, denial)?;
     replies::run(env, packet, is_reply)?;
+    if E::IS_PLAIN && state::is_needed(packet, port) {
+        return Continue(());
+    }
     let port = state::run(env, frame, policy, packet, port)?;
 
     let matched = classify::by_conditions(env, frame, packet, port, class)?;

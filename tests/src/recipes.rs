@@ -48,13 +48,17 @@ pub struct Outcome {
 impl Recipe {
     pub const ALL: [Self; 3] = [Self::Dns, Self::Game, Self::Https];
 
-    fn port(self) -> u16 {
+    pub fn port(self) -> u16 {
         [53, 27015, 443][self as usize]
     }
 
-    fn config(self) -> Result<String> {
+    pub fn rules(self) -> Result<&'static str> {
         let block = MANUAL.split("```toml").nth(1 + self as usize).and_then(|rest| rest.split("```").next());
-        Ok(format!("interfaces = ['{DEVICE}']\n{}", block.context("the manual has no such recipe")?))
+        block.context("the manual has no such recipe")
+    }
+
+    fn config(self) -> Result<String> {
+        Ok(format!("interfaces = ['{DEVICE}']\n{}", self.rules()?))
     }
 
     /// Makes requests under a flood. Each is from a new client, unless the flood is spoofed as one client or this is

@@ -20,18 +20,20 @@ pub fn cargo(arguments: &[&str]) -> Command {
     cargo
 }
 
+/// With these and any test, the dependencies have the same features and flags every time, and so are built once.
+pub const ALWAYS: [&str; 3] = ["--workspace", "--bin", "xtask"];
+
 /// The programs that one build made.
 pub struct Built(Vec<Value>);
 
 impl Built {
-    /// Binaries and tests, in the dev profile. Naming the whole workspace gives the dependencies the
-    /// same features every time, so that they are built once.
+    /// Binaries and tests, in the dev profile.
     pub fn dev(targets: &[&str]) -> Result<Self> {
         Self::dev_for(Architecture::HOST, targets)
     }
 
     pub fn dev_for(architecture: Architecture, targets: &[&str]) -> Result<Self> {
-        Self::new(architecture.build()?.arg("--workspace").args(targets))
+        Self::new(architecture.build()?.args(ALWAYS).args(["--test", "seeded"]).args(targets))
     }
 
     /// `limiter`, as users get it.

@@ -5,7 +5,7 @@ use std::{process::Command, thread};
 use anyhow::Result;
 
 use crate::{
-    cargo::{Built, cargo},
+    cargo::{ALWAYS, Built, cargo},
     ebpf, layers,
     process::{Run, is_root, step},
     vm,
@@ -50,15 +50,15 @@ fn lint() -> Result<()> {
 
 fn test_without_real_time() -> Result<()> {
     step("Testing", "the units, the host's build of the packet path, and the loaded program");
-    let targets =
-        ["--lib", "--bin", "xtask", "--test", "host", "--test", "kernel", "--test", "seeded", "--no-fail-fast"];
+    let targets = ["--lib", "--test", "host", "--test", "kernel", "--test", "seeded", "--no-fail-fast"];
     tests(&targets)?.run()
 }
 
 /// Builds the binaries that the tests run, which `cargo test` alone does not, and gives that command.
 pub fn tests(arguments: &[&str]) -> Result<Command> {
     Built::dev(&["--bins"])?;
-    let mut test = cargo(&["test", "--workspace"]);
+    let mut test = cargo(&["test"]);
+    test.args(ALWAYS);
     if !is_root() {
         // Only the tests run as root, so the build leaves no files that the user cannot remove.
         test.args(["--config", "target.'cfg(unix)'.runner = 'sudo --preserve-env=LIMITER_RELEASED'"]);

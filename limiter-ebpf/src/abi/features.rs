@@ -39,13 +39,14 @@ bitflags::bitflags! {
         const BULKHEAD = 1 << 13;
         /// A rule's rate is zero, so it has no table.
         const DROP_ALL = 1 << 14;
-        /// A rule, or a ban, answers with a SYN cookie or a truncated DNS answer.
+        /// A rule answers with a SYN cookie or a truncated DNS answer.
         const CHALLENGE = 1 << 15;
 
-        /// Some packet meets more than one rule, or one that is not [`Self::INLINE`].
+        /// Some packet meets more than one rule.
         const CHAINS = 1 << 16;
         /// There are allowlist or blocklist entries.
         const LISTS = 1 << 17;
+        /// There are bans. They challenge SYNs too.
         const BANS = 1 << 18;
         /// The classifier has switches.
         const SWITCHES = 1 << 19;
@@ -79,10 +80,32 @@ impl Features {
     pub const INLINE: Self =
         Self::FINE_CLOCK.union(Self::WIDE_KEY).union(Self::RESET).union(Self::STRIKES).union(Self::CHALLENGE);
 
-    /// A program with no more than these hands its packet to no subprogram, and so can keep it in registers. It takes
-    /// only packets of the plain form, and passes the others on to [`Self::GENERAL`].
-    pub const WITHOUT_CALLS: Self = Self::BASIC.union(Self::DROP_ALL).union(Self::SWITCHES).union(Self::SAMPLING);
-    const BASIC: Self = Self::FLOWS.union(Self::FRAGMENTS);
+    /// A rule with one of these, or in a chain, is charged by a call in [`Self::GENERAL`].
+    pub const CALLED: Self =
+        Self::from_bits_retain(0xffff).difference(Self::INLINE).union(Self::CHAINS).union(Self::DEADLINE);
+
+    /// With either of these, a packet may be challenged.
+    pub const CHALLENGES: Self = Self::CHALLENGE.union(Self::BANS);
+
+    const BASIC: Self = Self::FLOWS.union(Self::SAMPLING);
+    const DROPS: Self = Self::BASIC.union(Self::DROP_ALL).union(Self::SWITCHES);
+    const LISTED: Self = Self::DROPS.union(Self::LISTS).union(Self::BULK_LISTINGS).union(Self::BANS);
+    const BANNING: Self = Self::LISTED.union(Self::STRIKES).union(Self::WIDE_KEY).union(Self::FINE_CLOCK);
+    const METERS: Self = Self::LISTED
+        .union(Self::WINDOW)
+        .union(Self::WARMUP)
+        .union(Self::OBSERVE)
+        .union(Self::FLEET)
+        .union(Self::WIDE_KEY)
+        .union(Self::FINE_CLOCK);
+    const SHARED: Self = Self::LISTED
+        .union(Self::TOTAL)
+        .union(Self::SHEDDING)
+        .union(Self::FAIRNESS)
+        .union(Self::PREFETCH)
+        .union(Self::WIDE_KEY);
+    /// A plain program leaves every packet that needs one of these to [`Self::GENERAL`].
+    const DEFERRED: Self = Self::FRAGMENTS.union(Self::STATE);
     pub const GENERAL: &str = "limiter_full";
 
     /// The programs that another may jump to, in the order of their array.
@@ -90,9 +113,17 @@ impl Features {
 
     /// The pipeline is compiled into one program for each of these. The daemon loads the first that has all it needs.
     ///
-    /// The verifier removes the branches of a feature that is off, but leaves the register spills around them.
-    pub const PROGRAMS: [(&str, Self); 3] =
-        [("limiter_basic", Self::BASIC), ("limiter_drops", Self::WITHOUT_CALLS), (Self::GENERAL, Self::all())];
+    /// The verifier removes the branches of a feature that is off, but leaves the register spills around them. All but
+    /// the last are plain: they hand their packet to no subprogram, and so can keep it in registers. They take only
+    /// packets of the plain form, and pass the others on to the last.
+    pub const PROGRAMS: [(&str, Self); 6] = [
+        ("limiter_basic", Self::BASIC),
+        ("limiter_drops", Self::DROPS),
+        ("limiter_bans", Self::BANNING),
+        ("limiter_meters", Self::METERS),
+        ("limiter_shared", Self::SHARED),
+        (Self::GENERAL, Self::all()),
+    ];
 
     /// Gives those of the features whose condition holds.
     pub fn when(conditions: impl IntoIterator<Item = (Self, bool)>) -> Self {
@@ -101,6 +132,10 @@ impl Features {
 
     /// Gives the name of the program that runs a policy with these features.
     pub fn program(self) -> &'static str {
-        Self::PROGRAMS.into_iter().find(|(_, compiled)| compiled.contains(self)).map_or(Self::GENERAL, |(name, _)| name)
+        let needed = self.difference(Self::DEFERRED);
+        Self::PROGRAMS
+            .into_iter()
+            .find(|(_, compiled)| compiled.contains(needed))
+            .map_or(Self::GENERAL, |(name, _)| name)
     }
 }

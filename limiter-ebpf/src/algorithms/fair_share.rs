@@ -20,7 +20,7 @@ use crate::{base::verifier::less_mask, collections::table::Table};
 ///
 /// Between two classes is a gap of at least a 32nd of the zone. That is about what one tick of the coarse clock frees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rank(u64);
+pub struct Rank(pub u64);
 
 impl Rank {
     pub const COUNT: u64 = 1024;
@@ -90,6 +90,8 @@ pub struct Claim {
     /// If that is not enough, it asks for a promotion with this rank, at this multiple of its cost.
     pub promotion: Rank,
     pub promotion_cost: u64,
+    /// If it is refused, its source's next packets rank no better and get no promotion.
+    pub is_lasting: bool,
 }
 
 impl Shed {
@@ -133,8 +135,13 @@ impl Shed {
     pub fn claim(&self, stats: SourceStats, conduct: Conduct, size: u64, is_proven: bool) -> Claim {
         // What a fragmented datagram has beyond one packet counts against it at once.
         let beyond = size.saturating_sub(self.full_packet.into());
-        let weight = self.spread(level(stats.load() + SourceStats::load_of(beyond)) + stats.penalty());
         let is_first = stats.is_new() && beyond == 0;
+        // This is every packet of a spoofed flood.
+        if is_first && !is_proven {
+            let (rank, promotion) = (Rank(Rank::FIRST), Rank(Rank::COUNT / 2));
+            return Claim { rank, promotion, promotion_cost: 2 * PROMOTION_COST, is_lasting: true };
+        }
+        let weight = self.spread(level(stats.load() + SourceStats::load_of(beyond)) + stats.penalty());
         let rank = match conduct {
             Conduct::Usual(ahead @ ..Rank::LITTLE) => ahead * Rank::USUAL / Rank::LITTLE,
             _ if is_proven && !stats.is_pushing() && stats.load() <= self.full_load / 2 => {
@@ -142,18 +149,15 @@ impl Shed {
             }
             Conduct::Seldom => Rank::SELDOM,
             Conduct::Usual(ahead) => Rank::AHEAD + ahead.min(1024) * 88 / 1024,
-            Conduct::Unusual if is_first => Rank::FIRST,
             Conduct::Bursting | Conduct::Unusual => Rank::OTHER + weight / 2,
         };
-        let (promotion, promotion_cost) = match is_first && !is_proven {
-            true => (Rank::COUNT / 2, 2 * PROMOTION_COST),
-            false if is_proven && !stats.is_pushing() => (weight / 16, PROMOTION_COST),
-            false if conduct == Conduct::Bursting && !stats.is_refused_now() => {
-                (Rank::COUNT / 8 + weight * 3 / 8, PROMOTION_COST)
-            }
-            false if is_proven || stats.has_history() || stats.is_refused_now() => (4 * Rank::COUNT, 0),
-            false => (Rank::COUNT / 8 + weight * 3 / 4, PROMOTION_COST),
+        let (promotion, promotion_cost) = match conduct {
+            _ if is_proven && !stats.is_pushing() => (weight / 16, PROMOTION_COST),
+            Conduct::Bursting if !stats.is_refused_now() => (Rank::COUNT / 8 + weight * 3 / 8, PROMOTION_COST),
+            _ if is_proven || stats.has_history() || stats.is_refused_now() => (4 * Rank::COUNT, 0),
+            _ => (Rank::COUNT / 8 + weight * 3 / 4, PROMOTION_COST),
         };
-        Claim { rank: Rank(rank), promotion: Rank(promotion), promotion_cost }
+        let is_lasting = rank >= Rank::OTHER && beyond == 0 && (!is_proven || stats.is_pushing());
+        Claim { rank: Rank(rank), promotion: Rank(promotion), promotion_cost, is_lasting }
     }
 }

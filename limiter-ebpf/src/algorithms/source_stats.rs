@@ -23,8 +23,8 @@ const PARTS: u64 = 16;
 /// A table ranks these as numbers, so it keeps a source with a history longest, and then the one that sent last.
 ///
 /// ```text
-///  63                       44       43        42    41      39           38           37    34   0
-/// | slice in which it expires | has history | calm | pressure | refused in its slice | seen | load |
+///  63                       44       43        42    41      39           38           37   36   30 29   0
+/// | slice in which it expires | has history | calm | pressure | refused in its slice | seen | rank  | load |
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct SourceStats(pub u64);
@@ -42,7 +42,10 @@ impl SourceStats {
     const MAX_PRESSURE: u64 = 7;
     const REFUSED: u64 = 1 << 38;
     const SEEN: u64 = 1 << 37;
-    const MAX_LOAD: u64 = (1 << 35) - 1;
+    /// Until the slice ends or a packet is admitted, none can rank before this many sixteens.
+    const RANK_SHIFT: u32 = 30;
+    const RANK: u64 = 127 << Self::RANK_SHIFT;
+    const MAX_LOAD: u64 = (1 << 30) - 1;
 
     const NEW: Self = Self(0);
     /// A record with no history is evicted at once.
@@ -106,10 +109,16 @@ impl SourceStats {
         Self(self.0 & Self::HAS_HISTORY | Self::SEEN | pressure << Self::PRESSURE_SHIFT | load)
     }
 
+    /// `rank` is the best that its next packets can have, or zero.
     #[inline(always)]
     #[must_use]
-    pub fn refused(self) -> Self {
-        Self(self.0 | Self::REFUSED | Self::SEEN)
+    pub fn refused(self, rank: u64) -> Self {
+        Self(self.0 & !Self::RANK | Self::REFUSED | Self::SEEN | (rank / 16) << Self::RANK_SHIFT & Self::RANK)
+    }
+
+    #[inline(always)]
+    pub fn best_rank(self) -> u64 {
+        (self.0 & Self::RANK) >> (Self::RANK_SHIFT - 4)
     }
 
     #[inline(always)]
@@ -117,7 +126,7 @@ impl SourceStats {
     pub fn charged(self, size: u64, is_calm: bool) -> Self {
         let load = branchless_min(self.load() + Self::load_of(size), Self::MAX_LOAD);
         Self(
-            self.0 & !(Self::CALM | Self::MAX_LOAD)
+            self.0 & !(Self::CALM | Self::RANK | Self::MAX_LOAD)
                 | Self::SEEN
                 | load
                 | (u64::from(is_calm) * (Self::HAS_HISTORY | Self::CALM)),

@@ -62,7 +62,7 @@ fn is_proven(env: &impl Env, packet: &Packet) -> bool {
 /// Counts a refusal in a sliding window that holds one fewer than the threshold. Proven ones have a window of their
 /// own.
 #[inline(always)]
-pub fn strike(env: &impl Env, packet: &Packet, id: RuleId) -> Option<()> {
+pub fn strike<E: Env>(env: &E, packet: &Packet, id: RuleId) -> Option<()> {
     let is_proven = untracked(is_proven(env, packet).into());
     let rule = env.rule(id)?;
     let (table, window) = (&rule.strikes.table, &rule.strikes.window);
@@ -79,13 +79,13 @@ pub fn strike(env: &impl Env, packet: &Packet, id: RuleId) -> Option<()> {
     if packet.selector.is_udp() {
         let is_sampled = ((table.secret.hash(slot.state.get()) >> 32) * (window.limit + 1)) >> 32 < FLOW_SAMPLES;
         if !is_below || packet.is_banned != 0 || is_sampled && !is_quiet {
-            env.strike_flow(reloaded(packet), if is_below { 1 } else { 2 });
+            env.strike_flow(E::reloaded(packet), if is_below { 1 } else { 2 });
         }
     }
     if is_below {
         return None;
     }
-    let (rule, packet) = (reloaded(rule), reloaded(packet));
+    let (rule, packet) = (reloaded(rule), E::reloaded(packet));
     // A report that finds no room leaves the window full, so the next refusal tries again.
     if env.report(&Offence { source: packet.source, family: packet.family, rule: id, is_proven }) {
         rule.quiet_until(env, &slot)?.set(now.0.wrapping_add(QUIET));

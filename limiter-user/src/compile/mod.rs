@@ -15,7 +15,6 @@ use bytemuck::Zeroable;
 use limiter_ebpf::{
     abi::{
         bans::{BanIndex, MAX_LENGTHS},
-        classifier::LinkKind,
         features::Features,
         policy::{Bank, Listing, TrieId},
         rule::CompiledRule,
@@ -228,10 +227,10 @@ pub fn compile(
         (Features::FRAGMENTS, !members.is_empty() || config.protect.is_some()),
         (Features::REPLY_RULES, has_flows && has_reply_rules),
         (Features::STATE, has_state),
-        (Features::CHAINS, bounds.rules > 1 || members.iter().any(|member| member.kind == LinkKind::Other)),
+        (Features::CHAINS, bounds.rules > 1),
         (Features::LISTS, depths[TrieId::Recent as usize] != 0),
         (Features::BULK_LISTINGS, lists.bulk.has_listings),
-        (Features::BANS | Features::CHALLENGE, !bans.is_empty()),
+        (Features::BANS, !bans.is_empty()),
         (Features::SWITCHES, bounds.switches != 0),
         (Features::ADDRESS_LOOKUPS, bounds.has_address_lookups),
         (Features::GROUPS, bounds.group_lookups != 0),

@@ -12,6 +12,7 @@ mod hooks;
 mod lists;
 mod packets;
 mod paired;
+mod policies;
 mod prefixes;
 mod programs;
 mod protect;
@@ -47,6 +48,9 @@ struct Options {
     /// Packets for each program in each round, on each CPU
     #[arg(long, default_value = "1000000", value_parser = clap::value_parser!(u32).range(2..))]
     packets: u32,
+    /// Fill only this many columns of the table of policies
+    #[arg(long, default_value = "10")]
+    columns: usize,
     /// Draws the floods that `protect` meets
     #[arg(long, default_value = "1")]
     seed: u64,
@@ -129,14 +133,17 @@ fn run(options: &Options) -> Result<()> {
             || options.selects(&workload.name())
             || options.selects(SPEED) && speed::shows(workload)
     });
+    let mut policies = policies::all()?;
+    policies.retain(|policy| options.selects(policies::NAME) || options.selects(policy.policy));
     let tables: Vec<_> = TABLES.iter().filter(|(name, _)| options.selects(name)).collect();
     ensure!(
-        !workloads.is_empty() || !tables.is_empty(),
+        !workloads.is_empty() || !policies.is_empty() || !tables.is_empty(),
         "no table or workload has that in its name\n  fix: see the names with --list"
     );
     if options.list {
-        let whole = [PACKETS, SPEED].into_iter().filter(|name| options.selects(name));
+        let whole = [policies::NAME, PACKETS, SPEED].into_iter().filter(|name| options.selects(name));
         whole.chain(tables.iter().map(|(name, _)| *name)).for_each(|name| println!("{name}"));
+        policies.iter().for_each(|policy| println!("{}", policy.policy));
         workloads.iter().for_each(|workload| println!("{}", workload.name()));
         return Ok(());
     }
@@ -149,6 +156,9 @@ fn run(options: &Options) -> Result<()> {
         eprintln!("({name} took {:.0} s)", start.elapsed().as_secs_f64());
         interrupt::check()
     };
+    if !policies.is_empty() {
+        attempt(policies::NAME, &|| policies::report(&policies, options))?;
+    }
     if !workloads.is_empty() {
         attempt(PACKETS, &|| report_and_draw(&workloads, options))?;
     }

@@ -6,30 +6,29 @@ use crate::{
     workloads::Workload,
 };
 
-/// The policy that does the same job as the textbook limiter, as the names of its workloads start.
-const POLICY: &str = "token bucket, ";
+/// The policy that does the same job as the textbook limiter, and one that does much more.
+const POLICIES: [&str; 2] = ["token bucket", "realistic policy"];
 
 /// The drawing's measures, in pixels.
 const MARGIN: f64 = 14.0;
-const LEFT: f64 = 205.0;
-const LONGEST: f64 = 520.0;
+const LEFT: f64 = 260.0;
+const LONGEST: f64 = 480.0;
 const TOP: f64 = 62.0;
 const ROW: f64 = 42.0;
 const BAR: f64 = 14.0;
 
 pub fn shows(workload: &Workload) -> bool {
-    workload.name().starts_with(POLICY) && !workload.ipv6
+    POLICIES.contains(&workload.policy) && !workload.skewed
 }
 
 pub fn draw(rows: &[Row], machine: &str) -> String {
-    let mut rows: Vec<_> = rows.iter().filter(|row| shows(&row.workload)).collect();
-    rows.sort_by_key(|row| (row.workload.cpus, row.workload.sources, !row.workload.skewed));
+    let rows: Vec<_> = rows.iter().filter(|row| shows(&row.workload)).collect();
     let most = rows.iter().map(|row| row.limiter.median.max(row.textbook.median)).fold(1.0, f64::max);
     let length = |cost: f64| cost.max(0.0) / most * LONGEST;
     let (ratios, bottom) = (LEFT + LONGEST + 105.0, TOP + ROW * rows.len() as f64);
 
     let mut svg = Svg::new(ratios + 50.0, bottom + 58.0);
-    svg.text(MARGIN, 32.0, Anchor::Start, "Nanoseconds per packet for one rule; shorter is better");
+    svg.text(MARGIN, 32.0, Anchor::Start, "Nanoseconds per packet; shorter is better");
     for (at, colour, words) in [(LEFT + 270.0, ACCENT, "limiter"), (LEFT + 360.0, MUTED, "textbook limiter")] {
         svg.rectangle(at, 20.0, BAR, BAR, colour);
         svg.text(at + BAR + 6.0, 32.0, Anchor::Start, words);
@@ -40,7 +39,7 @@ pub fn draw(rows: &[Row], machine: &str) -> String {
     }
     for (number, row) in rows.iter().enumerate() {
         let top = TOP + ROW * number as f64;
-        svg.text(MARGIN, top + BAR + 5.0, Anchor::Start, &row.workload.name()[POLICY.len()..]);
+        svg.text(MARGIN, top + BAR + 5.0, Anchor::Start, &row.workload.name());
         for (top, cost, colour) in [(top, row.limiter.median, ACCENT), (top + BAR + 1.0, row.textbook.median, MUTED)] {
             svg.rectangle(LEFT, top, length(cost), BAR, colour);
             svg.text(LEFT + length(cost) + 5.0, top + BAR - 2.0, Anchor::Start, &format!("{cost:.0}"));

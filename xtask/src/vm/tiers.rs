@@ -52,7 +52,7 @@ const PACKAGES: &[&str] = &[
 ];
 
 pub fn run(kernel: &Files, architecture: Architecture, selection: &Selection) -> Result<()> {
-    let targets = ["--bin", "xtask", "--bin", "limiter", "--test", "kernel", "--test", "veth"];
+    let targets = ["--bin", "limiter", "--test", "kernel", "--test", "veth"];
     let (built, programs) = (Built::dev_for(architecture, &targets)?, TempDir::new()?);
     let bin = programs.path().join("usr/bin");
     fs::create_dir_all(&bin)?;

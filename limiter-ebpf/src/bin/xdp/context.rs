@@ -48,7 +48,7 @@ impl Context for XdpFrame {
 
     #[inline(always)]
     fn is_reply<E: Env>(&self, _: &E, packet: &Packet) -> bool {
-        match Features::WITHOUT_CALLS.contains(E::COMPILED) {
+        match E::IS_PLAIN {
             // It is read again, so that all other packets can stay in registers.
             true => limiter_plain(self.0) != 0,
             false => limiter_reply(self.0, packet) != 0,
@@ -72,7 +72,7 @@ impl Context for XdpFrame {
 
     #[inline(always)]
     fn sample<E: Env>(&self, _: &E, packet: &Packet, verdict: Verdict) {
-        sampler::offer(self, (!Features::WITHOUT_CALLS.contains(E::COMPILED)).then_some(packet), verdict);
+        sampler::offer(self, (!E::IS_PLAIN).then_some(packet), verdict);
     }
 }
 
@@ -103,14 +103,14 @@ extern "C" fn limiter_prepare(context: *mut xdp_md, packet: *const Packet) -> u6
         true => frame.make_cookie(packet),
         false => dns::is_query(&frame, packet).then_some(Challenge::TRUNCATION),
     };
-    when(Features::CHALLENGE, packet).and_then(prepare).map_or(NONE, |challenge| challenge.0)
+    when(Features::CHALLENGES, packet).and_then(prepare).map_or(NONE, |challenge| challenge.0)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn limiter_challenge(context: *mut xdp_md, packet: *const Packet, challenge: u64) -> u32 {
     let write = |packet| Challenge(challenge).write(&mut XdpFrame(context), packet);
-    when(Features::CHALLENGE, packet).and_then(write).is_some().into()
+    when(Features::CHALLENGES, packet).and_then(write).is_some().into()
 }
 
 #[unsafe(no_mangle)]

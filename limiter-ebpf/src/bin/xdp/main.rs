@@ -54,15 +54,21 @@ fn limiter(context: XdpContext) -> u32 {
     xdp_action::XDP_PASS
 }
 
-#[xdp(frags)]
-fn limiter_basic(context: XdpContext) -> u32 {
-    run_plain(&Maps::<{ Features::PROGRAMS[0].1.bits() }>, &context)
+/// Makes one of the plain [`Features::PROGRAMS`].
+macro_rules! plain {
+    ($name:ident, $index:literal) => {
+        #[xdp(frags)]
+        fn $name(context: XdpContext) -> u32 {
+            run_plain(&Maps::<{ Features::PROGRAMS[$index].1.bits() }>, &context)
+        }
+    };
 }
 
-#[xdp(frags)]
-fn limiter_drops(context: XdpContext) -> u32 {
-    run_plain(&Maps::<{ Features::PROGRAMS[1].1.bits() }>, &context)
-}
+plain!(limiter_basic, 0);
+plain!(limiter_drops, 1);
+plain!(limiter_bans, 2);
+plain!(limiter_meters, 3);
+plain!(limiter_shared, 4);
 
 #[xdp(frags)]
 fn limiter_full(context: XdpContext) -> u32 {

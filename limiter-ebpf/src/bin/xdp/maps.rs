@@ -122,8 +122,6 @@ pub struct Maps<const COMPILED: u32>;
 pub const MAPS: Maps<{ Features::all().bits() }> = Maps;
 
 impl<const COMPILED: u32> Maps<COMPILED> {
-    pub const WITHOUT_CALLS: bool = Features::WITHOUT_CALLS.contains(Features::from_bits_retain(COMPILED));
-
     #[inline(always)]
     fn manual_time(&self) -> Option<Nanos> {
         (settings().manual_clock != 0).then(|| Nanos(self.shared().time.get()))

@@ -1,7 +1,8 @@
 //! The [`Subprograms`] as global functions.
 //!
 //! A global function takes scalars and pointers that may be null, and returns an integer. Linux 6.1 verifies one even
-//! when nothing calls it, so each begins by asking whether its feature is on.
+//! when nothing calls it, so each begins by asking whether its feature is on. A plain program has its own copy of those
+//! that it needs.
 
 use aya_ebpf::bindings::xdp_md;
 use limiter_ebpf::base::verifier::rare;
@@ -55,11 +56,17 @@ impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
 
     #[inline(always)]
     fn fleet_share(&self, packet: &Packet, id: RuleId, counts: bool) -> Option<Share> {
+        if Self::IS_PLAIN {
+            return limits::fleet_share(self, packet, id, counts);
+        }
         returned(limiter_share(packet, id.0, counts.into())).map(Share::of_parts)
     }
 
     #[inline(always)]
     fn charge(&self, packet: &Packet, id: RuleId, share: Share) -> Option<bool> {
+        if Self::IS_PLAIN {
+            return RuleView::new(self, id)?.charge(packet, share);
+        }
         returned(limiter_charge(packet, id.0, share.parts())).map(|fits| fits != 0)
     }
 
@@ -90,7 +97,11 @@ impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
 
     #[inline(always)]
     fn strike(&self, packet: &Packet, id: RuleId) {
-        limiter_strike(packet, id.0);
+        if Self::IS_PLAIN {
+            bans::strike(self, packet, id);
+        } else {
+            limiter_strike(packet, id.0);
+        }
     }
 }
 
@@ -102,7 +113,7 @@ impl<const COMPILED: u32> FrameSubprograms<XdpFrame> for Maps<COMPILED> {
 
     #[inline(always)]
     fn look_up(&self, frame: &XdpFrame, packet: &Packet, index: u32, class: ListClass) -> Option<u32> {
-        if Self::WITHOUT_CALLS {
+        if Self::IS_PLAIN {
             return classify::look_up(self, frame, packet, index, class);
         }
         // A failure gives an index that is out of range, which the caller finds for itself.
@@ -149,7 +160,7 @@ extern "C" fn limiter_share(packet: *const Packet, id: u32, counts: u32) -> u64 
 #[inline(never)]
 extern "C" fn limiter_charge(packet: *const Packet, id: u32, share: u64) -> u64 {
     let charge = |packet| RuleView::new(&MAPS, RuleId(id))?.charge(packet, Share::of_parts(share));
-    when(Features::CHAINS, packet).and_then(charge).map_or(NONE, u64::from)
+    when(Features::CALLED, packet).and_then(charge).map_or(NONE, u64::from)
 }
 
 #[unsafe(no_mangle)]

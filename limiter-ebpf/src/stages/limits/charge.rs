@@ -6,8 +6,8 @@ use super::{
 };
 use crate::{
     abi::{counters::Prefetched, features::Features, meter::Meter},
-    algorithms::{gcra, share::Share},
-    base::verifier::{in_order, opaque, reloaded},
+    algorithms::{fair_share::Rank, gcra, share::Share},
+    base::verifier::{in_order, opaque},
     collections::{
         set::{InsertOutcome, Slot},
         table::SlotHandle,
@@ -83,23 +83,31 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
         // The slot and the demand are worked out again at each use, which saves stack.
         let (handle, share) = (SlotHandle::from(Some(slot)), demand.share);
         let slot = || SlotHandle(in_order(handle.0)).slot(env);
-        let demand = || Demand { amount: self.rule().amount(reloaded(packet)), share };
+        let demand = || Demand { amount: self.rule().amount(E::reloaded(packet)), share };
         let level = in_order(self.overload(&slot()?, now)?);
         let is_calm = in_order(self.is_calm(&slot()?, level, time).into()) != 0;
         // A key that has only just come has no overload to share out, and most such keys are spoofed.
         let is_known = handle.outcome() == InsertOutcome::Known;
         let source = if is_known { self.source(packet, now, is_calm)? } else { SlotHandle::NONE };
-        let shedding = if level == 0 || OVERDRAWS { Shedding::Spared } else { self.shed(packet, source, level, slot)? };
-        let fits = shedding != Shedding::Refused && take(&slot()?, demand());
-        if fits && level != 0 {
-            self.pace(&slot()?, now, demand(), shedding)?;
-        } else if !fits && shedding != Shedding::Refused {
-            let (rule, shed) = (self.rule(), &self.rule().shed);
-            // A window frees its room in clumps, which the pacer must not let a flood take at once.
-            let level = if self.has(Features::WINDOW) { shed.pacer.capacity } else { shed.raised(level) };
-            rule.pacer(env, &slot()?)?.set(shed.pacer.score(now).now.wrapping_add(level));
+        if !OVERDRAWS && self.is_shed_again(source, level) {
+            return Some(false);
         }
-        self.note(packet, source, fits, is_calm).map(|()| fits)
+        let shedding = if level == 0 || OVERDRAWS { Shedding::Spared } else { self.shed(packet, source, level, slot)? };
+        let refusal = match shedding {
+            Shedding::Refused(rank) => Some(rank),
+            _ if take(&slot()?, demand()) => {
+                (level != 0).then(|| self.pace(&slot()?, now, demand(), shedding));
+                None
+            }
+            _ => {
+                let (rule, shed) = (self.rule(), &self.rule().shed);
+                // A window frees its room in clumps, which the pacer must not let a flood take at once.
+                let level = if self.has(Features::WINDOW) { shed.pacer.capacity } else { shed.raised(level) };
+                rule.pacer(env, &slot()?)?.set(shed.pacer.score(now).now.wrapping_add(level));
+                Some(Rank::FOREMOST)
+            }
+        };
+        self.note(packet, source, refusal, is_calm).map(|()| refusal.is_none())
     }
 
     /// Gives back what [`Self::charge`] took, since a later rule has refused the packet.

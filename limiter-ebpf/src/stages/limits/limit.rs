@@ -74,7 +74,7 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
 
     #[inline(always)]
     pub(super) fn rule(&self) -> &'a CompiledRule {
-        if Features::WITHOUT_CALLS.contains(E::COMPILED) { self.rule } else { reloaded(self.rule) }
+        if E::IS_PLAIN && !E::COMPILED.contains(Features::SHEDDING) { self.rule } else { reloaded(self.rule) }
     }
 
     #[inline(always)]

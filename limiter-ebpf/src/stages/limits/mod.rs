@@ -32,8 +32,8 @@ use crate::{
 
 /// Readies the packet's slot in each rule whose table is being replaced, or has overflowed.
 #[inline(always)]
-pub fn prepare(env: &impl Subprograms, policy: Policy, packet: &Packet, mut step: Step) {
-    if !policy.is_migrating() && !env.has(Features::OVERFLOW) {
+pub fn prepare<E: Subprograms>(env: &E, policy: Policy, packet: &Packet, mut step: Step) {
+    if E::IS_PLAIN || !policy.is_migrating() && !env.has(Features::OVERFLOW) {
         return;
     }
     rare();
@@ -69,29 +69,36 @@ pub fn follow(env: &impl Subprograms, policy: Policy, packet: &Packet, first: Ve
 }
 
 #[inline(always)]
-pub fn run(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Infallible> {
+pub fn run<E: Subprograms>(env: &E, packet: &Packet, first: Step) -> Flow<Infallible> {
     let Some(id) = first.rule() else { return Flow::Break(Verdict::of(Reason::Unmatched)) };
     let refuser = 'charge: {
         if env.has(Features::DROP_ALL) && first.is(LinkKind::Drop) {
             break 'charge id;
         }
+        let is_chain = || env.has(Features::CHAINS) && !first.is_last();
         if env.has(Features::SHEDDING)
+            && env.has(Features::CHAINS)
             && first.is_before_total()
             && let Some(total) = env.shed_early(packet, first)
         {
             break 'charge total;
         }
-        if !env.has(Features::CHAINS) || first.is(LinkKind::Inline) {
+        // A plain program for other rules than these has one copy of the code for all.
+        let has_inline = !E::IS_PLAIN || !E::COMPILED.intersects(Features::CALLED.difference(Features::DROP_ALL));
+        if has_inline && (E::IS_PLAIN || !env.has(Features::CALLED) || first.is(LinkKind::Inline)) {
             let limit = in_range(RuleView::new(env, id))?.inline();
             if !in_range(limit.charge(packet, Share::WHOLE))? {
                 break 'charge id;
             }
-        } else if !first.is_last() || in_range(RuleView::new(env, id))?.has(Features::OBSERVE) {
+        } else if is_chain() {
             break 'charge charge_all(env, packet, first)?;
         } else if !in_range(charge(env, packet, id))? {
-            break 'charge id;
+            if !observes(env, packet, id)? {
+                break 'charge id;
+            }
+            return Flow::Break(Verdict::of(Reason::WithinLimits));
         }
-        if !env.has(Features::CHAINS) || first.is_last() {
+        if !is_chain() {
             return Flow::Break(Verdict::by(id, Reason::WithinLimits));
         }
         charge_all(env, packet, first)?
@@ -117,6 +124,21 @@ fn charge(env: &impl Subprograms, packet: &Packet, id: RuleId) -> Option<bool> {
     env.charge(packet, id, share(env, packet, id, true)?)
 }
 
+/// Says whether a rule that has no room for the packet only observes, and if so counts that.
+#[inline(always)]
+fn observes(env: &impl Subprograms, packet: &Packet, id: RuleId) -> Flow<bool> {
+    let Some(limit) = env.has(Features::OBSERVE).then(|| RuleView::new(env, id)) else { return Flow::Continue(false) };
+    let limit = in_range(limit)?;
+    if !limit.has(Features::OBSERVE) {
+        return Flow::Continue(false);
+    }
+    env.rule_counters(id, |counters| counters.limited.record(packet.length));
+    if limit.has(Features::STRIKES) {
+        env.strike(packet, id);
+    }
+    Flow::Continue(true)
+}
+
 /// Charges a list of rules, and passes the packet or goes on with the rule that refuses it. If the first is inline, it
 /// has been charged already. Everything but that refusal is counted here.
 #[inline(always)]
@@ -132,16 +154,9 @@ fn charge_all(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Rule
         if in_range(charge(env, packet, id))? {
             // If it tracked the bits, the verifier would follow what comes next once for each of their values.
             charged = untracked(charged | (1 + paid) << position);
-        } else {
-            let limit = in_range(RuleView::new(env, id))?;
-            if !limit.has(Features::OBSERVE) {
-                refuser = id.0.into();
-                break;
-            }
-            env.rule_counters(id, |counters| counters.limited.record(packet.length));
-            if limit.has(Features::STRIKES) {
-                env.strike(packet, id);
-            }
+        } else if !observes(env, packet, id)? {
+            refuser = id.0.into();
+            break;
         }
         let Some(next) = step.next(env, packet) else { break };
         step = next;

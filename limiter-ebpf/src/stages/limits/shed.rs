@@ -9,7 +9,7 @@ use crate::{
     },
     base::{
         time::Nanos,
-        verifier::{counter, in_order, reloaded, untracked},
+        verifier::{counter, in_order, untracked},
         word::Word,
     },
     collections::{set::Slot, table::SlotHandle},
@@ -20,7 +20,8 @@ use crate::{
 /// What a limit that sheds makes of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shedding {
-    Refused,
+    /// Its source's next packets rank no better than this.
+    Refused(Rank),
     Spared,
     /// It is spared at this multiple of its cost to the budget for promotions.
     Promoted(u64),
@@ -40,6 +41,10 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
     let total = RuleView::new(env, last.rule()?)?;
     let now = total.now();
     let level = total.overload(&total.rule().meter.table.only(env)?, now).filter(|&level| level != 0)?;
+    let source = total.source(packet, now, false)?;
+    if total.is_shed_again(source, level) {
+        return Some(total.id);
+    }
     let mut step = first;
     for _ in counter(1, most) {
         let Some(next) = step.next(env, packet) else { break };
@@ -48,11 +53,10 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
         }
         step = next;
     }
-    let source = total.source(packet, now, false)?;
-    if total.shed(packet, source, level, || total.rule().meter.table.only(env))? != Shedding::Refused {
+    let Shedding::Refused(rank) = total.shed(packet, source, level, || total.rule().meter.table.only(env))? else {
         return None;
-    }
-    total.note(packet, source, false, false)?;
+    };
+    total.note(packet, source, Some(rank), false)?;
     Some(total.id)
 }
 
@@ -113,23 +117,28 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         Some(handle)
     }
 
+    /// Says whether the rank at which a source was last refused still holds, and still finds no room. That is most of a
+    /// flood from sources that repeat, and it writes nothing.
+    #[inline(always)]
+    pub(super) fn is_shed_again(&self, source: SlotHandle, level: u64) -> bool {
+        let rank = source.slot(self.env).map_or(0, |slot| SourceStats(slot.state.get()).best_rank());
+        rank != 0 && level != 0 && !self.rule().shed.has_room(level, Rank(rank))
+    }
+
     #[inline(always)]
     fn history(&self, source: &Slot) -> Option<&'a Word> {
         self.env.word(self.rule().shed.source_stats.side_of(source))
     }
 
-    /// Notes in a source's record what has become of its packet. A flooder's refusals soon write nothing.
+    /// Notes in a source's record that its packet was admitted, or the rank of its refusal.
     #[inline(always)]
-    pub(super) fn note(&self, packet: &Packet, source: SlotHandle, fits: bool, is_calm: bool) -> Option<()> {
+    pub(super) fn note(&self, packet: &Packet, source: SlotHandle, refusal: Option<Rank>, is_calm: bool) -> Option<()> {
         if !self.has(Features::FAIRNESS) || source == SlotHandle::NONE {
             return Some(());
         }
-        let (slot, packet) = (SlotHandle(in_order(source.0)).slot(self.env)?, reloaded(packet));
+        let (slot, packet) = (SlotHandle(in_order(source.0)).slot(self.env)?, E::reloaded(packet));
         let (stats, size) = (SourceStats(slot.state.get()), self.rule().shed.size(self.rule().amount(packet)));
-        let state = stats.followed_by(if fits { stats.charged(size, is_calm) } else { stats.refused() });
-        if state != stats.0 {
-            slot.state.set(state);
-        }
+        let (fits, Rank(mut rank)) = (refusal.is_none(), refusal.unwrap_or(Rank::FOREMOST));
         if stats.has_history() || fits && is_calm {
             let word = self.history(&slot)?;
             let old = if stats.has_history() { History(word.get()) } else { History::NONE };
@@ -137,7 +146,13 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
                 if fits { old.charged(size, is_calm) } else { old.refused(size, self.rule().shed.full_packet.into()) };
             if new != old {
                 word.set(new.0);
+                // Its next refusal must be counted too.
+                rank = 0;
             }
+        }
+        let state = stats.followed_by(if fits { stats.charged(size, is_calm) } else { stats.refused(rank) });
+        if state != stats.0 {
+            slot.state.set(state);
         }
         Some(())
     }
@@ -151,22 +166,22 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         level: u64,
         slot: impl FnOnce() -> Option<Slot<'a>>,
     ) -> Option<Shedding> {
-        let spared = |is| Some(if is { Shedding::Spared } else { Shedding::Refused });
+        let spared = |is, rank| Some(if is { Shedding::Spared } else { Shedding::Refused(rank) });
         if !self.has(Features::FAIRNESS) || source == SlotHandle::NONE {
             let rank = self.rule().shed.random_rank(self.random());
-            return spared(self.rule().shed.has_room(level, rank));
+            return spared(self.rule().shed.has_room(level, rank), Rank::FOREMOST);
         }
         let env = self.env;
-        let is_proven = env.has(Features::FLOWS) && env.tracker().is_proven(reloaded(packet), env.flow_time());
+        let is_proven = env.has(Features::FLOWS) && env.tracker().is_proven(E::reloaded(packet), env.flow_time());
         let is_proven = untracked(is_proven.into()) != 0;
         let (source, shed) = (SlotHandle(in_order(source.0)).slot(env)?, &self.rule().shed);
         let stats = SourceStats(source.state.get());
         let history = if stats.has_history() { History(self.history(&source)?.get()) } else { History::NONE };
-        let size = shed.size(self.rule().amount(reloaded(packet)));
+        let size = shed.size(self.rule().amount(E::reloaded(packet)));
         let claim = shed.claim(stats, history.conduct(stats, size, shed.full_packet.into()), size, is_proven);
-        let shed = &self.rule().shed;
+        let (shed, lasting) = (&self.rule().shed, if claim.is_lasting { claim.rank } else { Rank::FOREMOST });
         if shed.has_room(level, claim.rank) || !shed.has_room(level, Rank::FOREMOST) {
-            return spared(shed.has_room(level, claim.rank));
+            return spared(shed.has_room(level, claim.rank), lasting);
         }
         let promoted = self.rule().promotions(env, &slot()?)?.get();
         let promoted = shed.pacer.debt(promoted, shed.pacer.score(self.now()).now);
@@ -177,7 +192,7 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
                 2 * PROMOTION_COST
             })
         } else {
-            Shedding::Refused
+            Shedding::Refused(lasting)
         })
     }
 

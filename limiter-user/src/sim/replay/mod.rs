@@ -247,6 +247,11 @@ impl<'a> Replay<'a> {
         self.simulator.has(Features::STATE) || self.protection.is_some()
     }
 
+    /// Says whether to take a datagram to this port for answered, where the capture has no answers.
+    fn is_answered(&self, port: u16) -> bool {
+        self.protection.as_ref().map_or(self.needs_state(), |protection| protection.is_open(port))
+    }
+
     /// Says whether the packet is judged, and passes.
     fn judge(&mut self, time: Duration, &mut Captured { ref mut frame, kept, device }: &mut Captured) -> bool {
         let mut packet = Packet::blank();
@@ -297,7 +302,7 @@ impl<'a> Replay<'a> {
         let dropped = !verdict.reason.passes();
         if !dropped && self.has_both_directions {
             self.simulator.tracker().receive(frame, &packet, flow_time);
-        } else if !dropped && packet.selector.is_udp() && self.needs_state() {
+        } else if !dropped && packet.selector.is_udp() && self.is_answered(packet.selector.port()) {
             self.simulator.tracker().adopt(Flow::by_ports(&packet), false, flow_time);
         }
         let last = self.sources.count(Source::new(packet.family, packet.source), dropped, 1);

@@ -89,6 +89,10 @@ impl Protection {
         ))
     }
 
+    pub fn is_open(&self, udp_port: u16) -> bool {
+        self.host.udp_ports.contains(&udp_port)
+    }
+
     /// Gives every attack, the first first.
     pub fn reports(&self) -> Vec<AttackReport> {
         let mut all = Vec::from_iter(self.finder.reports(&self.host));
