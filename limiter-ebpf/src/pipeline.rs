@@ -9,7 +9,7 @@ use crate::{
     abi::{
         classifier::Step,
         policy::{ListClass, Policy},
-        verdict::{RuleId, Verdict},
+        verdict::{Action, Reason, RuleId, Verdict},
     },
     algorithms::share::Share,
     env::{Context, Env, FrameSubprograms, Subprograms},
@@ -48,10 +48,32 @@ fn judge<E: Subprograms + FrameSubprograms<F>, F: Context>(
     parsed: Flow,
 ) -> Option<Verdict> {
     let verdict = decide(env, frame, policy, packet, parsed).break_value()?;
+    // In a plain program the usual verdicts each have a copy of the last stages, in which they are constants.
+    Some(match (verdict.action, verdict.reason, verdict.rule()) {
+        _ if !E::IS_PLAIN => conclude(env, frame, policy, packet, verdict),
+        (Action::Drop, Reason::Limited, Some(id)) => {
+            conclude(env, frame, policy, packet, Verdict::by(id, Reason::Limited))
+        }
+        (_, Reason::WithinLimits, Some(id)) => {
+            conclude(env, frame, policy, packet, Verdict::by(id, Reason::WithinLimits))
+        }
+        (_, Reason::Unmatched, _) => conclude(env, frame, policy, packet, Verdict::of(Reason::Unmatched)),
+        _ => conclude(env, frame, policy, packet, verdict),
+    })
+}
+
+#[inline(always)]
+fn conclude(
+    env: &impl Subprograms,
+    frame: &mut impl Context,
+    policy: Policy,
+    packet: &Packet,
+    verdict: Verdict,
+) -> Verdict {
     let verdict = fragments::conclude(env, policy, packet, verdict);
     let verdict = answer::run(env, frame, packet, verdict);
     count::run(env, packet, verdict);
-    Some(verdict)
+    verdict
 }
 
 /// Runs the stages in turn, until one gives a verdict. A plain program gives none where it would need a flow's state.

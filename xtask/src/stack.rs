@@ -8,7 +8,7 @@ use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionKind,
 /// The verifier allows this many bytes for all the frames of a chain together.
 const LIMIT: u64 = 512;
 /// This many stay free, for the features to come.
-const RESERVE: u64 = 0;
+const RESERVE: u64 = 160;
 /// Linux 6.1 rounds each frame up to this.
 const ALIGNMENT: u64 = 32;
 

@@ -87,8 +87,8 @@ impl Features {
     /// With either of these, a packet may be challenged.
     pub const CHALLENGES: Self = Self::CHALLENGE.union(Self::BANS);
 
-    const BASIC: Self = Self::FLOWS.union(Self::SAMPLING);
-    const DROPS: Self = Self::BASIC.union(Self::DROP_ALL).union(Self::SWITCHES);
+    const BASIC: Self = Self::FLOWS;
+    const DROPS: Self = Self::BASIC.union(Self::SAMPLING).union(Self::DROP_ALL).union(Self::SWITCHES);
     const LISTED: Self = Self::DROPS.union(Self::LISTS).union(Self::BULK_LISTINGS).union(Self::BANS);
     const BANNING: Self = Self::LISTED.union(Self::STRIKES).union(Self::WIDE_KEY).union(Self::FINE_CLOCK);
     const METERS: Self = Self::LISTED

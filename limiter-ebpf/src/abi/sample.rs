@@ -46,7 +46,7 @@ impl Sample {
     }
 
     pub fn reason(&self) -> Option<Reason> {
-        Reason::from_repr(self.reason)
+        Reason::from_repr(self.reason.into())
     }
 
     pub fn passes(&self) -> bool {

@@ -10,7 +10,8 @@ pub struct Verdict {
     pub action: Action,
     pub reason: Reason,
     /// This is no `Option`, since the compiler would spill the unset half of a `None`, which the verifier refuses.
-    rule: RuleId,
+    /// Each field has a word to itself, or the compiler would pack two together and lose track of their constants.
+    rule: u64,
 }
 
 #[repr(u64)]
@@ -23,7 +24,7 @@ pub enum Action {
 }
 
 /// The numbers index the pinned counters, and the names are those of `status` and the metrics.
-#[repr(u32)]
+#[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, FromRepr, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum Reason {
@@ -88,24 +89,24 @@ impl Verdict {
     /// Makes the verdict of a stage that passes or drops a packet by itself.
     #[inline(always)]
     pub const fn of(reason: Reason) -> Self {
-        Self { action: if reason.passes() { Action::Pass } else { Action::Drop }, reason, rule: RuleId::NONE }
+        Self { action: if reason.passes() { Action::Pass } else { Action::Drop }, reason, rule: RuleId::NONE.0 as u64 }
     }
 
     /// Makes the verdict of a rule or a service.
     #[inline(always)]
     pub fn by(rule: RuleId, reason: Reason) -> Self {
-        Self { rule, ..Self::of(reason) }
+        Self { rule: rule.0.into(), ..Self::of(reason) }
     }
 
     /// Packs it into a word, without any answer.
     #[inline(always)]
     pub fn word(self) -> u64 {
-        u64::from(self.rule.0) << 32 | self.reason as u64
+        self.rule << 32 | self.reason as u64
     }
 
     #[inline(always)]
     pub fn from_word(word: u64) -> Option<Self> {
-        Some(Self::by(RuleId((word >> 32) as u32), Reason::from_repr(word as u32)?))
+        Some(Self::by(RuleId((word >> 32) as u32), Reason::from_repr(word & 0xffff_ffff)?))
     }
 
     /// Has a refusal answered, if `answers`. A service's refusal keeps its reason either way.
@@ -128,13 +129,13 @@ impl Verdict {
     /// Gives the verdict for a challenge that cannot be sent. A SYN then fares as it would with no limiter.
     #[inline(always)]
     pub fn unchallenged(self, is_syn: bool) -> Self {
-        Self::by(self.rule, if is_syn { Reason::LeftToKernel } else { Reason::Limited })
+        Self::by(RuleId(self.rule as u32), if is_syn { Reason::LeftToKernel } else { Reason::Limited })
     }
 
     /// Gives the rule or service that refused the packet, or the only rule that it met.
     #[inline(always)]
     pub fn rule(self) -> Option<RuleId> {
-        self.rule.some()
+        RuleId(self.rule as u32).some()
     }
 
     #[inline(always)]

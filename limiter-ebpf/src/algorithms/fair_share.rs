@@ -26,6 +26,8 @@ impl Rank {
     pub const COUNT: u64 = 1024;
     const GAP: u64 = 32;
 
+    /// It stands for no refusal. An `Option` would take a second word of the stack.
+    pub const ADMITTED: Self = Self(u64::MAX);
     /// Nothing comes before this.
     pub const FOREMOST: Self = Self(0);
     /// Up to here, sources that send what they did before the overload.

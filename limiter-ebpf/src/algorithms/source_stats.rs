@@ -23,7 +23,7 @@ const PARTS: u64 = 16;
 /// A table ranks these as numbers, so it keeps a source with a history longest, and then the one that sent last.
 ///
 /// ```text
-///  63                       44       43        42    41      39           38           37   36   30 29   0
+///  63                       44       43        42    41      39           38           37   36   27 26   0
 /// | slice in which it expires | has history | calm | pressure | refused in its slice | seen | rank  | load |
 /// ```
 #[derive(Clone, Copy, Debug)]
@@ -42,10 +42,12 @@ impl SourceStats {
     const MAX_PRESSURE: u64 = 7;
     const REFUSED: u64 = 1 << 38;
     const SEEN: u64 = 1 << 37;
-    /// Until the slice ends or a packet is admitted, none can rank before this many sixteens.
-    const RANK_SHIFT: u32 = 30;
-    const RANK: u64 = 127 << Self::RANK_SHIFT;
-    const MAX_LOAD: u64 = (1 << 30) - 1;
+    /// Until the slice ends or a packet is admitted, none can rank before this. It counts from the first that is kept.
+    const RANK_SHIFT: u32 = 27;
+    const RANK: u64 = 1023 << Self::RANK_SHIFT;
+    const FIRST_RANK: u64 = 256;
+    /// This is four million packets a second, or two gigabits.
+    const MAX_LOAD: u64 = (1 << 27) - 1;
 
     const NEW: Self = Self(0);
     /// A record with no history is evicted at once.
@@ -113,12 +115,17 @@ impl SourceStats {
     #[inline(always)]
     #[must_use]
     pub fn refused(self, rank: u64) -> Self {
-        Self(self.0 & !Self::RANK | Self::REFUSED | Self::SEEN | (rank / 16) << Self::RANK_SHIFT & Self::RANK)
+        Self(
+            self.0 & !Self::RANK
+                | Self::REFUSED
+                | Self::SEEN
+                | rank.saturating_sub(Self::FIRST_RANK) << Self::RANK_SHIFT & Self::RANK,
+        )
     }
 
     #[inline(always)]
-    pub fn best_rank(self) -> u64 {
-        (self.0 & Self::RANK) >> (Self::RANK_SHIFT - 4)
+    pub fn best_rank(self) -> Option<u64> {
+        (self.0 & Self::RANK != 0).then_some(((self.0 & Self::RANK) >> Self::RANK_SHIFT) + Self::FIRST_RANK)
     }
 
     #[inline(always)]

@@ -12,14 +12,16 @@ use crate::{
 };
 
 #[inline(always)]
-pub fn run(env: &impl Env, packet: &Packet, verdict: Verdict) {
+pub fn run<E: Env>(env: &E, packet: &Packet, verdict: Verdict) {
     let length = packet.length;
-    let reason = || bounded_index(verdict.reason as usize, Reason::COUNT);
-    // The usual verdicts have arms of their own, in which the offsets of their counters are constants.
-    match (verdict.action, verdict.rule()) {
-        (_, None) if verdict.reason == Reason::Unmatched => {
-            env.counters(0, |page| page.reason(Reason::Unmatched).record(length))
+    let reason = || {
+        if E::IS_PLAIN {
+            verdict.reason as usize % Reason::COUNT
+        } else {
+            bounded_index(verdict.reason as usize, Reason::COUNT)
         }
+    };
+    match (verdict.action, verdict.rule()) {
         (_, None) => env.counters(0, |page| page.reasons[reason()].record(length)),
         (Action::Pass, Some(id)) if !env.has(Features::CHALLENGE) || verdict.reason == Reason::WithinLimits => env
             .counters(CounterPage::of(id), |page| {

@@ -48,6 +48,9 @@ struct Options {
     /// Packets for each program in each round, on each CPU
     #[arg(long, default_value = "1000000", value_parser = clap::value_parser!(u32).range(2..))]
     packets: u32,
+    /// Measure only this configuration, which names no interface, under UDP to port 9000
+    #[arg(long, value_name = "FILE")]
+    policy: Vec<PathBuf>,
     /// Fill only this many columns of the table of policies
     #[arg(long, default_value = "10")]
     columns: usize,
@@ -127,6 +130,10 @@ fn main() -> ExitCode {
 
 /// Prints every table that can be measured, and fails at the end if any cannot.
 fn run(options: &Options) -> Result<()> {
+    if !options.policy.is_empty() {
+        let read = |path: &PathBuf| Ok(Workload::new(path.display().to_string().leak(), fs::read_to_string(path)?));
+        return policies::report(&options.policy.iter().map(read).collect::<Result<Vec<_>>>()?, options);
+    }
     let mut workloads = workloads::all();
     workloads.retain(|workload| {
         options.selects(PACKETS)

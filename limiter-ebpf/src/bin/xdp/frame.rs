@@ -7,21 +7,31 @@ use aya_ebpf::{
     },
     programs::XdpContext,
 };
-use limiter_ebpf::base::verifier::{bounded_offset, opaque};
 use limiter_ebpf::net::{
     address::Family,
     frame::{Frame, Header},
     parse,
 };
+use limiter_ebpf::{
+    abi::direct_maps,
+    base::verifier::{bounded_offset, opaque},
+};
 
-use crate::{buffers, maps::settings};
+use crate::{
+    buffers,
+    maps::{relocated, settings},
+};
 
 /// The loopback device's index, in every namespace.
 pub const LOOPBACK: u32 = 1;
 
 #[inline(always)]
 pub fn is_bare(interface: impl Fn() -> u32) -> bool {
-    settings().bare_interfaces.iter().take(settings().bare_count as usize).any(|&index| index == interface())
+    settings()
+        .bare_interfaces
+        .iter()
+        .take(relocated::<{ direct_maps::BARE_COUNT }>() as usize)
+        .any(|&index| index == interface())
 }
 
 /// This holds the context that the kernel passed to the program.

@@ -27,7 +27,7 @@ use limiter_ebpf::{
     },
     base::{
         time::Nanos,
-        verifier::opaque,
+        verifier::{in_order, opaque},
         word::{CacheLine, Word},
     },
     collections::table::{Memory, SlotHandle, Table},
@@ -69,7 +69,7 @@ pub unsafe fn packet_storage<'a>() -> Option<&'a mut MaybeUninit<Packet>> {
 
 /// Gives what the daemon has put in for a placeholder. It is loaded anew at each use, which is cheaper than to keep it.
 #[inline(always)]
-fn relocated<const PLACEHOLDER: u64>() -> u64 {
+pub fn relocated<const PLACEHOLDER: u64>() -> u64 {
     let value;
     // SAFETY: it only sets the register.
     unsafe { core::arch::asm!("{0} = {1} ll", out(reg) value, const PLACEHOLDER, options(nomem, nostack)) };
@@ -124,7 +124,7 @@ pub const MAPS: Maps<{ Features::all().bits() }> = Maps;
 impl<const COMPILED: u32> Maps<COMPILED> {
     #[inline(always)]
     fn manual_time(&self) -> Option<Nanos> {
-        (settings().manual_clock != 0).then(|| Nanos(self.shared().time.get()))
+        (relocated::<{ direct_maps::MANUAL_CLOCK }>() != 0).then(|| Nanos(self.shared().time.get()))
     }
 }
 
@@ -244,13 +244,14 @@ impl<const COMPILED: u32> Env for Maps<COMPILED> {
 
     #[inline(always)]
     fn has(&self, feature: Features) -> bool {
-        COMPILED & feature.bits() != 0 && relocated::<{ direct_maps::FEATURES }>() & u64::from(feature.bits()) != 0
+        COMPILED & feature.bits() != 0 && in_order(direct_maps::HAS_FEATURES | u64::from(feature.bits())) != 0
     }
 
     #[inline(always)]
     fn coarse_now(&self) -> Nanos {
         // SAFETY: the helper takes nothing. The verifier turns it into a load.
-        self.manual_time().unwrap_or_else(|| Nanos(unsafe { bpf_jiffies64() }.wrapping_mul(settings().tick)))
+        self.manual_time()
+            .unwrap_or_else(|| Nanos(unsafe { bpf_jiffies64() }.wrapping_mul(relocated::<{ direct_maps::TICK }>())))
     }
 
     #[inline(always)]

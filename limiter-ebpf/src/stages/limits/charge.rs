@@ -93,21 +93,21 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
             return Some(false);
         }
         let shedding = if level == 0 || OVERDRAWS { Shedding::Spared } else { self.shed(packet, source, level, slot)? };
-        let refusal = match shedding {
-            Shedding::Refused(rank) => Some(rank),
+        let outcome = in_order(match shedding {
+            Shedding::Refused(Rank(rank)) => rank,
             _ if take(&slot()?, demand()) => {
                 (level != 0).then(|| self.pace(&slot()?, now, demand(), shedding));
-                None
+                Rank::ADMITTED.0
             }
             _ => {
                 let (rule, shed) = (self.rule(), &self.rule().shed);
                 // A window frees its room in clumps, which the pacer must not let a flood take at once.
                 let level = if self.has(Features::WINDOW) { shed.pacer.capacity } else { shed.raised(level) };
                 rule.pacer(env, &slot()?)?.set(shed.pacer.score(now).now.wrapping_add(level));
-                Some(Rank::FOREMOST)
+                Rank::FOREMOST.0
             }
-        };
-        self.note(packet, source, refusal, is_calm).map(|()| refusal.is_none())
+        });
+        self.note(packet, source, Rank(outcome), is_calm).map(|()| outcome == Rank::ADMITTED.0)
     }
 
     /// Gives back what [`Self::charge`] took, since a later rule has refused the packet.

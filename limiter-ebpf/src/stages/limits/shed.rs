@@ -56,7 +56,7 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
     let Shedding::Refused(rank) = total.shed(packet, source, level, || total.rule().meter.table.only(env))? else {
         return None;
     };
-    total.note(packet, source, Some(rank), false)?;
+    total.note(packet, source, rank, false)?;
     Some(total.id)
 }
 
@@ -121,8 +121,8 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
     /// flood from sources that repeat, and it writes nothing.
     #[inline(always)]
     pub(super) fn is_shed_again(&self, source: SlotHandle, level: u64) -> bool {
-        let rank = source.slot(self.env).map_or(0, |slot| SourceStats(slot.state.get()).best_rank());
-        rank != 0 && level != 0 && !self.rule().shed.has_room(level, Rank(rank))
+        let rank = source.slot(self.env).and_then(|slot| SourceStats(slot.state.get()).best_rank());
+        rank.is_some_and(|rank| !self.rule().shed.has_room(level, Rank(rank)))
     }
 
     #[inline(always)]
@@ -132,13 +132,13 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
 
     /// Notes in a source's record that its packet was admitted, or the rank of its refusal.
     #[inline(always)]
-    pub(super) fn note(&self, packet: &Packet, source: SlotHandle, refusal: Option<Rank>, is_calm: bool) -> Option<()> {
+    pub(super) fn note(&self, packet: &Packet, source: SlotHandle, outcome: Rank, is_calm: bool) -> Option<()> {
         if !self.has(Features::FAIRNESS) || source == SlotHandle::NONE {
             return Some(());
         }
         let (slot, packet) = (SlotHandle(in_order(source.0)).slot(self.env)?, E::reloaded(packet));
         let (stats, size) = (SourceStats(slot.state.get()), self.rule().shed.size(self.rule().amount(packet)));
-        let (fits, Rank(mut rank)) = (refusal.is_none(), refusal.unwrap_or(Rank::FOREMOST));
+        let (fits, Rank(mut rank)) = (outcome == Rank::ADMITTED, outcome);
         if stats.has_history() || fits && is_calm {
             let word = self.history(&slot)?;
             let old = if stats.has_history() { History(word.get()) } else { History::NONE };
@@ -179,7 +179,7 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         let history = if stats.has_history() { History(self.history(&source)?.get()) } else { History::NONE };
         let size = shed.size(self.rule().amount(E::reloaded(packet)));
         let claim = shed.claim(stats, history.conduct(stats, size, shed.full_packet.into()), size, is_proven);
-        let (shed, lasting) = (&self.rule().shed, if claim.is_lasting { claim.rank } else { Rank::FOREMOST });
+        let (shed, lasting) = (&self.rule().shed, Rank(in_order(if claim.is_lasting { claim.rank.0 } else { 0 })));
         if shed.has_room(level, claim.rank) || !shed.has_room(level, Rank::FOREMOST) {
             return spared(shed.has_room(level, claim.rank), lasting);
         }

@@ -84,7 +84,7 @@ impl Loader {
         for (start, size) in code.filter_map(|section| section.file_range()) {
             relocations::fill(
                 bytemuck::cast_slice_mut(&mut object[start as usize..][..size as usize]),
-                settings.features,
+                settings,
                 maps,
             )?;
         }

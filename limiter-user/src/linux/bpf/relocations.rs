@@ -1,11 +1,11 @@
-//! Replaces the object's placeholders for the [`direct_maps`] and the policy's features.
+//! Replaces the object's placeholders for the [`direct_maps`] and the policy's settings.
 
 use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::Result;
 use aya::maps::MapData;
 use aya_obj::generated::BPF_PSEUDO_MAP_VALUE;
-use limiter_ebpf::abi::{direct_maps, features::Features};
+use limiter_ebpf::abi::{direct_maps, settings::Settings};
 
 /// The opcode of the instruction, two words long, that loads 64 bits. Each word has half of them in its upper half.
 const LOAD_WIDE: u64 = 0x18;
@@ -13,8 +13,12 @@ const SOURCE_SHIFT: u32 = 12;
 const LOWER: u64 = u32::MAX as u64;
 
 /// Has `code` refer to those of `maps` that are direct. They must stay open until it is verified.
-pub fn fill(code: &mut [u64], features: Features, maps: &[(&str, &MapData)]) -> Result<()> {
-    let mut values = vec![(direct_maps::FEATURES, u64::from(features.bits()) << 32)];
+pub fn fill(code: &mut [u64], settings: &Settings, maps: &[(&str, &MapData)]) -> Result<()> {
+    let mut values = vec![
+        (direct_maps::TICK, settings.tick << 32),
+        (direct_maps::MANUAL_CLOCK, u64::from(settings.manual_clock) << 32),
+        (direct_maps::BARE_COUNT, u64::from(settings.bare_count) << 32),
+    ];
     for array in direct_maps::ALL {
         let Some((_, map)) = maps.iter().find(|(name, _)| *name == array.name) else { continue };
         let descriptor = u64::try_from(map.fd().as_fd().as_raw_fd())?;
@@ -23,7 +27,9 @@ pub fn fill(code: &mut [u64], features: Features, maps: &[(&str, &MapData)]) -> 
     }
     for at in 1..code.len() {
         let placeholder = (code[at - 1] as u8 == LOAD_WIDE as u8).then(|| code[at] & !LOWER | code[at - 1] >> 32);
-        if let Some((_, value)) = values.iter().find(|(known, _)| Some(*known) == placeholder) {
+        let asked = placeholder.filter(|placeholder| placeholder & !LOWER == direct_maps::HAS_FEATURES);
+        let has = asked.map(|asked| u64::from(asked as u32 & settings.features.bits() != 0) << 32);
+        if let Some(value) = has.or_else(|| Some(values.iter().find(|(known, _)| Some(*known) == placeholder)?.1)) {
             (code[at - 1], code[at]) = (code[at - 1] & LOWER | value, 0);
         }
     }
