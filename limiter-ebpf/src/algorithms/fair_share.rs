@@ -14,7 +14,10 @@ use super::{
     gcra::Bucket,
     source_stats::{Conduct, SourceStats},
 };
-use crate::{base::verifier::less_mask, collections::table::Table};
+use crate::{
+    base::verifier::{in_order, less_mask},
+    collections::table::Table,
+};
 
 /// A place in the shedding zone, in 1,024ths. The lowest is served first.
 ///
@@ -92,8 +95,8 @@ pub struct Claim {
     /// If that is not enough, it asks for a promotion with this rank, at this multiple of its cost.
     pub promotion: Rank,
     pub promotion_cost: u64,
-    /// If it is refused, its source's next packets rank no better and get no promotion.
-    pub is_lasting: bool,
+    /// If it is refused, its source's next packets rank no better than this. Behind the foremost, none is promoted.
+    pub lasting: Rank,
 }
 
 impl Shed {
@@ -141,10 +144,11 @@ impl Shed {
         // This is every packet of a spoofed flood.
         if is_first && !is_proven {
             let (rank, promotion) = (Rank(Rank::FIRST), Rank(Rank::COUNT / 2));
-            return Claim { rank, promotion, promotion_cost: 2 * PROMOTION_COST, is_lasting: true };
+            return Claim { rank, promotion, promotion_cost: 2 * PROMOTION_COST, lasting: rank };
         }
-        let weight = self.spread(level(stats.load() + SourceStats::load_of(beyond)) + stats.penalty());
-        let rank = match conduct {
+        let weight = in_order(self.spread(level(stats.load() + SourceStats::load_of(beyond)) + stats.penalty()));
+        let stats = SourceStats(in_order(stats.0));
+        let rank = in_order(match conduct {
             Conduct::Usual(ahead @ ..Rank::LITTLE) => ahead * Rank::USUAL / Rank::LITTLE,
             _ if is_proven && !stats.is_pushing() && stats.load() <= self.full_load / 2 => {
                 Rank::PROVEN + weight * 3 / 32
@@ -152,14 +156,17 @@ impl Shed {
             Conduct::Seldom => Rank::SELDOM,
             Conduct::Usual(ahead) => Rank::AHEAD + ahead.min(1024) * 88 / 1024,
             Conduct::Bursting | Conduct::Unusual => Rank::OTHER + weight / 2,
-        };
+        });
+        let stats = SourceStats(in_order(stats.0));
+        let is_lasting = rank >= Rank::OTHER && beyond == 0 && (!is_proven || stats.is_pushing());
+        let (lasting, stats) = (Rank(in_order(rank * u64::from(is_lasting))), SourceStats(in_order(stats.0)));
+        let weight = in_order(weight);
         let (promotion, promotion_cost) = match conduct {
             _ if is_proven && !stats.is_pushing() => (weight / 16, PROMOTION_COST),
             Conduct::Bursting if !stats.is_refused_now() => (Rank::COUNT / 8 + weight * 3 / 8, PROMOTION_COST),
             _ if is_proven || stats.has_history() || stats.is_refused_now() => (4 * Rank::COUNT, 0),
             _ => (Rank::COUNT / 8 + weight * 3 / 4, PROMOTION_COST),
         };
-        let is_lasting = rank >= Rank::OTHER && beyond == 0 && (!is_proven || stats.is_pushing());
-        Claim { rank: Rank(rank), promotion: Rank(promotion), promotion_cost, is_lasting }
+        Claim { rank: Rank(rank), promotion: Rank(promotion), promotion_cost, lasting }
     }
 }

@@ -166,10 +166,13 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         level: u64,
         slot: impl FnOnce() -> Option<Slot<'a>>,
     ) -> Option<Shedding> {
-        let spared = |is, rank| Some(if is { Shedding::Spared } else { Shedding::Refused(rank) });
         if !self.has(Features::FAIRNESS) || source == SlotHandle::NONE {
             let rank = self.rule().shed.random_rank(self.random());
-            return spared(self.rule().shed.has_room(level, rank), Rank::FOREMOST);
+            return Some(if self.rule().shed.has_room(level, rank) {
+                Shedding::Spared
+            } else {
+                Shedding::Refused(Rank::FOREMOST)
+            });
         }
         let env = self.env;
         let is_proven = env.has(Features::FLOWS) && env.tracker().is_proven(E::reloaded(packet), env.flow_time());
@@ -178,22 +181,22 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         let stats = SourceStats(source.state.get());
         let history = if stats.has_history() { History(self.history(&source)?.get()) } else { History::NONE };
         let size = shed.size(self.rule().amount(E::reloaded(packet)));
-        let claim = shed.claim(stats, history.conduct(stats, size, shed.full_packet.into()), size, is_proven);
-        let (shed, lasting) = (&self.rule().shed, Rank(in_order(if claim.is_lasting { claim.rank.0 } else { 0 })));
-        if shed.has_room(level, claim.rank) || !shed.has_room(level, Rank::FOREMOST) {
-            return spared(shed.has_room(level, claim.rank), lasting);
+        let conduct = history.conduct(stats, size, shed.full_packet.into());
+        let claim = self.rule().shed.claim(SourceStats(in_order(stats.0)), conduct, in_order(size), is_proven);
+        let shed = &self.rule().shed;
+        if shed.has_room(level, claim.rank) {
+            return Some(Shedding::Spared);
         }
-        let promoted = self.rule().promotions(env, &slot()?)?.get();
+        let refused = Shedding::Refused(claim.lasting);
+        if !shed.has_room(level, Rank::FOREMOST) {
+            return Some(refused);
+        }
+        let cost =
+            in_order(if shed.has_room(level, Rank::PROMOTED) { claim.promotion_cost } else { 2 * PROMOTION_COST });
+        let (promotion, promoted) = (Rank(in_order(claim.promotion.0)), self.rule().promotions(env, &slot()?)?.get());
+        let shed = &self.rule().shed;
         let promoted = shed.pacer.debt(promoted, shed.pacer.score(self.now()).now);
-        Some(if shed.has_room(promoted, claim.promotion) {
-            Shedding::Promoted(if shed.has_room(level, Rank::PROMOTED) {
-                claim.promotion_cost
-            } else {
-                2 * PROMOTION_COST
-            })
-        } else {
-            Shedding::Refused(lasting)
-        })
+        Some(if shed.has_room(promoted, promotion) { Shedding::Promoted(cost) } else { refused })
     }
 
     /// Charges the pacer for a packet that an overloaded limit has admitted.
