@@ -51,7 +51,7 @@ fn check(input: &[u8]) -> bool {
                 let edit = Edit::Put(Terms { until, reason: None, forced: false, owner: Owner::default() }.into());
                 entries.set(addition.kind, addition.ranges.iter().map(|&range| (range, edit.clone())));
                 assert_eq!(entries.count(addition.kind, NOW), entries.iter(addition.kind, NOW).count());
-                BulkList::new(entries.recent(NOW), &[]);
+                BulkList::new(entries.recent(NOW).into_iter().collect(), &[]);
             }
             Request::RemoveEntries { kind, ranges, .. } => {
                 entries.set(*kind, ranges.iter().map(|&range| (range, Edit::Remove(None))));

@@ -9,7 +9,10 @@ use limiter_ebpf::{abi::policy::Bank, base::time::Nanos};
 use super::client::Client;
 use crate::{
     api::protocol::{Done, Request},
-    compile::{self, ListInput, Target, lists::BulkList},
+    compile::{
+        self, ListInput, Target,
+        lists::{BulkList, Listings},
+    },
     config::{Config, ConfigChanges, DEFAULT_FILE, Texts},
     linux::{host, instance::Instance},
     lists::{configured::ConfiguredLists, entries::Kind, feed::FeedCopies},
@@ -49,7 +52,7 @@ pub fn load(file: &Path, instance: &Instance) -> Result<(Texts, Config, Configur
     let config = Config::read(&texts).map_err(|problem| texts.locate(&problem))?;
     let lists = ConfiguredLists::read(&config, texts.folder(), &FeedCopies::new(&instance.store()))?;
     // Whether rules overlap can depend on what their lists hold.
-    let mut listed = Vec::new();
+    let mut listed = Listings::default();
     let members = lists.named.members(&config.classified_lists(), Nanos(0), &mut listed)?;
     let input = ListInput { bulk: BulkList::new(listed, &members.names).index, ..ListInput::default() };
     let compiled = compile::compile(&config, &input, &Target::default(), &Layout::default(), Bank::FIRST);

@@ -6,13 +6,13 @@ use limiter_ebpf::{
     abi::policy::{ListClass, Listing},
     base::time::Nanos,
     collections::trie::Trie,
-    net::address::{Address, Family},
+    net::address::Address,
 };
 use rustc_hash::FxHashMap;
 
 use super::{
     classes::{ClassNumbers, ListClasses},
-    trie::{self, Span},
+    trie::{self, NarrowSpan, Span, StoredSpan},
     words::Words,
 };
 use crate::types::addresses::AddressRange;
@@ -39,6 +39,41 @@ impl Listed {
     }
 }
 
+/// Entries in any order. One of IPv4 takes 16 bytes.
+#[derive(Debug, Default)]
+pub struct Listings {
+    /// Each has its ends, its kind, and the index of its deadline.
+    ipv4: Vec<([u32; 2], u32, u32)>,
+    deadlines: Vec<Nanos>,
+    ipv6: Vec<Listed>,
+    has_listings: bool,
+}
+
+impl Listings {
+    pub fn push(&mut self, entry: Listed) {
+        self.has_listings |= entry.kind < Listing::KINDS;
+        let Some(ends) = entry.range.narrow() else { return self.ipv6.push(entry) };
+        if self.deadlines.last() != Some(&entry.until) {
+            self.deadlines.push(entry.until);
+        }
+        self.ipv4.push((ends, entry.kind, self.deadlines.len() as u32 - 1));
+    }
+}
+
+impl Extend<Listed> for Listings {
+    fn extend<I: IntoIterator<Item = Listed>>(&mut self, entries: I) {
+        entries.into_iter().for_each(|entry| self.push(entry));
+    }
+}
+
+impl FromIterator<Listed> for Listings {
+    fn from_iter<I: IntoIterator<Item = Listed>>(entries: I) -> Self {
+        let mut all = Self::default();
+        all.extend(entries);
+        all
+    }
+}
+
 /// What the compiler needs to know of a bulk list.
 #[derive(Clone, Debug, Default)]
 pub struct BulkIndex {
@@ -57,9 +92,9 @@ pub struct BulkList {
 
 impl BulkList {
     /// `names` are those of the named lists, by number.
-    pub fn new(entries: Vec<Listed>, names: &[String]) -> Self {
+    pub fn new(entries: Listings, names: &[String]) -> Self {
         let (mut words, mut classes) = (Words::default(), ClassNumbers::default());
-        let has_listings = entries.iter().any(|entry| entry.kind < Listing::KINDS);
+        let has_listings = entries.has_listings;
         let trie = build_with(&mut words, entries, &mut classes);
         Self { index: BulkIndex { trie, has_listings, classes: classes.finish(names).into() }, words }
     }
@@ -69,12 +104,14 @@ impl BulkList {
 type Deadlines = [u64; Listing::KINDS as usize];
 
 /// Builds a trie of allows and blocks alone.
-pub fn build(words: &mut Words, entries: Vec<Listed>) -> Trie {
+pub fn build(words: &mut Words, entries: Listings) -> Trie {
     build_with(words, entries, &mut ClassNumbers::default())
 }
 
-fn build_with(words: &mut Words, mut entries: Vec<Listed>, classes: &mut ClassNumbers) -> Trie {
-    entries.sort_unstable_by_key(|entry| Reverse((entry.range.family, entry.range.first)));
+fn build_with(words: &mut Words, entries: Listings, classes: &mut ClassNumbers) -> Trie {
+    let Listings { mut ipv4, deadlines, mut ipv6, .. } = entries;
+    ipv4.sort_unstable_by_key(|&([first, _], ..)| Reverse(first));
+    ipv6.sort_unstable_by_key(|entry| Reverse(entry.range.first));
     let mut records: FxHashMap<(Deadlines, ListClass), u32> = FxHashMap::default();
     let mut value = |deadlines: Deadlines, class: ListClass| {
         let permanent = (0..).zip(deadlines).map(|(kind, until)| u32::from(until == FOR_EVER.0) << kind).sum::<u32>();
@@ -85,23 +122,32 @@ fn build_with(words: &mut Words, mut entries: Vec<Listed>, classes: &mut ClassNu
         let record = || words.push(timed.into_iter().chain([class.0.into()]));
         Listing::temporary(permanent, *records.entry((timed, class)).or_insert_with(record))
     };
-    // Memory goes back as the entries are used up, so a large list is not held twice.
-    let mut next = |family| {
-        if entries.len().is_multiple_of(1 << 16) {
-            entries.shrink_to_fit();
-        }
-        entries.pop_if(|entry| entry.range.family == family)
+    let widen = |(ends, kind, deadline)| Listed {
+        range: AddressRange::from_narrow(ends),
+        kind,
+        until: deadlines[deadline as usize],
     };
-    let spans = Family::BOTH.map(|family| flatten(std::iter::from_fn(|| next(family)), classes, &mut value));
-    trie::build(words, &spans)
+    let ipv4: Vec<NarrowSpan> = flatten(drain(ipv4).map(widen), classes, &mut value);
+    let ipv6: Vec<Span> = flatten(drain(ipv6), classes, &mut value);
+    trie::build(words, &ipv4, &ipv6)
+}
+
+/// Gives the items from the last. Their memory goes back as they are used up, so a large list is not held twice.
+fn drain<T>(mut items: Vec<T>) -> impl Iterator<Item = T> {
+    std::iter::from_fn(move || {
+        if items.len().is_multiple_of(1 << 16) {
+            items.shrink_to_fit();
+        }
+        items.pop()
+    })
 }
 
 /// Sweeps upwards through sorted entries. Of those that cover an address, the last to expire speaks for its kind.
-fn flatten(
+fn flatten<S: StoredSpan>(
     entries: impl Iterator<Item = Listed>,
     classes: &mut ClassNumbers,
     value: &mut impl FnMut(Deadlines, ListClass) -> Listing,
-) -> Vec<Span> {
+) -> Vec<S> {
     let mut spans = Vec::new();
     let mut open: [BinaryHeap<(u64, u128)>; Listing::KINDS as usize] = Default::default();
     // These are the named lists' entries that cover the address at hand, by their ends, and how many each list has.
@@ -109,7 +155,23 @@ fn flatten(
     let mut waiting = entries.peekable();
     let mut here = 0;
     loop {
-        while let Some(Listed { range, kind, until }) = waiting.next_if(|entry| entry.range.first.bits() <= here) {
+        let mut is_clear = members.is_empty() && open.iter().all(BinaryHeap::is_empty);
+        while let Some(Listed { range, kind, until }) =
+            waiting.next_if(|entry| is_clear || entry.range.first.bits() <= here)
+        {
+            if is_clear {
+                here = range.first.bits();
+                // Most entries of a list overlap no other.
+                if kind < Listing::KINDS && waiting.peek().is_some_and(|next| next.range.first > range.last) {
+                    let Listing(value) = value(
+                        std::array::from_fn(|own| if own == kind as usize { until.0 } else { 0 }),
+                        classes.class(),
+                    );
+                    trie::append(&mut spans, Span { first: range.first, last: range.last, value });
+                    continue;
+                }
+                is_clear = false;
+            }
             match kind.checked_sub(Listing::KINDS).map(|list| list as u16) {
                 None => open[kind as usize].push((until.0, range.last.bits())),
                 Some(list) => {

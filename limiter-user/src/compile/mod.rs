@@ -205,7 +205,7 @@ pub fn compile(
 
     let protected = lists.protected.iter().map(|&range| Listed::permanent(range, Listing::ALLOW));
     let tries = [
-        (TrieId::Recent, lists::build(&mut policy, lists.recent.clone())),
+        (TrieId::Recent, lists::build(&mut policy, lists.recent.iter().copied().collect())),
         (TrieId::Protected, lists::build(&mut policy, protected.collect())),
     ];
     let depths = tries.map(|(kind, trie)| {

@@ -6,6 +6,7 @@ use limiter_ebpf::{
 };
 
 use super::words::Words;
+use crate::types::addresses::AddressRange;
 
 /// A range of top-aligned addresses, both ends included, and the value that it gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +14,36 @@ pub struct Span {
     pub first: Address,
     pub last: Address,
     pub value: u32,
+}
+
+/// The same for IPv4, in less than a third of the memory.
+#[derive(Clone, Copy, Debug)]
+pub struct NarrowSpan([u32; 2], u32);
+
+pub trait StoredSpan: Copy {
+    fn new(span: Span) -> Self;
+    fn get(self) -> Span;
+}
+
+impl StoredSpan for Span {
+    fn new(span: Span) -> Self {
+        span
+    }
+
+    fn get(self) -> Span {
+        self
+    }
+}
+
+impl StoredSpan for NarrowSpan {
+    fn new(Span { first, last, value }: Span) -> Self {
+        Self(AddressRange { family: Family::V4, first, last }.narrow().unwrap_or_default(), value)
+    }
+
+    fn get(self) -> Span {
+        let AddressRange { first, last, .. } = AddressRange::from_narrow(self.0);
+        Span { first, last, value: self.1 }
+    }
 }
 
 /// A node fills at least a cache line.
@@ -23,29 +54,27 @@ const CACHED_BITS: u32 = 15;
 const FILTER_BITS: (u32, u32) = (5, 23);
 
 /// Adds `span` to sorted spans, as part of the last if it continues that one. A value of zero is no span.
-pub fn append(spans: &mut Vec<Span>, span: Span) {
+pub fn append<S: StoredSpan>(spans: &mut Vec<S>, span: Span) {
+    let continues = |last: Span| last.value == span.value && last.last.bits() + 1 == span.first.bits();
     match spans.last_mut() {
         _ if span.value == 0 => {}
-        Some(last) if last.value == span.value && last.last.bits() + 1 == span.first.bits() => last.last = span.last,
-        _ => spans.push(span),
+        Some(last) if continues(last.get()) => *last = S::new(Span { last: span.last, ..last.get() }),
+        _ => spans.push(S::new(span)),
     }
 }
 
-/// `spans` are by family, sorted and disjoint.
-pub fn build(words: &mut Words, spans: &[Vec<Span>; 2]) -> Trie {
-    let trie = build_unfiltered(words, spans);
-    let filters = Family::BOTH.map(|family| TrieBuilder { words, family, depth: 1 }.filter(&spans[family.index()]));
-    Trie { filters, ..trie }
+/// The spans of each family are sorted and disjoint.
+pub fn build(words: &mut Words, ipv4: &[impl StoredSpan], ipv6: &[Span]) -> Trie {
+    let trie = build_unfiltered(words, ipv4, ipv6);
+    Trie {
+        filters: [TrieBuilder::new(words, Family::V4).filter(ipv4), TrieBuilder::new(words, Family::V6).filter(ipv6)],
+        ..trie
+    }
 }
 
-pub fn build_unfiltered(words: &mut Words, spans: &[Vec<Span>; 2]) -> Trie {
-    let mut trie = Trie::default();
-    for (family, spans) in Family::BOTH.into_iter().zip(spans).filter(|(_, spans)| !spans.is_empty()) {
-        let mut builder = TrieBuilder { words, family, depth: 1 };
-        trie.roots[family.index()] = builder.entry(spans, Cell { first: 0, last: u128::MAX, exact: true }, 1);
-        trie.depth = trie.depth.max(builder.depth);
-    }
-    trie
+pub fn build_unfiltered(words: &mut Words, ipv4: &[impl StoredSpan], ipv6: &[Span]) -> Trie {
+    let (v4, v6) = (TrieBuilder::new(words, Family::V4).root(ipv4), TrieBuilder::new(words, Family::V6).root(ipv6));
+    Trie { roots: [v4.0, v6.0], depth: v4.1.max(v6.1), ..Trie::default() }
 }
 
 /// The addresses that a child stands for.
@@ -57,6 +86,8 @@ struct Cell {
     exact: bool,
 }
 
+const EVERYTHING: Cell = Cell { first: 0, last: u128::MAX, exact: true };
+
 /// How a node cuts a cell: by `bits` bits above the lowest `shift`, after those that its spans share.
 struct Cut {
     base: u128,
@@ -65,9 +96,9 @@ struct Cut {
 }
 
 impl Cut {
-    fn new(family: Family, spans: &[Span], cell: Cell, wanted: u32) -> Self {
-        let first = spans[0].first.bits().max(cell.first);
-        let last = spans[spans.len() - 1].last.bits().min(cell.last);
+    fn new(family: Family, spans: &[impl StoredSpan], cell: Cell, wanted: u32) -> Self {
+        let first = spans[0].get().first.bits().max(cell.first);
+        let last = spans[spans.len() - 1].get().last.bits().min(cell.last);
         let varying = 128 - (first ^ last).leading_zeros();
         let floor = match family {
             Family::V4 => 96,
@@ -97,11 +128,20 @@ struct TrieBuilder<'a> {
     depth: u64,
 }
 
-impl TrieBuilder<'_> {
-    fn entry(&mut self, spans: &[Span], cell: Cell, depth: u64) -> TrieEntry {
+impl<'a> TrieBuilder<'a> {
+    fn new(words: &'a mut Words, family: Family) -> Self {
+        Self { words, family, depth: 0 }
+    }
+
+    /// Gives the root and the depth.
+    fn root(mut self, spans: &[impl StoredSpan]) -> (TrieEntry, u64) {
+        (if spans.is_empty() { TrieEntry::default() } else { self.entry(spans, EVERYTHING, 1) }, self.depth)
+    }
+
+    fn entry(&mut self, spans: &[impl StoredSpan], cell: Cell, depth: u64) -> TrieEntry {
         self.depth = self.depth.max(depth);
         if let [span] = spans {
-            return self.leaf(span, cell);
+            return self.leaf(&span.get(), cell);
         }
         let cut = Cut::new(self.family, spans, cell, spans.len().next_power_of_two().ilog2().max(MIN_BITS));
         let exact = cell.exact && (cut.base, cut.child((1 << cut.bits) - 1).1) == (cell.first, cell.last);
@@ -110,10 +150,10 @@ impl TrieBuilder<'_> {
         // `rest` starts with the first span that reaches child `next` or beyond.
         let (mut rest, mut next) = (spans, 0);
         let mut previous = None;
-        while let Some(span) = rest.first() {
-            let index = next.max(*cut.children(span).start());
+        while let Some(span) = rest.first().map(|span| span.get()) {
+            let index = next.max(*cut.children(&span).start());
             let (first, last) = cut.child(index);
-            let inside = &rest[..rest.iter().take_while(|span| span.first.bits() <= last).count()];
+            let inside = &rest[..rest.iter().take_while(|span| span.get().first.bits() <= last).count()];
             let covered = span.first.bits() <= first && last <= span.last.bits();
             // The children that one span covers share its leaf.
             let entry = match previous {
@@ -123,7 +163,7 @@ impl TrieBuilder<'_> {
             previous = covered.then_some((span, entry));
             self.words.set(table + index as u32, entry.0);
             next = index + 1;
-            rest = &rest[inside.iter().take_while(|span| *cut.children(span).end() < next).count()..];
+            rest = &rest[inside.iter().take_while(|span| *cut.children(&span.get()).end() < next).count()..];
         }
         TrieEntry::node(table, cut.shift, cut.bits)
     }
@@ -140,15 +180,14 @@ impl TrieBuilder<'_> {
     }
 
     /// Gives no filter for a small trie, or where it would let most addresses through anyway.
-    fn filter(&mut self, spans: &[Span]) -> TrieEntry {
+    fn filter(&mut self, spans: &[impl StoredSpan]) -> TrieEntry {
         let root_bits = spans.len().next_power_of_two().ilog2();
         if root_bits <= CACHED_BITS {
             return TrieEntry::default();
         }
-        let everything = Cell { first: 0, last: u128::MAX, exact: true };
-        let cut = Cut::new(self.family, spans, everything, (root_bits + FILTER_BITS.0).min(FILTER_BITS.1));
+        let cut = Cut::new(self.family, spans, EVERYTHING, (root_bits + FILTER_BITS.0).min(FILTER_BITS.1));
         let mut bits = vec![0u64; (1usize << cut.bits).div_ceil(64)];
-        for index in spans.iter().flat_map(|span| cut.children(span)) {
+        for index in spans.iter().flat_map(|span| cut.children(&span.get())) {
             bits[index / 64] |= 1 << (index % 64);
         }
         if bits.iter().map(|word| word.count_ones()).sum::<u32>() > 1 << cut.bits >> 1 {

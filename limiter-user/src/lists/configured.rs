@@ -18,7 +18,7 @@ use super::{
     protected::Protected,
 };
 use crate::{
-    compile::lists::{BulkList, Listed},
+    compile::lists::{BulkList, Listed, Listings},
     config::{Config, ListMembers, ListSelection, ListSource, ListTerms},
     types::{
         addresses::AddressRange,
@@ -185,7 +185,7 @@ impl ConfiguredLists {
 
     /// Builds one bulk list of all the entries and of the named lists that `config` classifies by.
     pub fn bulk(&self, config: &Config, now: Nanos) -> Result<BulkList> {
-        let mut listed = self.listed(&BTreeSet::new(), now).collect();
+        let mut listed = Listings::from_iter(self.listed(&BTreeSet::new(), now));
         let members = self.named.members(&config.classified_lists(), now, &mut listed)?;
         Ok(BulkList::new(listed, &members.names))
     }

@@ -10,7 +10,7 @@ use limiter_ebpf::base::time::Nanos;
 
 use super::{configured::check_total, file::List};
 use crate::{
-    compile::lists::{FOR_EVER, Listed},
+    compile::lists::{FOR_EVER, Listed, Listings},
     config::{Addresses, ListSource, ListTerms},
     types::addresses::AddressRange,
 };
@@ -77,7 +77,7 @@ impl NamedLists {
     }
 
     /// Adds the entries of these lists that have not ended by `now`.
-    pub fn members(&self, names: &BTreeSet<String>, now: Nanos, listed: &mut Vec<Listed>) -> Result<Members> {
+    pub fn members(&self, names: &BTreeSet<String>, now: Nanos, listed: &mut Listings) -> Result<Members> {
         let (mut members, mut count) = (Members::default(), 0);
         for name in names {
             let parts = self.parts(std::slice::from_ref(name));

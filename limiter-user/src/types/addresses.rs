@@ -37,6 +37,16 @@ impl AddressRange {
         Self::prefix(family, address, SourceKind::of(family, address).length(lengths))
     }
 
+    /// Gives the ends of an IPv4 range, which large lists keep in place of the whole.
+    pub fn narrow(&self) -> Option<[u32; 2]> {
+        (self.family == Family::V4).then(|| [self.first, self.last].map(|end| (end.high >> 32) as u32))
+    }
+
+    pub fn from_narrow([first, last]: [u32; 2]) -> Self {
+        let [first, last] = [u128::from(first) << 96, u128::from(last) << 96 | u128::MAX >> 32].map(Address::from_bits);
+        Self { family: Family::V4, first, last }
+    }
+
     /// Gives the kind of source that a ban of this range is looked up for.
     pub fn source_kind(&self) -> SourceKind {
         SourceKind::of(self.family, self.first)

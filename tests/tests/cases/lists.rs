@@ -83,7 +83,7 @@ fn nested_entries_with_deadlines_agree_with_a_plain_search() {
     for count in [1, 3, 40, 600, 70_000.min(crate::SPOOFED as usize / 10)] {
         let (entries, mut probes) = crowd(&mut random, count);
         let (recent, bulk) = entries.split_at(count.min(300) / 2);
-        let bulk = BulkList::new(bulk.to_vec(), &[]);
+        let bulk = BulkList::new(bulk.iter().copied().collect(), &[]);
         (rig.lists.recent, rig.lists.bulk) = (recent.to_vec(), bulk.index);
         rig.apply(Some(bulk.words));
         random.shuffle(&mut probes);

@@ -55,7 +55,11 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
     let deep = (0..43).map(|step| format!("{}", std::net::Ipv6Addr::from_bits(1 << (3 * step))));
     let deep: Vec<_> = deep.map(|address| listed(&address, Listing::BLOCK)).collect();
     let bulk = BulkList::new(
-        [&deep[..], &[listed("10.9.0.0/16", Listing::BLOCK), listed("10.0.0.0/24", Listing::KINDS)]].concat(),
+        [&deep[..], &[listed("10.9.0.0/16", Listing::BLOCK), listed("10.0.0.0/24", Listing::KINDS)]]
+            .into_iter()
+            .flatten()
+            .copied()
+            .collect(),
         &["a".into()],
     );
     let lists = ListInput {

@@ -49,7 +49,11 @@ impl Partition {
             }
         }
         let has_default = !Values::all(key.field).without(members.iter().map(|&set| &sets[set])).is_empty();
-        Some(Self { trie: trie::build_unfiltered(words, &spans), classes: classes.into_iter().collect(), has_default })
+        Some(Self {
+            trie: trie::build_unfiltered(words, &spans[0], &spans[1]),
+            classes: classes.into_iter().collect(),
+            has_default,
+        })
     }
 
     /// Adds the lookup that has these results for the classes, and gives its index.

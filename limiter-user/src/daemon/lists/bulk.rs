@@ -10,7 +10,7 @@ use super::Lists;
 use crate::{
     compile::{
         Words,
-        lists::{BulkIndex, BulkList, Listed},
+        lists::{BulkIndex, BulkList, Listings},
     },
     lists::{
         configured::ConfiguredLists,
@@ -47,7 +47,7 @@ pub fn is_small(sources: &ConfiguredLists) -> bool {
 pub struct BulkBuild {
     configured: Arc<ConfiguredLists>,
     /// The entries by command that belong in it.
-    listed: Vec<Listed>,
+    listed: Listings,
     current: Bulk,
     next: Bulk,
     /// The files or the entries have changed, and not just the subnets.

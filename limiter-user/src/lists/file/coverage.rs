@@ -27,7 +27,7 @@ pub fn of(range: &AddressRange) -> f64 {
 impl List {
     /// Refuses an entry that covers more than `most`. `fix` says how to load one that is meant.
     pub fn check_coverage(&self, most: f64, fix: &str) -> anyhow::Result<()> {
-        let Some(entry) = self.entries.iter().find(|entry| of(&entry.range) > most) else { return Ok(()) };
+        let Some(entry) = self.entries().find(|entry| of(&entry.range) > most) else { return Ok(()) };
         let (range, percent) = (entry.range, (100.0 * of(&entry.range)).ceil());
         let family = if range.family == Family::V4 { "IPv4" } else { "IPv6" };
         let why = format!("{range} covers {percent}% of the {family} Internet");

@@ -30,7 +30,10 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use flate2::read::MultiGzDecoder;
-use limiter_ebpf::base::time::Nanos;
+use limiter_ebpf::{
+    base::time::Nanos,
+    net::address::{Address, Family},
+};
 
 use crate::{
     compile::lists::FOR_EVER,
@@ -52,12 +55,11 @@ const MAX_REMARK: usize = 200;
 
 #[derive(Clone, Copy, Debug)]
 struct ListEntry {
-    range: AddressRange,
+    /// The ends of an IPv4 range. If they are out of order, the second is the index of an IPv6 one.
+    ends: [u32; 2],
     line: u32,
     /// This is where its remark ends in the list's text of remarks.
     remark_end: u32,
-    /// The seconds from when the list was read, or zero for an entry that stays.
-    timeout: u32,
 }
 
 /// An entry, as others see it.
@@ -78,6 +80,9 @@ pub struct List {
     /// The timeouts of its entries run from then.
     pub read_at: Instant,
     entries: Vec<ListEntry>,
+    ipv6: Vec<[Address; 2]>,
+    /// The seconds from when the list was read, or zero for an entry that stays. It ends with the last that has any.
+    timeouts: Vec<u32>,
     remarks: String,
 }
 
@@ -151,6 +156,7 @@ impl List {
         let Reading { mut list, .. } = reading;
         ensure!(!list.is_empty() || !selection.picks_rows(), "{}: no entry has {selection}", path.display());
         list.entries.shrink_to_fit();
+        list.ipv6.shrink_to_fit();
         Ok(Self { read_at: Instant::now(), ..list })
     }
 
@@ -178,7 +184,15 @@ impl List {
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = AddressRange> {
-        self.entries.iter().map(|entry| entry.range)
+        self.entries.iter().map(|entry| self.range(entry))
+    }
+
+    fn range(&self, &ListEntry { ends: ends @ [first, index], .. }: &ListEntry) -> AddressRange {
+        if first <= index {
+            return AddressRange::from_narrow(ends);
+        }
+        let [first, last] = self.ipv6[index as usize];
+        AddressRange { family: Family::V6, first, last }
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Item<'_>> {
@@ -187,10 +201,19 @@ impl List {
 
     pub fn entries_from(&self, first: usize) -> impl Iterator<Item = Item<'_>> {
         (first..self.len()).map(|index| {
-            let ListEntry { range, line, remark_end, timeout } = self.entries[index];
+            let entry @ ListEntry { line, remark_end, .. } = self.entries[index];
             let start = index.checked_sub(1).map_or(0, |before| self.entries[before].remark_end);
-            let timeout = (timeout != 0).then(|| Duration::from_secs(timeout.into()));
-            Item { range, line, remark: &self.remarks[start as usize..remark_end as usize], timeout }
+            let timeout = self
+                .timeouts
+                .get(index)
+                .filter(|&&seconds| seconds != 0)
+                .map(|&seconds| Duration::from_secs(seconds.into()));
+            Item {
+                range: self.range(&entry),
+                line,
+                remark: &self.remarks[start as usize..remark_end as usize],
+                timeout,
+            }
         })
     }
 
@@ -198,22 +221,40 @@ impl List {
         if self.entries.len() == MAX_ENTRIES {
             return Err(format!("lists can hold {} entries", grouped(MAX_ENTRIES as u64)));
         }
-        let room =
-            self.entries.try_reserve(1).and_then(|()| self.remarks.try_reserve(3 * remark.len().min(MAX_REMARK)));
+        let room = self
+            .entries
+            .try_reserve(1)
+            .and(self.ipv6.try_reserve(1))
+            .and_then(|()| self.remarks.try_reserve(3 * remark.len().min(MAX_REMARK)));
         room.map_err(|_| "out of memory")?;
         if !remark.is_empty() {
             self.remarks += &printable(&remark[..remark.floor_char_boundary(MAX_REMARK)]).replace('\n', " ");
         }
-        self.entries.push(ListEntry { range, line: line as u32, remark_end: self.remarks.len() as u32, timeout });
+        if timeout != 0 {
+            self.timeouts.resize(self.entries.len(), 0);
+            self.timeouts.push(timeout);
+        }
+        let ends = range.narrow().unwrap_or_else(|| {
+            self.ipv6.push([range.first, range.last]);
+            [u32::MAX, self.ipv6.len() as u32 - 1]
+        });
+        self.entries.push(ListEntry { ends, line: line as u32, remark_end: self.remarks.len() as u32 });
         Ok(())
     }
 }
 
 impl<'a> Reading<'a> {
     fn new(path: &Path, bytes: &[u8], selection: &'a ListSelection) -> Self {
-        let (entries, remarks, numbers) = Default::default();
-        let list =
-            List { path: path.into(), checksum: crc32fast::hash(bytes), read_at: Instant::now(), entries, remarks };
+        let (entries, ipv6, timeouts, remarks, numbers) = Default::default();
+        let list = List {
+            path: path.into(),
+            checksum: crc32fast::hash(bytes),
+            read_at: Instant::now(),
+            entries,
+            ipv6,
+            timeouts,
+            remarks,
+        };
         Self { list, selection, numbers }
     }
 }
