@@ -137,19 +137,22 @@ fn caps(options: &Options) -> Result<()> {
 }
 
 /// One thread plays both ends, so that no wake-up is part of the time.
-fn short_connections(options: &Options, network: &Network, setting: &str) -> Result<()> {
+pub fn connections_per_second(network: &Network, port: u16) -> Result<f64> {
     const CONNECTIONS: u32 = 2000;
-    let listener = tcp::listen(&network.server, PORT, 128)?;
-    let round = |_| {
+    let listener = tcp::listen(&network.server, port, 128)?;
+    network.client.enter(|| {
         let start = Instant::now();
         for _ in 0..CONNECTIONS {
-            let mut client = TcpStream::connect((SERVER_V4, PORT))?;
+            let mut client = TcpStream::connect((SERVER_V4, port))?;
             listener.accept()?.0.write_all(b"hello")?;
             client.read_to_end(&mut Vec::new())?;
         }
         interrupt::check().map(|()| f64::from(CONNECTIONS) / start.elapsed().as_secs_f64())
-    };
-    let rates: Vec<_> = network.client.enter(|| (0..options.rounds.get()).map(round).collect())?;
+    })
+}
+
+fn short_connections(options: &Options, network: &Network, setting: &str) -> Result<()> {
+    let rates = (0..options.rounds.get()).map(|_| connections_per_second(network, PORT)).collect::<Result<Vec<_>>>()?;
     let (worst, median) = (rates.iter().copied().fold(f64::MAX, f64::min), Summary::of(rates).median);
     let [median, worst] = [median, worst].map(|rate| grouped(rate as u64));
     println!("| Short connections a second {setting} | {median} | {worst} |");

@@ -9,6 +9,7 @@ mod fleet;
 mod flood;
 mod guards;
 mod hooks;
+mod legitimate;
 mod lists;
 mod packets;
 mod paired;
@@ -108,6 +109,7 @@ const TABLES: &[(&str, Report)] = &[
     ("protect", protect::report),
     ("syns", spoofing::report_syns),
     ("replies", spoofing::report_replies),
+    ("legitimate", legitimate::report),
     ("daemon", control::report),
     ("lists", lists::report),
     ("loading", lists::report_upkeep),

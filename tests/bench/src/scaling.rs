@@ -8,6 +8,7 @@ use limiter_tests::{
     instance::CONFIG,
     interrupt,
     network::DEVICE,
+    packet::SERVER_V4,
     process::wait_for,
     traffic::Wire,
 };
@@ -24,7 +25,7 @@ use crate::{
 
 /// What grows, its usual size, and what is done with it.
 type Input = (&'static str, u32, fn(&mut Session, u32) -> Result<()>);
-const INPUTS: [Input; 8] = [
+const INPUTS: [Input; 9] = [
     ("rules, each with its port", 400, |session, count| with_rules(session, &rules(count as u16))),
     ("rules, each with its port, source and destination", 150, distinct_rules),
     ("prefixes in a file", 100_000, listed),
@@ -32,6 +33,7 @@ const INPUTS: [Input; 8] = [
     ("bans", 10_000, banned),
     ("sources among a million packets", 50_000, |session, count| replayed(session, 1_000_000, count)),
     ("packets in a file", 400_000, |session, count| replayed(session, count, 1024)),
+    ("listening ports", 100, listening),
     ("packets to capture", 5000, captured),
 ];
 
@@ -126,7 +128,18 @@ fn banned(session: &mut Session, count: u32) -> Result<()> {
 fn replayed(session: &mut Session, packets: u32, sources: u32) -> Result<()> {
     session.instance.write(CONFIG, &config(&rules(1)))?;
     write_capture(&session.instance, packets, sources)?;
-    session.measure_command("`replay`", &format!("replay {CAPTURE} --config {CONFIG}"), None)
+    session.measure_command("`replay`", &format!("replay {CAPTURE} --config {CONFIG}"), None)?;
+    session.measure_command("`replay --protect`", &format!("replay {CAPTURE} --protect"), None)
+}
+
+fn listening(session: &mut Session, count: u32) -> Result<()> {
+    let server = &session.network.server;
+    let _sockets = (0..count as u16).map(|n| server.udp(SERVER_V4, PORT + 2 * n)).collect::<Result<Vec<_>>>()?;
+    session.measure_command("`init`", &format!("init {DEVICE}"), None)?;
+    session.instance.write(CONFIG, &config("[protect]"))?;
+    session.measure_start("`run` with `[protect]`")?;
+    session.measure_command("`suggest --for 1s`", "suggest --for 1s", None)?;
+    session.measure_command("`attacks`", "attacks", None)
 }
 
 fn captured(session: &mut Session, count: u32) -> Result<()> {
