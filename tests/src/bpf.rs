@@ -26,7 +26,7 @@ pub fn has_tcx() -> bool {
 pub fn tc_programs(namespace: &Namespace, device: &str, side: TcAttachType) -> Result<Vec<ProgramInfo>> {
     let mut programs = Vec::new();
     if has_tcx() {
-        (_, programs) = namespace.enter(|| Ok(SchedClassifier::query_tcx(device, side)?))?;
+        (_, programs) = namespace.enter(|| Ok(SchedClassifier::query_tcx(&std::ffi::CString::new(device)?, side)?))?;
     }
     let side = format!("{side:?}").to_lowercase();
     let filters = run(namespace.command("tc").args(["-json", "filter", "show", "dev", device, &side]))?.success()?;

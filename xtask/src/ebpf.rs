@@ -81,8 +81,7 @@ impl Builder {
     }
 
     fn cargo(&self, verb: &str) -> Command {
-        let source_root = &self.toolchain.source_root;
-        let library = source_root.join(LIBRARY);
+        let library = self.toolchain.sysroot.join(LIBRARY);
         let remap = |from: &Path, to| format!("--remap-path-prefix={}={to}", from.display());
         let flags = [
             // The programs read no registers, so one value serves every architecture.
@@ -94,8 +93,6 @@ impl Builder {
             // Closures and iterators too. A BPF function takes five arguments, and a call is dear.
             "-Clink-arg=--llvm-args=--inline-threshold=100000".to_owned(),
             format!("-Clinker={}", self.toolchain.linker.display()),
-            // Cargo hashes the path of `core`, relative to the sysroot, into every symbol's name.
-            format!("--sysroot={}", source_root.display()),
             // The linker runs in the workspace, so it finds these files and quotes their lines in
             // the BTF, for the verifier's log. The last prefix that matches wins.
             remap(&workspace(), "."),

@@ -11,20 +11,18 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     folders::{Cache, workspace},
-    process::{Run, find, step},
+    process::{Run, step},
 };
 
-const RUST: &str = "1.95.0";
+const RUST: &str = "1.100.1";
 const LINKER: &str = "0.13.0";
 /// The linker's feature for the LLVM that comes with `RUST`.
-const LINKER_LLVM: &str = "llvm-22";
+const LINKER_LLVM: &str = "llvm-23";
 /// Where the standard library's source is, under a sysroot.
 pub const LIBRARY: &str = "lib/rustlib/src/rust/library";
 
 pub struct Toolchain {
-    sysroot: PathBuf,
-    /// The folder that holds `LIBRARY`: the sysroot, or one of the same shape in the cache.
-    pub source_root: PathBuf,
+    pub sysroot: PathBuf,
     pub linker: PathBuf,
 }
 
@@ -33,9 +31,9 @@ impl Toolchain {
     pub fn install() -> Result<Self> {
         let cache = Cache::open()?;
         let sysroot = compiler()?;
-        let source_root = library_source(&sysroot, &cache)?;
+        install_library_source(&sysroot)?;
         let linker = linker(&sysroot, &cache)?;
-        Ok(Self { sysroot, source_root, linker })
+        Ok(Self { sysroot, linker })
     }
 
     pub fn cargo(&self) -> Command {
@@ -46,8 +44,6 @@ impl Toolchain {
     pub fn cargo_with_library_source(&self) -> Command {
         let mut cargo = self.cargo();
         cargo.env("RUSTC_BOOTSTRAP", "1");
-        // The only way to name a source outside the toolchain. The version of cargo is pinned.
-        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", self.source_root.join(LIBRARY));
         cargo
     }
 
@@ -105,28 +101,14 @@ fn compiler() -> Result<PathBuf> {
     pinned().map(PathBuf::from).context(failure)
 }
 
-fn library_source(sysroot: &Path, cache: &Cache) -> Result<PathBuf> {
-    let cached = cache.entry(&format!("rust-src-{RUST}"));
-    let found = || {
-        let mut roots = [sysroot, &cached].into_iter();
-        roots.find(|root| root.join(LIBRARY).join("Cargo.lock").exists()).map(Path::to_owned)
-    };
-    if let Some(root) = found() {
-        return Ok(root);
+/// The BPF target has no prebuilt `core`.
+fn install_library_source(sysroot: &Path) -> Result<()> {
+    if sysroot.join(LIBRARY).join("Cargo.lock").exists() {
+        return Ok(());
     }
     step("Installing", &format!("rust-src {RUST}"));
     let toolchain = sysroot.file_name().unwrap_or_default();
-    let mut rustup = Command::new("rustup");
-    let added = rustup.args(["component", "add", "rust-src", "--toolchain"]).arg(toolchain).probe();
-    if let (None, Some(micromamba)) = (added, find("micromamba")) {
-        Command::new(micromamba)
-            .args(["create", "--yes", "--quiet", "--no-deps", "--channel", "conda-forge"])
-            .arg("--prefix")
-            .arg(&cached)
-            .arg(format!("rust-src={RUST}"))
-            .run()?;
-    }
-    found().context(
+    Command::new("rustup").args(["component", "add", "rust-src", "--toolchain"]).arg(toolchain).run().context(
         "the BPF target needs the standard library's source, and it could not be installed\n  \
          fix: rustup component add rust-src",
     )

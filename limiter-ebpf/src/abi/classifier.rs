@@ -160,7 +160,7 @@ impl Step {
     /// Gives the link for the lowest of these bits of a group, which are not none.
     #[inline(always)]
     pub fn lowest(words: &impl PolicyWords, links: u32, bits: u64) -> Option<Self> {
-        let bit = bits & bits.wrapping_neg();
+        let bit = bits.isolate_lowest_one();
         let link = words.policy(links.wrapping_add(Group::slot(bit)))?;
         Some(Self(if bit == bits { u64::from(link as u32) } else { link }))
     }

@@ -180,7 +180,7 @@ impl<'a> Set<'a> {
     pub fn victim(self, score: &EvictionScore) -> Victim {
         Victim(lowest(|way| {
             let key = self.key(way);
-            score.rank(key, self.state(way)) << 3 | (!key & 4) | u64::from(way)
+            in_order(score.rank(key, self.state(way)) << 3 | (!key & 4) | u64::from(way))
         }))
     }
 
@@ -206,6 +206,7 @@ impl<'a> Set<'a> {
     /// seen a refusal.
     #[inline(always)]
     pub fn insert_charged(self, key: u64, now: u64, cost: u64, evict_below: u64) -> Option<u64> {
+        let charged = in_order(now.wrapping_add(cost));
         // This is the slot that is full again soonest: its state, with its way in the two lowest bits. Times
         // wrap, so it may be wrong for a very old slot, which is then judged by its real state below.
         let best = lowest(|way| self.state(way) & !3 | u64::from(way));
@@ -219,7 +220,7 @@ impl<'a> Set<'a> {
             return None;
         }
         slot.key.set(key);
-        if slot.state.compare_exchange(full_at, now.wrapping_add(cost)) {
+        if slot.state.compare_exchange(full_at, charged) {
             return Some(lost.wrapping_neg() >> 63);
         }
         // If this CPU was held up, the key may have run up a debt in another slot, which this one must not hide.

@@ -190,6 +190,8 @@ impl Table {
         }
 
         let (mut set, mut victim) = (primary, primary.victim(&self.score(now)));
+        // The line is read again from here on, which saves stack.
+        let primary = Set { line: reloaded(primary.line), ..primary };
         if victim.rank() > self.evict_below || victim.rank() != 0 && primary.has_flags() {
             let secondary = reloaded(self).secondary(memory, key)?;
             let other = secondary.victim(&reloaded(self).score(now));

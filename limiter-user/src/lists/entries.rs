@@ -74,7 +74,7 @@ pub enum Edit {
 }
 
 /// The terms of each owner of a range, which nearly always has one.
-type Owners = SmallVec<[Arc<Terms>; 1]>;
+type Owners = SmallVec<Arc<Terms>, 1>;
 
 #[derive(Debug, Default)]
 pub struct Entries {

@@ -114,7 +114,7 @@ fn a_rule_lapses_in_the_kernel_and_the_rules_behind_it_go_on() -> Result<()> {
     let mut shared = aya::maps::Array::<_, [u64; size_of::<GlobalState>() / 8]>::try_from(aya::maps::Map::Array(map))?;
     let (mut words, deadline) = (shared.get(&0, 0)?, std::mem::offset_of!(GlobalState, attack_rules_until) / 8);
     words[deadline] -= Duration::from_secs(22).as_nanos() as u64;
-    shared.set(0, words, 0)?;
+    shared.set(0, &words, 0)?;
     assert_eq!(lab.inject(&packet, 20)?, 10);
     Ok(())
 }

@@ -34,13 +34,13 @@ pub fn judge_syn(frame: &mut Buffer, packet: &Packet) -> Option<i32> {
     let gate = MAPS.gate(callee.gate as u32).filter(|_| !MAPS.is_health_check(port))?;
     let (handshake, now) = (Handshake::new(callee.gate, port, sequence), MAPS.fine_now());
     // SAFETY: the value is copied at once, and its memory outlives the program's run.
-    let earlier = unsafe { HANDSHAKES.get(handshake) }.copied();
+    let earlier = unsafe { HANDSHAKES.get(&handshake) }.copied();
     if earlier.is_some_and(|attempt| attempt.is_still_leaving(now)) {
         return None;
     }
     if gate.admits(MAPS.coarse_now()) {
         let began = earlier.map_or(now, |attempt| attempt.began);
-        _ = HANDSHAKES.insert(handshake, Attempt { began, admitted: now }, 0);
+        _ = HANDSHAKES.insert(&handshake, &Attempt { began, admitted: now }, 0);
         return None;
     }
     gate.refused.add(1);
@@ -61,9 +61,9 @@ pub fn count_answer(frame: &Buffer, packet: &Packet) -> Option<()> {
     let callee = callee(Endpoint { address: packet.source, family: packet.family, port: packet.source_port.into() })?;
     let handshake = Handshake::new(callee.gate, packet.selector.port(), sequence);
     // SAFETY: the value is copied at once, and its memory outlives the program's run.
-    let began = unsafe { HANDSHAKES.get(handshake) }?.began;
+    let began = unsafe { HANDSHAKES.get(&handshake) }?.began;
     // Whoever takes it out counts it.
-    HANDSHAKES.remove(handshake).ok()?;
+    HANDSHAKES.remove(&handshake).ok()?;
     let gate = MAPS.gate(callee.gate as u32)?;
     let slow = MAPS.fine_now().0.wrapping_sub(began.0) >= callee.slow;
     let outcomes = if refused {
@@ -80,5 +80,5 @@ pub fn count_answer(frame: &Buffer, packet: &Packet) -> Option<()> {
 #[inline(always)]
 fn callee(endpoint: Endpoint) -> Option<Callee> {
     // SAFETY: the value is copied at once, and its memory outlives the program's run.
-    unsafe { CALLEES.get(endpoint) }.copied()
+    unsafe { CALLEES.get(&endpoint) }.copied()
 }

@@ -2,6 +2,7 @@
 //! guard its calls.
 
 use aya_ebpf::{
+    EbpfContext,
     bindings::{__sk_buff, TC_ACT_UNSPEC},
     macros::classifier,
     programs::TcContext,
@@ -12,7 +13,7 @@ use crate::{calls, maps::MAPS, skb::Buffer, subprograms::when};
 
 #[classifier]
 fn limiter_egress(context: TcContext) -> i32 {
-    let mut frame = Buffer(context.skb.skb);
+    let mut frame = Buffer(context.as_ptr().cast());
     let Some(packet) = frame.packet() else { return TC_ACT_UNSPEC };
     limiter_transmit(frame.0, packet);
     calls::judge_syn(&mut frame, packet).unwrap_or(TC_ACT_UNSPEC)
@@ -20,7 +21,7 @@ fn limiter_egress(context: TcContext) -> i32 {
 
 #[classifier]
 fn limiter_ingress(context: TcContext) -> i32 {
-    let frame = Buffer(context.skb.skb);
+    let frame = Buffer(context.as_ptr().cast());
     if let Some(packet) = frame.packet() {
         limiter_receive(frame.0, packet);
         calls::count_answer(&frame, packet);

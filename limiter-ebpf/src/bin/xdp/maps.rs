@@ -299,7 +299,7 @@ impl<const COMPILED: u32> Env for Maps<COMPILED> {
     #[inline(always)]
     fn ban(&self, key: u64) -> Option<Ban> {
         // SAFETY: the value is copied at once, and its memory outlives the program's run.
-        unsafe { BANS.get(key) }.copied()
+        unsafe { BANS.get(&key) }.copied()
     }
 
     #[inline(always)]

@@ -59,7 +59,7 @@ impl BanTable for Kernel {
     fn ban(&mut self, key: u64, ban: Ban) -> Result<()> {
         let bans = self.ban_map()?;
         let is_new = bans.get(key).is_none();
-        bans.entries.insert(key, bytemuck::cast::<_, u64>(ban), 0).context("the kernel has no room for a ban")?;
+        bans.entries.insert(&key, &bytemuck::cast::<_, u64>(ban), 0).context("the kernel has no room for a ban")?;
         bans.weigh(key, is_new.into());
         Ok(())
     }

@@ -16,7 +16,7 @@ use aya::{
     maps::MapData,
     programs::{
         SchedClassifier, TcAttachType,
-        tc::{NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle, qdisc_add_clsact},
+        tc::{NlOptions, SchedClassifierLink, TcAttach, TcHandle, qdisc_add_clsact},
     },
 };
 
@@ -145,8 +145,8 @@ fn handle(pins: &Path) -> u32 {
     crc32fast::hash(pins.as_os_str().as_encoded_bytes()) | 1
 }
 
-fn filter(pins: &Path, interface: &str, side: TcAttachType) -> io::Result<SchedClassifierLink> {
-    SchedClassifierLink::attached(interface, side, PRIORITY, TcHandle::from(handle(pins)), None)
+fn filter(pins: &Path, index: u32, side: TcAttachType) -> io::Result<SchedClassifierLink> {
+    SchedClassifierLink::attached(index, side.into(), PRIORITY, TcHandle::from(handle(pins)), None)
 }
 
 fn attach_filter(
@@ -162,11 +162,11 @@ fn attach_filter(
     }
     let Interface { name, .. } = Interface::by_index(index)?.context("it is gone")?;
     // It may have one already. If it could not get one, the next step says so.
-    _ = qdisc_add_clsact(&name);
+    _ = qdisc_add_clsact(index);
     let options = NlOptions { priority: PRIORITY, handle: handle(pins).into(), classid: None };
     let id = match exists {
-        true => program.attach_to_link(filter(pins, &name, side)?),
-        false => program.attach_with_options(&name, side, TcAttachOptions::Netlink(options)),
+        true => program.attach_to_link(filter(pins, index, side)?),
+        false => program.attach(index, TcAttach::Netlink { parent: side.into(), options }),
     };
     let id = id.map_err(|error| {
         let needs = "it needs a clsact qdisc, not an ingress one, and no other kind of filter at priority 1";
@@ -188,7 +188,7 @@ pub fn remove_except(pins: &Path, kept: &[u32]) -> Result<()> {
     if pins.join(MARKER).exists() {
         for interface in Interface::all()?.iter().filter(|interface| !kept.contains(&interface.index)) {
             // To drop a link is to detach it.
-            PROGRAMS.iter().for_each(|&(_, side)| drop(filter(pins, &interface.name, side)));
+            PROGRAMS.iter().for_each(|&(_, side)| drop(filter(pins, interface.index, side)));
         }
         if kept.is_empty() {
             fs::remove_file(pins.join(MARKER))?;

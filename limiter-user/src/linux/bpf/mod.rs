@@ -96,7 +96,7 @@ impl Kernel {
         private_folder(pins.parent().context("the pins are in a folder")?)?;
         has_pins_folder(pins)?;
         private_folder(pins)?;
-        let mut loader = Loader::new(pins.join("next"));
+        let loader = Loader::new(pins.join("next"));
         let mut object = loader.load(&Settings { tick: Clocks::tick().as_nanos() as u64, ..Settings::EMPTY }, &[])?;
         let entry = EntryProgram::open_or_load(pins, &mut object)?;
         let (links, program) = Links::adopt(pins, &entry)?;
@@ -153,7 +153,7 @@ impl Datapath for Kernel {
         let bare = interfaces.iter().filter(|interface| interface.framing == Framing::Bare);
         Target {
             tick: self.clocks.tick,
-            cpus: aya::util::nr_cpus().map_or(1, |cpus| cpus as u32),
+            cpus: aya::util::nr_cpus().map_or(1, |cpus| cpus.get()),
             memory: requirements::memory(),
             bare_interfaces: bare.map(|interface| interface.index).collect(),
             diagnostics: log::log_enabled!(log::Level::Trace),

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::{
-    Ebpf, EbpfLoader, TestRun, TestRunOptions, VerifierLogLevel,
+    Ebpf, EbpfLoader, TestRun, TestRunOptions,
     maps::MapData,
     programs::{ProgramError, Xdp},
 };
@@ -43,19 +43,12 @@ const MAPS: [&str; 11] = [
 
 /// aya takes existing maps only by their pins, so each load passes them through a folder.
 pub struct Loader {
-    /// It is kept, because making one parses the whole of the kernel's BTF.
-    aya: EbpfLoader<'static>,
     stage: PathBuf,
 }
 
 impl Loader {
     pub fn new(stage: PathBuf) -> Self {
-        let mut aya = EbpfLoader::new();
-        aya.btf(None).verifier_log_level(VerifierLogLevel::default());
-        for name in MAPS {
-            aya.map_pin_path(name, stage.join(name));
-        }
-        Self { aya, stage }
+        Self { stage }
     }
 
     /// Says where the last load's maps are pinned, each under its name in the object.
@@ -64,13 +57,12 @@ impl Loader {
     }
 
     /// A map that is not given is made as the object declares it.
-    pub fn load(&mut self, settings: &Settings, maps: &[(&str, &MapData)]) -> Result<Ebpf> {
+    pub fn load(&self, settings: &Settings, maps: &[(&str, &MapData)]) -> Result<Ebpf> {
         _ = fs::remove_dir_all(&self.stage);
         private_folder(&self.stage)?;
         for (name, map) in maps {
             map.pin(self.stage.join(name))?;
         }
-        // aya could set them, but only from data that lives as long as the loader.
         let file = object::File::parse(OBJECT).ok().context("the BPF object is damaged")?;
         let section = file.section_by_name(".rodata.settings").and_then(|section| section.file_range());
         let (start, _) = section
@@ -88,9 +80,11 @@ impl Loader {
                 maps,
             )?;
         }
-        self.aya
-            .load(object)
-            .context("the kernel refused the BPF object; in a container, limiter needs the host's root")
+        let mut aya = EbpfLoader::new();
+        for name in MAPS {
+            aya.map_pin_path(name, self.stage.join(name));
+        }
+        aya.load(object).context("the kernel refused the BPF object; in a container, limiter needs the host's root")
     }
 }
 

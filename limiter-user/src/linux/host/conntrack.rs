@@ -6,8 +6,8 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+use libc::NETLINK_NETFILTER;
 use netlink_packet_core::{NetlinkDeserializable, NetlinkHeader, NetlinkSerializable, NlasIterator};
-use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::netlink::{Extent, exchange};
 

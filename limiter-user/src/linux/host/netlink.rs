@@ -6,11 +6,12 @@ use std::{
     os::fd::{AsFd, OwnedFd},
 };
 
+use libc::NETLINK_ROUTE;
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
 use netlink_packet_route::RouteNetlinkMessage;
-use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+use netlink_sys::{Socket, SocketAddr};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Extent {
@@ -25,7 +26,7 @@ pub fn ask(question: RouteNetlinkMessage, extent: Extent, each: impl FnMut(Route
 }
 
 /// Sends `question`, and calls `each` with every answer.
-pub fn exchange<M>(protocol: isize, question: M, extent: Extent, mut each: impl FnMut(M)) -> io::Result<()>
+pub fn exchange<M>(protocol: i32, question: M, extent: Extent, mut each: impl FnMut(M)) -> io::Result<()>
 where
     M: NetlinkSerializable + NetlinkDeserializable,
 {
@@ -69,9 +70,9 @@ pub fn changes() -> io::Result<OwnedFd> {
         | libc::RTMGRP_IPV4_ROUTE
         | libc::RTMGRP_IPV6_ROUTE
         | 1 << (libc::RTNLGRP_NEXTHOP - 1);
-    let mut socket = Socket::new(NETLINK_ROUTE)?;
+    let socket = Socket::new(NETLINK_ROUTE)?;
     socket.bind(&SocketAddr::new(0, groups as u32))?;
-    socket.set_non_blocking(true)?;
+    socket.set_nonblocking(true)?;
     socket.set_no_enobufs(true)?;
     socket.as_fd().try_clone_to_owned()
 }
@@ -95,7 +96,7 @@ mod tests {
             states: StateFlags::all(),
             socket_id: SocketId::new_v4(),
         };
-        let protocol = netlink_sys::protocols::NETLINK_SOCK_DIAG;
+        let protocol = libc::NETLINK_SOCK_DIAG;
         let answered = exchange(protocol, SockDiagMessage::InetRequest(request), Extent::All, drop);
         assert_eq!(answered.unwrap_err().kind(), io::ErrorKind::NotFound);
     }

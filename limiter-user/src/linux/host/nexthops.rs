@@ -2,8 +2,8 @@
 
 use std::{io, net::IpAddr};
 
+use libc::NETLINK_ROUTE;
 use netlink_packet_core::{DecodeError, NetlinkDeserializable, NetlinkHeader, NetlinkSerializable, NlasIterator};
-use netlink_sys::protocols::NETLINK_ROUTE;
 
 use super::netlink::{Extent, exchange};
 

@@ -3,13 +3,13 @@
 use std::{collections::HashSet, io, net::SocketAddr};
 
 use anyhow::{Context, Result};
+use libc::NETLINK_SOCK_DIAG;
 use netlink_packet_core::{NetlinkDeserializable, NetlinkHeader, NetlinkSerializable, Nla as _};
 use netlink_packet_sock_diag::{
     SockDiagMessage,
     constants::{AF_INET, AF_INET6, IPPROTO_TCP, IPPROTO_UDP, SOCK_DESTROY, TCP_FIN_WAIT1, TCP_FIN_WAIT2},
     inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags, nlas::Nla},
 };
-use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
 use super::netlink::{Extent, exchange};
 

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// A row of the usual width needs no allocation.
-pub type Cells<T> = SmallVec<[T; 8]>;
+pub type Cells<T> = SmallVec<T, 8>;
 
 /// What a column's name says that it holds. Its cells have the last word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -292,8 +292,8 @@ impl<'a> Replay<'a> {
         let state = self.state(frame, &packet, time);
         self.simulator.assumed_state.set(Some(state));
         // An answer would overwrite the payload.
-        let matched: SmallVec<[_; 16]> = why::matches(&self.simulator, frame, packet).collect();
-        let start: SmallVec<[_; HEADERS as usize]> =
+        let matched: SmallVec<_, 16> = why::matches(&self.simulator, frame, packet).collect();
+        let start: SmallVec<_, { HEADERS as usize }> =
             frame.bytes[..kept].iter().copied().take(self.protection.as_ref().map_or(0, |_| HEADERS.into())).collect();
         let (verdict, judged) = self.simulator.examine(time, frame);
         if parsed.is_err() {
