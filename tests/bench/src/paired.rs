@@ -17,6 +17,7 @@ use limiter_tests::{
 };
 
 use crate::{cpus, flood::Frames, guards::Guard, programs::Judge};
+use std::ffi::CString;
 
 /// Packets. The change from one subject to the next costs a few cache misses, which a batch must make small.
 const BATCH: u32 = 250;
@@ -41,7 +42,7 @@ impl Turns {
         let network = Network::new()?;
         Guard::Limiter.discard(&network.server, true)?;
         let wire = Wire::out_of(&network.client, DEVICE)?;
-        let id = network.server.enter(|| Ok(programs[0].attach(DEVICE, XdpMode::Driver)?))?;
+        let id = network.server.enter(|| Ok(programs[0].attach(&CString::new(DEVICE)?, XdpMode::Driver)?))?;
         let mut link = Some(programs[0].take_link(id)?);
         Self::take(&network.client, homes.len(), frames, packets, |subject| {
             let id = programs[subject].attach_to_link(link.take().context("the link has gone")?)?;

@@ -80,7 +80,7 @@ impl Programs {
         // waits for a grace period under a lock. Runs on two CPUs would then not start together.
         server.ip("link add idle0 type veth peer idle1")?;
         let front: &mut Xdp = ebpf.program_mut("front").context("no program front")?.try_into()?;
-        server.enter(|| Ok(front.attach("idle0", XdpMode::Driver)?))?;
+        server.enter(|| Ok(front.attach(c"idle0", XdpMode::Driver)?))?;
 
         let cpus = cpus::choose(workload.cpus)?;
         let context = [0, length, 0, server.index_of(DEVICE)?, 0, 0];

@@ -35,13 +35,13 @@ impl XdpFilter {
         let map = ebpf.map_mut(name).context("xdp-filter has changed")?;
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
         for prefix in prefixes::list(count, ipv6) {
-            let value = PerCpuValues::try_from(vec![BY_SOURCE; cpus])?;
+            let value = PerCpuValues::try_from(vec![BY_SOURCE; cpus.get() as usize])?;
             match prefix.first {
                 IpAddr::V4(first) => {
-                    PerCpuHashMap::<_, [u8; 4], u64>::try_from(&mut *map)?.insert(first.octets(), value, 0)?
+                    PerCpuHashMap::<_, [u8; 4], u64>::try_from(&mut *map)?.insert(&first.octets(), value, 0)?
                 }
                 IpAddr::V6(first) => {
-                    PerCpuHashMap::<_, [u8; 16], u64>::try_from(&mut *map)?.insert(first.octets(), value, 0)?
+                    PerCpuHashMap::<_, [u8; 16], u64>::try_from(&mut *map)?.insert(&first.octets(), value, 0)?
                 }
             }
         }

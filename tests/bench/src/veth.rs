@@ -19,6 +19,7 @@ use crate::{
     rivals,
     workloads::RANDOM,
 };
+use std::ffi::CString;
 
 const SOURCES: [u32; 4] = [1, 1024, 65_536, RANDOM];
 /// Enough spoofed packets for the rivals to have swept their tables, which then stop growing.
@@ -105,7 +106,7 @@ impl Bare {
         let program: &mut Xdp = ebpf.program_mut(name).with_context(|| format!("no program {name}"))?.try_into()?;
         program.load()?;
         let network = Network::new()?;
-        network.server.enter(|| Ok(program.attach(DEVICE, XdpMode::Driver)?))?;
+        network.server.enter(|| Ok(program.attach(&CString::new(DEVICE)?, XdpMode::Driver)?))?;
         Ok(Self { _ebpf: ebpf, network })
     }
 }
