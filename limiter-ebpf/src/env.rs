@@ -22,6 +22,7 @@ use crate::{
         frame::Frame,
         packet::{FlowState, Packet},
         parse::{self, Unparsed},
+        tunnel::{self, Direction, Peers},
     },
 };
 
@@ -153,6 +154,8 @@ pub trait FrameSubprograms<F>: Env {
     fn look_up(&self, frame: &F, packet: &Packet, index: u32, class: ListClass) -> Option<u32>;
     /// Gives the first rule that the packet matches in the group at word `index`, and notes the others in it.
     fn match_group(&self, frame: &F, packet: &mut Packet, index: u32, class: ListClass) -> Option<Step>;
+    /// Sends a packet that has passed its rules to the queue of the one that delays it, and says whether it must wait.
+    fn delay(&self, frame: &F, packet: &Packet) -> bool;
 }
 
 /// A frame at a hook, and what that hook can do with it. XDP runs each of these as a global function too.
@@ -161,6 +164,28 @@ pub trait Context: Frame {
     fn parse(&self, packet: &mut Packet) -> Result<(), Unparsed> {
         parse::any(self, packet)
     }
+
+    #[inline(always)]
+    fn decapsulate(&self, peers: &Peers, direction: Direction, packet: &mut Packet) -> Result<(), Unparsed> {
+        tunnel::decapsulate(self, peers, direction, packet)
+    }
+
+    /// Reads any frame into a blank packet: of a tunnel with one of `peers`, the inner one.
+    #[inline(always)]
+    fn parse_inner(&self, peers: &Peers, direction: Direction, packet: &mut Packet) -> Result<(), Unparsed> {
+        self.parse(packet)?;
+        if peers.is_empty() { Ok(()) } else { self.decapsulate(peers, direction, packet) }
+    }
+
+    /// Says whether a packet is for this hook to judge. One that may be delayed is not for XDP, which cannot queue.
+    #[inline(always)]
+    fn judges(&self, _may_be_delayed: bool) -> bool {
+        true
+    }
+
+    /// Takes note of the segments that the kernel has merged into the packet.
+    #[inline(always)]
+    fn split(&self, _: &mut Packet) {}
 
     /// Rewrites the frame into its reset, and says whether it could.
     #[inline(always)]

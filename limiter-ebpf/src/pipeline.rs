@@ -15,8 +15,8 @@ use crate::{
     env::{Context, Env, FrameSubprograms, Subprograms},
     net::{self, frame::Frame, packet::Packet},
     stages::{
-        Flow, answer, bans, challenge, classify, count, exemptions, fragments, limits, lists, parse, replies, services,
-        state,
+        Flow, answer, bans, challenge, classify, count, delay, exemptions, fragments, limits, lists, parse, replies,
+        services, state,
     },
 };
 
@@ -27,8 +27,14 @@ pub fn run<E: Subprograms + FrameSubprograms<F>, F: Context>(
     frame: &mut F,
     storage: &mut MaybeUninit<Packet>,
 ) -> Verdict {
-    let (packet, parsed) = parse::run(frame, storage);
-    judge(env, frame, env.current(), packet, parsed).unwrap_or(Verdict::INTERNAL_ERROR)
+    let (packet, parsed) = parse::run(env, frame, storage);
+    let policy = env.current();
+    if !frame.judges(parsed.is_continue() && delay::is_possible(env, policy, packet)) {
+        // The other hook counts it.
+        return Verdict::of(Reason::Unmatched);
+    }
+    frame.split(packet);
+    judge(env, frame, policy, packet, parsed).unwrap_or(Verdict::INTERNAL_ERROR)
 }
 
 /// Does the same for nearly every frame, with its packet in registers. It leaves alone those that need [`run`].
@@ -108,7 +114,7 @@ fn decide<E: Subprograms + FrameSubprograms<F>, F: Context>(
     packet.fragment.rules = rules.0;
     limits::prepare(env, policy, packet, rules);
     let Break(verdict) = limits::run(env, packet, rules);
-    Break(challenge::if_flooded(env, packet, port, verdict))
+    Break(delay::run(env, frame, packet, challenge::if_flooded(env, packet, port, verdict)))
 }
 
 /// An [`Env`] on the host, whose subprograms are plain calls.
@@ -129,6 +135,10 @@ impl<E: HostEnv, F: Frame> FrameSubprograms<F> for E {
 
     fn match_group(&self, frame: &F, packet: &mut Packet, index: u32, class: ListClass) -> Option<Step> {
         classify::match_group(self, frame, packet, index, class)
+    }
+
+    fn delay(&self, _: &F, packet: &Packet) -> bool {
+        limits::departure(self, packet).is_some_and(|departure| departure.wait() != 0)
     }
 }
 

@@ -186,11 +186,10 @@ impl Drop for Instance {
 pub fn binary() -> Result<PathBuf> {
     let path = match env::var_os("LIMITER_BIN") {
         Some(path) => std::path::absolute(path)?,
-        None => {
-            let this = env::current_exe()?;
-            let profile = this.ancestors().skip(1).find(|folder| !folder.ends_with("deps"));
-            profile.context("this program is in no folder")?.join("limiter")
-        }
+        // Cargo puts tests in folders beneath the one that has the binaries.
+        None => (env::current_exe()?.ancestors().map(|folder| folder.join("limiter")))
+            .find(|path| path.is_file())
+            .unwrap_or("limiter".into()),
     };
     ensure!(path.is_file(), "{} is missing\n  fix: cargo build, or set LIMITER_BIN", path.display());
     Ok(path)

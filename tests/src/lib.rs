@@ -25,3 +25,4 @@ pub mod site;
 pub mod status;
 pub mod tcp;
 pub mod traffic;
+pub mod tunnel;

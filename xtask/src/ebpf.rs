@@ -17,8 +17,9 @@ use crate::{
 };
 
 const TARGET: &str = "bpfel-unknown-none";
-/// The object that the `limiter` binary embeds. It is committed, so users need no BPF toolchain.
-const COMMITTED: &str = "limiter-user/bpf/limiter.o";
+/// The objects that the `limiter` binary embeds, by their targets. They are committed, so users need no BPF toolchain.
+const COMMITTED: [(&str, &str); 2] =
+    [("limiter-xdp", "limiter-user/bpf/xdp.o"), ("limiter-tc", "limiter-user/bpf/tc.o")];
 
 pub struct Builder {
     toolchain: Toolchain,
@@ -42,29 +43,41 @@ impl Builder {
         Ok(Self { toolchain, target_dir: Path::new(target_dir).join("ebpf"), registry: registry.to_owned() })
     }
 
-    /// Rebuilds the committed object.
+    /// Rebuilds the committed objects.
     pub fn update(&self) -> Result<()> {
-        let object = fs::read(self.build("limiter-xdp")?)?;
-        let committed = workspace().join(COMMITTED);
-        // An untouched file spares cargo a rebuild of the binary.
-        if fs::read(&committed).ok().as_ref() != Some(&object) {
-            fs::create_dir_all(committed.parent().expect("the object is in a folder"))?;
-            fs::write(&committed, &object)?;
-        }
-        step("Built", &format!("{COMMITTED} ({} bytes)", object.len()));
-        check_stack(&object)
+        self.each_object(|path, object, is_current| {
+            // An untouched file spares cargo a rebuild of the binary.
+            if !is_current {
+                fs::write(workspace().join(path), object)?;
+            }
+            step("Built", &format!("{path} ({} bytes)", object.len()));
+            Ok(())
+        })
     }
 
-    /// Fails unless the committed object is what the source builds to.
+    /// Fails unless the committed objects are what the source builds to.
     pub fn check(&self) -> Result<()> {
-        let object = fs::read(self.build("limiter-xdp")?)?;
-        ensure!(
-            fs::read(workspace().join(COMMITTED)).ok().as_ref() == Some(&object),
-            "{COMMITTED} is not what the source builds to\n  \
-             fix: cargo xtask build-ebpf, and commit the result"
-        );
-        step("Checked", &format!("{COMMITTED} matches the source"));
-        check_stack(&object)
+        self.each_object(|path, _, is_current| {
+            ensure!(
+                is_current,
+                "{path} is not what the source builds to\n  fix: cargo xtask build-ebpf, and commit the result"
+            );
+            step("Checked", &format!("{path} matches the source"));
+            Ok(())
+        })
+    }
+
+    /// Gives `visit` each object's path, its bytes, and whether the file has them. Then it checks their stacks.
+    fn each_object(&self, visit: impl Fn(&str, &[u8], bool) -> Result<()>) -> Result<()> {
+        // Together they build side by side.
+        self.cargo("build").args(COMMITTED.iter().flat_map(|&(bin, _)| ["--bin", bin])).run()?;
+        let mut objects = Vec::new();
+        for (bin, path) in COMMITTED {
+            let object = fs::read(self.build(bin)?)?;
+            visit(path, &object, fs::read(workspace().join(path)).is_ok_and(|committed| committed == object))?;
+            objects.push(object);
+        }
+        objects.iter().try_for_each(|object| check_stack(object))
     }
 
     /// Builds one program, and returns its object: BTF and symbols, but no DWARF.

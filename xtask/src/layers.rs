@@ -11,7 +11,8 @@ use crate::folders::workspace;
 const PACKET_PATH: &[&str] = &[
     "pipeline",
     "stages::parse stages::classify stages::lists stages::bans stages::exemptions stages::services stages::limits \
-     stages::fragments stages::replies stages::state stages::challenge stages::answer stages::count",
+     stages::fragments stages::replies stages::state stages::challenge stages::answer stages::count \
+     stages::delay",
     "stages",
     "env",
     "abi",

@@ -33,7 +33,7 @@ pub const MAX_GROUP_LOOKUPS: u32 = 640;
 ///
 /// The target is the index of the lookup, of the group, or of the next link. For a link in a group it is that of the
 /// group's links, and the position is its bit. Only a first step has `management`, and in place of a position it has
-/// the marks [`Self::STATEFUL`] and [`Self::GUARDED`].
+/// the marks [`Self::STATEFUL`], [`Self::GUARDED`] and [`Self::DELAYED`].
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Step(pub u64);
@@ -60,6 +60,8 @@ impl Step {
     pub const STATEFUL: u64 = 1 << 26;
     /// SYNs past what the kernel can afford get a cookie.
     pub const GUARDED: u64 = 1 << 27;
+    /// One of the rules that follow may delay the packet.
+    pub const DELAYED: u64 = 1 << 28;
 
     const LINK: u64 = 2 * RuleId::COUNT as u64;
     const SWITCH: u64 = 1 << 15;

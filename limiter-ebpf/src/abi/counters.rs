@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::verdict::{Reason, RuleId};
+use crate::net::packet::Packet;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -13,9 +14,9 @@ pub struct Counter {
 
 impl Counter {
     #[inline(always)]
-    pub fn record(&mut self, length: u32) {
-        self.packets += 1;
-        self.bytes += u64::from(length);
+    pub fn record(&mut self, packet: &Packet) {
+        self.packets += packet.wire_packets();
+        self.bytes += packet.wire_bytes();
     }
 }
 

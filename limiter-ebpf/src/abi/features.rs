@@ -72,6 +72,8 @@ bitflags::bitflags! {
         const OVERFLOW = 1 << 29;
         /// A rule is against an attack, and lapses unless the daemon renews its deadline.
         const DEADLINE = 1 << 30;
+        /// A rule has its excess wait in a queue.
+        const DELAY = 1 << 31;
     }
 }
 

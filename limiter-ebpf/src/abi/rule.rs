@@ -48,6 +48,8 @@ pub struct CompiledRule {
     pub migration: Migration,
     /// A sample of the keys that its table has had no room for, under [`Features::OVERFLOW`].
     pub overflow: Table,
+    pub delay: CompiledDelay,
+    pub padding: [u64; 6],
 }
 
 const _: () = assert!(size_of::<CompiledRule>().is_multiple_of(size_of::<CacheLine>()));
@@ -67,7 +69,7 @@ impl CompiledRule {
     #[inline(always)]
     pub fn amount(&self, packet: &Packet) -> u64 {
         if packet.part == Part::WHOLE {
-            return if self.counts_bytes != 0 { packet.length.into() } else { 1 };
+            return if self.counts_bytes != 0 { packet.wire_bytes() } else { packet.wire_packets() };
         }
         let [whole, rest] = packet.fragment.charges;
         let charge = if self.meets_fragments != 0 { rest } else { whole };
@@ -81,6 +83,19 @@ pub struct CompiledService {
     /// This has a bit for each management range that the service names, and bit 0 for the other ports.
     pub covers: u64,
     pub bulkhead: Bulkhead,
+}
+
+/// A rule under [`Features::DELAY`]. Its bucket has room for its burst, and for all that may wait.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct CompiledDelay {
+    /// The debt up to which no packet waits.
+    pub burst: u64,
+    /// The tag by which a filter sends a packet to the rule's queue.
+    pub queue: u32,
+    /// If this is nonzero, the queue keeps the pace by itself, and so must see every packet. Otherwise it goes by each
+    /// packet's time of departure.
+    pub is_shaped: u32,
 }
 
 /// A rule's part in a limit that a fleet holds together.

@@ -6,7 +6,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{bans::BanIndex, features::Features, policy::TrieId};
-use crate::collections::trie::Trie;
+use crate::{collections::trie::Trie, net::tunnel::Peers};
 
 /// The most interfaces that one instance attaches to.
 pub const MAX_INTERFACES: usize = 64;
@@ -42,9 +42,46 @@ pub struct Settings {
     pub bare_count: u32,
     /// The indexes of the interfaces whose frames start at the IP header.
     pub bare_interfaces: [u32; MAX_INTERFACES],
+
+    /// The interfaces whose packets are all judged at the traffic-control hook, and those on which XDP leaves to it the
+    /// packets that may be delayed.
+    pub tc_interfaces: Interfaces,
+    pub delaying_interfaces: Interfaces,
+    pub tunnel_peers: Peers,
+}
+
+/// Some interfaces, by index.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Interfaces {
+    count: u64,
+    indexes: [u32; MAX_INTERFACES],
+}
+
+impl Interfaces {
+    pub fn new(indexes: &[u32]) -> Self {
+        let mut all = Self { count: indexes.len().min(MAX_INTERFACES) as u64, ..Self::zeroed() };
+        all.indexes.iter_mut().zip(indexes).for_each(|(to, &index)| *to = index);
+        all
+    }
+
+    #[inline(always)]
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        self.indexes.iter().copied().take(self.count as usize)
+    }
+
+    #[inline(always)]
+    pub fn contains(&self, index: u32) -> bool {
+        self.iter().any(|own| own == index)
+    }
 }
 
 impl Settings {
     // SAFETY: `Settings` is plain data.
     pub const EMPTY: Self = unsafe { core::mem::zeroed() };
+
+    /// Gives the interfaces on which the pipeline runs at the traffic-control hook.
+    pub fn hooked(&self) -> impl Iterator<Item = u32> {
+        self.tc_interfaces.iter().chain(self.delaying_interfaces.iter())
+    }
 }

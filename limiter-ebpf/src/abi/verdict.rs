@@ -40,6 +40,8 @@ pub enum Reason {
     Reply = 7,
     /// It is a SYN that must prove its address, and the kernel is left to answer it.
     LeftToKernel = 8,
+    /// It waits its turn in a queue.
+    Delayed = 9,
     Limited = 16,
     /// It was limited, and answered with a reset.
     Rejected = 17,

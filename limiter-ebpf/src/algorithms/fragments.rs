@@ -9,6 +9,7 @@
 //! 120 in a timeout, so together they fill at most half of that memory.
 
 use super::gcra::{self, Bucket};
+use crate::net::packet::Tunnel;
 use crate::{
     base::{
         time::Nanos,
@@ -129,8 +130,11 @@ impl Fragments {
     }
 
     #[inline(always)]
-    pub fn hash(&self, Packet { source, destination, family, fragment, .. }: &Packet) -> u64 {
+    pub fn hash(&self, Packet { source, destination, family, fragment, delivery, .. }: &Packet) -> u64 {
         let secret = self.secret();
+        if delivery.tunnel == Tunnel::FRAGMENTED {
+            return secret.mix(secret.spread(fragment.id.into()));
+        }
         let start = source.high ^ secret.spread(u64::from(fragment.id) << 1 | family.index() as u64);
         secret.mix(secret.chain(secret.chain(secret.chain(start, source.low), destination.high), destination.low))
     }

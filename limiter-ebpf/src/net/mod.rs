@@ -6,3 +6,4 @@ pub mod flow;
 pub mod frame;
 pub mod packet;
 pub mod parse;
+pub mod tunnel;

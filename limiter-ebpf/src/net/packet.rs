@@ -131,8 +131,31 @@ pub struct Packet {
     pub is_banned: u8,
     /// The rules that it matches, in the classifier's group for it.
     pub matched: u64,
+    pub delivery: Delivery,
     /// This is set only for a packet that is not whole.
     pub fragment: Fragment,
+}
+
+/// How it has come. This is all zeroes for a packet that came alone, and in no tunnel.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Delivery {
+    /// The further segments that GRO has merged with it, and their bytes as they were on the wire.
+    pub merged_bytes: u32,
+    pub merged_packets: u16,
+    pub tunnel: Tunnel,
+}
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Tunnel(u16);
+
+impl Tunnel {
+    pub const NONE: Self = Self(0);
+    /// It is the inner packet of a tunnel from a peer.
+    pub const WHOLE: Self = Self(1);
+    /// The outer packet is a fragment, whose datagram [`Fragment::id`] alone identifies.
+    pub const FRAGMENTED: Self = Self(2);
 }
 
 #[repr(C)]
@@ -320,6 +343,31 @@ impl Packet {
             return Some(0);
         }
         Some(u64::from_be_bytes(*frame.at(bounded_offset(end - 8))?) << ((wanted - end) * 8))
+    }
+
+    /// Gives the packets that it was on the wire.
+    #[inline(always)]
+    pub fn wire_packets(&self) -> u64 {
+        1 + u64::from(self.delivery.merged_packets)
+    }
+
+    #[inline(always)]
+    pub fn wire_bytes(&self) -> u64 {
+        u64::from(self.length) + u64::from(self.delivery.merged_bytes)
+    }
+
+    /// Makes a merged packet stand for its segments, each with up to `size` bytes of payload. Conditions see the first.
+    #[inline(always)]
+    pub fn split(&mut self, frame: &impl Frame, size: u32) -> Option<()> {
+        (size != 0 && self.selector.has_ports()).then_some(())?;
+        let payload = self.payload(frame)?;
+        let rest = (payload.end.checked_sub(payload.start)? as u32).checked_sub(size)?;
+        let (further, headers) = (rest.div_ceil(size), self.length.wrapping_sub(rest).wrapping_sub(size));
+        self.length = self.length.wrapping_sub(rest);
+        self.delivery.merged_bytes = rest.wrapping_add(further.wrapping_mul(headers));
+        // A bucket has room for no deeper debt.
+        self.delivery.merged_packets = further.min(2 * Amount::MAX_PACKETS as u32 - 1) as u16;
+        Some(())
     }
 
     /// Gives what it counts for by itself.

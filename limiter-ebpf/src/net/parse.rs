@@ -19,7 +19,9 @@ pub const MAX_TAGS: usize = 4;
 /// RFC 8200 allows each extension header once and destination options twice, which makes six before the transport.
 pub const MAX_EXTENSIONS: usize = 8;
 /// No header that is read starts further into a frame. An extension header is at most 2,048 bytes long.
-pub const MAX_OFFSET: usize = EthHdr::LEN + MAX_TAGS * VlanHdr::LEN + Ipv6Hdr::LEN + MAX_EXTENSIONS * 2048;
+pub const MAX_OFFSET: usize = MAX_NETWORK + Ipv6Hdr::LEN + MAX_EXTENSIONS * 2048;
+/// The IP header starts before this, also in a tunnel.
+pub const MAX_NETWORK: usize = 256;
 
 const HOP_BY_HOP: u8 = IpProto::HopOpt as u8;
 const ROUTING: u8 = IpProto::Ipv6Route as u8;
@@ -108,8 +110,19 @@ pub fn any(frame: &impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
     let frame_length = frame.length();
     packet.length = frame_length as u32;
     let (ether_type, ip) = network_header(frame)?;
+    ip_packet(frame, packet, ether_type, ip, frame_length.wrapping_sub(ip))
+}
+
+/// Reads the IP packet at an offset, which has `room` for that many bytes.
+#[inline(always)]
+pub(super) fn ip_packet(
+    frame: &impl Frame,
+    packet: &mut Packet,
+    ether_type: u16,
+    ip: usize,
+    room: usize,
+) -> Result<(), Unparsed> {
     packet.network = ip as u16;
-    let room = frame_length.wrapping_sub(ip);
     match ether_type {
         IPV4 => ipv4(frame, packet, ip, room),
         IPV6 => ipv6(frame, packet, ip, room),
@@ -123,7 +136,7 @@ pub fn any(frame: &impl Frame, packet: &mut Packet) -> Result<(), Unparsed> {
 
 /// Gives the protocol that follows the link layer, as an EtherType in network order, and its offset.
 #[inline(always)]
-pub fn network_header(frame: &impl Frame) -> Result<(u16, usize), Unparsed> {
+fn network_header(frame: &impl Frame) -> Result<(u16, usize), Unparsed> {
     let (ether_type, offset) = match frame.is_bare() {
         true => match frame.at::<[u8; 1]>(0).ok_or(Unparsed::NotIp)?[0] >> 4 {
             4 => (IPV4, 0),

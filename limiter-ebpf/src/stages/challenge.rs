@@ -31,6 +31,6 @@ pub fn if_flooded(env: &impl Env, packet: &Packet, port: Step, verdict: Verdict)
     if shared.syns.admit(now) || env.tracker().is_proven(packet, env.flow_time()) && shared.proven_syns.admit(now) {
         return verdict;
     }
-    verdict.rule().and_then(|id| env.rule_counters(id, |counters| counters.passed.record(packet.length)));
+    verdict.rule().and_then(|id| env.rule_counters(id, |counters| counters.passed.record(packet)));
     Verdict::of(Reason::Limited).challenged()
 }

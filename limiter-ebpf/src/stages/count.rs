@@ -13,7 +13,6 @@ use crate::{
 
 #[inline(always)]
 pub fn run<E: Env>(env: &E, packet: &Packet, verdict: Verdict) {
-    let length = packet.length;
     let reason = || {
         if E::IS_PLAIN {
             verdict.reason as usize % Reason::COUNT
@@ -22,15 +21,15 @@ pub fn run<E: Env>(env: &E, packet: &Packet, verdict: Verdict) {
         }
     };
     match (verdict.action, verdict.rule()) {
-        (_, None) => env.counters(0, |page| page.reasons[reason()].record(length)),
+        (_, None) => env.counters(0, |page| page.reasons[reason()].record(packet)),
         (Action::Pass, Some(id)) if !env.has(Features::CHALLENGE) || verdict.reason == Reason::WithinLimits => env
             .counters(CounterPage::of(id), |page| {
-                page.reason(Reason::WithinLimits).record(length);
-                page.rule(id).passed.record(length);
+                page.reason(Reason::WithinLimits).record(packet);
+                page.rule(id).passed.record(packet);
             }),
         (_, Some(id)) => env.counters(CounterPage::of(id), |page| {
-            page.rule(id).limited.record(length);
-            page.reasons[reason()].record(length);
+            page.rule(id).limited.record(packet);
+            page.reasons[reason()].record(packet);
         }),
     };
 }

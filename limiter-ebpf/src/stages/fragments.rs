@@ -14,7 +14,7 @@ use crate::{
     env::{Env, FrameSubprograms, Subprograms},
     net::{
         frame::Frame,
-        packet::{Amount, Packet, Part, Selector},
+        packet::{Amount, Packet, Part, Selector, Tunnel},
     },
 };
 
@@ -75,7 +75,7 @@ pub fn find_datagram(env: &impl Env, frame: &impl Frame, policy: Policy, packet:
 pub fn note_fragment(env: &impl Env, policy: Policy, packet: &Packet, verdict: Verdict) -> bool {
     let stands = note(env, policy, packet, verdict);
     if let Some(id) = verdict.rule().filter(|_| !stands) {
-        env.rule_counters(id, |counters| counters.passed.record(packet.length));
+        env.rule_counters(id, |counters| counters.passed.record(packet));
     }
     stands
 }
@@ -97,6 +97,8 @@ fn note(env: &impl Env, policy: Policy, packet: &Packet, verdict: Verdict) -> bo
     let stands = !passes || packet.fragment.is_incomplete == 0;
     let (later, rules) = match verdict.reason {
         _ if !stands => (Verdict::of(Reason::OrphanFragment), 0),
+        // The later fragments of a tunnel's packet have only the peer's address to be charged to.
+        _ if passes && packet.delivery.tunnel == Tunnel::FRAGMENTED => (Verdict::of(verdict.reason), 0),
         _ if passes => (Verdict::of(verdict.reason), packet.fragment.rules),
         Reason::Rejected | Reason::Challenged => {
             (Verdict::by(verdict.rule().unwrap_or(RuleId::NONE), Reason::Limited), 0)

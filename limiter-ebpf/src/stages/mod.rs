@@ -5,6 +5,7 @@ pub mod bans;
 pub mod challenge;
 pub mod classify;
 pub mod count;
+pub mod delay;
 pub mod exemptions;
 pub mod fragments;
 pub mod limits;

@@ -79,6 +79,7 @@ pub struct InterfaceStatus {
 pub enum InterfaceMode {
     Native,
     Generic,
+    Tc,
     /// The interface is missing, or cannot be limited.
     Detached,
 }

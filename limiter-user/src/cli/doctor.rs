@@ -92,7 +92,8 @@ fn program(interface: &Interface) -> Finding {
         (Some((_, Some(name))), Some((mode, _))) if name == "limiter" => {
             Finding::ok("program", format!("limiter is attached, in {mode} mode"))
         }
-        (Some((finding, _)), _) => finding,
+        // `run` falls back to tc mode.
+        (Some((finding, _)), _) => Finding { level: Severity::Warning, ..finding },
         (None, _) => Finding::ok("program", "no XDP program is attached"),
     }
 }

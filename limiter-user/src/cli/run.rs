@@ -56,12 +56,14 @@ pub struct ProtectArgs {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum ModeFlag {
-    /// Native where the driver has it, else generic
+    /// Native where the driver has it, else generic; tc beside another XDP program
     Auto,
     /// In the driver
     Native,
     /// In the network stack: works everywhere, and is slower
     Generic,
+    /// At the traffic-control hook: leaves XDP to another program, and is slower
+    Tc,
 }
 
 impl Run {
@@ -106,6 +108,7 @@ fn serve(instance: &Instance, mut origin: Origin, mode: ModeFlag) -> Result<()> 
         ModeFlag::Auto => None,
         ModeFlag::Native => Some(Mode::Native),
         ModeFlag::Generic => Some(Mode::Generic),
+        ModeFlag::Tc => Some(Mode::Tc),
     };
     start_log();
     // A problem in a file comes with its place, so a bare one is in the flags.

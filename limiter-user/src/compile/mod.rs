@@ -3,6 +3,7 @@
 pub mod classes;
 mod classify;
 pub mod lists;
+pub mod queue;
 mod rule;
 mod service;
 mod tables;
@@ -18,7 +19,7 @@ use limiter_ebpf::{
         features::Features,
         policy::{Bank, Listing, TrieId},
         rule::CompiledRule,
-        settings::{MAX_INTERFACES, Settings},
+        settings::{Interfaces, MAX_INTERFACES, Settings},
         verdict::RuleId,
     },
     algorithms::{bulkhead::Bulkhead, share::Share},
@@ -31,6 +32,7 @@ use self::{
     classes::ListClasses,
     classify::Matcher,
     lists::{BulkIndex, Listed},
+    queue::Queue,
 };
 use crate::{
     config::{Config, Problem, Rule},
@@ -46,6 +48,8 @@ use crate::{
 pub use self::words::Words;
 
 const DEPTH_STEP: u32 = 6;
+/// Each is a device, and a filter on every interface.
+const MAX_QUEUES: usize = 32;
 
 /// The machine that a policy is compiled for.
 #[derive(Clone, Debug)]
@@ -59,6 +63,11 @@ pub struct Target {
     pub needs: Needs,
     /// The indexes of the interfaces that have no Ethernet header.
     pub bare_interfaces: Vec<u32>,
+    /// Those that are limited at the traffic-control hook, and those that are by XDP.
+    pub tc_interfaces: Vec<u32>,
+    pub xdp_interfaces: Vec<u32>,
+    /// The largest of their MTUs.
+    pub mtu: u32,
     /// What it takes of a fleet's total until it has leased a share.
     pub fleet_share: Share,
     pub diagnostics: bool,
@@ -91,6 +100,9 @@ impl Default for Target {
             memory: u64::MAX,
             needs: Needs::new(),
             bare_interfaces: Vec::new(),
+            tc_interfaces: Vec::new(),
+            xdp_interfaces: Vec::new(),
+            mtu: 0,
             fleet_share: Share::WHOLE,
             diagnostics: false,
             sampling: false,
@@ -118,6 +130,7 @@ pub struct Compiled {
     pub policy: Words,
     /// The rules and services, by number.
     pub rules: Vec<CompiledRule>,
+    pub queues: Vec<Queue>,
     pub layout: Layout,
     pub moves: Moves,
     pub vacated: Vacated,
@@ -218,7 +231,10 @@ pub fn compile(
     let has_state = bounds.has_stateful_ports || !bans.is_empty();
     let needs_flows = |rule: &Rule| !rule.replies || rule.limit.shed.is_some();
     let is_sampled = target.sampling || config.protect.is_some();
+    let queues = queues(config, &layout, target)?;
+    // The hook that follows flows is the one that runs the pipeline at tc.
     let has_flows = has_state
+        || !(queues.is_empty() && target.tc_interfaces.is_empty())
         || is_sampled
         || config.rules.iter().any(needs_flows)
         || has_reply_rules && !config.services.is_empty();
@@ -249,9 +265,12 @@ pub fn compile(
         most_group_lookups: bounds.group_lookups.next_multiple_of(DEPTH_STEP),
         lookup_depth: bounds.lookup_depth.next_multiple_of(DEPTH_STEP).into(),
         longest_ring: rings.max().unwrap_or(0),
+        tc_interfaces: Interfaces::new(&target.tc_interfaces),
+        delaying_interfaces: Interfaces::new(if queues.is_empty() { &[] } else { &target.xdp_interfaces }),
+        tunnel_peers: config.peers(),
         ..target.settings()
     };
-    Ok(Compiled { settings, bank, policy, rules, layout, moves, vacated })
+    Ok(Compiled { settings, bank, policy, rules, queues, layout, moves, vacated })
 }
 
 /// Gives the order in which a packet meets its rules, and so which one a refusal is counted under: plain drops, those
@@ -271,6 +290,18 @@ fn breadth(rule: &Rule) -> impl Ord {
         rule.ban.is_none(),
         rule.name.as_str(),
     )
+}
+
+fn queues(config: &Config, layout: &Layout, target: &Target) -> Result<Vec<Queue>, Problem> {
+    let mut queues = Vec::new();
+    for rule in &config.rules {
+        let Some(qdisc) = queue::qdisc(&rule.limit, target.mtu) else { continue };
+        if queues.len() == MAX_QUEUES {
+            return Err(Problem::new(rule.span.clone(), format!("up to {MAX_QUEUES} rules can delay")));
+        }
+        queues.push(Queue { rule: rule.name.clone(), number: layout.rules[&rule.name].id as usize, qdisc });
+    }
+    Ok(queues)
 }
 
 fn ban_index(config: &Config, lists: &ListInput) -> Result<BanIndex, Problem> {

@@ -22,7 +22,7 @@ use limiter_ebpf::{
     net::{address::Family, packet::Amount},
 };
 
-use super::Target;
+use super::{Target, queue};
 use crate::{
     config::{self, Algorithm, BanTerms, FULL_PACKET, HOST_PREFIXES, Limit, Rule, RuleAction},
     types::{
@@ -45,12 +45,13 @@ pub const SMALL_PACKET: u64 = 64;
 
 /// Compiles everything but the places of its tables.
 pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
-    let limit = &rule.limit;
+    let limit = &rule.limit.admitting();
     let per = limit.per;
     let actions = Features::when([
         (Features::OBSERVE, rule.action == RuleAction::Observe),
         (Features::RESET, rule.action == RuleAction::Reject),
         (Features::CHALLENGE, rule.action == RuleAction::Challenge),
+        (Features::DELAY, rule.action == RuleAction::Delay),
         (Features::STRIKES, rule.ban.is_some()),
         (Features::DEADLINE, rule.attack.is_some()),
     ]);
@@ -92,6 +93,7 @@ pub fn compile(rule: &Rule, target: &Target) -> CompiledRule {
         port_mask: (u32::from(per.source_port) << 16 | u32::from(per.port)) * u32::from(u16::MAX),
         destination: if per.destination { whole } else { Default::default() },
         prefetch,
+        delay: queue::delay(&rule.limit, &meter.bucket),
         warmup: warmup(limit),
         fleet: fleet(limit, target),
         shed,

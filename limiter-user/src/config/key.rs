@@ -72,8 +72,10 @@ rule_keys! {
     COUNT = "count", "WHAT", repeats: false,
         "packets (the default), or connections: TCP handshakes, and the packets of new UDP flows";
     ACTION = "action", "ACTION", repeats: false,
-        "drop (the default), reject: reset a SYN, challenge: a SYN cookie or a truncated DNS answer, or observe: count \
-         and pass";
+        "drop (the default), reject: reset a SYN, challenge: a SYN cookie or a truncated DNS answer, delay: queue, or \
+         observe: count and pass";
+    MAX_DELAY = "max_delay", "DURATION", repeats: false,
+        "With delay: the longest that a packet waits [default: 500ms]";
     SHED = "shed", "HOW", repeats: false,
         "When a shared limit is full: fair (the default) or random";
     WARMUP = "warmup", "DURATION", repeats: false,
@@ -108,6 +110,7 @@ keys! {
     BLOCK_FILES = "block_files",
     MAX_COVERAGE = "max_coverage",
     MANAGEMENT = "management",
+    TUNNEL_PEERS = "tunnel_peers",
     RULE = "rule",
     SERVICE = "service",
     DEPENDENCY = "dependency",
@@ -159,6 +162,7 @@ pub const OF_FILE: &[&str] = &[
     BLOCK_FILES,
     MAX_COVERAGE,
     MANAGEMENT,
+    TUNNEL_PEERS,
     LIST,
     RULE,
     SERVICE,

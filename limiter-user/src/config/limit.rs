@@ -18,6 +18,10 @@ use crate::types::{
 /// The largest IP packet on a standard Ethernet.
 pub const FULL_PACKET: u64 = 1500;
 
+/// The longest `max_delay`, and the most packets or bytes that it may let wait for one key.
+pub const MAX_DELAY: Duration = Duration::from_secs(5);
+const MOST_WAITING: [(u64, &str); 2] = [(1 << 16, "packets"), (64 << 20, "bytes")];
+
 /// Everything that gives a rule's state its meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Limit {
@@ -36,6 +40,9 @@ pub struct Limit {
     /// The hosts of a fleet hold it together.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub fleet: bool,
+    /// The longest that the excess waits, if it does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_delay: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -130,7 +137,7 @@ pub const SUBNET_PREFIXES: [u8; 2] = [24, 48];
 pub const OF_AN_ALLOWANCE: [&str; 5] = [key::ALGORITHM, key::BURST, key::CELLS, key::WARMUP, key::COLD_FACTOR];
 
 impl Limit {
-    pub(super) fn read(section: &Section) -> Result<Self, Problem> {
+    pub(super) fn read(section: &Section, delays: bool) -> Result<Self, Problem> {
         let rate = section.require(key::RATE, "\"1000/s\"", Rate::parse_or_zero)?;
         let per = Per::read(section)?;
         let defaults = if per.subnet { SUBNET_PREFIXES } else { HOST_PREFIXES };
@@ -146,9 +153,11 @@ impl Limit {
         if let Some(key) = OF_AN_ALLOWANCE.iter().find(|key| rate == Rate::ZERO && section.has(key)) {
             return Err(section.problem(key, "a rate of zero admits nothing, and so has no use for it"));
         }
+        let algorithm = algorithm(section, rate, delays)?;
         Ok(Self {
             rate,
-            algorithm: algorithm(section, rate)?,
+            algorithm,
+            max_delay: max_delay(section, rate, algorithm, delays)?,
             per,
             prefixes: [prefix(key::IPV4_PREFIX, 32, defaults[0])?, prefix(key::IPV6_PREFIX, 128, defaults[1])?],
             connections,
@@ -158,6 +167,17 @@ impl Limit {
             fleet: section.get(key::SCOPE, keyword(&[("host", false), ("fleet", true)]))? == Some(true)
                 && rate != Rate::ZERO,
         })
+    }
+
+    /// Gives the limit on what is let in: its burst has room for all that may wait.
+    #[must_use]
+    pub fn admitting(self) -> Self {
+        let Some((burst, delay)) = self.algorithm.burst().zip(self.max_delay) else { return self };
+        Self {
+            algorithm: Algorithm::LeakyBucket { burst: burst + waiting(self.rate, delay) },
+            fine_clock: true,
+            ..self
+        }
     }
 
     pub fn is_zero(&self) -> bool {
@@ -183,7 +203,35 @@ impl fmt::Display for Limit {
     }
 }
 
-fn algorithm(section: &Section, rate: Rate) -> Result<Algorithm, Problem> {
+/// Gives the packets or bytes that go on in this time.
+fn waiting(rate: Rate, delay: Duration) -> u64 {
+    (u128::from(rate.count) * delay.as_nanos() / rate.period.as_nanos()) as u64
+}
+
+fn max_delay(section: &Section, rate: Rate, algorithm: Algorithm, delays: bool) -> Result<Option<Duration>, Problem> {
+    let given = section.get(key::MAX_DELAY, units::duration(Duration::from_millis(1)..=MAX_DELAY))?;
+    if !delays {
+        return given.map_or(Ok(None), |_| Err(section.problem(key::MAX_DELAY, "it needs action = \"delay\"")));
+    }
+    if rate == Rate::ZERO || algorithm.burst().is_none() {
+        return Err(
+            section.problem(key::ACTION, "only a bucket with a rate above zero lets packets out at an even pace")
+        );
+    }
+    let (delay, is_bytes) = (given.unwrap_or(Duration::from_millis(500)), rate.unit == Unit::Bytes);
+    let (key, (most, unit)) = (given.map_or(key::ACTION, |_| key::MAX_DELAY), MOST_WAITING[usize::from(is_bytes)]);
+    let shown = humantime::format_duration(delay);
+    match waiting(rate, delay) {
+        0 => Err(section.problem(key, format!("at this rate no packet's turn comes within {shown}; raise max_delay"))),
+        count if count > most => {
+            let (count, most) = (grouped(count), grouped(most));
+            Err(section.problem(key, format!("in {shown}, {count} {unit} would wait, and {most} can; lower max_delay")))
+        }
+        _ => Ok(Some(delay)),
+    }
+}
+
+fn algorithm(section: &Section, rate: Rate, delays: bool) -> Result<Algorithm, Problem> {
     let bytes = rate.unit == Unit::Bytes;
     let burst = section.get(key::BURST, |text| match Quantity::parse(text)? {
         Quantity { unit: Some(unit), .. } if unit != rate.unit => {
@@ -192,7 +240,8 @@ fn algorithm(section: &Section, rate: Rate) -> Result<Algorithm, Problem> {
         quantity => quantity.whole(1..=Rate::MAX_COUNT),
     })?;
     let cells = section.get(key::CELLS, units::count(1..=MAX_CELLS.into()))?;
-    let algorithm = match section.get(key::ALGORITHM, keyword(&ALGORITHMS))?.unwrap_or(ALGORITHMS[0].1) {
+    let default = if delays { Algorithm::LeakyBucket { burst: 0 } } else { Algorithm::TokenBucket { burst: 0 } };
+    let algorithm = match section.get(key::ALGORITHM, keyword(&ALGORITHMS))?.unwrap_or(default) {
         Algorithm::TokenBucket { .. } => Algorithm::TokenBucket { burst: burst.unwrap_or(rate.count) },
         Algorithm::LeakyBucket { .. } => {
             Algorithm::LeakyBucket { burst: burst.unwrap_or(if bytes { FULL_PACKET } else { 1 }) }

@@ -24,17 +24,20 @@ mod traffic;
 
 use std::{collections::HashSet, net::SocketAddr, ops::Range, path::PathBuf};
 
-use limiter_ebpf::abi::{classifier::Step, settings::MAX_INTERFACES, verdict::RuleId};
+use limiter_ebpf::{
+    abi::{classifier::Step, settings::MAX_INTERFACES, verdict::RuleId},
+    net::tunnel::{MAX_PEERS, Peers},
+};
 use toml_edit::Document;
 
 use self::section::{Section, label, path};
-use crate::types::{Parsed, text::quoted, units};
+use crate::types::{Parsed, addresses::AddressRange, text::quoted, units};
 
 pub use self::{
     addresses::{AddressOrList, Addresses},
     changes::{Changes, ConfigChanges},
     conditions::{Conditions, IcmpType, Payload, State, TcpFlags},
-    limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, Per, SUBNET_PREFIXES, ShedMode, WarmupTerms},
+    limit::{Algorithm, FULL_PACKET, HOST_PREFIXES, Limit, MAX_DELAY, Per, SUBNET_PREFIXES, ShedMode, WarmupTerms},
     list::{ListSelection, ListSource, ListTerms},
     print::printed,
     problem::Problem,
@@ -70,6 +73,8 @@ pub struct Config {
     pub management: Vec<Traffic>,
     /// The file does not say, so the ports of sshd are added.
     pub finds_management: bool,
+    /// The prefixes whose GRE and IP-in-IP packets count by the inner header.
+    pub tunnel_peers: Vec<AddressRange>,
     pub lists: Vec<ListTerms>,
     pub rules: Vec<Rule>,
     pub services: Vec<Service>,
@@ -128,6 +133,7 @@ impl Config {
             max_coverage: file.get(key::MAX_COVERAGE, service::share)?.unwrap_or(DEFAULT_MAX_COVERAGE),
             management: management(file)?,
             finds_management: !file.has(key::MANAGEMENT),
+            tunnel_peers: tunnel_peers(file)?,
             lists,
             rules,
             services,
@@ -149,6 +155,10 @@ impl Config {
         rules.chain(self.services.iter().map(|service| (&service.scope, &service.span)))
     }
 
+    pub fn peers(&self) -> Peers {
+        Peers::new(self.tunnel_peers.iter().map(|peer| (peer.family, peer.first, peer.last)))
+    }
+
     pub fn add_ssh_ports(&mut self, ports: &[u16]) {
         for &port in ports.iter().filter(|_| self.finds_management) {
             let traffic = Traffic { protocol: Protocol::Tcp, ports: Some(port..=port) };
@@ -167,6 +177,18 @@ fn interfaces(file: &Section) -> Result<Vec<String>, Problem> {
         return Err(file.problem(key::INTERFACES, format!("one instance takes up to {MAX_INTERFACES}")));
     }
     Ok(names)
+}
+
+fn tunnel_peers(file: &Section) -> Result<Vec<AddressRange>, Problem> {
+    let peers = file.words(key::TUNNEL_PEERS, |text| match text.parse::<AddressRange>()? {
+        range if range.length().is_none() => Err(format!("{} is a range; give addresses or prefixes", quoted(text))),
+        range if range.length() == Some(0) => Err("anyone could then choose the address to be counted by".into()),
+        range => Ok(range),
+    })?;
+    if peers.len() > MAX_PEERS {
+        return Err(file.problem(key::TUNNEL_PEERS, format!("up to {MAX_PEERS} addresses or prefixes fit")));
+    }
+    Ok(peers)
 }
 
 fn listener(text: &str) -> Parsed<SocketAddr> {

@@ -54,6 +54,7 @@ pub enum RuleAction {
     Reject,
     Drop,
     Challenge,
+    Delay,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,11 +69,12 @@ pub struct BanTerms {
 
 impl Rule {
     pub(super) fn read(section: &Section) -> Result<Self, Problem> {
+        let action = section.get(key::ACTION, variant)?.unwrap_or(RuleAction::Drop);
         let mut rule = Self {
             name: section.require(key::NAME, "\"dns\"", label(64))?,
             scope: Scope::read(section)?,
-            limit: Limit::read(section)?,
-            action: section.get(key::ACTION, variant)?.unwrap_or(RuleAction::Drop),
+            limit: Limit::read(section, action == RuleAction::Delay)?,
+            action,
             replies: section.get(key::REPLIES, boolean)?.unwrap_or(false),
             ban: section.section(key::BAN, key::OF_BAN)?.as_ref().map(BanTerms::read).transpose()?,
             published: None,

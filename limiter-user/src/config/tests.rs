@@ -287,3 +287,18 @@ fn format_1_opens_whole() {
     assert_eq!(Vec::from_iter(config.management.iter().map(ToString::to_string)), ["tcp/2222"]);
     assert_eq!((config.rules[0].ban.unwrap().after, config.fleet.unwrap().name.as_str()), (5000, "edge"));
 }
+
+#[test]
+fn a_delay_or_a_tunnel_peer_that_cannot_work_is_refused() {
+    for (keys, words) in [
+        ("rate = '10/s'\nmax_delay = '1s'", "action = \"delay\""),
+        ("rate = '0/s'\naction = 'delay'", "only a bucket"),
+        ("rate = '10/s'\naction = 'delay'\nalgorithm = 'fixed-window'", "only a bucket"),
+        ("rate = '1/s'\naction = 'delay'", "within 500ms"),
+        ("rate = '1M/s'\naction = 'delay'", "500,000 packets would wait"),
+    ] {
+        assert!(refusal(&rules(&[keys])).contains(words), "{}", refusal(&rules(&[keys])));
+    }
+    assert!(refusal("tunnel_peers = '192.0.2.1-192.0.2.9'").contains("is a range"));
+    assert!(refusal("tunnel_peers = '0.0.0.0/0'").contains("anyone"));
+}

@@ -117,7 +117,9 @@ impl<K: Datapath> Daemon<K> {
 
         let fleet_share = self.fleet.as_ref().map_or(Share::WHOLE, Member::part);
         let (sampling, needs) = (self.watchers.count() > 0, next.needs.clone());
-        let target = Target { sampling, fleet_share, needs, ..kernel.target(&interfaces) };
+        let (tc_interfaces, xdp_interfaces) = interfaces::by_hook(&interfaces, &kernel.attachments(), self.setup.mode);
+        let target =
+            Target { sampling, fleet_share, needs, tc_interfaces, xdp_interfaces, ..kernel.target(&interfaces) };
         let metrics = self.metrics.bind(config.metrics)?;
         // What is set for a while must be able to undo itself.
         if let Some(permanent) = running.without_overrides() {
@@ -140,7 +142,7 @@ impl<K: Datapath> Daemon<K> {
         // No hook is taken off until the change is in force.
         let mut hook = |limited| match health::exits(config, limited, tracks_flows)? {
             exits if exits.is_empty() => Ok(()),
-            exits => kernel.hook(&exits),
+            exits => kernel.hook(&exits, config.peers()),
         };
         match hook(&[&interfaces[..], &self.core.bindings.present()].concat()) {
             Err(error) if !brings_dependencies || next.running.is_none() => log::error!("{error:#}"),

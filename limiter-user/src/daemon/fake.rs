@@ -135,7 +135,7 @@ impl BanTable for Fake {
 }
 
 impl CallHooks for Fake {
-    fn hook(&mut self, _: &[Interface]) -> Result<()> {
+    fn hook(&mut self, _: &[Interface], _: limiter_ebpf::net::tunnel::Peers) -> Result<()> {
         self.step("hook")
     }
 

@@ -34,8 +34,8 @@ impl<K: Datapath> Daemon<K> {
         }
 
         for name in self.core.bindings.names() {
-            // One that comes back with someone else's program is left to that.
-            let Some(arrival) = Interface::by_name(&name)?.filter(|found| found.program.is_none()) else { continue };
+            let is_new = |found: &Interface| !super::interfaces::is_attached(&attached, found);
+            let Some(arrival) = Interface::by_name(&name)?.filter(is_new) else { continue };
             self.core.bindings.invite(&arrival);
             let refusal = self.apply(Next::default()).err().map(|error| Hinted::of(&error));
             changed |= refusal.is_none();

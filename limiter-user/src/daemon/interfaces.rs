@@ -11,7 +11,7 @@ use crate::{
     types::{error::Hinted, text::quoted},
 };
 
-const GONE: &str = "it is missing or runs another XDP program, and is limited as soon as that changes";
+const GONE: &str = "it is missing, and is limited as soon as it comes";
 
 #[derive(Clone, Debug)]
 struct Binding {
@@ -31,8 +31,19 @@ pub struct Bindings {
     invited: Option<u32>,
 }
 
-fn is_attached(attached: &[Attachment], index: u32) -> bool {
-    attached.iter().any(|link| link.index == index)
+/// A link outlasts a move to another namespace, and its index may then be another interface's.
+pub fn is_attached(attached: &[Attachment], found: &Interface) -> bool {
+    attached.iter().any(|link| link.index == found.index && (link.mode == Mode::Tc || found.program.is_some()))
+}
+
+/// Gives the indexes of the interfaces to limit at the traffic-control hook, and those of the others.
+pub fn by_hook(interfaces: &[Interface], attached: &[Attachment], wanted: Option<Mode>) -> (Vec<u32>, Vec<u32>) {
+    let is_tc = |interface: &&Interface| {
+        let mode = attached.iter().find(|link| link.index == interface.index).map(|link| link.mode);
+        mode.or(wanted).map_or(interface.program.is_some(), |mode| mode == Mode::Tc)
+    };
+    let (tc, xdp): (Vec<_>, Vec<_>) = interfaces.iter().partition(is_tc);
+    [tc, xdp].map(|all| all.iter().map(|interface| interface.index).collect()).into()
 }
 
 impl Bindings {
@@ -61,8 +72,7 @@ impl Bindings {
                 .fix("limiter run eth0 …")
                 .fix("interfaces = [\"eth0\"] at the top of the file")
         );
-        // A link outlasts a move to another namespace, and its index may then be another interface's.
-        let is_ours = |found: &Interface| found.program.is_some() && is_attached(attached, found.index);
+        let is_ours = |found: &Interface| is_attached(attached, found);
         let bind = |name: &String| {
             let Some(before) = self.all.iter().find(|binding| binding.name == *name) else {
                 return Ok(Binding { name: name.clone(), interface: Some(Interface::require(name)?), refusal: None });
@@ -95,10 +105,7 @@ impl Bindings {
             let link =
                 interface.as_ref().and_then(|interface| attached.iter().find(|link| link.index == interface.index));
             let (mode, note) = match link {
-                Some(link) => (
-                    if link.mode == Mode::Native { InterfaceMode::Native } else { InterfaceMode::Generic },
-                    link.note.clone(),
-                ),
+                Some(link) => (link.mode.into(), link.note.clone()),
                 None => (InterfaceMode::Detached, Some(refusal.as_deref().unwrap_or(GONE).into())),
             };
             InterfaceStatus { name: interface.as_ref().map_or(name, |interface| &interface.name).clone(), mode, note }
@@ -127,13 +134,23 @@ impl Bindings {
     }
 }
 
+impl From<Mode> for InterfaceMode {
+    fn from(mode: Mode) -> Self {
+        match mode {
+            Mode::Native => Self::Native,
+            Mode::Generic => Self::Generic,
+            Mode::Tc => Self::Tc,
+        }
+    }
+}
+
 /// Logs each interface that a change has begun to limit.
 pub fn log_changes(before: &[InterfaceStatus], now: &[InterfaceStatus]) {
     for InterfaceStatus { name, mode, note } in now.iter().filter(|interface| !before.contains(interface)) {
         match (mode, note) {
             (_, None) => log::info!("limiting {name} in {mode} mode"),
-            (InterfaceMode::Generic, Some(why)) => {
-                log::warn!("{name} fell back to generic mode, which is slower: {why}")
+            (InterfaceMode::Generic | InterfaceMode::Tc, Some(why)) => {
+                log::warn!("{name} fell back to {mode} mode, which is slower: {why}")
             }
             _ => {}
         }

@@ -36,7 +36,7 @@ impl Units {
         Self {
             keys: serde_json::to_string(&keys).expect("plain data"),
             rate: [limit.rate.count, limit.rate.period.as_nanos() as u64],
-            at_once: limit.algorithm.burst().unwrap_or(limit.rate.count),
+            at_once: limit.admitting().algorithm.burst().unwrap_or(limit.rate.count),
             fine_clock: rule.clock() == Clock::Fine,
             meters: [&rule.meter, &rule.strikes].map(|meter| bytemuck::cast_slice(bytemuck::bytes_of(meter)).to_vec()),
         }

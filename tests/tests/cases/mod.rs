@@ -25,5 +25,6 @@ pub mod rig;
 mod shapes;
 mod shedding;
 mod tables;
+mod tunnels;
 mod warmup;
 mod windows;

@@ -3,6 +3,7 @@
 mod adversary;
 #[path = "../cases/mod.rs"]
 mod cases;
+mod delay;
 mod engine;
 mod fleet;
 mod migration;

@@ -19,12 +19,12 @@ use crate::{
 };
 
 /// Every SYN is challenged.
-fn always() -> String {
+pub fn always() -> String {
     rule("syns", "tcp/9000", "0/s") + "count = 'connections'\naction = 'challenge'\n"
 }
 
 /// Listens, and fills the queue of handshakes with spoofed ones.
-fn flooded(lab: &Lab) -> Result<TcpListener> {
+pub fn flooded(lab: &Lab) -> Result<TcpListener> {
     lab.network.add_internet()?;
     let listener = tcp::listen(&lab.network.server, PORT, 8)?;
     (0..100).try_for_each(|n| lab.wire.send(&Packet::syn(spoofed(n), PORT).bytes(), 1))?;

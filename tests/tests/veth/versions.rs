@@ -33,7 +33,7 @@ fn an_old_kernel_is_named_beside_the_oldest_that_works() -> Result<()> {
     Ok(())
 }
 
-const OBJECT: &[u8] = include_bytes!("../../../limiter-user/bpf/limiter.o");
+const OBJECT: &[u8] = include_bytes!("../../../limiter-user/bpf/xdp.o");
 /// Turns the command of a script into the binary that `release` wrote.
 const NEXT: &str = "shift; set -- ./next \"$@\"";
 

@@ -8,7 +8,7 @@ use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 use super::{
     address::{Address, Family},
     frame::Frame,
-    packet::{Packet, Part},
+    packet::{Packet, Part, Tunnel},
 };
 use crate::base::verifier::{opaque, reloaded};
 
@@ -40,7 +40,7 @@ impl Challenge {
     }
 }
 
-/// Says whether it is a whole packet between two single hosts.
+/// Says whether it is one whole packet between two single hosts. The way back from a tunnel is not known.
 #[inline(always)]
 pub fn is_answerable(frame: &impl Frame, packet: &Packet) -> bool {
     let is_unicast = |address: Address| {
@@ -48,6 +48,8 @@ pub fn is_answerable(frame: &impl Frame, packet: &Packet) -> bool {
         address.high >> 56 < group && address.high | address.low != 0
     };
     packet.part == Part::WHOLE
+        && packet.delivery.tunnel == Tunnel::NONE
+        && packet.delivery.merged_packets == 0
         && is_unicast(packet.source)
         && is_unicast(packet.destination)
         && (packet.network == 0 || frame.at::<[u8; 12]>(0).is_some_and(|macs| (macs[0] | macs[6]) & 1 == 0))

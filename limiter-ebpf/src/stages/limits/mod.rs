@@ -3,6 +3,7 @@
 //! The daemon puts narrow rules first, so a flooder that its own limit refuses never touches a total.
 
 mod charge;
+mod departure;
 mod fleet_share;
 mod limit;
 mod shed;
@@ -11,6 +12,7 @@ mod tables;
 use core::convert::Infallible;
 
 pub use self::{
+    departure::{Departure, departure},
     fleet_share::fleet_share,
     limit::RuleView,
     shed::shed_early,
@@ -57,9 +59,9 @@ pub fn follow(env: &impl Subprograms, policy: Policy, packet: &Packet, first: Ve
     for _ in counter(0, env.settings().most_rules.min(MAX_RULES_MATCHED)) {
         let Some(id) = step.rule() else { break };
         if in_range(env.overdraw(packet, id, in_range(share(env, packet, id, true))?))? {
-            env.rule_counters(id, |counters| counters.passed.record(packet.length));
+            env.rule_counters(id, |counters| counters.passed.record(packet));
         } else if in_range(RuleView::new(env, id))?.has(Features::OBSERVE) {
-            env.rule_counters(id, |counters| counters.limited.record(packet.length));
+            env.rule_counters(id, |counters| counters.limited.record(packet));
         } else {
             return Flow::Break(Verdict::by(id, Reason::Limited));
         }
@@ -132,7 +134,7 @@ fn observes(env: &impl Subprograms, packet: &Packet, id: RuleId) -> Flow<bool> {
     if !limit.has(Features::OBSERVE) {
         return Flow::Continue(false);
     }
-    env.rule_counters(id, |counters| counters.limited.record(packet.length));
+    env.rule_counters(id, |counters| counters.limited.record(packet));
     if limit.has(Features::STRIKES) {
         env.strike(packet, id);
     }
@@ -168,7 +170,7 @@ fn charge_all(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Rule
         let Some(id) = step.rule().filter(|_| charged != 0) else { break };
         if charged & 1 != 0 {
             match refuser {
-                None => _ = env.rule_counters(id, |counters| counters.passed.record(packet.length)),
+                None => _ = env.rule_counters(id, |counters| counters.passed.record(packet)),
                 Some(_) => env.refund(packet, id, in_range(share(env, packet, id, false))?),
             }
         }

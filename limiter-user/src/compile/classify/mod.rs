@@ -21,6 +21,7 @@ use limiter_ebpf::{
 use self::{terms::selectors, tree::TreeBuilder};
 use super::{classes::ListClasses, words::Words};
 use crate::config::{Problem, Traffic};
+use limiter_ebpf::abi::features::Features;
 
 pub use self::{matcher::Matcher, tree::Bounds};
 
@@ -58,8 +59,9 @@ pub fn build(
             let is_guarded = Selector(here).is_syn() && any(&|matcher| matcher.counts_handshakes);
             let marks = (u64::from(any(&|matcher| matcher.needs_state(Selector(here)))) * Step::STATEFUL)
                 | (u64::from(is_guarded) * Step::GUARDED);
+            let may_delay = any(&|matcher| matcher.features.contains(Features::DELAY));
             builder.bounds.has_stateful_ports |= marks != 0;
-            let step = Step(builder.step(candidates)?.0 | marks);
+            let step = Step(builder.step(candidates)?.0 | marks | (u64::from(may_delay) * Step::DELAYED));
             builder.words.words[here as usize..at as usize].fill(step.0);
             here = at;
         }

@@ -121,7 +121,8 @@ impl HealthMonitor {
 
     /// Moves the hooks to where the routes now lead.
     pub fn follow_routes(&mut self, core: &mut Core<impl Datapath>) -> Result<()> {
-        core.kernel.hook(&exits(&core.running.config, &core.bindings.present(), core.kernel.has(Features::FLOWS))?)?;
+        let exits = exits(&core.running.config, &core.bindings.present(), core.kernel.has(Features::FLOWS))?;
+        core.kernel.hook(&exits, core.running.config.peers())?;
         self.set_callees(core)
     }
 

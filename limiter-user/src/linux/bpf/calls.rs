@@ -14,14 +14,14 @@ use limiter_ebpf::{
         settings::Settings,
     },
     collections::expiring::Time,
-    net::address::Family,
+    net::{address::Family, tunnel::Peers},
 };
 
 use super::{
     CallHooks, Kernel,
     datapath::Datapath,
     hooks::{self, Hooks},
-    maps,
+    maps, program,
 };
 use crate::linux::host::{Interface, flows::OlderFlows};
 
@@ -30,8 +30,9 @@ type EndpointBytes = [u8; size_of::<Endpoint>()];
 /// The maps are made for the first hook, and stay when the hooks move.
 #[derive(Default)]
 pub struct CallMaps {
-    /// The interfaces that are hooked. It is `None` while the hooks are whatever an earlier daemon left.
-    hooked: Option<Vec<u32>>,
+    /// The interfaces that are hooked, and the peers whose tunnels the hooks look into. It is `None` while the hooks
+    /// are whatever an earlier daemon left.
+    hooked: Option<(Vec<u32>, Peers)>,
     hooks: Option<Hooks>,
     maps: Option<Maps>,
 }
@@ -55,27 +56,30 @@ impl Maps {
     }
 }
 
+impl CallMaps {
+    /// Gives the maps for the loader.
+    pub fn raw(&mut self) -> Result<[(&'static str, &MapData); 2]> {
+        let Maps { raw: [callees, handshakes], .. } = match &mut self.maps {
+            Some(maps) => maps,
+            none => none.insert(Maps::new()?),
+        };
+        Ok([("CALLEES", callees), ("HANDSHAKES", handshakes)])
+    }
+}
+
 impl CallHooks for Kernel {
-    fn hook(&mut self, interfaces: &[Interface]) -> Result<()> {
+    fn hook(&mut self, interfaces: &[Interface], tunnel_peers: Peers) -> Result<()> {
         let indexes: Vec<_> = interfaces.iter().map(|interface| interface.index).collect();
-        if self.calls.hooked.as_ref() == Some(&indexes) {
+        if self.calls.hooked.as_ref().is_some_and(|(hooked, peers)| *hooked == indexes && *peers == tunnel_peers) {
             return Ok(());
         }
         let target = self.target(interfaces);
         let is_unbroken = self.calls.hooked.is_none() && !self.flows.is_new && hooks::were_attached(&self.pins);
         (self.calls.hooked, self.calls.hooks) = (None, None);
         if !interfaces.is_empty() {
-            let Maps { raw: [callees, handshakes], .. } = match &mut self.calls.maps {
-                Some(maps) => maps,
-                none => none.insert(Maps::new()?),
-            };
-            let maps = [
-                ("CALLEES", &*callees),
-                ("HANDSHAKES", handshakes),
-                ("GATES", &self.gates.0),
-                ("FLOWS", &self.flows.map),
-            ];
-            let object = self.loader.load(&Settings { features: Features::FLOWS, ..target.settings() }, &maps)?;
+            let others = [("GATES", &self.gates.0), ("FLOWS", &self.flows.map), ("TC_PIPELINE", &self.entry.tc_slot)];
+            let settings = Settings { features: Features::FLOWS, tunnel_peers, ..target.settings() };
+            let object = self.loader.load(program::TC, &settings, &[&others[..], &self.calls.raw()?].concat())?;
             _ = std::fs::remove_dir_all(self.loader.stage());
             let mut hooks = Hooks::load(object, &self.pins, indexes.clone(), &self.flows.map)?;
             let (tracker, now) = (self.flows.tracker(), Time::of(self.clocks.now().coarse));
@@ -85,12 +89,13 @@ impl CallHooks for Kernel {
             (self.calls.hooks, self.flows.is_new) = (Some(hooks), false);
         }
         hooks::remove_except(&self.pins, &indexes)?;
-        self.calls.hooked = Some(indexes);
+        self.calls.hooked = Some((indexes, tunnel_peers));
         Ok(())
     }
 
     fn restore_hooks(&mut self) -> Result<Vec<String>> {
-        self.calls.hooks.as_mut().map_or(Ok(Vec::new()), Hooks::restore)
+        let restored = self.calls.hooks.as_mut().map_or(Ok(Vec::new()), Hooks::restore);
+        self.queues.tick().and(restored)
     }
 
     fn set_callees(&mut self, all: impl Iterator<Item = (SocketAddr, u32, Duration)>) -> Result<()> {

@@ -18,6 +18,7 @@ use limiter_ebpf::{
         time::{Moment, Nanos},
         word::CacheLine,
     },
+    net::tunnel::Peers,
 };
 
 use crate::{
@@ -37,7 +38,7 @@ pub type Gates = Arc<dyn Deref<Target = [Gate]> + Send + Sync>;
 pub struct Attachment {
     pub index: u32,
     pub mode: Mode,
-    /// The reason for which it fell back to generic mode.
+    /// The reason for which it fell back to generic or tc mode.
     pub note: Option<String>,
 }
 
@@ -74,8 +75,8 @@ pub trait BanTable {
 /// The traffic-control hooks, which follow flows and guard this host's calls to its dependencies.
 pub trait CallHooks {
     /// Has the hooks on just these interfaces.
-    fn hook(&mut self, interfaces: &[Interface]) -> Result<()>;
-    /// Puts back the hooks that someone has removed or overtaken, and gives the names of their interfaces.
+    fn hook(&mut self, interfaces: &[Interface], tunnel_peers: Peers) -> Result<()>;
+    /// Puts back the hooks and queues that someone has removed or overtaken, and names the hooks' interfaces.
     fn restore_hooks(&mut self) -> Result<Vec<String>>;
     /// Has the hooks watch just these addresses, each with its gate and the time at which a handshake is slow.
     fn set_callees(&mut self, all: impl Iterator<Item = (SocketAddr, u32, Duration)>) -> Result<()>;

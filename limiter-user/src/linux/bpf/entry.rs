@@ -15,11 +15,16 @@ use aya::{
     programs::{ProgramFd, ProgramInfo},
 };
 
-use super::{program, sys};
+use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_PROG_ARRAY;
+
+use super::{maps, program, sys};
 
 const PROGRAM_PIN: &str = "entry";
 /// The kernel empties a program array that is neither pinned nor open.
 const SLOT_PIN: &str = "pipeline";
+
+/// The ingress hook jumps through this one, if it is filled.
+const TC_SLOT_PIN: &str = "pipeline-tc";
 
 pub struct EntryProgram {
     pub id: u32,
@@ -27,6 +32,7 @@ pub struct EntryProgram {
     slot: ProgramArray<MapData>,
     /// The same map, since aya cannot read a program array.
     slot_map: MapData,
+    pub tc_slot: MapData,
 }
 
 impl EntryProgram {
@@ -40,7 +46,11 @@ impl EntryProgram {
         }
         let (id, program) = (ProgramInfo::from_pin(&program_pin)?.id(), sys::open_pinned(&program_pin)?);
         let slot = Map::ProgramArray(MapData::from_pin(&slot_pin)?).try_into()?;
-        Ok(Self { id, program, slot, slot_map: MapData::from_pin(slot_pin)? })
+        let tc_pin = pins.join(TC_SLOT_PIN);
+        if !tc_pin.exists() {
+            maps::create::<u32, u32>("limiter_tc", BPF_MAP_TYPE_PROG_ARRAY, 1, 0)?.pin(&tc_pin)?;
+        }
+        Ok(Self { id, program, slot, tc_slot: MapData::from_pin(tc_pin)?, slot_map: MapData::from_pin(slot_pin)? })
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -52,8 +62,17 @@ impl EntryProgram {
         sys::program_in(self.slot_map.fd().as_fd()).ok()
     }
 
-    /// Turns the packets of every interface to a pipeline, in one step.
-    pub fn set(&mut self, pipeline: &ProgramFd) -> Result<()> {
-        self.slot.set(0, pipeline, 0).context("the kernel refused to switch to the new program")
+    /// Turns the packets of every interface to a pipeline, in one step for each kind of hook.
+    pub fn set(&mut self, xdp: &ProgramFd, tc: Option<&ProgramFd>) -> Result<()> {
+        let refused = "the kernel refused to switch to the new program";
+        let mut tc_slot = ProgramArray::try_from(Map::ProgramArray(maps::duplicate(&self.tc_slot)?))?;
+        // XDP may leave packets to tc, so that is there first and goes last.
+        tc.map(|tc| tc_slot.set(0, tc, 0)).transpose().context(refused)?;
+        self.slot.set(0, xdp, 0).context(refused)?;
+        if tc.is_none() {
+            // It fails if it is empty already.
+            _ = tc_slot.clear_index(&0);
+        }
+        Ok(())
     }
 }

@@ -21,7 +21,8 @@ use aya::{
 };
 
 use super::{
-    links, program,
+    links,
+    program::{self, classifier},
     sys::{BpfLink, tcx_programs},
 };
 use crate::{
@@ -106,8 +107,14 @@ fn pin(pins: &Path, index: u32, side: TcAttachType) -> PathBuf {
     pins.join(format!("{PREFIX}{index}-{side:?}").to_lowercase())
 }
 
-fn classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
-    Ok(object.program_mut(name).context("the BPF object is out of date")?.try_into()?)
+/// Says whether the ingress hook is on an interface.
+pub fn is_attached(pins: &Path, index: u32) -> bool {
+    let side = TcAttachType::Ingress;
+    let Ok(running) = tcx_programs(index, side) else {
+        return filters::exists(index, false, PRIORITY, handle(pins)).unwrap_or(false);
+    };
+    let attachment = BpfLink::open(&pin(pins, index, side)).and_then(|link| link.attachment());
+    matches!(attachment, Ok(Some((_, id))) if running.contains(&id))
 }
 
 /// Says whether anything had to be done. `running` are the programs at the hook.

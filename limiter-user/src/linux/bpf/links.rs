@@ -7,7 +7,9 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::{Attachment, entry::EntryProgram, pins, program::program_name, sys::BpfLink};
+use limiter_ebpf::abi::settings::Interfaces;
+
+use super::{Attachment, entry::EntryProgram, hooks, pins, program::program_name, sys::BpfLink};
 use crate::{
     linux::host::{
         Framing, Interface, Mode,
@@ -18,19 +20,22 @@ use crate::{
 };
 
 pub const PREFIX: &str = "link-";
+/// A pin with this and an index says that the interface is limited at the traffic-control hook.
+const TC_PREFIX: &str = "tc-";
 
 #[derive(Debug)]
 struct Attached {
     attachment: Attachment,
     /// The id of its program. That is the entry program, unless a version without one has left the link.
     program: u32,
-    link: BpfLink,
+    /// At the traffic-control hook it has none of its own.
+    link: Option<BpfLink>,
     pin: PathBuf,
 }
 
 impl Attached {
     fn remove(&self) -> Result<()> {
-        self.link.detach().context("cannot detach the program")?;
+        self.link.iter().try_for_each(BpfLink::detach).context("cannot detach the program")?;
         // `detach` may have swept the folder already.
         _ = fs::remove_file(&self.pin);
         Ok(())
@@ -38,7 +43,10 @@ impl Attached {
 
     /// Says whether its interface still exists.
     fn is_live(&self) -> bool {
-        self.link.attachment().is_ok_and(|attachment| attachment.is_some())
+        match &self.link {
+            Some(link) => link.attachment().is_ok_and(|attachment| attachment.is_some()),
+            None => !matches!(Interface::by_index(self.attachment.index), Ok(None)),
+        }
     }
 }
 
@@ -53,6 +61,18 @@ pub fn pinned(folder: &Path, prefix: &str) -> Result<Vec<(PathBuf, BpfLink)>> {
         Ok((pin.clone(), BpfLink::open(&pin).with_context(|| format!("cannot open {}", pin.display()))?))
     };
     links.map(|entry| open(entry.path())).collect()
+}
+
+/// Gives the interfaces that are limited at the traffic-control hook.
+pub fn at_tc(folder: &Path) -> Vec<u32> {
+    let names = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let marked = names.filter_map(|name| name.to_str()?.strip_prefix(TC_PREFIX)?.parse().ok());
+    marked.filter(|&index| hooks::is_attached(folder, index)).collect()
+}
+
+fn tc_attachment(folder: &Path, entry: &EntryProgram, index: u32, note: Option<String>) -> Attached {
+    let (attachment, pin) = (Attachment { index, mode: Mode::Tc, note }, folder.join(format!("{TC_PREFIX}{index}")));
+    Attached { attachment, program: entry.id, link: None, pin }
 }
 
 #[derive(Debug)]
@@ -81,7 +101,16 @@ impl Links {
             };
             let pipeline = if program == entry.id { entry.pipeline() } else { Some(program) };
             newest = newest.max(pipeline.map(|pipeline| (pins::folder(folder, pipeline).exists(), pipeline)));
-            attached.push(Attached { attachment: Attachment { index, mode, note: None }, program, link, pin });
+            attached.push(Attached {
+                attachment: Attachment { index, mode, note: None },
+                program,
+                link: Some(link),
+                pin,
+            });
+        }
+        for index in at_tc(folder) {
+            newest = newest.max(entry.pipeline().map(|pipeline| (pins::folder(folder, pipeline).exists(), pipeline)));
+            attached.push(tc_attachment(folder, entry, index, None));
         }
         Ok((Self { folder: folder.into(), attached }, newest.map(|(_, program)| program)))
     }
@@ -109,6 +138,7 @@ impl Links {
         entry: &mut EntryProgram,
         wanted: &[Interface],
         mode: Option<Mode>,
+        at_tc: &Interfaces,
         commit: impl FnOnce(&mut EntryProgram) -> Result<()>,
     ) -> Result<()> {
         self.prune();
@@ -123,6 +153,9 @@ impl Links {
                     .map(|own| &own.attachment)
                     .find(|attachment| attachment.index == interface.index)
                 {
+                    None if at_tc.contains(interface.index) => {
+                        self.attached.push(attach_tc(&self.folder, entry, interface, mode)?)
+                    }
                     None => self.attached.push(attach(&self.folder, entry, interface, mode)?),
                     Some(attachment) if mode.is_none_or(|mode| mode == attachment.mode) => {}
                     Some(Attachment { mode, .. }) => bail!(
@@ -136,7 +169,11 @@ impl Links {
                 }
             }
             for attachment in self.attached.iter_mut().filter(|own| stays(own) && own.program != entry.id) {
-                attachment.link.update(entry.descriptor()).context("the driver refused the new program")?;
+                attachment
+                    .link
+                    .iter()
+                    .try_for_each(|link| link.update(entry.descriptor()))
+                    .context("the driver refused the new program")?;
                 attachment.program = entry.id;
             }
             commit(entry)
@@ -150,6 +187,23 @@ impl Links {
         }
         Ok(())
     }
+}
+
+/// The hook is there already, and the policy's settings say which interfaces it limits.
+fn attach_tc(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Option<Mode>) -> Result<Attached> {
+    let findings = advice::examine(interface, &Device::read(&interface.name));
+    if let Some(failure) = findings.iter().find(|finding| finding.level == Severity::Failure) {
+        bail!(failure.hinted());
+    }
+    let occupant = advice::program(interface, program_name).filter(|_| wanted.is_none());
+    // Two instances on one device are more likely a mistake than a wish.
+    if let Some((finding, _)) = occupant.as_ref().filter(|(_, name)| name.as_deref() == Some("limiter")) {
+        bail!(finding.hinted());
+    }
+    let attached = tc_attachment(folder, entry, interface.index, occupant.map(|(finding, _)| finding.message));
+    _ = fs::remove_file(&attached.pin);
+    entry.tc_slot.pin(&attached.pin).with_context(|| format!("cannot pin {}", attached.pin.display()))?;
+    Ok(attached)
 }
 
 fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Option<Mode>) -> Result<Attached> {
@@ -183,7 +237,7 @@ fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Op
     };
     let pin = folder.join(format!("{PREFIX}{index}"));
     link.pin(&pin).with_context(|| format!("cannot pin {}", pin.display()))?;
-    Ok(Attached { attachment: Attachment { index, mode, note }, program: entry.id, link, pin })
+    Ok(Attached { attachment: Attachment { index, mode, note }, program: entry.id, link: Some(link), pin })
 }
 
 /// Drivers answer with a bare error number, so the likely causes are those that `doctor` would give.

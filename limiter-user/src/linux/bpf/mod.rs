@@ -18,6 +18,7 @@ mod pins;
 mod policy;
 mod probe;
 mod program;
+mod queues;
 mod relocations;
 mod samples;
 mod sys;
@@ -49,7 +50,7 @@ use limiter_ebpf::{
 
 use self::{
     bans::BanMap, calls::CallMaps, entry::EntryProgram, flows::FlowMap, links::Links, maps::Mapped, pins::PinnedState,
-    policy::Loaded, program::Loader,
+    policy::Loaded, program::Loader, queues::Queues,
 };
 use super::{
     host::{Framing, Interface, requirements},
@@ -84,6 +85,7 @@ pub struct Kernel {
     gates: (MapData, Gates),
     calls: CallMaps,
     flows: FlowMap,
+    queues: Queues,
     fragments: MapData,
     shared: Mapped<GlobalState>,
     /// This is what this daemon last put in force.
@@ -97,7 +99,8 @@ impl Kernel {
         has_pins_folder(pins)?;
         private_folder(pins)?;
         let loader = Loader::new(pins.join("next"));
-        let mut object = loader.load(&Settings { tick: Clocks::tick().as_nanos() as u64, ..Settings::EMPTY }, &[])?;
+        let mut object =
+            loader.load(program::XDP, &Settings { tick: Clocks::tick().as_nanos() as u64, ..Settings::EMPTY }, &[])?;
         let entry = EntryProgram::open_or_load(pins, &mut object)?;
         let (links, program) = Links::adopt(pins, &entry)?;
         let clocks = Clocks::read(&mut object)?;
@@ -134,6 +137,7 @@ impl Kernel {
             gates: (gate_map, gates),
             calls: CallMaps::default(),
             flows: FlowMap::open(pins)?,
+            queues: Queues::new(pins),
             loaded: None,
         })
     }
@@ -156,6 +160,7 @@ impl Datapath for Kernel {
             cpus: aya::util::nr_cpus().map_or(1, |cpus| cpus.get()),
             memory: requirements::memory(),
             bare_interfaces: bare.map(|interface| interface.index).collect(),
+            mtu: interfaces.iter().map(|interface| interface.mtu).max().unwrap_or(0),
             diagnostics: log::log_enabled!(log::Level::Trace),
             ..Target::default()
         }
@@ -234,10 +239,9 @@ impl ManualClock {
 
 /// Says on how many interfaces the instance with these pins is in force.
 pub fn in_force(pins: &Path) -> Result<usize> {
-    Ok(links::pinned(pins, links::PREFIX)?
-        .iter()
-        .filter(|(_, link)| link.attachment().is_ok_and(|live| live.is_some()))
-        .count())
+    let links = links::pinned(pins, links::PREFIX)?;
+    let live = links.iter().filter(|(_, link)| link.attachment().is_ok_and(|live| live.is_some()));
+    Ok(live.count() + links::at_tc(pins).len())
 }
 
 /// Removes an instance from the kernel, whichever version left it there. The caller holds its lock.
@@ -249,6 +253,7 @@ pub fn detach(pins: &Path) -> Result<()> {
         link.detach().with_context(|| format!("cannot detach {}", pin.display()))?;
     }
     hooks::remove_except(pins, &[])?;
+    Queues::new(pins).sweep()?;
     if pins.exists() {
         fs::remove_dir_all(pins).with_context(|| format!("cannot remove {}", pins.display()))?;
     }

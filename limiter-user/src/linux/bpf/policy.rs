@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf,
     maps::{MapData, ProgramArray},
-    programs::Xdp,
+    programs::{ProgramFd, Xdp},
 };
 use limiter_ebpf::{
     abi::{counters::CounterPage, features::Features, policy::Bank, settings::Settings},
@@ -17,9 +17,12 @@ use super::{
     Kernel, ManualClock,
     banks::{Banks, InForce},
     datapath::{Datapath, PolicyLoader, Staged, StateMemory},
+    entry::EntryProgram,
+    hooks,
     maps::{self, Mapped},
     pins::{self, Folder, Manifest, PinnedState},
     program,
+    queues::Wanted,
     samples::Queue,
 };
 use crate::{
@@ -31,6 +34,8 @@ use crate::{
 /// A pipeline program, with the maps that only it uses.
 pub struct Loaded {
     object: Ebpf,
+    /// The same pipeline for the traffic-control hook, if some interface needs it.
+    tc: Option<ProgramFd>,
     pub settings: Settings,
     pub banks: Banks,
     pub samples: Option<Rc<Queue>>,
@@ -47,6 +52,10 @@ impl Loaded {
             .context("the BPF object is out of date")?
             .try_into()?)
     }
+
+    fn put_in(&self, entry: &mut EntryProgram) -> Result<()> {
+        entry.set(self.program()?.fd()?, self.tc.as_ref())
+    }
 }
 
 pub struct StagedPolicy {
@@ -55,6 +64,7 @@ pub struct StagedPolicy {
     compiled: Compiled,
     state: PinnedState,
     list: Rc<MapData>,
+    queues: Wanted,
 }
 
 impl Staged for StagedPolicy {
@@ -91,6 +101,7 @@ impl PolicyLoader for Kernel {
             loaded.banks.drain();
         }
 
+        let queues = self.queues.prepare(&mut compiled)?;
         compiled.layout.start_counting(self.layout(), &self.totals()?);
         let pages = self.state.manifest.pages.max((compiled.rules.len() as u32).div_ceil(CounterPage::RULES));
         let manifest = Manifest { layout: compiled.layout.clone(), pages, vacated: compiled.vacated.clone() };
@@ -109,13 +120,18 @@ impl PolicyLoader for Kernel {
             && loaded.banks.stage(&compiled)?
         {
             state.describe(&loaded.folder.path, compiled.bank)?;
-            return Ok(StagedPolicy { loaded: None, compiled, state, list });
+            return Ok(StagedPolicy { loaded: None, compiled, state, list, queues });
         }
-        Ok(StagedPolicy { loaded: Some(self.load(&compiled, &state, &list)?), compiled, state, list })
+        Ok(StagedPolicy { loaded: Some(self.load(&compiled, &state, &list)?), compiled, state, list, queues })
     }
 
     fn commit(&mut self, staged: StagedPolicy, interfaces: &[Interface], mode: Option<Mode>) -> Result<()> {
-        let StagedPolicy { loaded, compiled, state, list } = staged;
+        let StagedPolicy { loaded, compiled, state, list, queues } = staged;
+        for interface in interfaces.iter().filter(|found| compiled.settings.hooked().any(|index| index == found.index))
+        {
+            let is_hooked = hooks::is_attached(&self.pins, interface.index);
+            ensure!(is_hooked, "{} needs the traffic-control hook, and the log says why it has none", interface.name);
+        }
         let manual_clock = (compiled.settings.manual_clock != 0).then(|| self.manual_clock()).transpose()?;
         let clocks = self.clocks;
         let now = || manual_clock.as_ref().map_or_else(|| clocks.now(), ManualClock::now);
@@ -131,13 +147,16 @@ impl PolicyLoader for Kernel {
 
         // A pipeline that no packet can reach yet goes in first, so that the first link finds it.
         if let Some(new) = loaded.as_ref().filter(|_| self.loaded.is_none() && !self.links.any_runs(&self.entry)) {
-            self.entry.set(new.program()?.fd()?)?;
+            new.put_in(&mut self.entry)?;
         }
         // This is the commit point, for all interfaces at once.
-        self.links.switch(&mut self.entry, interfaces, mode, |entry| match (&loaded, &mut self.loaded) {
-            (Some(new), _) => entry.set(new.program()?.fd()?),
-            (None, current) => current.as_mut().context("no program is loaded")?.banks.flip(),
+        self.links.switch(&mut self.entry, interfaces, mode, &compiled.settings.tc_interfaces, |entry| {
+            match (&loaded, &mut self.loaded) {
+                (Some(new), _) => new.put_in(entry),
+                (None, current) => current.as_mut().context("no program is loaded")?.banks.flip(),
+            }
         })?;
+        self.queues.commit(queues);
         self.loaded = loaded.or(self.loaded.take());
         in_force.finish_migration(|| compiled.layout.finish(&compiled.vacated, [from, to], now));
         (self.state, self.list) = (state, list);
@@ -174,7 +193,15 @@ impl Kernel {
         maps.extend(pinned.iter().map(|(name, map)| (name.as_str(), *map)));
         maps.extend(self.rings.iter().map(|(name, map)| (*name, map)));
         maps.extend(self.bans.iter().flat_map(|bans| [("BANS", &bans.map), ("BAN_FILTER", &bans.filter_map)]));
-        let mut object = self.loader.load(&compiled.settings, &maps)?;
+        let mut tc = None;
+        if compiled.settings.hooked().next().is_some() {
+            let mut object =
+                self.loader.load(program::TC, &compiled.settings, &[&maps[..], &self.calls.raw()?].concat())?;
+            let pipeline = program::classifier(&mut object, "limiter_tc")?;
+            pipeline.load().map_err(program::refusal)?;
+            tc = Some(pipeline.fd()?.try_clone()?);
+        }
+        let mut object = self.loader.load(program::XDP, &compiled.settings, &maps)?;
         let name = compiled.settings.features.program();
         let has_notices = compiled.settings.features.contains(Features::DIAGNOSTICS);
         for (index, follower) in (0..).zip(Features::FOLLOWERS) {
@@ -187,6 +214,6 @@ impl Kernel {
         }
         let folder = pins::folder(&self.pins, program::verify(&mut object, name)?.info()?.id());
         let folder = state.publish(self.loader.stage(), folder, compiled.bank)?;
-        Ok(Loaded { object, settings: compiled.settings, banks, samples, folder, holds_old_state })
+        Ok(Loaded { object, tc, settings: compiled.settings, banks, samples, folder, holds_old_state })
     }
 }

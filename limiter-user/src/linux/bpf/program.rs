@@ -10,13 +10,13 @@ use anyhow::{Context, Result};
 use aya::{
     Ebpf, EbpfLoader, TestRun, TestRunOptions,
     maps::MapData,
-    programs::{ProgramError, Xdp},
+    programs::{ProgramError, SchedClassifier, Xdp},
 };
 use limiter_ebpf::{
     abi::settings::Settings,
     base::time::{Moment, Nanos},
 };
-use object::{Object, ObjectSection, SectionKind};
+use object::{Object, ObjectSection, ObjectSymbol, SectionKind};
 
 use super::relocations;
 use crate::{
@@ -25,9 +25,11 @@ use crate::{
     types::error::Hinted,
 };
 
-/// Built from `limiter-ebpf` by `cargo xtask build-ebpf`.
-const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../bpf/limiter.o");
-const MAPS: [&str; 11] = [
+/// These are built from `limiter-ebpf` by `cargo xtask build-ebpf`.
+pub const XDP: &[u8] = aya::include_bytes_aligned!("../../../bpf/xdp.o");
+pub const TC: &[u8] = aya::include_bytes_aligned!("../../../bpf/tc.o");
+const MAPS: [&str; 12] = [
+    "TC_PIPELINE",
     "PIPELINE",
     "FOLLOWERS",
     "LIST",
@@ -57,21 +59,29 @@ impl Loader {
     }
 
     /// A map that is not given is made as the object declares it.
-    pub fn load(&self, settings: &Settings, maps: &[(&str, &MapData)]) -> Result<Ebpf> {
+    pub fn load(&self, built: &[u8], settings: &Settings, maps: &[(&str, &MapData)]) -> Result<Ebpf> {
         _ = fs::remove_dir_all(&self.stage);
         private_folder(&self.stage)?;
         for (name, map) in maps {
             map.pin(self.stage.join(name))?;
         }
-        let file = object::File::parse(OBJECT).ok().context("the BPF object is damaged")?;
+        let file = object::File::parse(built).ok().context("the BPF object is damaged")?;
         let section = file.section_by_name(".rodata.settings").and_then(|section| section.file_range());
         let (start, _) = section
             .filter(|&(_, size)| size == size_of::<Settings>() as u64)
             .context("the BPF object is out of date")?;
-        let mut words = vec![0u64; OBJECT.len().div_ceil(8)];
-        let object = &mut bytemuck::cast_slice_mut(&mut words)[..OBJECT.len()];
-        object.copy_from_slice(OBJECT);
+        let mut words = vec![0u64; built.len().div_ceil(8)];
+        let object = &mut bytemuck::cast_slice_mut(&mut words)[..built.len()];
+        object.copy_from_slice(built);
         object[start as usize..][..size_of::<Settings>()].copy_from_slice(bytemuck::bytes_of(settings));
+        for symbol in file.symbols() {
+            let Some((_, map)) = maps.iter().find(|(name, _)| symbol.name() == Ok(name)) else { continue };
+            let section = symbol.section_index().and_then(|index| file.section_by_index(index).ok()?.file_range());
+            let start = section.context("the BPF object is damaged")?.0 + symbol.address();
+            // aya takes a pinned map only if its declaration has the same size and flags, which follow three words.
+            let (info, declaration) = (map.info()?, bytemuck::cast_slice_mut(&mut object[start as usize..][..20]));
+            declaration[3..].copy_from_slice(&[info.max_entries(), info.map_flags()]);
+        }
         let code = file.sections().filter(|section| section.kind() == SectionKind::Text);
         for (start, size) in code.filter_map(|section| section.file_range()) {
             relocations::fill(
@@ -97,6 +107,10 @@ pub fn verify<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
         log::debug!("the verifier followed {count} instructions of {name} in {:.1?}", started.elapsed());
     }
     loaded.map(|()| program).map_err(refusal)
+}
+
+pub fn classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
+    Ok(object.program_mut(name).context("the BPF object is out of date")?.try_into()?)
 }
 
 /// Gives the end of the verifier's log, which is where it says why.

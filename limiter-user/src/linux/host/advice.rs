@@ -72,7 +72,8 @@ pub fn program(interface: &Interface, name_of: impl Fn(u32) -> Option<String>) -
         format!("{name} already runs another XDP program (id {id}{named}), and a device takes only one"),
         format!(
             "stop what loaded it; for another instance of limiter, that is its `detach`\n   \
-             or: ip link set dev {name} {switch} off"
+             or: ip link set dev {name} {switch} off\n   \
+             or: limiter run {name} --mode tc   (slower)"
         ),
     );
     Some((finding, called))

@@ -7,7 +7,7 @@ const CHECK: &str = "answers";
 /// `all` are the host's interfaces. In generic mode the kernel keeps a stripped tag, and a veth delivers as usual.
 pub fn examine(interface: &Interface, device: &Device, all: &[Interface], mode: Mode) -> Finding {
     let name = &interface.name;
-    if mode == Mode::Generic {
+    if mode != Mode::Native {
         return Finding::ok(CHECK, "resets reach their clients");
     }
     if device.driver == "veth" {

@@ -1,6 +1,6 @@
 //! A network interface, as the kernel describes it.
 
-use std::{fmt, net::IpAddr};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_route::{
@@ -13,19 +13,16 @@ use netlink_packet_route::{
 use super::netlink::{Extent, ask};
 use crate::types::{error::Hinted, text::quoted};
 
-/// Where an XDP program runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Where the pipeline runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Mode {
-    /// It runs in the driver.
+    /// As XDP, in the driver.
     Native,
-    /// Later, once the kernel has made a socket buffer of the packet.
+    /// As XDP, once the kernel has made a socket buffer of the packet.
     Generic,
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(if *self == Self::Native { "native" } else { "generic" })
-    }
+    /// At the traffic-control hook, after any XDP program and after GRO.
+    Tc,
 }
 
 /// What comes before the IP header of a frame.

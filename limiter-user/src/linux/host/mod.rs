@@ -9,6 +9,7 @@ mod dhcp;
 mod drivers;
 pub mod filters;
 pub mod flows;
+pub mod ifb;
 mod interface;
 mod netlink;
 mod nexthops;

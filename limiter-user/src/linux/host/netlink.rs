@@ -8,7 +8,8 @@ use std::{
 
 use libc::NETLINK_ROUTE;
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    DefaultNla, Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkMessage,
+    NetlinkPayload, NetlinkSerializable,
 };
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::{Socket, SocketAddr};
@@ -19,10 +20,23 @@ pub enum Extent {
     All,
     /// The kernel says only whether it has obeyed.
     None,
+    /// The same, for something that it is to make or change.
+    Create,
 }
 
 pub fn ask(question: RouteNetlinkMessage, extent: Extent, each: impl FnMut(RouteNetlinkMessage)) -> io::Result<()> {
     exchange(NETLINK_ROUTE, question, extent, each)
+}
+
+/// Makes an attribute of these bytes.
+pub fn attribute<T: bytemuck::NoUninit>(kind: u16, values: &[T]) -> DefaultNla {
+    DefaultNla::new(kind, bytemuck::cast_slice(values).to_vec())
+}
+
+pub fn nested(kind: u16, inner: &[DefaultNla]) -> DefaultNla {
+    let mut bytes = vec![0; inner.buffer_len()];
+    inner.emit(&mut bytes);
+    DefaultNla::new(kind, bytes)
 }
 
 /// Sends `question`, and calls `each` with every answer.
@@ -36,6 +50,7 @@ where
             Extent::One => 0,
             Extent::All => NLM_F_DUMP,
             Extent::None => NLM_F_ACK,
+            Extent::Create => NLM_F_ACK | NLM_F_CREATE,
         };
     request.finalize();
     let mut bytes = vec![0; request.buffer_len()];

@@ -26,12 +26,12 @@ use limiter_ebpf::{
     },
     base::time::Nanos,
     collections::{expiring::Time, hash::Secret},
-    env::Env,
+    env::{Context as _, Env},
     net::{
         address::Address,
         flow::Flow,
         packet::{FlowState, ICMP, ICMPV6, Packet, Part, Selector},
-        parse,
+        tunnel::Direction,
     },
     stages::limits::RuleView,
 };
@@ -222,7 +222,7 @@ impl<'a> Replay<'a> {
     fn transmit(&mut self, time: Duration, frame: &HostFrame) {
         let mut packet = Packet::blank();
         self.has_both_directions = true;
-        if parse::any(frame, &mut packet).is_ok() {
+        if frame.parse_inner(&self.simulator.settings().tunnel_peers, Direction::Outgoing, &mut packet).is_ok() {
             self.simulator.tracker().transmit(frame, &packet, false, Time::of(Nanos(0).after(time)));
         }
     }
@@ -255,9 +255,9 @@ impl<'a> Replay<'a> {
     /// Says whether the packet is judged, and passes.
     fn judge(&mut self, time: Duration, &mut Captured { ref mut frame, kept, device }: &mut Captured) -> bool {
         let mut packet = Packet::blank();
-        let parsed = parse::any(frame, &mut packet);
+        let parsed = frame.parse_inner(&self.simulator.settings().tunnel_peers, Direction::Incoming, &mut packet);
         // VLAN tags and padding differ from one device to the next.
-        let ip = parsed.and(parse::network_header(frame)).map_or(0, |(_, offset)| offset);
+        let ip = parsed.map_or(0, |()| usize::from(packet.network));
         let start = frame.bytes[..kept].get(ip..).unwrap_or_default();
         match self.copies.see(device, time, &start[..start.len().min(packet.length as usize).min(COMPARED)]) {
             Seen::First => {}

@@ -1,5 +1,7 @@
 //! An XDP buffer as a frame.
 
+use core::ffi::c_void;
+
 use aya_ebpf::{
     bindings::xdp_md,
     helpers::generated::{
@@ -7,44 +9,62 @@ use aya_ebpf::{
     },
     programs::XdpContext,
 };
-use limiter_ebpf::net::{
-    address::Family,
-    frame::{Frame, Header},
-    parse,
-};
 use limiter_ebpf::{
-    abi::direct_maps,
     base::verifier::{bounded_offset, opaque},
+    net::{
+        address::Family,
+        frame::{Frame, Header},
+        parse,
+    },
+    stages::limits::Departure,
 };
 
-use crate::{
-    buffers,
-    maps::{relocated, settings},
-};
+use crate::buffers::{self, is_bare};
 
-/// The loopback device's index, in every namespace.
-pub const LOOPBACK: u32 = 1;
-
-#[inline(always)]
-pub fn is_bare(interface: impl Fn() -> u32) -> bool {
-    settings()
-        .bare_interfaces
-        .iter()
-        .take(relocated::<{ direct_maps::BARE_COUNT }>() as usize)
-        .any(|&index| index == interface())
-}
+pub type RawContext = xdp_md;
 
 /// This holds the context that the kernel passed to the program.
-pub struct XdpFrame(pub *mut xdp_md);
+pub struct HookFrame(pub *mut xdp_md);
 
-impl XdpFrame {
+impl HookFrame {
     #[inline(always)]
     pub fn context(&self) -> XdpContext {
         XdpContext::new(self.0)
     }
+
+    #[inline(always)]
+    pub fn interface(&self) -> u32 {
+        self.context().ingress_ifindex() as u32
+    }
+
+    /// Copies some of its bytes, and returns zero on success.
+    ///
+    /// # Safety
+    ///
+    /// `to` has room for them.
+    #[inline(always)]
+    pub unsafe fn load(&self, offset: u32, to: *mut c_void, length: u32) -> i64 {
+        // SAFETY: the context is the kernel's, and the caller vouches for the rest.
+        unsafe { bpf_xdp_load_bytes(self.0, offset, to, length) }
+    }
+
+    #[inline(always)]
+    pub fn is_for_this_hook(&self, may_be_delayed: bool) -> bool {
+        !may_be_delayed
+    }
+
+    /// XDP comes before GRO.
+    #[inline(always)]
+    pub fn segment_size(&self) -> u32 {
+        0
+    }
+
+    /// XDP cannot queue, and is given no packet that needs to.
+    #[inline(always)]
+    pub fn enqueue(&self, _: Departure) {}
 }
 
-impl Frame for XdpFrame {
+impl Frame for HookFrame {
     #[inline(always)]
     fn linear<T: Header>(&self, offset: usize) -> Option<&T> {
         // SAFETY: these are the bounds of the buffer, which does not move while `self` is borrowed.
@@ -54,7 +74,7 @@ impl Frame for XdpFrame {
     #[inline(always)]
     fn at<T: Header>(&self, offset: usize) -> Option<&T> {
         // SAFETY: the context is the kernel's, and the frame cannot change while `self` is borrowed.
-        let copied = || unsafe { buffers::copied(offset, |at, to, size| bpf_xdp_load_bytes(self.0, at, to, size)) };
+        let copied = || unsafe { buffers::copied(offset, |at, to, size| self.load(at, to, size)) };
         self.linear(offset).or_else(copied)
     }
 
@@ -71,7 +91,7 @@ impl Frame for XdpFrame {
 
     #[inline(always)]
     fn is_bare(&self) -> bool {
-        is_bare(|| self.context().ingress_ifindex() as u32)
+        is_bare(|| self.interface())
     }
 
     #[inline(always)]

@@ -1,10 +1,10 @@
 //! The kernel's TCP sockets and its SYN cookies.
 
 use aya_ebpf::{
-    bindings::{bpf_sock, xdp_md},
+    bindings::bpf_sock,
     helpers::generated::{
         bpf_sk_release, bpf_skc_lookup_tcp, bpf_tcp_gen_syncookie, bpf_tcp_raw_check_syncookie_ipv4,
-        bpf_tcp_raw_check_syncookie_ipv6, bpf_xdp_load_bytes,
+        bpf_tcp_raw_check_syncookie_ipv6,
     },
     macros::map,
     maps::PerCpuArray,
@@ -22,7 +22,11 @@ use limiter_ebpf::{
     },
 };
 
-use crate::{frame::XdpFrame, maps::MAPS, subprograms::when};
+use crate::{
+    frame::{HookFrame, RawContext},
+    maps::MAPS,
+    subprograms::when,
+};
 
 /// The kernel's states of a TCP socket. A connection by Fast Open starts in `SYN_RECEIVED`, and any other as a request.
 pub const ESTABLISHED: u32 = 1;
@@ -46,7 +50,7 @@ pub fn connection(packet: &Packet) -> Connection {
     Connection::new(packet.family, packet.source, packet.destination, [packet.source_port, packet.selector.port()])
 }
 
-impl XdpFrame {
+impl HookFrame {
     /// Lends the socket of a connection, or its listener, with its state. `tuple` points at a [`Connection`] whose last
     /// word is `last`.
     #[inline(always)]
@@ -104,8 +108,8 @@ impl XdpFrame {
         // SAFETY: the copy is this CPU's, and has room for both headers. The socket is held.
         let made = self.with_socket(tuple.as_ptr(), tuple[4], |listener, state| unsafe {
             let is_copied = state == LISTEN
-                && bpf_xdp_load_bytes(self.0, packet.network.into(), copy.cast(), IP as u32) == 0
-                && bpf_xdp_load_bytes(self.0, packet.transport.into(), segment.cast(), length as u32) == 0;
+                && self.load(packet.network.into(), copy.cast(), IP as u32) == 0
+                && self.load(packet.transport.into(), segment.cast(), length as u32) == 0;
             if is_copied {
                 bpf_tcp_gen_syncookie(listener.cast(), copy.cast(), IP as u32, segment.cast(), length as u32)
             } else {
@@ -141,8 +145,8 @@ pub fn has_cookie(packet: &Packet, Connection(tuple): &Connection, TcpHeader(seg
 /// Gives the [`FlowState`] of a packet that is no reply and no SYN.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn limiter_state(context: *mut xdp_md, packet: *const Packet) -> u32 {
-    let frame = XdpFrame(context);
+pub extern "C" fn limiter_state(context: *mut RawContext, packet: *const Packet) -> u32 {
+    let frame = HookFrame(context);
     let state = |packet| match MAPS.tracker().state(&frame, packet, MAPS.flow_time()) {
         FlowState::INVALID if packet.selector.is_tcp() => frame.state_by_socket(reloaded(packet)),
         state => Some(state),

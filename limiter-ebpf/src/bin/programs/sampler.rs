@@ -1,11 +1,10 @@
 //! Sends the packets that [`limiter_ebpf::algorithms::sampling`] draws to the daemon.
 
 use aya_ebpf::{
-    bindings::{BPF_RB_NO_WAKEUP, xdp_md},
-    helpers::generated::{bpf_get_prandom_u32, bpf_xdp_load_bytes},
+    bindings::BPF_RB_NO_WAKEUP,
+    helpers::generated::bpf_get_prandom_u32,
     macros::map,
     maps::{PerCpuArray, RingBuf},
-    programs::XdpContext,
 };
 use limiter_ebpf::{
     abi::{
@@ -23,7 +22,11 @@ use limiter_ebpf::{
     },
 };
 
-use crate::{frame::XdpFrame, maps::MAPS, sockets::limiter_state};
+use crate::{
+    frame::{HookFrame, RawContext},
+    maps::MAPS,
+    sockets::limiter_state,
+};
 
 /// A record is put together here, since the queue reserves only lengths that are constant.
 #[repr(C)]
@@ -54,7 +57,7 @@ fn request() -> SampleRequest {
 /// Sends a sample of the frame if it is drawn. Without `packet` it is of the plain form, and is then read again, so
 /// that all other packets can stay in registers.
 #[inline(always)]
-pub fn offer(frame: &XdpFrame, packet: Option<&Packet>, verdict: Verdict) -> Option<()> {
+pub fn offer(frame: &HookFrame, packet: Option<&Packet>, verdict: Verdict) -> Option<()> {
     let (now, [passes, drops]) = (MAPS.coarse_now(), &mut scratch()?.paces);
     let weight = if verdict.action == Action::Pass { passes } else { drops }.draw(now, request().budget_bits)?;
     (now.0 < MAPS.shared().sample_until.get()).then_some(())?;
@@ -70,20 +73,20 @@ pub fn offer(frame: &XdpFrame, packet: Option<&Packet>, verdict: Verdict) -> Opt
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_reread(context: *mut xdp_md) -> u32 {
-    let read = || parse::plain(&XdpFrame(context)).and_then(|packet| scratch().map(|to| to.sample.packet = packet));
+extern "C" fn limiter_reread(context: *mut RawContext) -> u32 {
+    let read = || parse::plain(&HookFrame(context)).and_then(|packet| scratch().map(|to| to.sample.packet = packet));
     MAPS.has(Features::SAMPLING).then(read).flatten().is_some().into()
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_sample(context: *mut xdp_md) -> u32 {
+extern "C" fn limiter_sample(context: *mut RawContext) -> u32 {
     MAPS.has(Features::SAMPLING).then(|| send(context)).flatten().is_some().into()
 }
 
 /// Completes the sample in the scratch, and sends it.
 #[inline(always)]
-fn send(context: *mut xdp_md) -> Option<()> {
+fn send(context: *mut RawContext) -> Option<()> {
     let scratch = scratch()?;
     let Scratch { paces, sample, bytes } = scratch;
     // SAFETY: the helper takes nothing.
@@ -95,15 +98,16 @@ fn send(context: *mut xdp_md) -> Option<()> {
         true => FlowState::of_syn(sample.packet.flags),
         false => FlowState(limiter_state(context, &raw const sample.packet) as u8),
     };
-    (sample.time, sample.frame_length) = (MAPS.fine_now(), XdpFrame(context).length() as u32);
-    sample.interface = XdpContext::new(context).ingress_ifindex() as u32;
+    (sample.time, sample.frame_length) = (MAPS.fine_now(), HookFrame(context).length() as u32);
+    sample.interface = HookFrame(context).interface();
+    sample.weight = sample.weight.wrapping_mul(sample.packet.wire_packets() as u32);
 
     let [of_passed, of_dropped] = request().captured;
     let most = u32::from(if sample.passes() { of_passed } else { of_dropped });
     // The mask shows the verifier that the length is 1 to `MAX_CAPTURED`.
     let length = opaque(sample.frame_length.min(most).wrapping_sub(1).into()) % u64::from(MAX_CAPTURED) + 1;
     // SAFETY: the context is the kernel's, and there is room for `length` bytes.
-    (unsafe { bpf_xdp_load_bytes(context, 0, bytes.as_mut_ptr().cast(), length as u32) } == 0).then_some(())?;
+    (unsafe { HookFrame(context).load(0, bytes.as_mut_ptr().cast(), length as u32) } == 0).then_some(())?;
     sample.captured = length;
     let start = (&raw const *scratch).cast::<u8>().wrapping_add(core::mem::offset_of!(Scratch, sample));
     // SAFETY: `bytes` follows `sample` without padding, and `length` is at most its own.

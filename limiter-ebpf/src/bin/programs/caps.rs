@@ -2,7 +2,7 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::{bindings::xdp_md, helpers::generated::bpf_loop};
+use aya_ebpf::helpers::generated::bpf_loop;
 use limiter_ebpf::{
     abi::{features::Features, verdict::RuleId},
     algorithms::bulkhead::{FORWARDED, Socket, Sockets},
@@ -20,7 +20,7 @@ use limiter_ebpf::{
 };
 
 use crate::{
-    frame::XdpFrame,
+    frame::{HookFrame, RawContext},
     maps::MAPS,
     sockets::{self, connection, has_cookie},
     subprograms::{NONE, returned, when},
@@ -36,7 +36,7 @@ const COMPLETES_ELSEWHERE: u32 = 4;
 
 /// Says whether the segment, or the SYN, leaves the service within its caps.
 #[inline(always)]
-pub fn fits(frame: &XdpFrame, packet: &Packet, id: RuleId) -> Option<bool> {
+pub fn fits(frame: &HookFrame, packet: &Packet, id: RuleId) -> Option<bool> {
     let step = if packet.is_unproven_syn() { STARTS } else { limiter_completes(frame.0, packet) };
     // The rest of a fragment could come long after its slot had been found unused.
     Some(
@@ -46,14 +46,14 @@ pub fn fits(frame: &XdpFrame, packet: &Packet, id: RuleId) -> Option<bool> {
     )
 }
 
-impl Memory for XdpFrame {
+impl Memory for HookFrame {
     #[inline(always)]
     fn line(&self, index: u32) -> Option<&CacheLine> {
         MAPS.line(index)
     }
 }
 
-impl Sockets for XdpFrame {
+impl Sockets for HookFrame {
     #[inline(always)]
     fn socket(&self, slot: &CacheLine) -> Socket {
         let forwarded = slot.0[FORWARDED].get();
@@ -95,8 +95,8 @@ impl Sockets for XdpFrame {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_completes(context: *mut xdp_md, packet: *const Packet) -> u32 {
-    let frame = XdpFrame(context);
+extern "C" fn limiter_completes(context: *mut RawContext, packet: *const Packet) -> u32 {
+    let frame = HookFrame(context);
     let step = |packet: &Packet| {
         let is_proven = matches!(packet.state, FlowState::COMPLETING | FlowState::CONNECTING);
         (is_proven || packet.flags & (ACK | RST) == ACK).then_some(())?;
@@ -114,8 +114,8 @@ extern "C" fn limiter_completes(context: *mut xdp_md, packet: *const Packet) -> 
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_caps(context: *mut xdp_md, packet: *const Packet, id: u32, step: u32) -> u64 {
-    let frame = XdpFrame(context);
+extern "C" fn limiter_caps(context: *mut RawContext, packet: *const Packet, id: u32, step: u32) -> u64 {
+    let frame = HookFrame(context);
     let fits = |packet: &Packet| {
         let forwarded = if step == COMPLETES_ELSEWHERE { MAPS.tracker().key(Flow::by_ports(packet)).hash } else { 0 };
         let forwarded = untracked(forwarded);

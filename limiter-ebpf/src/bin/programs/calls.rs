@@ -15,7 +15,7 @@ use limiter_ebpf::{
     },
 };
 
-use crate::{frame::LOOPBACK, maps::MAPS, skb::Buffer};
+use crate::{buffers::LOOPBACK, frame::HookFrame, maps::MAPS};
 
 #[map]
 static CALLEES: HashMap<Endpoint, Callee> = HashMap::with_max_entries(1, 0);
@@ -26,7 +26,7 @@ static HANDSHAKES: HashMap<Handshake, Attempt> = HashMap::with_max_entries(1, 0)
 /// Turns a SYN to an open breaker into its own reset, and gives the action for that. It notes when any other SYN to a
 /// dependency left.
 #[inline(always)]
-pub fn judge_syn(frame: &mut Buffer, packet: &Packet) -> Option<i32> {
+pub fn judge_syn(frame: &mut HookFrame, packet: &Packet) -> Option<i32> {
     packet.selector.is_syn().then_some(())?;
     let (port, sequence) = (packet.source_port, packet.tcp_header(frame)?.sequence());
     let callee =
@@ -55,7 +55,7 @@ pub fn judge_syn(frame: &mut Buffer, packet: &Packet) -> Option<i32> {
 
 /// Counts the answer to a SYN that [`judge_syn`] noted.
 #[inline(always)]
-pub fn count_answer(frame: &Buffer, packet: &Packet) -> Option<()> {
+pub fn count_answer(frame: &HookFrame, packet: &Packet) -> Option<()> {
     (packet.selector.is_tcp_segment() && packet.flags & ACK != 0 && packet.flags & (SYN | RST) != 0).then_some(())?;
     let (refused, sequence) = (packet.flags & RST != 0, packet.tcp_header(frame)?.acknowledged().wrapping_sub(1));
     let callee = callee(Endpoint { address: packet.source, family: packet.family, port: packet.source_port.into() })?;

@@ -1,17 +1,16 @@
-//! The programs that the daemon loads. Those for the traffic-control hooks are in `hooks`.
+//! The XDP programs. The modules beside this are built into `tc.rs` too, each time over that hook's `frame`.
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch)]
 
 mod buffers;
-mod calls;
 mod caps;
 mod context;
+#[path = "xdp_frame.rs"]
 mod frame;
-mod hooks;
 mod maps;
+mod runtime;
 mod sampler;
-mod skb;
 mod sockets;
 mod subprograms;
 
@@ -34,7 +33,7 @@ use limiter_ebpf::{
 };
 
 use crate::{
-    frame::XdpFrame,
+    frame::HookFrame,
     maps::{MAPS, Maps},
 };
 
@@ -74,7 +73,7 @@ plain!(limiter_shared, 4);
 fn limiter_full(context: XdpContext) -> u32 {
     // SAFETY: this program hands it to its subprograms.
     let Some(storage) = (unsafe { maps::packet_storage() }) else { return xdp_action::XDP_PASS };
-    let verdict = pipeline::run(&MAPS, &mut XdpFrame(context.ctx), storage);
+    let verdict = pipeline::run(&MAPS, &mut HookFrame(context.ctx), storage);
     match verdict.reason {
         _ if !MAPS.has(Features::DIAGNOSTICS) => {}
         Reason::Malformed => hand_over(&context, 1),
@@ -86,7 +85,7 @@ fn limiter_full(context: XdpContext) -> u32 {
 
 #[inline(always)]
 fn run_plain<const COMPILED: u32>(env: &Maps<COMPILED>, context: &XdpContext) -> u32 {
-    pipeline::run_plain(env, &mut XdpFrame(context.ctx)).map(action).unwrap_or_else(|| {
+    pipeline::run_plain(env, &mut HookFrame(context.ctx)).map(action).unwrap_or_else(|| {
         hand_over(context, 0);
         xdp_action::XDP_PASS
     })
@@ -112,7 +111,7 @@ fn action(verdict: Verdict) -> u32 {
 #[xdp]
 fn limiter_clocks(context: XdpContext) -> u32 {
     let moment = Moment { coarse: MAPS.coarse_now(), fine: MAPS.fine_now() };
-    XdpFrame(context.ctx).write::<{ size_of::<Moment>() }>(0, bytemuck::cast_ref(&moment));
+    HookFrame(context.ctx).write::<{ size_of::<Moment>() }>(0, bytemuck::cast_ref(&moment));
     xdp_action::XDP_PASS
 }
 
@@ -123,7 +122,7 @@ macro_rules! notice {
         #[xdp(frags)]
         fn $name(context: XdpContext) -> u32 {
             if MAPS.shared().notices.admit(MAPS.coarse_now()) {
-                debug!(&context, target: "limiter", $message, context.ingress_ifindex(), XdpFrame(context.ctx).length());
+                debug!(&context, target: "limiter", $message, context.ingress_ifindex(), HookFrame(context.ctx).length());
             }
             xdp_action::XDP_DROP
         }
@@ -132,13 +131,3 @@ macro_rules! notice {
 
 notice!(limiter_damaged, "interface {}: a frame of {} bytes is malformed");
 notice!(limiter_deep, "interface {}: a frame of {} bytes has too many VLAN tags or extension headers");
-
-#[unsafe(link_section = "license")]
-#[unsafe(no_mangle)]
-static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
-
-/// The verifier rejects the endless loop, so a program that could panic does not load.
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    loop {}
-}

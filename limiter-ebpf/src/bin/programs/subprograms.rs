@@ -4,7 +4,6 @@
 //! when nothing calls it, so each begins by asking whether its feature is on. A plain program has its own copy of those
 //! that it needs.
 
-use aya_ebpf::bindings::xdp_md;
 use limiter_ebpf::base::verifier::rare;
 use limiter_ebpf::{
     abi::{
@@ -23,7 +22,7 @@ use limiter_ebpf::{
 };
 
 use crate::{
-    frame::XdpFrame,
+    frame::{HookFrame, RawContext},
     maps::{MAPS, Maps},
 };
 
@@ -105,14 +104,14 @@ impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
     }
 }
 
-impl<const COMPILED: u32> FrameSubprograms<XdpFrame> for Maps<COMPILED> {
+impl<const COMPILED: u32> FrameSubprograms<HookFrame> for Maps<COMPILED> {
     #[inline(always)]
-    fn find_datagram(&self, frame: &XdpFrame, policy: Policy, packet: &mut Packet) -> Option<Verdict> {
+    fn find_datagram(&self, frame: &HookFrame, policy: Policy, packet: &mut Packet) -> Option<Verdict> {
         Verdict::from_word(limiter_datagram(frame.0, packet, policy.0))
     }
 
     #[inline(always)]
-    fn look_up(&self, frame: &XdpFrame, packet: &Packet, index: u32, class: ListClass) -> Option<u32> {
+    fn look_up(&self, frame: &HookFrame, packet: &Packet, index: u32, class: ListClass) -> Option<u32> {
         if Self::IS_PLAIN {
             return classify::look_up(self, frame, packet, index, class);
         }
@@ -121,24 +120,37 @@ impl<const COMPILED: u32> FrameSubprograms<XdpFrame> for Maps<COMPILED> {
     }
 
     #[inline(always)]
-    fn match_group(&self, frame: &XdpFrame, packet: &mut Packet, index: u32, class: ListClass) -> Option<Step> {
+    fn match_group(&self, frame: &HookFrame, packet: &mut Packet, index: u32, class: ListClass) -> Option<Step> {
         returned(limiter_group(frame.0, packet, index, class.0)).map(Step)
+    }
+
+    #[inline(always)]
+    fn delay(&self, frame: &HookFrame, packet: &Packet) -> bool {
+        frame.is_for_this_hook(true) && limiter_delay(frame.0, packet) != 0
     }
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_look_up(context: *mut xdp_md, packet: *const Packet, index: u32, class: u32) -> u32 {
-    let look_up = |packet| classify::look_up(&MAPS, &XdpFrame(context), packet, index, ListClass(class));
+extern "C" fn limiter_delay(context: *mut RawContext, packet: *const Packet) -> u32 {
+    let frame = HookFrame(context);
+    let departure = when(Features::DELAY, packet).and_then(|packet| limits::departure(&MAPS, packet));
+    departure.inspect(|&departure| frame.enqueue(departure)).is_some_and(|departure| departure.wait() != 0).into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn limiter_look_up(context: *mut RawContext, packet: *const Packet, index: u32, class: u32) -> u32 {
+    let look_up = |packet| classify::look_up(&MAPS, &HookFrame(context), packet, index, ListClass(class));
     when(Features::SWITCHES.union(Features::GROUPS), packet).and_then(look_up).unwrap_or(u32::MAX)
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_group(context: *mut xdp_md, packet: *mut Packet, index: u32, class: u32) -> u64 {
+extern "C" fn limiter_group(context: *mut RawContext, packet: *mut Packet, index: u32, class: u32) -> u64 {
     // SAFETY: the verifier lets a caller pass only null or a whole packet.
     let packet = unsafe { packet.as_mut() }.filter(|_| MAPS.has(Features::GROUPS));
-    let first = |packet| classify::match_group(&MAPS, &XdpFrame(context), packet, index, ListClass(class));
+    let first = |packet| classify::match_group(&MAPS, &HookFrame(context), packet, index, ListClass(class));
     packet.and_then(first).map_or(NONE, |step| step.0)
 }
 
@@ -197,10 +209,10 @@ extern "C" fn limiter_presume(packet: *const Packet, id: u32) -> u32 {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_datagram(context: *mut xdp_md, packet: *mut Packet, policy: u64) -> u64 {
+extern "C" fn limiter_datagram(context: *mut RawContext, packet: *mut Packet, policy: u64) -> u64 {
     // SAFETY: the verifier lets a caller pass only null or a whole packet.
     let packet = unsafe { packet.as_mut() }.filter(|_| MAPS.has(Features::FRAGMENTS));
-    let find = |packet| fragments::find_datagram(&MAPS, &XdpFrame(context), Policy(policy), packet);
+    let find = |packet| fragments::find_datagram(&MAPS, &HookFrame(context), Policy(policy), packet);
     packet.and_then(find).map_or(NONE, Verdict::word)
 }
 
