@@ -15,6 +15,7 @@ use crate::{
     calls::{dependency, service},
     lab::{Lab, PORT, ip, rule, spoofed},
 };
+use limiter_ebpf::net::tunnel::MAX_PEERS;
 
 /// The verifier's limit is a million.
 const MAX_VERIFIED: u32 = 500_000;
@@ -31,8 +32,9 @@ const FEATURES: [&str; 8] = [
 ];
 
 fn policy() -> String {
+    let peers = Vec::from_iter((1..=MAX_PEERS).map(|n| format!("3fff:9::{n}")));
     let mut text = format!(
-        "interfaces = ['{DEVICE}', 'tun0']\nmetrics = '127.0.0.1:9640'\nallow = '203.0.113.7'\nblock_files = 'list'\n\
+        "tunnel_peers = {peers:?}\ninterfaces = ['{DEVICE}', 'tun0']\nmetrics = '127.0.0.1:9640'\nallow = '203.0.113.7'\nblock_files = 'list'\n\
          [[list]]\nname = 'home'\nfile = 'list'\n[degrade]\npackets = '1G/s'\n[fleet]\nurl = 'unix:///absent'\n"
     );
     text += &(rule("main", "udp/9000", "10/day") + "ban = { after = 30, within = '1h', for = '1h' }\n");
@@ -42,7 +44,8 @@ fn policy() -> String {
     text += &(service("api", "tcp/8080") + "max_connections = 9\nmax_connections_per_source = 2\nbreaker = {}\n");
     text += &dependency("db", &[(CLIENT_V4, 5432).into()]);
     text += &(rule("reflections", "udp", "0/s") + "source_port = '123,389'\nunless = { fragment = true, ttl = 255 }\n");
-    text.extend((18..RuleId::COUNT).map(|n| rule(&format!("port{n}"), &format!("udp/{}", 10_000 + n), "1/s")));
+    text += &(rule("slow", "udp/8999", "100/s") + "per = 'total'\naction = 'delay'\n");
+    text.extend((19..RuleId::COUNT).map(|n| rule(&format!("port{n}"), &format!("udp/{}", 10_000 + n), "1/s")));
     text
 }
 

@@ -115,19 +115,20 @@ fn limiter_clocks(context: XdpContext) -> u32 {
     xdp_action::XDP_PASS
 }
 
-/// Makes a program that drops a frame for its shape, and describes it at most once a second, since tcpdump cannot see
+/// Makes a program that drops a frame for its shape, and says so at most once a second, since tcpdump cannot see
 /// it. Inside the pipeline, aya-log's loops would have the verifier go over all of that many times.
 macro_rules! notice {
     ($name:ident, $message:literal) => {
         #[xdp(frags)]
         fn $name(context: XdpContext) -> u32 {
             if MAPS.shared().notices.admit(MAPS.coarse_now()) {
-                debug!(&context, target: "limiter", $message, context.ingress_ifindex(), HookFrame(context.ctx).length());
+                // aya-log would copy a number by stores to the stack that are not aligned, which the verifier refuses.
+                debug!(&context, target: "limiter", $message);
             }
             xdp_action::XDP_DROP
         }
     };
 }
 
-notice!(limiter_damaged, "interface {}: a frame of {} bytes is malformed");
-notice!(limiter_deep, "interface {}: a frame of {} bytes has too many VLAN tags or extension headers");
+notice!(limiter_damaged, "a frame is malformed; `limiter capture` shows such frames");
+notice!(limiter_deep, "a frame has too many VLAN tags or extension headers; `limiter capture` shows such frames");

@@ -197,9 +197,7 @@ impl Kernel {
         if compiled.settings.hooked().next().is_some() {
             let mut object =
                 self.loader.load(program::TC, &compiled.settings, &[&maps[..], &self.calls.raw()?].concat())?;
-            let pipeline = program::classifier(&mut object, "limiter_tc")?;
-            pipeline.load().map_err(program::refusal)?;
-            tc = Some(pipeline.fd()?.try_clone()?);
+            tc = Some(program::verify_classifier(&mut object, "limiter_tc")?.fd()?.try_clone()?);
         }
         let mut object = self.loader.load(program::XDP, &compiled.settings, &maps)?;
         let name = compiled.settings.features.program();

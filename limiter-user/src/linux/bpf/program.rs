@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use aya::{
     Ebpf, EbpfLoader, TestRun, TestRunOptions,
     maps::MapData,
-    programs::{ProgramError, SchedClassifier, Xdp},
+    programs::{ProgramError, ProgramInfo, SchedClassifier, Xdp},
 };
 use limiter_ebpf::{
     abi::settings::Settings,
@@ -101,12 +101,22 @@ impl Loader {
 /// Has the kernel verify one program of a loaded object.
 pub fn verify<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
     let program: &mut Xdp = object.program_mut(name).context("the BPF object is out of date")?.try_into()?;
-    let started = Instant::now();
-    let loaded = program.load();
-    if let Some(count) = program.info().ok().and_then(|info| info.verified_instruction_count()) {
+    let (started, loaded) = (Instant::now(), program.load());
+    log_verified(name, started, program.info());
+    loaded.map(|()| program).map_err(refusal)
+}
+
+pub fn verify_classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
+    let program = classifier(object, name)?;
+    let (started, loaded) = (Instant::now(), program.load());
+    log_verified(name, started, program.info());
+    loaded.map(|()| program).map_err(refusal)
+}
+
+fn log_verified(name: &str, started: Instant, info: Result<ProgramInfo, ProgramError>) {
+    if let Some(count) = info.ok().and_then(|info| info.verified_instruction_count()) {
         log::debug!("the verifier followed {count} instructions of {name} in {:.1?}", started.elapsed());
     }
-    loaded.map(|()| program).map_err(refusal)
 }
 
 pub fn classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
@@ -114,7 +124,7 @@ pub fn classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedC
 }
 
 /// Gives the end of the verifier's log, which is where it says why.
-pub fn refusal(error: ProgramError) -> anyhow::Error {
+fn refusal(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     let log = verifier_log.to_string();
     // Newer kernels end it with a line of statistics for each function.
