@@ -11,6 +11,7 @@ mod guards;
 mod hooks;
 mod legitimate;
 mod lists;
+mod modes;
 mod packets;
 mod paired;
 mod policies;
@@ -104,6 +105,7 @@ const SPEED: &str = "speed";
 type Report = fn(&Options) -> Result<()>;
 const TABLES: &[(&str, Report)] = &[
     ("veth", veth::report),
+    ("modes", modes::report),
     ("server", server::report),
     ("floods", spoofing::report_floods),
     ("protect", protect::report),

@@ -15,6 +15,7 @@ use limiter_ebpf::abi::{
     policy::{Bank, Listing},
     verdict::Reason,
 };
+use limiter_ebpf::env::Env;
 
 use crate::{
     Engine,
@@ -46,6 +47,8 @@ fn largest_policy() -> String {
         + &(0..4).map(service).collect::<String>()
         + "[fleet]\nurl = 'redis://store'"
 }
+
+const SECRET: [u64; 2] = [0x243f_6a88_85a3_08d3, 0x1319_8a2e_0370_7345];
 
 #[test]
 fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
@@ -81,6 +84,9 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
     let mut engine = Engine::new();
     engine.apply(|_, _| compiled.clone(), Some(Words::clone(&bulk.words)));
     let simulator = Simulator::new(compiled, bulk.words);
+    // Fragments that collide in one table must do so in the other.
+    engine.kernel.key_fragments(SECRET).unwrap();
+    simulator.fragments().unwrap().initialise(SECRET);
 
     // One CPU, since each has its own lease.
     crate::concurrency::pin_to_cpu(0);

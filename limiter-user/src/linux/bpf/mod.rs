@@ -147,6 +147,11 @@ impl Kernel {
         self.loaded.as_ref().context("no policy is in force")?.program()
     }
 
+    /// Gives the table of fragments a secret that is known, for tests that compare it with the host's.
+    pub fn key_fragments(&self, secret: [u64; 2]) -> Result<()> {
+        Mapped::<Fragments>::new(&self.fragments).map(|table| table[0].initialise(secret))
+    }
+
     pub fn manual_clock(&self) -> Result<ManualClock> {
         Mapped::new(&self.state.shared).map(ManualClock)
     }
