@@ -21,7 +21,7 @@ use crate::{
     compile::lists::{BulkList, Listed, Listings},
     config::{Config, ListMembers, ListSelection, ListSource, ListTerms},
     types::{
-        addresses::AddressRange,
+        addresses::{AddressRange, bits},
         text::{counted, grouped},
     },
 };
@@ -219,7 +219,13 @@ impl ConfiguredLists {
 
     /// Gives a message for each block that covers a protected address or a connected subnet, which it will spare.
     pub fn lock_outs(&self, protected: &Protected) -> Vec<String> {
-        let blocks = self.find(Kind::Block, |range| protected.within(range).next().is_some());
+        let mut hosts = protected.ranges();
+        hosts.sort();
+        let covers_one = |range: &AddressRange| {
+            let next = hosts.partition_point(|host| (host.family, host.first) < (range.family, range.first));
+            hosts.get(next).is_some_and(|host| range.contains(host))
+        };
+        let blocks = self.find(Kind::Block, covers_one);
         let spared = blocks.map(|(range, place)| {
             let subnets = subnets_in(&protected.subnets, range).filter(|_| place != INLINE);
             let addresses = protected.within(&range).take(4).map(|(address, role)| format!("{role} {address}"));
@@ -233,8 +239,11 @@ impl ConfiguredLists {
 
 fn subnets_in(subnets: &BTreeSet<AddressRange>, range: AddressRange) -> impl Iterator<Item = &AddressRange> {
     let start = AddressRange { last: range.first, ..range };
-    subnets
-        .range(start..)
+    // One host, as most entries are, holds no subnet.
+    (range.length() != Some(bits(range.family)))
+        .then(|| subnets.range(start..))
+        .into_iter()
+        .flatten()
         .take_while(move |subnet| subnet.overlaps(&range))
         .filter(move |subnet| range.contains(subnet))
 }

@@ -48,6 +48,16 @@ pub fn parse(text: &str) -> Result<AddressRange, String> {
     Ok(range)
 }
 
+/// Gives what [`parse`] does, but more quickly, for an address or a prefix about which there can be no doubt.
+pub fn bare_entry(text: &str) -> Option<AddressRange> {
+    let slash = text.bytes().rposition(|byte| byte == b'/');
+    let address: IpAddr = text[..slash.unwrap_or(text.len())].parse().ok()?;
+    let family = Family::of(address);
+    let length = slash.map_or(Some(bits(family)), |at| text[at + 1..].parse().ok())?;
+    ((16..=bits(family)).contains(&length) && address == address.to_canonical())
+        .then(|| AddressRange::prefix(family, address.into(), length))
+}
+
 /// Gives a name without what tells its family, so that `bad` and `bad_ipv6` have the same.
 pub fn family_stem(name: &str) -> String {
     let letters: String = name.to_lowercase().chars().filter(|c| !"46-_.".contains(*c)).collect();

@@ -14,7 +14,12 @@ use crate::types::{addresses::AddressRange, text::quoted};
 const MAX_TITLE: usize = 10;
 
 pub fn split(text: &str) -> impl Iterator<Item = &str> {
-    text.split_inclusive(if text.contains('\n') { '\n' } else { '\r' })
+    let (end, mut rest) = (if text.contains('\n') { b'\n' } else { b'\r' }, text);
+    std::iter::from_fn(move || {
+        let (line, after) = rest.split_at(memchr::memchr(end, rest.as_bytes()).map_or(rest.len(), |at| at + 1));
+        rest = after;
+        (!line.is_empty()).then_some(line)
+    })
 }
 
 /// Files that were joined keep their byte order marks.
@@ -28,10 +33,16 @@ pub fn read(text: &str, reading: &mut Reading) -> Result<Option<Fault>, Fault> {
     let (mut title, mut comments): (Vec<Fault>, _) = Default::default();
     let (mut offset, mut json_end, mut dump, mut commented_out) = (0, 0, Dump::default(), None);
     let (chosen_column, chosen_set) = (reading.selection.column.as_deref(), reading.selection.ipset.as_deref());
+    let mut follows_entry = false;
     for (number, whole) in (1..).zip(split(text)) {
         let start = json_end.clamp(offset, offset + whole.len());
         offset += whole.len();
         let (raw, from_here) = (&text[start..offset], &text[start..]);
+        // Nearly every line of a large list is an entry alone, after others like it.
+        if let Some(range) = cell::bare_entry(raw.trim_ascii_end()).filter(|_| follows_entry) {
+            reading.list.add(number, range, "", 0).map_err(|why| (number, why))?;
+            continue;
+        }
         let (line, is_first) = (trim(raw), reading.list.is_empty() && dump.is_empty());
         let read = if is_comment(line) && !line.contains('\r') {
             let cell = line.strip_prefix(';').and_then(|rest| rest.trim_start_matches(';').split(';').next());
@@ -62,7 +73,7 @@ pub fn read(text: &str, reading: &mut Reading) -> Result<Option<Fault>, Fault> {
             outcome.map_err(|why| (number, why))?;
             continue;
         } else {
-            plain(number, line, reading)
+            plain(number, line, reading).inspect(|()| follows_entry = title.is_empty())
         };
         let Err(why) = read else { if reading.list.is_empty() || title.is_empty() { continue } else { break } };
         let may_be_row = reading.list.is_empty() && dump.is_empty() && !line.contains('\r') && json_end == 0;

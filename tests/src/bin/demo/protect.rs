@@ -11,7 +11,7 @@ use limiter_tests::{
 };
 
 /// With this, the reflection goes to the service's own port.
-const SEED: u64 = 1;
+const SEED: u64 = 2;
 const BAR_WIDTH: f64 = 25.0;
 
 pub fn show() -> Result<()> {
