@@ -24,7 +24,9 @@ const MOST_LINES: u32 = 1 << 14;
 
 fn seeds() -> Vec<Vec<u8>> {
     let least = "[rule]\r\nname = 'a'\r\nrate = '1,000/min'\r\n";
-    [RULES, SERVICES, CONDITIONS, least].map(Vec::from).into()
+    let delayed = "tunnel_peers = ['192.0.2.0/30', '3fff::1']\n[protect]\nthreshold = '20k/s'\n\
+        [[rule]]\nname = 'a'\nrate = '100/s'\nper = 'total'\naction = 'delay'\nmax_delay = '300ms'\nburst = 5\n";
+    [RULES, SERVICES, CONDITIONS, least, delayed].map(Vec::from).into()
 }
 
 fn check(input: &[u8]) -> bool {

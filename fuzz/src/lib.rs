@@ -4,9 +4,11 @@
 pub mod capture;
 pub mod config;
 pub mod control;
+pub mod fleet;
 pub mod list;
 pub mod mutation;
 pub mod packet;
+pub mod tunnel;
 
 use limiter::types::text::is_disruptive;
 
@@ -18,7 +20,8 @@ pub struct Target {
     pub check: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 5] = [packet::TARGET, config::TARGET, list::TARGET, capture::TARGET, control::TARGET];
+pub const TARGETS: [Target; 7] =
+    [packet::TARGET, tunnel::TARGET, fleet::TARGET, config::TARGET, list::TARGET, capture::TARGET, control::TARGET];
 
 /// As the program reads a file.
 fn text(input: &[u8]) -> String {

@@ -2,7 +2,7 @@
 
 use std::panic;
 
-use limiter_fuzz::{Target, capture, config, control, list, mutation::mutant, packet};
+use limiter_fuzz::{Target, capture, config, control, fleet, list, mutation::mutant, packet, tunnel};
 
 fn run(target: &Target, mutants: usize, regressions: &[&[u8]]) {
     let check = |input: &[u8]| {
@@ -39,4 +39,14 @@ fn a_capture_is_refused_or_each_packet_is_counted_once() {
 #[test]
 fn a_request_is_refused_or_changes_only_what_it_names() {
     run(&control::TARGET, 1500, &[br#"{"set":{"name":"dns","keys":[["name",["other"]]],"duration":null}}"#]);
+}
+
+#[test]
+fn an_inner_packet_is_read_as_it_would_be_by_itself() {
+    run(&tunnel::TARGET, 20_000, &[]);
+}
+
+#[test]
+fn whatever_a_store_holds_each_report_is_answered_and_records_merge_in_any_order() {
+    run(&fleet::TARGET, 5000, &[]);
 }

@@ -11,7 +11,7 @@ use crate::{
     process::{Run, step},
 };
 
-const TARGETS: [&str; 5] = ["packet", "config", "list", "capture", "control"];
+const TARGETS: [&str; 7] = ["packet", "tunnel", "fleet", "config", "list", "capture", "control"];
 /// What cargo-fuzz passes, less the sanitizer, which needs a nightly compiler.
 const COVERAGE: [&str; 5] = [
     "-Cpasses=sancov-module",

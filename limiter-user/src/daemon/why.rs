@@ -136,6 +136,7 @@ impl<K: Datapath> Explainer<'_, K> {
             Reason::Rejected if rule.is_some() => Some(over() + ", and answered with a reset"),
             Reason::Challenged if rule.is_some() => Some(over() + ", and answered with a truncated answer"),
             Reason::LeftToKernel => Some("it is over a limit, and must prove its address by a handshake".into()),
+            Reason::Delayed => Some("it is over a limit, and waits its turn".into()),
             Reason::Reply => Some("it is a reply to this host".into()),
             _ if verdict.refuser().is_some() => verdict.refuser().and_then(|id| self.health.refusal(id)),
             Reason::Unmatched => Some("no rule matches it".into()),

@@ -79,7 +79,10 @@ impl Observation {
     /// or another's rule has stopped. `attack` gives the attack that a rule is against.
     pub fn new(sample: &Sample, frame: &[u8], attack: impl Fn(RuleId) -> Option<u32>) -> Option<Self> {
         let packet = &sample.packet;
-        let is_open = matches!(sample.reason()?, Reason::Unmatched | Reason::WithinLimits | Reason::LeftToKernel);
+        let is_open = matches!(
+            sample.reason()?,
+            Reason::Unmatched | Reason::WithinLimits | Reason::LeftToKernel | Reason::Delayed
+        );
         let stopped_by = sample.refuser().and_then(attack);
         let is_concerned = is_open || stopped_by.is_some();
         (is_concerned && packet.state != FlowState::REPLY && packet.part != Part::LATER).then_some(())?;

@@ -235,6 +235,8 @@ fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Op
             (link, Mode::Generic, note)
         }
     };
+    // Its hook may have been taken off while no daemon ran.
+    _ = fs::remove_file(tc_attachment(folder, entry, index, None).pin);
     let pin = folder.join(format!("{PREFIX}{index}"));
     link.pin(&pin).with_context(|| format!("cannot pin {}", pin.display()))?;
     Ok(Attached { attachment: Attachment { index, mode, note }, program: entry.id, link: Some(link), pin })
