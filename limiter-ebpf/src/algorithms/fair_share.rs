@@ -54,6 +54,8 @@ impl Rank {
 /// Promotions take at most one part in this many of the rate. First packets get half of that, and so does any promotion
 /// that is at the expense of the usual traffic.
 pub const PROMOTION_COST: u64 = 8;
+/// While first packets alone fill the limit, the sources that come again get one part in this many.
+const REPEAT_COST: u64 = 5;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -104,6 +106,22 @@ impl Shed {
     #[inline(always)]
     pub fn has_room(&self, level: u64, Rank(rank): Rank) -> bool {
         level.wrapping_add(rank.wrapping_mul(self.step)) < self.pacer.capacity
+    }
+
+    /// Says whether first packets are what is being shed at this level, as in a flood from sources that never repeat.
+    #[inline(always)]
+    pub fn sheds_first_packets(&self, level: u64) -> bool {
+        !self.has_room(level, Rank(Rank::OTHER)) && self.has_room(level, Rank(Rank::FIRST - Rank::GAP))
+    }
+
+    /// Gives the rank and the cost of the promotion that a refused packet asks for.
+    #[inline(always)]
+    pub fn promotion(&self, level: u64, claim: Claim) -> (Rank, u64) {
+        match claim.rank.0.checked_sub(Rank::OTHER) {
+            Some(weight) if self.sheds_first_packets(level) => (Rank(weight), REPEAT_COST),
+            _ if self.has_room(level, Rank::PROMOTED) => (claim.promotion, claim.promotion_cost),
+            _ => (claim.promotion, 2 * PROMOTION_COST),
+        }
     }
 
     /// Gives the level after the limit itself has refused a packet. The first refusal holds back the heavy sources, and

@@ -49,6 +49,21 @@ fn a_client_that_sends_once_a_minute_keeps_its_packets_and_so_does_a_light_newco
 }
 
 #[test]
+fn clients_that_come_during_a_flood_from_sources_that_never_repeat_keep_their_packets() {
+    let mut rig = Rig::with(&rules(&["rate = '2000/s'; per = 'total'"]), Target { tick: ms(4), ..Target::default() });
+    let (random, mut counts) = (&mut fastrand::Rng::with_seed(5), [0; 2]);
+    for number in 100..100_000 {
+        let time = Duration::from_micros(50) * number;
+        rig.sends(number, time);
+        // Ten clients send 30 a second each.
+        if time > ms(1000) && random.f64() < 300.0 / 20_000.0 {
+            counts[usize::from(rig.sends(random.u32(..10), time))] += 1;
+        }
+    }
+    assert!(counts[1] > 19 * counts[0], "{counts:?}");
+}
+
+#[test]
 fn a_shared_limit_sheds_no_connection_to_a_management_port_that_it_does_not_name() {
     for (traffic, spares) in [("all", true), ("tcp", true), ("tcp/22", false)] {
         let mut rig = Rig::new(&[&format!("match = '{traffic}'; rate = '20/day'; per = 'total'")]);

@@ -4,7 +4,7 @@ use super::limit::{Demand, RuleView};
 use crate::{
     abi::{classifier::Step, features::Features, policy::MAX_RULES_MATCHED, verdict::RuleId},
     algorithms::{
-        fair_share::{PROMOTION_COST, Rank},
+        fair_share::Rank,
         source_stats::{History, SourceStats},
     },
     base::{
@@ -122,7 +122,8 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
     #[inline(always)]
     pub(super) fn is_shed_again(&self, source: SlotHandle, level: u64) -> bool {
         let rank = source.slot(self.env).and_then(|slot| SourceStats(slot.state.get()).best_rank());
-        rank.is_some_and(|rank| !self.rule().shed.has_room(level, Rank(rank)))
+        let shed = &self.rule().shed;
+        rank.is_some_and(|rank| !shed.has_room(level, Rank(rank)) && !shed.sheds_first_packets(level))
     }
 
     #[inline(always)]
@@ -191,9 +192,9 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         if !shed.has_room(level, Rank::FOREMOST) {
             return Some(refused);
         }
-        let cost =
-            in_order(if shed.has_room(level, Rank::PROMOTED) { claim.promotion_cost } else { 2 * PROMOTION_COST });
-        let (promotion, promoted) = (Rank(in_order(claim.promotion.0)), self.rule().promotions(env, &slot()?)?.get());
+        let (Rank(promotion), cost) = self.rule().shed.promotion(level, claim);
+        let (promotion, cost) = (Rank(in_order(promotion)), in_order(cost));
+        let promoted = self.rule().promotions(env, &slot()?)?.get();
         let shed = &self.rule().shed;
         let promoted = shed.pacer.debt(promoted, shed.pacer.score(self.now()).now);
         Some(if shed.has_room(promoted, promotion) { Shedding::Promoted(cost) } else { refused })
