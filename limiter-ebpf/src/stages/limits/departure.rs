@@ -1,6 +1,9 @@
 //! When a packet that has been charged may go on: once its bucket owes no more than its burst.
 
-use super::limit::{Demand, RuleView};
+use super::{
+    fleet_share::share,
+    limit::{Demand, RuleView},
+};
 use crate::{
     abi::{classifier::Step, features::Features, policy::MAX_RULES_MATCHED},
     algorithms::share::Share,
@@ -42,7 +45,7 @@ pub fn departure(env: &impl Subprograms, packet: &Packet) -> Option<Departure> {
         let Some(id) = step.rule() else { break };
         let limit = RuleView::new(env, id)?;
         if limit.has(Features::DELAY) {
-            let own = limit.departure(packet, super::share(env, packet, id, false)?);
+            let own = limit.departure(packet, share(env, packet, id, false)?);
             latest = Departure(untracked(latest.max(own.unwrap_or(Departure::DIRECT)).0));
         }
         step = step.next(env, packet).unwrap_or(Step::END);

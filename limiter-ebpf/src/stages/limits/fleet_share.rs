@@ -12,7 +12,7 @@ use crate::{
         verdict::RuleId,
     },
     algorithms::share::Share,
-    env::Env,
+    env::{Env, Subprograms},
     net::packet::Packet,
 };
 
@@ -37,4 +37,10 @@ pub fn fleet_share(env: &impl Env, packet: &Packet, id: RuleId, counts: bool) ->
     };
     let lapsed = env.coarse_now().0 >= rule.header(env)?.leases_until.get();
     Some(LeasedShare(leased).or(*unleased).share(lapsed))
+}
+
+/// Gives the same by a call, unless no rule has a share.
+#[inline(always)]
+pub(super) fn share(env: &impl Subprograms, packet: &Packet, id: RuleId, counts: bool) -> Option<Share> {
+    if env.has(Features::FLEET) { env.fleet_share(packet, id, counts) } else { Some(Share::WHOLE) }
 }

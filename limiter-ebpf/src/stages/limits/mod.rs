@@ -11,6 +11,7 @@ mod tables;
 
 use core::convert::Infallible;
 
+use self::fleet_share::share;
 pub use self::{
     departure::{Departure, departure},
     fleet_share::fleet_share,
@@ -95,7 +96,7 @@ pub fn run<E: Subprograms>(env: &E, packet: &Packet, first: Step) -> Flow<Infall
         } else if is_chain() {
             break 'charge charge_all(env, packet, first)?;
         } else if !in_range(charge(env, packet, id))? {
-            if !observes(env, packet, id)? {
+            if !observes(env, packet, id) {
                 break 'charge id;
             }
             return Flow::Break(Verdict::of(Reason::WithinLimits));
@@ -117,28 +118,20 @@ pub fn run<E: Subprograms>(env: &E, packet: &Packet, first: Step) -> Flow<Infall
 }
 
 #[inline(always)]
-fn share(env: &impl Subprograms, packet: &Packet, id: RuleId, counts: bool) -> Option<Share> {
-    if env.has(Features::FLEET) { env.fleet_share(packet, id, counts) } else { Some(Share::WHOLE) }
-}
-
-#[inline(always)]
 fn charge(env: &impl Subprograms, packet: &Packet, id: RuleId) -> Option<bool> {
     env.charge(packet, id, share(env, packet, id, true)?)
 }
 
 /// Says whether a rule that has no room for the packet only observes, and if so counts that.
 #[inline(always)]
-fn observes(env: &impl Subprograms, packet: &Packet, id: RuleId) -> Flow<bool> {
-    let Some(limit) = env.has(Features::OBSERVE).then(|| RuleView::new(env, id)) else { return Flow::Continue(false) };
-    let limit = in_range(limit)?;
-    if !limit.has(Features::OBSERVE) {
-        return Flow::Continue(false);
-    }
+fn observes(env: &impl Subprograms, packet: &Packet, id: RuleId) -> bool {
+    let limit = env.has(Features::OBSERVE).then(|| RuleView::new(env, id)).flatten();
+    let Some(limit) = limit.filter(|limit| limit.has(Features::OBSERVE)) else { return false };
     env.rule_counters(id, |counters| counters.limited.record(packet));
     if limit.has(Features::STRIKES) {
         env.strike(packet, id);
     }
-    Flow::Continue(true)
+    true
 }
 
 /// Charges a list of rules, and passes the packet or goes on with the rule that refuses it. If the first is inline, it
@@ -156,7 +149,7 @@ fn charge_all(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<Rule
         if in_range(charge(env, packet, id))? {
             // If it tracked the bits, the verifier would follow what comes next once for each of their values.
             charged = untracked(charged | (1 + paid) << position);
-        } else if !observes(env, packet, id)? {
+        } else if !observes(env, packet, id) {
             refuser = id.0.into();
             break;
         }
