@@ -44,6 +44,12 @@ pub trait Env: Rings + PolicyWords {
         if Self::IS_PLAIN { packet } else { verifier::reloaded(packet) }
     }
 
+    /// Lets the verifier merge the paths that have given a value. A plain program has few enough without that.
+    #[inline(always)]
+    fn merged(value: u64) -> u64 {
+        if Self::IS_PLAIN { value } else { verifier::untracked(value) }
+    }
+
     /// Gives the memory of the policy before this one, which may be the same.
     fn previous(&self) -> &Self::Previous;
 

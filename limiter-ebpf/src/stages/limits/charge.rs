@@ -42,7 +42,10 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
             return Some(false);
         }
         let (env, now, amount) = (self.env, self.now(), self.rule().amount(packet));
-        let demand = Demand { amount, share: self.warmed(share, now, amount)? };
+        let mut demand = Demand { amount, share: self.warmed(share, now, amount)? };
+        if !Self::IS_INLINE && env.has(Features::WARMUP) {
+            demand = Demand { amount: E::merged(amount), share: Share::of_parts(E::merged(demand.share.parts())) };
+        }
         let time = in_order(self.score(now).now);
         let slot = if self.has(Features::TOTAL) {
             self.rule().meter.table.only(env)?
@@ -107,6 +110,7 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
                 Rank::FOREMOST.0
             }
         });
+        let (outcome, is_calm) = (E::merged(outcome), E::merged(is_calm.into()) != 0);
         self.note(packet, source, Rank(outcome), is_calm).map(|()| outcome == Rank::ADMITTED.0)
     }
 

@@ -193,7 +193,8 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
             return Some(refused);
         }
         let (Rank(promotion), cost) = self.rule().shed.promotion(level, claim);
-        let (promotion, cost) = (Rank(in_order(promotion)), in_order(cost));
+        // The verifier would follow the rest once for each kind of claim.
+        let (promotion, cost) = (Rank(untracked(promotion)), untracked(cost));
         let promoted = self.rule().promotions(env, &slot()?)?.get();
         let shed = &self.rule().shed;
         let promoted = shed.pacer.debt(promoted, shed.pacer.score(self.now()).now);
