@@ -240,7 +240,11 @@ fn algorithm(section: &Section, rate: Rate, delays: bool) -> Result<Algorithm, P
         quantity => quantity.whole(1..=Rate::MAX_COUNT),
     })?;
     let cells = section.get(key::CELLS, units::count(1..=MAX_CELLS.into()))?;
-    let default = if delays { Algorithm::LeakyBucket { burst: 0 } } else { Algorithm::TokenBucket { burst: 0 } };
+    let default = if delays && rate != Rate::ZERO {
+        Algorithm::LeakyBucket { burst: 0 }
+    } else {
+        Algorithm::TokenBucket { burst: 0 }
+    };
     let algorithm = match section.get(key::ALGORITHM, keyword(&ALGORITHMS))?.unwrap_or(default) {
         Algorithm::TokenBucket { .. } => Algorithm::TokenBucket { burst: burst.unwrap_or(rate.count) },
         Algorithm::LeakyBucket { .. } => {

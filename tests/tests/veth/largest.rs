@@ -31,7 +31,8 @@ const FEATURES: [&str; 8] = [
     "per = 'source, port'\nalgorithm = 'leaky-bucket'\naction = 'observe'\nipv6_prefix = 128",
 ];
 
-fn policy() -> String {
+/// `keys` are those of one total.
+fn policy(keys: &str) -> String {
     let peers = Vec::from_iter((1..=MAX_PEERS).map(|n| format!("3fff:9::{n}")));
     let mut text = format!(
         "tunnel_peers = {peers:?}\ninterfaces = ['{DEVICE}', 'tun0']\nmetrics = '127.0.0.1:9640'\nallow = '203.0.113.7'\nblock_files = 'list'\n\
@@ -44,17 +45,26 @@ fn policy() -> String {
     text += &(service("api", "tcp/8080") + "max_connections = 9\nmax_connections_per_source = 2\nbreaker = {}\n");
     text += &dependency("db", &[(CLIENT_V4, 5432).into()]);
     text += &(rule("reflections", "udp", "0/s") + "source_port = '123,389'\nunless = { fragment = true, ttl = 255 }\n");
-    text += &(rule("slow", "udp/8999", "100/s") + "per = 'total'\naction = 'delay'\n");
+    text += &(rule("total", "udp/8999", "100/s") + "per = 'total'\n" + keys + "\n");
     text.extend((19..RuleId::COUNT).map(|n| rule(&format!("port{n}"), &format!("udp/{}", 10_000 + n), "1/s")));
     text
 }
 
 #[test]
 fn the_largest_policy_limits_blocks_and_bans_within_half_of_the_verifier_s_limit() -> Result<()> {
+    limits_blocks_and_bans("")
+}
+
+#[test]
+fn so_it_does_with_a_delay_and_thus_at_the_tc_hook_too() -> Result<()> {
+    limits_blocks_and_bans("action = 'delay'")
+}
+
+fn limits_blocks_and_bans(keys: &str) -> Result<()> {
     let lab = Lab::new()?;
     let tun = Wire::tun(&lab.network.server, "tun0")?;
     lab.limiter.write("list", &(0..20_000).map(|n| format!("{}\n", spoofed(2 * n))).collect::<String>())?;
-    lab.limiter.write(CONFIG, &policy())?;
+    lab.limiter.write(CONFIG, &policy(keys))?;
     // Tracing and `top` each add to the program.
     let daemon = lab.limiter.restart_after("export LIMITER_LOG=limiter=trace")?;
     let verified = || {

@@ -9,12 +9,11 @@ const QUICK: &[&str] = &[
     "cases::flows::replies_",
     "cases::resets::",
     "cases::shapes::",
-    "cases::tunnels::",
     "delay::guest::",
     "tc_mode::merged_",
     "tunnels::real_",
     "smoke::",
-    "largest::",
+    "largest::the_",
     "stacked::",
     "systemd::the_manual_",
 ];
