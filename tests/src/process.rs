@@ -13,7 +13,7 @@ use rustix::process::{Pid, kill_process};
 use tempfile::NamedTempFile;
 
 /// Long enough for an emulated machine under load. Only a failing test waits this long.
-const TIMEOUT: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Polls until `poll` has an answer, and fails if that takes too long.
 pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
