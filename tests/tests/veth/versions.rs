@@ -133,7 +133,7 @@ fn remove_entry_program(lab: &Lab) -> Result<()> {
 
 /// `cargo xtask upgrade` runs this with the release's own binary. Otherwise this one stands in for it.
 #[test]
-fn the_last_release_is_taken_over_with_no_gap_and_with_its_blocks_bans_and_counters() -> Result<()> {
+fn the_last_release_is_taken_over_with_no_gap_and_with_its_blocks_and_bans() -> Result<()> {
     let (lab, released) = (Lab::new()?, env::var_os("LIMITER_RELEASED"));
     let old = format!("shift; set -- '{}' \"$@\"", released.clone().map_or(binary()?, Into::into).display());
     lab.limiter.write(CONFIG, &config(&banning("1h")))?;
@@ -150,9 +150,10 @@ fn the_last_release_is_taken_over_with_no_gap_and_with_its_blocks_bans_and_count
 
     let daemon = assert_no_gap(&lab, || lab.limiter.restart())?;
     let (attached, pipeline) = programs(&lab)?;
-    assert!(attached != pipeline && !daemon.log()?.contains("fresh state"), "{}", daemon.log()?);
+    // The release's pinned state is of version 1, whose counters start afresh.
+    assert!(attached != pipeline && daemon.log()?.contains("fresh state") == released.is_some(), "{}", daemon.log()?);
     lab.await_listed(&["ban 198.51.100.2", "block 198.51.100.1"])?;
-    assert_eq!(lab.limiter.status()?.rule("main").packets().0, 10);
+    assert_eq!(lab.limiter.status()?.rule("main").packets().0, if released.is_some() { 0 } else { 10 });
     assert_eq!(lab.send(CLIENT_V4, 14)?, 10);
     Ok(())
 }
