@@ -220,7 +220,9 @@ impl Finder {
         let overflows = matches!(group, Group::Service(port) if tick.host.overflow.contains_key(&port));
         // A service that is busy at the first start is learned as it is.
         let is_new_service = !is_known && !is_unsolicited && !overflows && self.purpose != Purpose::Advise;
-        if self.attacks.iter().any(|attack| attack.signature.group == group) || is_excess && !is_new_service {
+        // The tick in which a pulse ends may be under the threshold, and still be mostly of the pulse.
+        let is_suspect = self.windows.get(&group).is_some_and(|window| window.calm_for <= tick.seconds);
+        if self.attacks.iter().any(|attack| attack.signature.group == group) || is_suspect && !is_new_service {
             self.baseline.distrust(group);
             if is_excess && !overflows && rate <= CROWD * usual {
                 self.baseline.stretch(group, tick.seconds, rate);

@@ -17,6 +17,17 @@ fn is_stopped(outcome: &Outcome) -> bool {
 }
 
 #[test]
+fn the_end_of_a_short_pulse_does_not_become_usual() {
+    let mut capture = Capture::new(true);
+    capture.clients(200.0, 0.0, 25.0);
+    for start in [10.0, 14.0, 18.0, 22.0] {
+        capture.flood(5000.0, start, start + 0.55, |random| Packet::udp(spoofed(random, false), UDP_PORT).payload(820));
+    }
+    let outcome = capture.replay("");
+    assert!(outcome.attacks.len() == 1 && outcome.real >= 0.99, "{outcome:?}");
+}
+
+#[test]
 fn each_shape_is_stopped_within_three_seconds_and_the_real_clients_go_on() {
     let failures = Shape::VARIANTS.iter().zip([false, true].into_iter().cycle()).filter_map(|(&shape, parity)| {
         let end = match shape {
