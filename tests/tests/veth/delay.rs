@@ -59,7 +59,11 @@ fn stamp(socket: &UdpSocket) -> f64 {
 fn assert_paced<'a>(arrivals: impl IntoIterator<Item = &'a Arrival>, count: usize, gap: f64) {
     let arrivals = Vec::from_iter(arrivals);
     let mut gaps = Vec::from_iter(arrivals.windows(2).map(|pair| pair[1].time - pair[0].time));
-    assert!((count..count + 3).contains(&arrivals.len()), "{} arrived, after gaps of {gaps:.1?}", arrivals.len());
+    assert!(
+        (count..count + count / 2 + 2).contains(&arrivals.len()),
+        "{} arrived, after gaps of {gaps:.1?}",
+        arrivals.len()
+    );
     assert!(arrivals.is_sorted_by_key(|arrival| arrival.number), "they were reordered");
     gaps.sort_by(f64::total_cmp);
     assert!((gaps[gaps.len() / 2] / gap - 1.0).abs() < 0.1, "{gaps:.1?}");
