@@ -1,6 +1,6 @@
 //! Refuses new work for a service that is shed or whose breaker is open, and connections past its caps.
 
-use super::{Flow, in_range};
+use super::Flow;
 use crate::{
     abi::{
         classifier::{LinkKind, Step},
@@ -8,7 +8,7 @@ use crate::{
         policy::MAX_SERVICES_MATCHED,
         verdict::{Reason, RuleId, Verdict},
     },
-    base::verifier::counter,
+    base::verifier::{counter, in_order, rare},
     env::{Context, Env},
     net::packet::Packet,
 };
@@ -20,8 +20,14 @@ pub fn run(env: &impl Env, frame: &impl Context, packet: &Packet, port: Step, ma
     if env.has(Features::SERVICE) {
         for _ in counter(0, env.settings().most_services.min(MAX_SERVICES_MATCHED)) {
             let Some(id) = step.rule().filter(|_| step.is(LinkKind::Service)) else { break };
-            if let Some(reason) = in_range(refusal(env, frame, packet, id, port.management()))? {
-                return Flow::Break(Verdict::by(id, reason).answered(packet.selector.is_tcp()));
+            // Through `in_range`, the loop would carry an unset word on the stack, on which Linux 6.12's verifier fails.
+            match refusal(env, frame, packet, id, Step(in_order(port.0)).management()) {
+                None => {
+                    rare();
+                    return Flow::Break(Verdict::INTERNAL_ERROR);
+                }
+                Some(Some(reason)) => return Flow::Break(Verdict::by(id, reason).answered(packet.selector.is_tcp())),
+                Some(None) => {}
             }
             step = step.next(env, packet).unwrap_or(Step::END);
         }
