@@ -11,10 +11,16 @@ use crate::{
     vm,
 };
 
+/// These tests need both cores to themselves.
+const TWO_CPUS: &str = "concurrency::";
+
 pub fn run(kernel: &vm::Kernel, setup: impl FnOnce() -> Result<()>) -> Result<()> {
     step("Building", "the tests");
     together(|| Built::dev(&["--bins", "--tests", "--test", "machine"]).map(drop), setup)?;
     together(|| vm::run(kernel, &vm::Selection::default()), || lint().and_then(|()| test_without_real_time()))?;
+
+    step("Testing", "two CPUs at once");
+    tests(&["--test", "kernel", "--", TWO_CPUS])?.run()?;
 
     step("Testing", "across veths");
     // Most of them wait for the kernel or a daemon half of the time.
@@ -51,7 +57,7 @@ fn lint() -> Result<()> {
 fn test_without_real_time() -> Result<()> {
     step("Testing", "the units, the host's build of the packet path, and the loaded program");
     let targets = ["--lib", "--test", "host", "--test", "kernel", "--test", "seeded", "--no-fail-fast"];
-    tests(&targets)?.run()
+    tests(&targets)?.args(["--", "--skip", TWO_CPUS]).run()
 }
 
 /// Builds the binaries that the tests run, which `cargo test` alone does not, and gives that command.
