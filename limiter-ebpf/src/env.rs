@@ -10,11 +10,12 @@ use crate::{
         policy::{ListClass, Listing, Policy, PolicyWords},
         rule::CompiledRule,
         settings::Settings,
+        specialisation::Specialisation,
         state::GlobalState,
         verdict::{RuleId, Verdict},
     },
     algorithms::{fragments::Fragments, share::Share, tracker::Tracker, window::Rings},
-    base::{time::Nanos, verifier},
+    base::{hints::Hint, time::Nanos, verifier},
     collections::{expiring::Time, table::Memory},
     net::{
         address::{Address, Family},
@@ -28,26 +29,37 @@ use crate::{
 
 /// Memory, clocks and events. An index out of range gives `None`, and the daemon compiles none.
 pub trait Env: Rings + PolicyWords {
-    /// The features that this program is compiled with.
-    const COMPILED: Features = Features::all();
-
-    /// It is one of the plain [`Features::PROGRAMS`].
-    const IS_PLAIN: bool = !Self::COMPILED.is_all();
+    /// It is the template of the specialised programs, which takes only packets of the plain form.
+    const IS_TEMPLATE: bool = false;
 
     type Previous: Memory + ?Sized;
 
     fn settings(&self) -> &Settings;
 
+    /// Gives the constants of a specialised program.
+    #[inline(always)]
+    fn specialisation(&self) -> Option<&Specialisation> {
+        None
+    }
+
+    /// Gives a hint, if there is a specialiser to take it.
+    #[inline(always)]
+    fn hint(hint: Hint, value: u64) {
+        if Self::IS_TEMPLATE {
+            hint.give(value);
+        }
+    }
+
     /// Gives the packet, to be read anew unless it is in registers.
     #[inline(always)]
     fn reloaded(packet: &Packet) -> &Packet {
-        if Self::IS_PLAIN { packet } else { verifier::reloaded(packet) }
+        if Self::IS_TEMPLATE { packet } else { verifier::reloaded(packet) }
     }
 
-    /// Lets the verifier merge the paths that have given a value. A plain program has few enough without that.
+    /// Lets the verifier merge the paths that have given a value. A specialised program has few enough without that.
     #[inline(always)]
     fn merged(value: u64) -> u64 {
-        if Self::IS_PLAIN { value } else { verifier::untracked(value) }
+        if Self::IS_TEMPLATE { value } else { verifier::untracked(value) }
     }
 
     /// Gives the memory of the policy before this one, which may be the same.
@@ -129,7 +141,7 @@ pub trait Env: Rings + PolicyWords {
     fn report(&self, offence: &Offence) -> bool;
 }
 
-/// The parts of stages that XDP runs as global functions, and the host as plain calls.
+/// The parts of stages that the general program runs as global functions. Anywhere else they are inlined.
 ///
 /// The verifier checks a global function once, however many paths lead to it. `None` is an internal error.
 pub trait Subprograms: Env {

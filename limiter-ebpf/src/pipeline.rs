@@ -12,6 +12,7 @@ use crate::{
         verdict::{Action, Reason, RuleId, Verdict},
     },
     algorithms::share::Share,
+    base::{hints::Hint, verifier::opaque},
     env::{Context, Env, FrameSubprograms, Subprograms},
     net::{self, frame::Frame, packet::Packet},
     stages::{
@@ -37,11 +38,12 @@ pub fn run<E: Subprograms + FrameSubprograms<F>, F: Context>(
     judge(env, frame, policy, packet, parsed).unwrap_or(Verdict::INTERNAL_ERROR)
 }
 
-/// Does the same for nearly every frame, with its packet in registers. It leaves alone those that need [`run`].
+/// Does the same in a specialised program, for nearly every frame. It leaves alone those that need [`run`].
 #[inline(always)]
-pub fn run_plain<E: Subprograms + FrameSubprograms<F>, F: Context>(env: &E, frame: &mut F) -> Option<Verdict> {
-    let mut packet = net::parse::plain(frame)?;
-    let policy = Some(env.current()).filter(|policy| !policy.is_migrating())?;
+pub fn run_specialised<E: Subprograms + FrameSubprograms<F>, F: Context>(env: &E, frame: &mut F) -> Option<Verdict> {
+    let policy = Policy(env.specialisation()?.policy);
+    (env.current().0 == opaque(policy.0)).then_some(())?;
+    let mut packet = net::parse::plain(frame).filter(|packet| !delay::is_possible(env, policy, packet))?;
     judge(env, frame, policy, &mut packet, Continue(()))
 }
 
@@ -54,17 +56,21 @@ fn judge<E: Subprograms + FrameSubprograms<F>, F: Context>(
     parsed: Flow,
 ) -> Option<Verdict> {
     let verdict = decide(env, frame, policy, packet, parsed).break_value()?;
-    // In a plain program the usual verdicts each have a copy of the last stages, in which they are constants.
+    let mut conclude = |verdict| conclude(env, frame, policy, packet, verdict);
+    // In a specialised program the usual verdicts each have a copy of the last stages, in which they are constants.
     Some(match (verdict.action, verdict.reason, verdict.rule()) {
-        _ if !E::IS_PLAIN => conclude(env, frame, policy, packet, verdict),
-        (Action::Drop, Reason::Limited, Some(id)) => {
-            conclude(env, frame, policy, packet, Verdict::by(id, Reason::Limited))
+        _ if !E::IS_TEMPLATE => conclude(verdict),
+        (Action::Drop, Reason::Limited, Some(id)) => conclude(Verdict::by(id, Reason::Limited)),
+        (Action::Answer, Reason::Challenged, Some(id)) => conclude(Verdict::by(id, Reason::Limited).challenged()),
+        (_, Reason::WithinLimits, Some(id)) => conclude(Verdict::by(id, Reason::WithinLimits)),
+        (_, Reason::WithinLimits, None) => conclude(Verdict::of(Reason::WithinLimits)),
+        (_, Reason::Unmatched, _) => conclude(Verdict::of(Reason::Unmatched)),
+        _ => {
+            Hint::Family.give(Hint::ANY);
+            Hint::Step.give(Hint::ANY);
+            Hint::Rule.give(Hint::ANY);
+            conclude(verdict)
         }
-        (_, Reason::WithinLimits, Some(id)) => {
-            conclude(env, frame, policy, packet, Verdict::by(id, Reason::WithinLimits))
-        }
-        (_, Reason::Unmatched, _) => conclude(env, frame, policy, packet, Verdict::of(Reason::Unmatched)),
-        _ => conclude(env, frame, policy, packet, verdict),
     })
 }
 
@@ -82,7 +88,7 @@ fn conclude(
     verdict
 }
 
-/// Runs the stages in turn, until one gives a verdict. A plain program gives none where it would need a flow's state.
+/// Runs the stages in turn, until one gives a verdict. A specialised program gives none where it has no code.
 #[inline(always)]
 fn decide<E: Subprograms + FrameSubprograms<F>, F: Context>(
     env: &E,
@@ -103,12 +109,9 @@ fn decide<E: Subprograms + FrameSubprograms<F>, F: Context>(
     let denial = blocked.or_else(|| bans::run(env, packet, port, is_reply));
     exemptions::run(env, policy, packet, denial)?;
     replies::run(env, packet, is_reply)?;
-    if E::IS_PLAIN && state::is_needed(packet, port) {
-        return Continue(());
-    }
     let port = state::run(env, frame, policy, packet, port)?;
 
-    let matched = classify::by_conditions(env, frame, packet, port, class)?;
+    let Some(matched) = classify::by_conditions(env, frame, packet, port, class)? else { return Continue(()) };
     let rules = services::run(env, frame, packet, port, matched)?;
     challenge::if_banned(env, packet, rules)?;
     packet.fragment.rules = rules.0;
@@ -117,14 +120,14 @@ fn decide<E: Subprograms + FrameSubprograms<F>, F: Context>(
     Break(delay::run(env, frame, packet, challenge::if_flooded(env, packet, port, verdict)))
 }
 
-/// An [`Env`] on the host, whose subprograms are plain calls.
-pub trait HostEnv: Env + Sized {
+/// An [`Env`] whose subprograms are inlined: on the host, and in the template.
+pub trait InliningEnv: Env + Sized {
     fn judge(&self, frame: &mut impl Context) -> Verdict {
         run(self, frame, &mut MaybeUninit::uninit())
     }
 }
 
-impl<E: HostEnv, F: Frame> FrameSubprograms<F> for E {
+impl<E: InliningEnv, F: Frame> FrameSubprograms<F> for E {
     fn find_datagram(&self, frame: &F, policy: Policy, packet: &mut Packet) -> Option<Verdict> {
         fragments::find_datagram(self, frame, policy, packet)
     }
@@ -142,7 +145,7 @@ impl<E: HostEnv, F: Frame> FrameSubprograms<F> for E {
     }
 }
 
-impl<E: HostEnv> Subprograms for E {
+impl<E: InliningEnv> Subprograms for E {
     fn shed_early(&self, packet: &Packet, first: Step) -> Option<RuleId> {
         limits::shed_early(self, packet, first)
     }

@@ -9,6 +9,7 @@
 //! | [`api`] | Requests, the status and the metrics. |
 //! | [`lists`], [`bans`], [`breakers`], [`fleet`], [`protect`] | The logic of one feature each. |
 //! | [`compile`] | A policy to the tables that the packet path reads. |
+//! | [`specialise`] | The packet path's code to a program for one policy. |
 //! | [`state`] | The layout of the state that is shared with the program. |
 //! | [`config`] | Text to a validated policy. |
 //! | [`files`] | Reading and replacing files, and the journal. |
@@ -27,6 +28,7 @@ pub mod linux;
 pub mod lists;
 pub mod protect;
 pub mod sim;
+pub mod specialise;
 pub mod state;
 #[cfg(test)]
 mod testing;

@@ -9,6 +9,8 @@ pub struct Status {
     pub passed: Count,
     pub dropped: Count,
     pub interfaces: Vec<Interface>,
+    #[serde(default)]
+    pub specialised: bool,
     pub rules: Vec<Rule>,
     pub reasons: BTreeMap<String, Count>,
     pub lists: Lists,

@@ -28,7 +28,7 @@ const USER: &[&str] = &[
     "sim",
     "api",
     "lists bans breakers fleet protect",
-    "compile",
+    "compile specialise",
     "state",
     "config",
     "files",

@@ -7,9 +7,10 @@ use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget, SectionKind,
 
 /// The verifier allows this many bytes for all the frames of a chain together.
 const LIMIT: u64 = 512;
-/// This many stay free, for the features to come. Those go into the general program, so a plain one may use them.
+/// This many stay free, for the features to come.
 const RESERVE: u64 = 160;
-const PLAIN: [&str; 3] = ["limiter_bans", "limiter_meters", "limiter_shared"];
+/// It is never loaded. The daemon gives each program that it makes of this a frame of its own.
+const TEMPLATE: &str = "limiter_fast";
 /// Linux 6.1 rounds each frame up to this.
 const ALIGNMENT: u64 = 32;
 
@@ -55,16 +56,11 @@ impl Chain {
         self.0.iter().map(|(_, frame)| frame.max(&1).next_multiple_of(ALIGNMENT)).sum()
     }
 
-    fn reserve(&self) -> u64 {
-        if self.0.first().is_some_and(|(name, _)| PLAIN.contains(&name.as_str())) { 0 } else { RESERVE }
-    }
-
     /// Fails if it leaves less than the reserve free.
     pub fn check(&self) -> Result<()> {
         ensure!(
-            self.bytes() + self.reserve() <= LIMIT,
-            "{self}, and {} must stay free\n  fix: move work out of the largest frame, into a subprogram beside it",
-            self.reserve()
+            self.bytes() + RESERVE <= LIMIT,
+            "{self}, and {RESERVE} must stay free\n  fix: move work out of the largest frame, into a subprogram beside it"
         );
         Ok(())
     }
@@ -89,8 +85,9 @@ pub fn deepest(object: &[u8]) -> Result<Chain> {
         Chain([(function.name.clone(), function.frame)].into_iter().chain(rest).collect())
     }
     let functions = functions(object).map_err(|error| anyhow!("cannot read the BPF object: {error}"))?;
-    let chains = functions.values().map(|function| from(&functions, function));
-    chains.max_by_key(|chain| chain.bytes() + chain.reserve()).context("the BPF object has no code")
+    let chains =
+        functions.values().filter(|function| function.name != TEMPLATE).map(|function| from(&functions, function));
+    chains.max_by_key(Chain::bytes).context("the BPF object has no code")
 }
 
 fn functions(object: &[u8]) -> object::Result<BTreeMap<Address, Function>> {

@@ -26,9 +26,8 @@ pub const MAX_GROUP_LOOKUPS: u32 = 640;
 /// One step of the classifier: a switch, a group, or a link in a list of rules.
 ///
 /// ```text
-///  63    32 31      26    24     23      20       19          18      17      16       15      14      13    12     0
-/// | target | position | grouped | management | before total | service | drop | group | switch | inline | link | RuleId
-/// |
+///  63    32 31      26    24     23      20       19          18      17      16       15      13    12     0
+/// | target | position | grouped | management | before total | service | drop | group | switch | link | RuleId |
 /// ```
 ///
 /// The target is the index of the lookup, of the group, or of the next link. For a link in a group it is that of the
@@ -45,8 +44,6 @@ pub enum LinkKind {
     Service = 1 << 18,
     /// A rule that refuses all that it matches.
     Drop = 1 << 17,
-    /// A rule that needs only [`super::features::Features::INLINE`].
-    Inline = 1 << 14,
     Other = 0,
 }
 
@@ -114,6 +111,19 @@ impl Step {
     #[inline(always)]
     pub fn has_mark(self, mark: u64) -> bool {
         self.0 & mark != 0
+    }
+
+    /// Gives it without what only a first step has.
+    #[inline(always)]
+    pub fn unmarked(self) -> Self {
+        Self(self.0 & !(15 << Self::MANAGEMENT_SHIFT | Self::STATEFUL | Self::GUARDED | Self::DELAYED))
+    }
+
+    /// Gives a link to a rule, if a packet meets nothing after it. All else that a step can be is visibly absent.
+    #[inline(always)]
+    pub fn alone(self) -> Option<Self> {
+        let is_alone = self.is(LinkKind::Drop) || self.is_last() && !self.is(LinkKind::Service);
+        is_alone.then_some(Self(self.0 & (LinkKind::Drop as u64 | (2 * Self::LINK - 1))))
     }
 
     /// Gives the number of the management range, or zero.

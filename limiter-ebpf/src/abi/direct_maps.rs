@@ -4,7 +4,7 @@
 //! around any call. So the arrays that every packet reads are maps with one long value, like a program's global data.
 //! The object has a placeholder wherever it needs the address or the length of one, which the daemon relocates.
 
-use super::{rule::CompiledRule, state::GlobalState};
+use super::{rule::CompiledRule, specialisation::Specialisation, state::GlobalState};
 use crate::{
     algorithms::{fragments::Fragments, tracker::Tracker},
     base::word::CacheLine,
@@ -50,5 +50,7 @@ pub const FLOWS: DirectMap = DirectMap::new::<Tracker>("FLOWS", 7);
 pub const FRAGMENTS: DirectMap = DirectMap::new::<Fragments>("FRAGMENTS", 8);
 /// The state of the policy before. It is the same map, unless a change has needed a new one.
 pub const PREVIOUS: DirectMap = DirectMap::new::<CacheLine>("PREVIOUS", 9);
+/// This one is never made. See [`super::specialisation`].
+pub const SPECIALISATION: DirectMap = DirectMap::new::<Specialisation>("SPECIALISATION", 10);
 pub const ALL: [DirectMap; 10] =
     [POLICY, RULES, STATE, STATE_PAIRS, STATE_WORDS, SHARED, BAN_FILTER, FLOWS, FRAGMENTS, PREVIOUS];

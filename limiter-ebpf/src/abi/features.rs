@@ -1,7 +1,7 @@
 //! The optional parts of the packet path.
 //!
 //! The compiler notes which of them each rule needs, and which the policy does. Code asks for a feature before it uses
-//! it, so one that is off is removed: by the verifier, or before that from code that was compiled without it.
+//! it, so one that is off is removed: by the specialiser, or by the verifier.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -78,66 +78,11 @@ bitflags::bitflags! {
 }
 
 impl Features {
-    /// A rule that needs no more than these is charged without a call, by code that is compiled for just these.
-    pub const INLINE: Self =
-        Self::FINE_CLOCK.union(Self::WIDE_KEY).union(Self::RESET).union(Self::STRIKES).union(Self::CHALLENGE);
-
-    /// A rule with one of these, or in a chain, is charged by a call in [`Self::GENERAL`].
-    pub const CALLED: Self =
-        Self::from_bits_retain(0xffff).difference(Self::INLINE).union(Self::CHAINS).union(Self::DEADLINE);
-
     /// With either of these, a packet may be challenged.
     pub const CHALLENGES: Self = Self::CHALLENGE.union(Self::BANS);
-
-    const BASIC: Self = Self::FLOWS;
-    const DROPS: Self = Self::BASIC.union(Self::SAMPLING).union(Self::DROP_ALL).union(Self::SWITCHES);
-    const LISTED: Self = Self::DROPS.union(Self::LISTS).union(Self::BULK_LISTINGS).union(Self::BANS);
-    const BANNING: Self = Self::LISTED.union(Self::STRIKES).union(Self::WIDE_KEY).union(Self::FINE_CLOCK);
-    const METERS: Self = Self::LISTED
-        .union(Self::WINDOW)
-        .union(Self::WARMUP)
-        .union(Self::OBSERVE)
-        .union(Self::FLEET)
-        .union(Self::WIDE_KEY)
-        .union(Self::FINE_CLOCK);
-    const SHARED: Self = Self::LISTED
-        .union(Self::TOTAL)
-        .union(Self::SHEDDING)
-        .union(Self::FAIRNESS)
-        .union(Self::PREFETCH)
-        .union(Self::WIDE_KEY);
-    /// A plain program leaves every packet that needs one of these to [`Self::GENERAL`].
-    const DEFERRED: Self = Self::FRAGMENTS.union(Self::STATE);
-    pub const GENERAL: &str = "limiter_full";
-
-    /// The programs that another may jump to, in the order of their array.
-    pub const FOLLOWERS: [&str; 3] = [Self::GENERAL, "limiter_damaged", "limiter_deep"];
-
-    /// The pipeline is compiled into one program for each of these. The daemon loads the first that has all it needs.
-    ///
-    /// The verifier removes the branches of a feature that is off, but leaves the register spills around them. All but
-    /// the last are plain: they hand their packet to no subprogram, and so can keep it in registers. They take only
-    /// packets of the plain form, and pass the others on to the last.
-    pub const PROGRAMS: [(&str, Self); 6] = [
-        ("limiter_basic", Self::BASIC),
-        ("limiter_drops", Self::DROPS),
-        ("limiter_bans", Self::BANNING),
-        ("limiter_meters", Self::METERS),
-        ("limiter_shared", Self::SHARED),
-        (Self::GENERAL, Self::all()),
-    ];
 
     /// Gives those of the features whose condition holds.
     pub fn when(conditions: impl IntoIterator<Item = (Self, bool)>) -> Self {
         conditions.into_iter().filter(|&(_, holds)| holds).map(|(feature, _)| feature).collect()
-    }
-
-    /// Gives the name of the program that runs a policy with these features.
-    pub fn program(self) -> &'static str {
-        let needed = self.difference(Self::DEFERRED);
-        Self::PROGRAMS
-            .into_iter()
-            .find(|(_, compiled)| compiled.contains(needed))
-            .map_or(Self::GENERAL, |(name, _)| name)
     }
 }

@@ -13,5 +13,6 @@ pub mod policy;
 pub mod rule;
 pub mod sample;
 pub mod settings;
+pub mod specialisation;
 pub mod state;
 pub mod verdict;

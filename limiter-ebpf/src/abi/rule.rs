@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::{features::Features, meter::Meter, migration::Migration};
 use crate::{
     algorithms::{bulkhead::Bulkhead, fair_share::Shed, share::Share, warmup::Warmup},
-    base::{time::Clock, word::CacheLine},
+    base::{time::Clock, verifier::opaque, word::CacheLine},
     collections::{hash::Prefix, table::Table},
     net::{
         address::ByKind,
@@ -71,7 +71,8 @@ impl CompiledRule {
         if packet.part == Part::WHOLE {
             return if self.counts_bytes != 0 { packet.wire_bytes() } else { packet.wire_packets() };
         }
-        let [whole, rest] = packet.fragment.charges;
+        // The compiler would otherwise choose between their addresses, and so keep the packet in memory.
+        let [whole, rest] = packet.fragment.charges.map(|Amount(charge)| Amount(opaque(charge.into()) as u32));
         let charge = if self.meets_fragments != 0 { rest } else { whole };
         if self.counts_bytes != 0 { charge.bytes() } else { charge.packets() }
     }

@@ -48,8 +48,11 @@ impl Share {
         if self == Self::WHOLE {
             return cost;
         }
-        // It takes two steps, since a slow rule's cost has no bits to spare.
         let share = self.at_least_some().0;
+        if cost >> (u64::BITS - Self::BITS) == 0 {
+            return (cost << Self::BITS) / share;
+        }
+        // It takes two steps, since a slow rule's cost has no bits to spare.
         ((cost / share) << Self::BITS).wrapping_add(((cost % share) << Self::BITS) / share)
     }
 

@@ -99,6 +99,12 @@ impl Window {
         reloaded(self).count(slot.state, now, amount, limit)
     }
 
+    /// Gives the head of an empty window once it has counted `amount`, unless that is more than it can ever hold.
+    #[inline(always)]
+    pub fn first_head(&self, now: u64, amount: u64) -> Option<u64> {
+        (amount <= self.limit).then_some(now.wrapping_add(self.lead()) | amount)
+    }
+
     /// Counts as a fixed window of the same length would.
     #[inline(always)]
     pub fn take_fixed(&self, state: &Word, now: u64, amount: u64) -> bool {
@@ -112,10 +118,8 @@ impl Window {
             let head = state.get();
             let lead = head.wrapping_sub(now);
             if lead > self.horizon || head & used == 0 {
-                if amount > self.limit {
-                    return false;
-                }
-                if state.compare_exchange(head, now.wrapping_add(span) | amount) {
+                let Some(first) = self.first_head(now, amount) else { return false };
+                if state.compare_exchange(head, first) {
                     return true;
                 }
             } else if lead < span && self.ring != 0 {

@@ -3,6 +3,8 @@
 //! The verifier follows every path through a program, and gives up after a million instructions. It can merge two
 //! paths only where it knows the same about each value. So most of these take a branch away, or hide what it knows.
 
+use super::hints::Hint;
+
 /// Hides a value from the compiler, which would turn masks back into branches and drop the bounds that it can prove.
 #[inline(always)]
 pub fn opaque(value: u64) -> u64 {
@@ -34,7 +36,7 @@ pub fn in_order(value: u64) -> u64 {
 #[inline(always)]
 pub fn rare() {
     core::hint::cold_path();
-    in_order(0);
+    Hint::Rare.give(0);
 }
 
 /// Gives the same reference, through which the compiler reads the fields anew.
@@ -65,7 +67,16 @@ pub fn untracked(value: u64) -> u64 {
 /// Does what [`untracked`] does, without a helper. `unknown` has been read from a map, and is below 2^31.
 #[inline(always)]
 pub fn untracked_by(value: u32, unknown: u32) -> u32 {
-    value ^ (opaque(unknown.into()) as i32 >> 31) as u32
+    let hidden = u64::from(value ^ (opaque(unknown.into()) as i32 >> 31) as u32);
+    #[cfg(target_arch = "bpf")]
+    let hidden = {
+        let mut hidden = hidden;
+        // The specialiser knows `unknown`. This tells it to hide the value in its own way.
+        // SAFETY: it changes nothing.
+        unsafe { core::arch::asm!("{0} |= 0", inout(reg) hidden, options(pure, nomem, nostack)) };
+        hidden
+    };
+    hidden as u32
 }
 
 /// Shows the verifier a bound on an offset into a frame. No header starts anywhere near that far in.

@@ -198,16 +198,16 @@ impl<'a> Set<'a> {
         Some(slot)
     }
 
-    /// Inserts the key of a token bucket and charges it `cost`, in one compare-and-swap. Every packet of a spoofed
-    /// flood comes this way. It gives the number of evictions, 0 or 1. After `None` nothing has been charged, though
-    /// the key may be in a slot for the next search to find.
+    /// Inserts a key with its first packet charged, in one compare-and-swap. Every packet of a spoofed flood comes this
+    /// way. It gives the number of evictions, 0 or 1. After `None` nothing has been charged, though the key may be in a
+    /// slot for the next search to find.
     ///
     /// It evicts a debt of up to `evict_below`. That cannot wear a flooder down, since it leaves alone a set that has
     /// seen a refusal.
     #[inline(always)]
-    pub fn insert_charged(self, key: u64, now: u64, cost: u64, evict_below: u64) -> Option<u64> {
-        let charged = in_order(now.wrapping_add(cost));
-        // This is the slot that is full again soonest: its state, with its way in the two lowest bits. Times
+    pub fn insert_charged(self, key: u64, score: &EvictionScore, charged: u64, evict_below: u64) -> Option<u64> {
+        let (now, charged) = (score.now, in_order(charged));
+        // This is the slot that is free again soonest: its state, with its way in the two lowest bits. Times
         // wrap, so it may be wrong for a very old slot, which is then judged by its real state below.
         let best = lowest(|way| self.state(way) & !3 | u64::from(way));
         let slot = self.slot(opaque(best) as u32, InsertOutcome::New);
@@ -215,7 +215,7 @@ impl<'a> Set<'a> {
 
         // The keys are read after the states, and ours is written before the state moves. So two CPUs that meet one new
         // key either choose the same slot, or the second sees the first one's key.
-        let lost = full_at.wrapping_sub(now) & !less_mask(full_at, now);
+        let lost = full_at.wrapping_sub(now) & score.debt & !less_mask(full_at, now);
         if lost > evict_below || self.after(full_at).has_key_or_flags(key) {
             return None;
         }

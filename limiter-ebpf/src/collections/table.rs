@@ -12,9 +12,13 @@ use super::{
     set::{EvictionScore, FLAGS, InsertOutcome, REFUSED, SPILLED, Set, Slot, WAYS, same_key},
 };
 use crate::base::{
-    verifier::{less_mask, reloaded, untracked_by},
+    hints::Hint,
+    verifier::{in_order, less_mask, reloaded, untracked_by},
     word::{CacheLine, Word},
 };
+
+/// This is a mebibyte, which a table has only once it has grown or if its rule is slow.
+const CACHED_SETS: u32 = 1 << 14;
 
 /// The memory that tables lie in. An index out of range gives `None`.
 pub trait Memory {
@@ -177,6 +181,35 @@ impl Table {
             Some(slot) => self.untracked(memory, slot),
             None => memory.insert_or_evict(self, key, now).slot(memory),
         }
+    }
+
+    /// Does the same for a record that may be lost in a race, which spares most inserts a call and two atomic operations.
+    /// If the key's set has no slot to spare, it looks further only if `insists` says so.
+    #[inline(always)]
+    pub fn lookup_or_insert_lossy(
+        &self,
+        memory: &(impl Memory + ?Sized),
+        key: u64,
+        score: &EvictionScore,
+        insists: impl FnOnce() -> bool,
+    ) -> Option<SlotHandle> {
+        let primary = self.primary(memory, in_order(key))?;
+        Some(match primary.lookup(key).or_else(|| primary.insert_lossy(key, score, self.evict_below)) {
+            Some(slot) => self.untracked(memory, slot).into(),
+            None if insists() => memory.insert_or_evict(self, key, score.now),
+            None => SlotHandle::NONE,
+        })
+    }
+
+    /// Starts to fetch the lines that a key needs, if the table is too large for the cache. Other work then overlaps that.
+    #[inline(always)]
+    pub fn prefetch(&self, memory: &(impl Memory + ?Sized), key: impl FnOnce() -> u64, with_side: bool) -> Option<()> {
+        let primary = (self.sets > CACHED_SETS).then(|| self.primary(memory, key()))??;
+        Hint::Keep.give(primary.key(0));
+        if with_side {
+            Hint::Keep.give(memory.word(self.side_of(&primary.slot(0, InsertOutcome::Known)))?.get());
+        }
+        Some(())
     }
 
     /// Does the rest of [`Self::lookup_or_insert`], for a key that was not in its primary set.

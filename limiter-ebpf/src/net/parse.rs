@@ -12,7 +12,10 @@ use super::{
     frame::{self, Frame},
     packet::{ICMP, ICMPV6, Packet, Part, Selector, TCP, UDP, VRRP},
 };
-use crate::base::verifier::{bounded_offset, less_mask, opaque, untracked, zeroes};
+use crate::base::{
+    hints::Hint,
+    verifier::{bounded_offset, less_mask, opaque, untracked, zeroes},
+};
 
 /// Linux strips any number of priority tags, so a frame with more than this is dropped, not passed as unknown.
 pub const MAX_TAGS: usize = 4;
@@ -76,10 +79,12 @@ pub fn plain(frame: &impl Frame) -> Option<Packet> {
         if header.vihl != 0x45 || u16::from_ne_bytes(header.frags) & (MORE_FRAGMENTS | FRAGMENT_OFFSET).to_be() != 0 {
             return None;
         }
+        Hint::Family.give(4);
         read_v4(header, packet);
         finish(packet, header.proto, Ipv4Hdr::LEN, start.last_chunk(), u16::from_be_bytes(header.tot_len).into())
     } else {
         let header = frame.linear::<Ipv6Hdr>(IP).filter(|header| ether_type == IPV6 && header.vcf[0] >> 4 == 6)?;
+        Hint::Family.give(6);
         read_v6(header, packet);
         packet.source_kind = packet.source.is_ordinary_v6().then_some(SourceKind::V6)?;
         finish(

@@ -11,8 +11,8 @@ use crate::{
 
 /// Gives the verdict as it is carried out. An answer that cannot be sent becomes a drop.
 #[inline(always)]
-pub fn run<E: Env>(env: &E, frame: &mut impl Context, packet: &Packet, mut verdict: Verdict) -> Verdict {
-    if !E::IS_PLAIN && env.has(Features::CHALLENGES) && verdict.reason == Reason::Challenged {
+pub fn run(env: &impl Env, frame: &mut impl Context, packet: &Packet, mut verdict: Verdict) -> Verdict {
+    if env.has(Features::CHALLENGES) && verdict.reason == Reason::Challenged {
         return challenge(env, frame, packet, verdict);
     }
     let answers = |verdict: Verdict| env.has(Features::RESET) && verdict.action == Action::Answer;

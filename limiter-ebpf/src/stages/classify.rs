@@ -9,7 +9,10 @@ use crate::{
         features::Features,
         policy::{ListClass, Policy},
     },
-    base::verifier::counter,
+    base::{
+        hints::Hint,
+        verifier::{counter, in_order},
+    },
     collections::trie,
     env::{Env, FrameSubprograms},
     net::{
@@ -25,26 +28,33 @@ pub fn by_port(env: &impl Env, policy: Policy, packet: &Packet) -> Flow<Step> {
 }
 
 /// Follows the switches and the group, if there are any, to the list of services and rules. `class` is the source's.
+///
+/// A specialised program gives no list if it has no code for that.
 #[inline(always)]
 pub fn by_conditions<E: FrameSubprograms<F>, F>(
     env: &E,
     frame: &F,
     packet: &mut Packet,
-    mut step: Step,
+    port: Step,
     class: ListClass,
-) -> Flow<Step> {
+) -> Flow<Option<Step>> {
+    let condition = |step| env.specialisation().map_or(Some(step), |own| own.conditions.find(step, || Some(step)));
+    let mut step = if E::IS_TEMPLATE { port.unmarked() } else { port };
     if env.has(Features::SWITCHES) {
         for _ in counter(0, env.settings().most_switches.min(MAX_SWITCHES)) {
             if !step.is_switch() {
                 break;
             }
-            step = Step(in_range(env.look_up(frame, packet, step.target(), class).and_then(|at| env.policy(at)))?);
+            let result = env.look_up(frame, packet, in_range(condition(step))?.target(), class);
+            step = Step(in_range(result.and_then(|at| env.policy(at)))?);
+            E::hint(Hint::Step, Hint::ANY);
         }
     }
     if env.has(Features::GROUPS) && step.is_group() {
-        step = in_range(env.match_group(frame, packet, step.target(), class))?;
+        step = in_range(env.match_group(frame, packet, in_range(condition(step))?.target(), class))?;
+        E::hint(Hint::Step, Hint::ANY);
     }
-    Flow::Continue(step)
+    Flow::Continue(env.specialisation().map_or(Some(step), |own| own.lists.find(step, || step.alone())))
 }
 
 /// Notes in the packet which rules of the group at word `index` it matches, and gives the first.
@@ -93,15 +103,19 @@ fn key(
     class: ListClass,
 ) -> Option<(Family, Address)> {
     let field = Field::from_repr(lookup.field)?;
+    // The compiler would otherwise choose between their places, and so keep the packet in memory.
+    let read = |Address { high, low }| Address { high: in_order(high), low: in_order(low) };
+    let address = |is_source| {
+        let (source, destination) = (read(packet.source), read(packet.destination));
+        if is_source { source } else { destination }
+    };
     let number = match field {
         Field::SourcePort => packet.source_port.into(),
         _ if field.is_of_address() && !env.has(Features::ADDRESS_LOOKUPS) => return None,
-        Field::Source => return Some((packet.family, packet.source)),
-        Field::Destination => return Some((packet.family, packet.destination)),
+        Field::Source | Field::Destination => return Some((packet.family, address(field == Field::Source))),
         Field::SourceLists if class != ListClass::UNKNOWN => class.0,
         Field::SourceLists | Field::DestinationLists => {
-            let address = if field == Field::SourceLists { &packet.source } else { &packet.destination };
-            env.bulk_listing(packet.family, address)?.class().0
+            env.bulk_listing(packet.family, &address(field == Field::SourceLists))?.class().0
         }
         Field::State => packet.state.0.into(),
         Field::Length => packet.length,

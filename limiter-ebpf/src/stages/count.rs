@@ -12,14 +12,8 @@ use crate::{
 };
 
 #[inline(always)]
-pub fn run<E: Env>(env: &E, packet: &Packet, verdict: Verdict) {
-    let reason = || {
-        if E::IS_PLAIN {
-            verdict.reason as usize % Reason::COUNT
-        } else {
-            bounded_index(verdict.reason as usize, Reason::COUNT)
-        }
-    };
+pub fn run(env: &impl Env, packet: &Packet, verdict: Verdict) {
+    let reason = || bounded_index(verdict.reason as usize, Reason::COUNT);
     match (verdict.action, verdict.rule()) {
         (_, None) => env.counters(0, |page| page.reasons[reason()].record(packet)),
         (Action::Pass, Some(id)) if !env.has(Features::CHALLENGE) || verdict.reason == Reason::WithinLimits => env

@@ -20,8 +20,8 @@ use crate::{
 
 /// Gives the verdict on its first fragment, if the packet is a later one and that is known.
 #[inline(always)]
-pub fn run<F>(env: &impl FrameSubprograms<F>, frame: &F, policy: Policy, packet: &mut Packet) -> Option<Verdict> {
-    if packet.part == Part::WHOLE || !env.has(Features::FRAGMENTS) {
+pub fn run<E: FrameSubprograms<F>, F>(env: &E, frame: &F, policy: Policy, packet: &mut Packet) -> Option<Verdict> {
+    if E::IS_TEMPLATE || packet.part == Part::WHOLE || !env.has(Features::FRAGMENTS) {
         return None;
     }
     rare();
@@ -30,8 +30,8 @@ pub fn run<F>(env: &impl FrameSubprograms<F>, frame: &F, policy: Policy, packet:
 
 /// Gives the verdict that stands, and notes it for the datagram's other fragments.
 #[inline(always)]
-pub fn conclude(env: &impl Subprograms, policy: Policy, packet: &Packet, verdict: Verdict) -> Verdict {
-    if packet.part == Part::WHOLE || !env.has(Features::FRAGMENTS) {
+pub fn conclude<E: Subprograms>(env: &E, policy: Policy, packet: &Packet, verdict: Verdict) -> Verdict {
+    if E::IS_TEMPLATE || packet.part == Part::WHOLE || !env.has(Features::FRAGMENTS) {
         return verdict;
     }
     rare();

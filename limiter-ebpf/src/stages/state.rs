@@ -15,15 +15,10 @@ use crate::{
     net::packet::{FlowState, Packet, SYN, Selector},
 };
 
-#[inline(always)]
-pub fn is_needed(packet: &Packet, port: Step) -> bool {
-    port.has_mark(Step::STATEFUL) || packet.is_banned != 0
-}
-
 /// Gives the first step for the packet as it is to be judged.
 #[inline(always)]
 pub fn run(env: &impl Env, frame: &impl Context, policy: Policy, packet: &mut Packet, port: Step) -> Flow<Step> {
-    if !env.has(Features::STATE) || !is_needed(packet, port) {
+    if !env.has(Features::STATE) || !port.has_mark(Step::STATEFUL) && packet.is_banned == 0 {
         return Flow::Continue(port);
     }
     packet.state = match env.assumed_state(packet) {

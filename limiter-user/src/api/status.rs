@@ -23,6 +23,9 @@ pub struct Status {
     pub dropped_per_second: Count,
     pub reasons: BTreeMap<String, Count>,
     pub interfaces: Vec<InterfaceStatus>,
+    /// A program that is specialised for the policy is in force. That takes a moment after each change.
+    #[serde(default)]
+    pub specialised: bool,
     pub rules: Vec<RuleStatus>,
     pub lists: ListStatus,
     /// The list files that could not be read when the daemon started.

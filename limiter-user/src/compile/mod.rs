@@ -30,7 +30,7 @@ use limiter_ebpf::{
 
 use self::{
     classes::ListClasses,
-    classify::Matcher,
+    classify::{Classifier, Matcher},
     lists::{BulkIndex, Listed},
     queue::Queue,
 };
@@ -45,7 +45,7 @@ use crate::{
     types::addresses::AddressRange,
 };
 
-pub use self::words::Words;
+pub use self::{classify::Steps, words::Words};
 
 const DEPTH_STEP: u32 = 6;
 /// Each is a device, and a filter on every interface.
@@ -128,6 +128,7 @@ pub struct Compiled {
     pub settings: Settings,
     pub bank: Bank,
     pub policy: Words,
+    pub steps: Steps,
     /// The rules and services, by number.
     pub rules: Vec<CompiledRule>,
     pub queues: Vec<Queue>,
@@ -214,7 +215,7 @@ pub fn compile(
         member.id = RuleId::new(place.id, bank.number);
     }
     let classifier = classify::build(&members, &config.management, &lists.bulk.classes, bank.start)?;
-    let (mut policy, bounds) = (classifier.words, classifier.bounds);
+    let Classifier { words: mut policy, bounds, steps } = classifier;
 
     let protected = lists.protected.iter().map(|&range| Listed::permanent(range, Listing::ALLOW));
     let tries = [
@@ -270,7 +271,7 @@ pub fn compile(
         tunnel_peers: config.peers(),
         ..target.settings()
     };
-    Ok(Compiled { settings, bank, policy, rules, queues, layout, moves, vacated })
+    Ok(Compiled { settings, bank, policy, steps, rules, queues, layout, moves, vacated })
 }
 
 /// Gives the order in which a packet meets its rules, and so which one a refusal is counted under: plain drops, those

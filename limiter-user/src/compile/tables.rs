@@ -1,7 +1,7 @@
 //! Sizes the tables of a rule, and points the rule at them once they have a place.
 
 use limiter_ebpf::{
-    abi::{features::Features, rule::CompiledRule, state::DemandRecord},
+    abi::{features::Features, meter::Meter, rule::CompiledRule, state::DemandRecord},
     algorithms::source_stats::SourceStats,
     base::time::Nanos,
     collections::set::WAYS,
@@ -20,6 +20,8 @@ use crate::{
 
 /// A bucket's table has a slot for every source that can be in debt at this many packets a second.
 const FLOOD: f64 = 16e6;
+/// In that flood, a key that owes least is then forgotten at most once for each this many packets of its limit.
+const WINDOW_FACTOR: f64 = 32.0;
 const SETS_OF_A_FAST_RULE: u32 = 4096;
 const SOURCE_STATS_SETS: u32 = 16384;
 /// That is a million sources. A flood from more is like one that never repeats a source.
@@ -43,9 +45,10 @@ pub fn request(rule: &Rule, compiled: &CompiledRule, memory: u64, keys: [u32; 3]
     }
 }
 
+/// A window pays no debt off, so it needs more slots than a bucket to forget as little.
 fn sets_for_any_flood(limit: &Limit) -> u64 {
-    let slots = || (FLOOD * interval(limit.rate) / 1e9) as u64;
-    limit.algorithm.burst().map_or(u64::MAX, |_| (slots() / u64::from(WAYS)).min(1 << 31).next_power_of_two())
+    let factor = if limit.algorithm.burst().is_some() { 1.0 } else { WINDOW_FACTOR };
+    ((factor * FLOOD * interval(limit.rate) / 1e9) as u64 / u64::from(WAYS)).min(1 << 31).next_power_of_two()
 }
 
 /// Gives the tables that a rule would like. No table's slots take more than a sixteenth of the memory, and with their
@@ -76,16 +79,24 @@ fn wanted_tables(rule: &Rule, compiled: &CompiledRule, memory: u64) -> [TableSha
     ]
 }
 
+/// A table with room for any flood is full only of debts that hardly matter. Two packets of a large burst or window are
+/// then not worth a second cache line.
+fn evict_below(
+    CompiledRule { meter: Meter { bucket, window, .. }, counts_bytes, .. }: &CompiledRule,
+    slots: f64,
+) -> u64 {
+    let amount = if *counts_bytes != 0 { SMALL_PACKET } else { 1 };
+    let (packet, capacity, nanos_each) = match window.cell {
+        0 => (bucket.cost * amount, bucket.capacity, 2f64.powi(bucket.shift as i32) / f64::from(bucket.scale.max(1))),
+        cell => (amount, window.limit, WINDOW_FACTOR * cell as f64 * f64::from(window.span) / window.limit as f64),
+    };
+    if slots >= FLOOD * packet as f64 * nanos_each / 1e9 && capacity / 32 >= packet { 2 * packet } else { 0 }
+}
+
 /// `before` is the place that it brings its state from.
 pub fn install(place: &Placement, before: Option<&Placement>, rule: &mut CompiledRule) {
     let [limit, source_stats, strikes, demand, overflow] = place.tables();
-    // A table with room for any flood is full only of debts that would be paid within a tick or so. Two packets
-    // of a large burst are then not worth a second cache line.
-    let bucket = &rule.meter.bucket;
-    let packet = bucket.cost * if rule.counts_bytes != 0 { SMALL_PACKET } else { 1 };
-    let interval = packet as f64 * 2f64.powi(bucket.shift as i32) / f64::from(bucket.scale.max(1));
-    let roomy = f64::from(limit.sets * WAYS) >= FLOOD * interval / 1e9;
-    let evict_below = if roomy && bucket.capacity / 32 >= packet { 2 * packet } else { 0 };
+    let evict_below = evict_below(rule, f64::from(limit.sets * WAYS));
 
     let any_time = Nanos::default();
     rule.header = place.first;

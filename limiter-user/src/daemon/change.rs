@@ -156,6 +156,7 @@ impl<K: Datapath> Daemon<K> {
         if let Some(running) = next.running {
             self.core.running = running;
         }
+        self.core.kernel.specialise();
         self.lists.follow(next.configured, built.bulk, built.protected);
         self.metrics.serve(self.core.running.config.metrics, prepared.metrics);
         if let (Some(member), Some((rules, memory))) = (&mut self.fleet, prepared.shared) {

@@ -181,7 +181,7 @@ impl<K: Datapath> Daemon<K> {
             let left = |until: Instant| until.saturating_duration_since(Instant::now()).as_secs_f64();
             rule.expires_in = core.running.expiry(&rule.name).map(left);
         }
-        status.interfaces = interfaces;
+        (status.interfaces, status.specialised) = (interfaces, core.kernel.is_specialised());
         self.protector.describe(&core.running.config, &mut status);
         status.lists = ListStatus { bans_refused: self.bans.refused, ..self.lists.status(core.now()) };
         let Running { config, .. } = &core.running;

@@ -28,7 +28,7 @@ use limiter_ebpf::{
         frame::{self, Frame, Header},
         packet::{FlowState, Packet},
     },
-    pipeline::{self, HostEnv},
+    pipeline::{self, InliningEnv},
 };
 use rustc_hash::FxHashMap;
 
@@ -202,7 +202,7 @@ fn memory(compiled: &Compiled) -> Vec<CacheLine> {
 
 impl Rings for Simulator {}
 
-impl HostEnv for Simulator {}
+impl InliningEnv for Simulator {}
 
 impl Memory for Simulator {
     fn line(&self, index: u32) -> Option<&CacheLine> {

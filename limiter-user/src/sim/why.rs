@@ -7,7 +7,7 @@ use limiter_ebpf::{
     },
     env::Subprograms,
     net::{frame::Frame, packet::Packet, parse},
-    pipeline::HostEnv,
+    pipeline::InliningEnv,
     stages::{classify, limits},
 };
 
@@ -23,7 +23,7 @@ pub struct Trial {
 
 impl Trial {
     /// The IP packet is judged by `spent`, which that changes, and its allowances are read from `untouched`.
-    pub fn new<E: HostEnv>(spent: &E, untouched: &E, bytes: &[u8]) -> Self {
+    pub fn new<E: InliningEnv>(spent: &E, untouched: &E, bytes: &[u8]) -> Self {
         let mut frame = HostFrame { bytes: &mut bytes.to_vec(), length: bytes.len(), bare: true };
         let mut packet = Packet::blank();
         let is_parsed = parse::any(&frame, &mut packet).is_ok();
@@ -37,15 +37,16 @@ impl Trial {
 }
 
 /// Gives the services and rules that a packet matches, in the order in which it meets them.
-pub fn matches<'a, E: HostEnv, F: Frame>(
+pub fn matches<'a, E: InliningEnv, F: Frame>(
     env: &'a E,
     frame: &F,
     mut packet: Packet,
 ) -> impl Iterator<Item = RuleId> + use<'a, E, F> {
     packet.state = env.assumed_state(&packet).unwrap_or(packet.state);
     let port = classify::by_port(env, env.current(), &packet).continue_value();
-    let first = port
-        .and_then(|port| classify::by_conditions(env, frame, &mut packet, port, ListClass::UNKNOWN).continue_value());
+    let first = port.and_then(|port| {
+        classify::by_conditions(env, frame, &mut packet, port, ListClass::UNKNOWN).continue_value()?
+    });
     std::iter::successors(first, move |step| step.next(env, &packet)).map_while(|step| step.rule())
 }
 

@@ -76,6 +76,7 @@ fn per_packet(options: &Options, count: u32, ipv6: bool) -> Result<()> {
     let workload = if ipv6 { workload.ipv6() } else { workload };
 
     let mut programs = Programs::load(&options.programs()?, &workload, &listed.network.server)?;
+    [&bare, &listed].iter().try_for_each(|host| programs.settle(&host.instance))?;
     let [without, with] = [&bare, &listed].map(|host| anyhow::Ok(attached(&host.network.server)?.fd()?));
     let subjects = [programs.fd("drop_everything")?, with?, without?];
     let [_, limiter] = above_first(options, |turn| programs.time(&subjects[turn], options.packets))?;

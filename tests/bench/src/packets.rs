@@ -71,6 +71,7 @@ fn measure(workload: &Workload, object: &[u8], options: &Options) -> Result<Row>
     let mut programs = Programs::load(object, workload, &network.server)?;
     let subjects = [programs.fd("drop_everything")?, attached(&network.server)?.fd()?, programs.fd("textbook")?];
 
+    programs.settle(&instance)?;
     let [_, limiter, textbook] = above_first(options, |turn| programs.time(&subjects[turn], options.packets))?;
 
     let status = instance.status()?;

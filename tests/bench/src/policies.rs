@@ -81,7 +81,7 @@ fn measure(workload: &Workload, object: &[u8], options: &Options) -> Result<f64>
     let network = Network::new()?;
     let instance = Instance::new(&network.server)?;
     prefixes::write(&instance, workload.listed, workload.ipv6)?;
-    let _daemon = (!workload.rules.is_empty()).then(|| instance.start_with(&config(&workload.rules))).transpose()?;
+    let daemon = (!workload.rules.is_empty()).then(|| instance.start_with(&config(&workload.rules))).transpose()?;
     let id = || anyhow::Ok(instance.pipeline()?.map(|program| program.id()));
     let _top = (workload.policy == WATCHED).then(|| {
         let (before, top) = (id()?, Process::spawn(&mut instance.command("top --json --for 10min"))?);
@@ -90,6 +90,7 @@ fn measure(workload: &Workload, object: &[u8], options: &Options) -> Result<f64>
     let _top = _top.transpose()?;
     let mut programs = Programs::load(object, workload, &network.server)?;
     let subject = if workload.rules.is_empty() { programs.fd("textbook")? } else { attached(&network.server)?.fd()? };
+    daemon.as_ref().map(|_| programs.settle(&instance)).transpose()?;
     let subjects = [programs.fd("drop_everything")?, subject];
     Ok(above_first::<2>(options, |turn| programs.time(&subjects[turn], options.packets))?[1].median)
 }

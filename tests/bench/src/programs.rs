@@ -1,6 +1,10 @@
 //! Loading the benchmark's programs, and timing one subject behind the front program.
 
-use std::{sync::Barrier, thread, time::Duration};
+use std::{
+    sync::Barrier,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
@@ -9,7 +13,7 @@ use aya::{
     programs::{ProgramFd, ProgramInfo, TestRun, TestRunOptions, Xdp, XdpMode, loaded_programs},
 };
 use aya_obj::programs::XdpAttachType;
-use limiter_tests::{namespace::Namespace, network::DEVICE};
+use limiter_tests::{instance::Instance, namespace::Namespace, network::DEVICE};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::{cpus, workloads::Workload};
@@ -51,6 +55,8 @@ pub struct Programs {
     /// An `xdp_md` that has the frame arrive on the veth.
     context: [u32; 6],
     cpus: Vec<usize>,
+    /// Tables that have not grown for this long have room for the sources. The daemon reviews them each second.
+    settling: Duration,
 }
 
 impl Programs {
@@ -84,11 +90,27 @@ impl Programs {
 
         let cpus = cpus::choose(workload.cpus)?;
         let context = [0, length, 0, server.index_of(DEVICE)?, 0, 0];
-        Ok(Self { ebpf, server: server.clone(), frame, context, cpus })
+        let settling = Duration::from_millis(if workload.sources > 1024 { 1100 } else { 0 });
+        Ok(Self { ebpf, server: server.clone(), frame, context, cpus, settling })
     }
 
     pub fn fd(&self, name: &str) -> Result<ProgramFd> {
         Ok(self.xdp(name)?.fd()?.try_clone()?)
+    }
+
+    /// Sends packets to limiter until its tables have grown, and its specialised program is in force again.
+    pub fn settle(&mut self, instance: &Instance) -> Result<()> {
+        let (limiter, mut since) = (attached(&self.server)?.fd()?, Instant::now());
+        let started = since;
+        loop {
+            self.time(&limiter, 100_000)?;
+            if !instance.status()?.specialised {
+                ensure!(started.elapsed() < Duration::from_secs(30), "limiter does not settle");
+                since = Instant::now();
+            } else if since.elapsed() >= self.settling {
+                return Ok(());
+            }
+        }
     }
 
     /// The nanoseconds per packet of the front program and `subject`, averaged over the CPUs.

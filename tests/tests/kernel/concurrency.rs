@@ -25,7 +25,7 @@ pub fn pin_to_cpu(nth: usize) {
 
 /// Both CPUs run `work` at once.
 fn on_two_cpus(rig: &Rig, work: impl Fn(&Xdp, u32) + Sync) {
-    let (program, start) = (rig.engine.kernel.program().unwrap(), Barrier::new(2));
+    let (program, start) = (&rig.engine.entry, Barrier::new(2));
     thread::scope(|scope| {
         for cpu in 0..2 {
             let (work, start) = (&work, &start);
@@ -135,7 +135,7 @@ fn nothing_is_spent_twice_while_tables_are_copied_under_traffic() {
         let text =
             |turn: u32| format!("memory = '{}MiB'\n", 4 << (turn % 2)) + &rules(&[&format!("rate = '3/day'; {keys}")]);
         let mut rig = Rig::with(&text(0), Target { cpus: 2, ..Target::default() });
-        let (entry, is_done) = (rig.engine.entry(), AtomicBool::new(false));
+        let (entry, is_done) = (rig.engine.open_entry(), AtomicBool::new(false));
         let sources = thread::scope(|scope| {
             // Each source sends for a few milliseconds, so that some run out at every moment of a change.
             let traffic = scope.spawn(|| {

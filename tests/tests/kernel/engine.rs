@@ -1,7 +1,7 @@
 //! The loaded program, as the cases drive it.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicU32, Ordering},
     time::Duration,
 };
@@ -11,7 +11,7 @@ use aya_obj::programs::XdpAttachType;
 use limiter::{
     compile::{Compiled, Words},
     linux::{
-        bpf::{self, BanTable, Datapath, Kernel, ManualClock, PolicyLoader, StateMemory},
+        bpf::{self, BanTable, Coverage, Datapath, Kernel, ManualClock, PolicyLoader, StateMemory},
         host::requirements,
         instance::Instance,
     },
@@ -33,8 +33,18 @@ const MAX_VERIFIED: u32 = 500_000;
 
 pub struct Engine {
     pub kernel: Kernel,
+    /// The program that a driver would run. It jumps to the specialised one.
+    pub entry: Xdp,
+    pub specialises: bool,
+    pub coverage: Coverage,
+    /// How many frames it has judged.
+    judged: AtomicU32,
     clock: ManualClock,
     pins: PathBuf,
+}
+
+fn entry(pins: &Path) -> Xdp {
+    Xdp::from_pin(pins.join("entry"), XdpAttachType::Interface).unwrap()
 }
 
 impl Engine {
@@ -44,7 +54,15 @@ impl Engine {
         let name = format!("test-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
         let pins = name.parse::<Instance>().unwrap().pins();
         let kernel = Kernel::open(&pins).unwrap();
-        Self { clock: kernel.manual_clock().unwrap(), kernel, pins }
+        Self {
+            clock: kernel.manual_clock().unwrap(),
+            kernel,
+            entry: entry(&pins),
+            specialises: true,
+            coverage: Coverage::Usual,
+            judged: AtomicU32::new(0),
+            pins,
+        }
     }
 
     pub fn apply(&mut self, compile: impl Fn(&Layout, Bank) -> Compiled, list: Option<Words>) {
@@ -54,6 +72,9 @@ impl Engine {
         self.kernel.commit(prepared, &[], None).unwrap();
         let verified = self.kernel.program().unwrap().info().unwrap().verified_instruction_count().unwrap();
         assert!(verified < MAX_VERIFIED, "the verifier followed {verified} instructions");
+        if self.specialises {
+            self.coverage = self.kernel.specialise_now().unwrap_or_else(|error| panic!("{error:#}"));
+        }
     }
 
     pub fn set_time(&mut self, time: Duration) {
@@ -74,7 +95,9 @@ impl Engine {
         let mut out = vec![0; frame.len()];
         let options =
             TestRunOptions { data_in: Some(frame), data_out: Some(&mut out), ctx_in, ..TestRunOptions::new() };
-        let result = self.kernel.program().unwrap().test_run(options).unwrap();
+        // A quarter go straight to the general program, in no pattern, so that each case tries both over one state.
+        let is_general = self.judged.fetch_add(1, Ordering::Relaxed).wrapping_mul(0x9e37_79b9) >> 30 == 3;
+        let result = if is_general { self.kernel.program().unwrap() } else { &self.entry }.test_run(options).unwrap();
         out.truncate(result.data_size_out as usize);
         match result.return_value {
             1 => Fate::Drop,
@@ -88,9 +111,8 @@ impl Engine {
         self.kernel.tracker()
     }
 
-    /// The program that a driver would run, which follows every change.
-    pub fn entry(&self) -> Xdp {
-        Xdp::from_pin(self.pins.join("entry"), XdpAttachType::Interface).unwrap()
+    pub fn open_entry(&self) -> Xdp {
+        entry(&self.pins)
     }
 
     pub fn memory(&self) -> StateMemory {

@@ -7,6 +7,7 @@ mod cases;
 mod concurrency;
 mod counters;
 mod engine;
+mod specialised;
 
 use engine::Engine;
 

@@ -44,11 +44,17 @@ impl Tracker {
         let Some(key) = Flow::incoming(frame, packet).map(|flow| self.key(flow)) else {
             return if IcmpRole::of(packet) == Some(IcmpRole::Error) { FlowState::INVALID } else { FlowState::NEW };
         };
-        match self.accepted(&key).find(now) {
+        self.state_of(&key, frame, packet, now)
+    }
+
+    /// Does the same for a packet of the flow with this key.
+    #[inline(always)]
+    pub fn state_of(&self, key: &FlowKey, frame: &impl Frame, packet: &Packet, now: Time) -> FlowState {
+        match self.accepted(key).find(now) {
             Some(entry) if key.protocol == UDP && udp::is_offending(entry) => FlowState::OFFENDING,
             Some(_) => FlowState::ESTABLISHED,
             None if packet.selector.is_udp() => FlowState::NEW,
-            None if self.handshake(frame, packet, &key, now).is_some() => FlowState::COMPLETING,
+            None if self.handshake(frame, packet, key, now).is_some() => FlowState::COMPLETING,
             None => FlowState::INVALID,
         }
     }

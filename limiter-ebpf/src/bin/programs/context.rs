@@ -8,7 +8,6 @@ use limiter_ebpf::{
     env::{Context, Env},
     net::{
         answer::{Challenge, dns, tcp},
-        flow::Flow,
         packet::{FlowState, Packet},
         parse::{self, Unparsed},
         tunnel::{self, Direction, Peers},
@@ -65,11 +64,7 @@ impl Context for HookFrame {
 
     #[inline(always)]
     fn is_reply<E: Env>(&self, _: &E, packet: &Packet) -> bool {
-        match E::IS_PLAIN {
-            // It is read again, so that all other packets can stay in registers.
-            true => limiter_plain(self.0) != 0,
-            false => limiter_reply(self.0, packet) != 0,
-        }
+        limiter_reply(self.0, packet) != 0
     }
 
     #[inline(always)]
@@ -89,7 +84,7 @@ impl Context for HookFrame {
 
     #[inline(always)]
     fn sample<E: Env>(&self, _: &E, packet: &Packet, verdict: Verdict) {
-        sampler::offer(self, (!E::IS_PLAIN).then_some(packet), verdict);
+        sampler::offer(self, verdict, || Some(packet));
     }
 }
 
@@ -159,12 +154,4 @@ extern "C" fn limiter_challenge(context: *mut RawContext, packet: *const Packet,
 extern "C" fn limiter_reply(context: *mut RawContext, packet: *const Packet) -> u32 {
     let is_reply = |packet| MAPS.tracker().is_reply(&HookFrame(context), packet, MAPS.flow_time());
     when(Features::FLOWS, packet).is_some_and(is_reply).into()
-}
-
-/// Says whether a packet of the plain form is a reply.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn limiter_plain(context: *mut RawContext) -> u32 {
-    let packet = MAPS.has(Features::FLOWS).then(|| parse::plain(&HookFrame(context))).flatten();
-    packet.is_some_and(|packet| MAPS.tracker().has_started(Flow::by_ports(&packet), MAPS.flow_time())).into()
 }

@@ -17,6 +17,7 @@ use limiter_ebpf::{
         policy::{Policy, PolicyWords, TrieId},
         rule::CompiledRule,
         settings::Settings,
+        specialisation::Specialisation,
         state::GlobalState,
         verdict::RuleId,
     },
@@ -116,19 +117,19 @@ pub fn settings() -> &'static Settings {
     unsafe { &*settings }
 }
 
-/// The maps, for code that is compiled with the [`Features`] whose bits are in `COMPILED`.
-pub struct Maps<const COMPILED: u32>;
+/// The maps, for the template or for any other program.
+pub struct Maps<const IS_TEMPLATE: bool>;
 
-pub const MAPS: Maps<{ Features::all().bits() }> = Maps;
+pub const MAPS: Maps<false> = Maps;
 
-impl<const COMPILED: u32> Maps<COMPILED> {
+impl<const IS_TEMPLATE: bool> Maps<IS_TEMPLATE> {
     #[inline(always)]
     fn manual_time(&self) -> Option<Nanos> {
         (relocated::<{ direct_maps::MANUAL_CLOCK }>() != 0).then(|| Nanos(self.shared().time.get()))
     }
 }
 
-impl<const COMPILED: u32> Memory for Maps<COMPILED> {
+impl<const IS_TEMPLATE: bool> Memory for Maps<IS_TEMPLATE> {
     #[inline(always)]
     fn line(&self, index: u32) -> Option<&CacheLine> {
         element!(STATE, index)
@@ -172,7 +173,7 @@ impl Memory for Previous {
     }
 }
 
-impl<const COMPILED: u32> Rings for Maps<COMPILED> {
+impl<const IS_TEMPLATE: bool> Rings for Maps<IS_TEMPLATE> {
     #[inline(always)]
     fn longest_ring(&self) -> u32 {
         settings().longest_ring
@@ -192,7 +193,7 @@ extern "C" fn limiter_roll(window: *const Window, head: u32, ring: u32, now: u64
     window.and_then(|window| window.roll(&MAPS, head, ring, now)).is_some().into()
 }
 
-impl<const COMPILED: u32> PolicyWords for Maps<COMPILED> {
+impl<const IS_TEMPLATE: bool> PolicyWords for Maps<IS_TEMPLATE> {
     #[inline(always)]
     fn policy(&self, index: u32) -> Option<u64> {
         element!(POLICY, index).copied()
@@ -222,8 +223,8 @@ impl<const COMPILED: u32> PolicyWords for Maps<COMPILED> {
     }
 }
 
-impl<const COMPILED: u32> Env for Maps<COMPILED> {
-    const COMPILED: Features = Features::from_bits_retain(COMPILED);
+impl<const IS_TEMPLATE: bool> Env for Maps<IS_TEMPLATE> {
+    const IS_TEMPLATE: bool = IS_TEMPLATE;
 
     type Previous = Previous;
 
@@ -243,8 +244,13 @@ impl<const COMPILED: u32> Env for Maps<COMPILED> {
     }
 
     #[inline(always)]
+    fn specialisation(&self) -> Option<&Specialisation> {
+        IS_TEMPLATE.then(first::<_, { direct_maps::SPECIALISATION.address }>)
+    }
+
+    #[inline(always)]
     fn has(&self, feature: Features) -> bool {
-        COMPILED & feature.bits() != 0 && in_order(direct_maps::HAS_FEATURES | u64::from(feature.bits())) != 0
+        in_order(direct_maps::HAS_FEATURES | u64::from(feature.bits())) != 0
     }
 
     #[inline(always)]

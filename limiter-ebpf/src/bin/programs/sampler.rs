@@ -13,12 +13,11 @@ use limiter_ebpf::{
         verdict::{Action, Reason, RuleId, Verdict},
     },
     algorithms::sampling::Pace,
-    base::verifier::opaque,
+    base::verifier::{opaque, rare},
     env::Env,
     net::{
         frame::Frame,
         packet::{FlowState, Packet},
-        parse,
     },
 };
 
@@ -26,6 +25,7 @@ use crate::{
     frame::{HookFrame, RawContext},
     maps::MAPS,
     sockets::limiter_state,
+    subprograms::when,
 };
 
 /// A record is put together here, since the queue reserves only lengths that are constant.
@@ -54,41 +54,31 @@ fn request() -> SampleRequest {
     bytemuck::cast(MAPS.shared().sample_request.get())
 }
 
-/// Sends a sample of the frame if it is drawn. Without `packet` it is of the plain form, and is then read again, so
-/// that all other packets can stay in registers.
+/// Sends a sample of the frame if it is drawn. Only then does it ask for the packet.
 #[inline(always)]
-pub fn offer(frame: &HookFrame, packet: Option<&Packet>, verdict: Verdict) -> Option<()> {
+pub fn offer<'a>(frame: &HookFrame, verdict: Verdict, packet: impl FnOnce() -> Option<&'a Packet>) -> Option<()> {
     let (now, [passes, drops]) = (MAPS.coarse_now(), &mut scratch()?.paces);
     let weight = if verdict.action == Action::Pass { passes } else { drops }.draw(now, request().budget_bits)?;
+    rare();
     (now.0 < MAPS.shared().sample_until.get()).then_some(())?;
     let (sample, refuser) = (&mut scratch()?.sample, verdict.refuser().unwrap_or(RuleId::NONE));
     (sample.reason, sample.rule, sample.weight) = (verdict.reason as u32, refuser, weight);
-    match packet {
-        Some(packet) => sample.packet = *packet,
-        None => _ = limiter_reread(frame.0),
-    }
-    limiter_sample(frame.0);
+    limiter_sample(frame.0, packet()?);
     Some(())
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn limiter_reread(context: *mut RawContext) -> u32 {
-    let read = || parse::plain(&HookFrame(context)).and_then(|packet| scratch().map(|to| to.sample.packet = packet));
-    MAPS.has(Features::SAMPLING).then(read).flatten().is_some().into()
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn limiter_sample(context: *mut RawContext) -> u32 {
-    MAPS.has(Features::SAMPLING).then(|| send(context)).flatten().is_some().into()
+extern "C" fn limiter_sample(context: *mut RawContext, packet: *const Packet) -> u32 {
+    when(Features::SAMPLING, packet).and_then(|packet| send(context, packet)).is_some().into()
 }
 
 /// Completes the sample in the scratch, and sends it.
 #[inline(always)]
-fn send(context: *mut RawContext) -> Option<()> {
+fn send(context: *mut RawContext, packet: &Packet) -> Option<()> {
     let scratch = scratch()?;
     let Scratch { paces, sample, bytes } = scratch;
+    sample.packet = *packet;
     // SAFETY: the helper takes nothing.
     let random = unsafe { bpf_get_prandom_u32() };
     paces.iter_mut().for_each(|pace| pace.reseed(random));

@@ -1,8 +1,7 @@
 //! The [`Subprograms`] as global functions.
 //!
 //! A global function takes scalars and pointers that may be null, and returns an integer. Linux 6.1 verifies one even
-//! when nothing calls it, so each begins by asking whether its feature is on. A plain program has its own copy of those
-//! that it needs.
+//! when nothing calls it, so each begins by asking whether its feature is on.
 
 use limiter_ebpf::base::verifier::rare;
 use limiter_ebpf::{
@@ -47,7 +46,7 @@ pub fn when<'a>(feature: Features, packet: *const Packet) -> Option<&'a Packet> 
     Some(packet)
 }
 
-impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
+impl Subprograms for Maps<false> {
     #[inline(always)]
     fn shed_early(&self, packet: &Packet, first: Step) -> Option<RuleId> {
         returned(limiter_shed(packet, first.0)).map(|id| RuleId(id as u32))
@@ -55,17 +54,11 @@ impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
 
     #[inline(always)]
     fn fleet_share(&self, packet: &Packet, id: RuleId, counts: bool) -> Option<Share> {
-        if Self::IS_PLAIN {
-            return limits::fleet_share(self, packet, id, counts);
-        }
         returned(limiter_share(packet, id.0, counts.into())).map(Share::of_parts)
     }
 
     #[inline(always)]
     fn charge(&self, packet: &Packet, id: RuleId, share: Share) -> Option<bool> {
-        if Self::IS_PLAIN {
-            return RuleView::new(self, id)?.charge(packet, share);
-        }
         returned(limiter_charge(packet, id.0, share.parts())).map(|fits| fits != 0)
     }
 
@@ -96,15 +89,11 @@ impl<const COMPILED: u32> Subprograms for Maps<COMPILED> {
 
     #[inline(always)]
     fn strike(&self, packet: &Packet, id: RuleId) {
-        if Self::IS_PLAIN {
-            bans::strike(self, packet, id);
-        } else {
-            limiter_strike(packet, id.0);
-        }
+        limiter_strike(packet, id.0);
     }
 }
 
-impl<const COMPILED: u32> FrameSubprograms<HookFrame> for Maps<COMPILED> {
+impl FrameSubprograms<HookFrame> for Maps<false> {
     #[inline(always)]
     fn find_datagram(&self, frame: &HookFrame, policy: Policy, packet: &mut Packet) -> Option<Verdict> {
         Verdict::from_word(limiter_datagram(frame.0, packet, policy.0))
@@ -112,9 +101,6 @@ impl<const COMPILED: u32> FrameSubprograms<HookFrame> for Maps<COMPILED> {
 
     #[inline(always)]
     fn look_up(&self, frame: &HookFrame, packet: &Packet, index: u32, class: ListClass) -> Option<u32> {
-        if Self::IS_PLAIN {
-            return classify::look_up(self, frame, packet, index, class);
-        }
         // A failure gives an index that is out of range, which the caller finds for itself.
         Some(limiter_look_up(frame.0, packet, index, class.0))
     }
@@ -172,7 +158,7 @@ extern "C" fn limiter_share(packet: *const Packet, id: u32, counts: u32) -> u64 
 #[inline(never)]
 extern "C" fn limiter_charge(packet: *const Packet, id: u32, share: u64) -> u64 {
     let charge = |packet| RuleView::new(&MAPS, RuleId(id))?.charge(packet, Share::of_parts(share));
-    when(Features::CALLED, packet).and_then(charge).map_or(NONE, u64::from)
+    when(Features::all(), packet).and_then(charge).map_or(NONE, u64::from)
 }
 
 #[unsafe(no_mangle)]

@@ -13,6 +13,7 @@ mod runtime;
 mod sampler;
 mod sockets;
 mod subprograms;
+mod template;
 
 use aya_ebpf::{
     bindings::xdp_action,
@@ -26,7 +27,7 @@ use limiter_ebpf::{
         features::Features,
         verdict::{Action, Reason, Verdict},
     },
-    base::time::Moment,
+    base::{time::Moment, verifier::rare},
     env::Env,
     net::frame::Frame,
     pipeline,
@@ -34,40 +35,36 @@ use limiter_ebpf::{
 
 use crate::{
     frame::HookFrame,
-    maps::{MAPS, Maps},
+    maps::MAPS,
+    template::{PlainFrame, TEMPLATE},
 };
 
-/// This holds the program that runs the policy in force.
+/// These hold the general program of the policy in force, and the specialised one once that is ready.
 #[map]
 static PIPELINE: ProgramArray = ProgramArray::with_max_entries(1, 0);
-
 #[map]
-static FOLLOWERS: ProgramArray = ProgramArray::with_max_entries(Features::FOLLOWERS.len() as u32, 0);
+static SPECIALISED: ProgramArray = ProgramArray::with_max_entries(1, 0);
+/// This holds `limiter_damaged` and `limiter_deep`, if the log wants their messages.
+#[map]
+static NOTICES: ProgramArray = ProgramArray::with_max_entries(2, 0);
 
 /// The one program that the driver sees. Some drivers reset the link whenever theirs is swapped, so this stays through
-/// every change, restart and upgrade. The kernel makes a tail call with a constant index a direct jump.
+/// every change, restart and upgrade.
 #[xdp(frags)]
 fn limiter(context: XdpContext) -> u32 {
-    // SAFETY: nothing here needs to be dropped, so the call need not return.
-    unsafe { PIPELINE.tail_call(&context, 0) };
+    jump(&context, &SPECIALISED, 0);
+    jump(&context, &PIPELINE, 0);
     xdp_action::XDP_PASS
 }
 
-/// Makes one of the plain [`Features::PROGRAMS`].
-macro_rules! plain {
-    ($name:ident, $index:literal) => {
-        #[xdp(frags)]
-        fn $name(context: XdpContext) -> u32 {
-            run_plain(&Maps::<{ Features::PROGRAMS[$index].1.bits() }>, &context)
-        }
-    };
+#[xdp(frags)]
+fn limiter_fast(context: XdpContext) -> u32 {
+    pipeline::run_specialised(&TEMPLATE, &mut PlainFrame(HookFrame(context.ctx))).map(action).unwrap_or_else(|| {
+        rare();
+        jump(&context, &PIPELINE, 0);
+        xdp_action::XDP_PASS
+    })
 }
-
-plain!(limiter_basic, 0);
-plain!(limiter_drops, 1);
-plain!(limiter_bans, 2);
-plain!(limiter_meters, 3);
-plain!(limiter_shared, 4);
 
 #[xdp(frags)]
 fn limiter_full(context: XdpContext) -> u32 {
@@ -76,26 +73,18 @@ fn limiter_full(context: XdpContext) -> u32 {
     let verdict = pipeline::run(&MAPS, &mut HookFrame(context.ctx), storage);
     match verdict.reason {
         _ if !MAPS.has(Features::DIAGNOSTICS) => {}
-        Reason::Malformed => hand_over(&context, 1),
-        Reason::TooDeep => hand_over(&context, 2),
+        Reason::Malformed => jump(&context, &NOTICES, 0),
+        Reason::TooDeep => jump(&context, &NOTICES, 1),
         _ => {}
     }
     action(verdict)
 }
 
+/// It returns only if the slot is empty. The kernel makes a tail call with a constant index a direct jump.
 #[inline(always)]
-fn run_plain<const COMPILED: u32>(env: &Maps<COMPILED>, context: &XdpContext) -> u32 {
-    pipeline::run_plain(env, &mut HookFrame(context.ctx)).map(action).unwrap_or_else(|| {
-        hand_over(context, 0);
-        xdp_action::XDP_PASS
-    })
-}
-
-/// Jumps to one of [`Features::FOLLOWERS`]. It returns only if that is not loaded.
-#[inline(always)]
-fn hand_over(context: &XdpContext, index: u32) {
+fn jump(context: &XdpContext, programs: &ProgramArray, index: u32) {
     // SAFETY: nothing here needs to be dropped, so the call need not return.
-    unsafe { FOLLOWERS.tail_call(context, index) };
+    unsafe { programs.tail_call(context, index) };
 }
 
 #[inline(always)]

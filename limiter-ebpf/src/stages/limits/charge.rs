@@ -5,7 +5,7 @@ use super::{
     shed::Shedding,
 };
 use crate::{
-    abi::{counters::Prefetched, features::Features, meter::Meter},
+    abi::{counters::Prefetched, features::Features},
     algorithms::{fair_share::Rank, gcra, share::Share},
     base::verifier::{in_order, opaque},
     collections::{
@@ -19,7 +19,7 @@ use crate::{
 /// A table with fewer sets, as each of hundreds of rules has, is crowded by a thousand keys.
 const ROOMY_SETS: u32 = 2048;
 
-impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
+impl<E: Env> RuleView<'_, E> {
     /// Uses up the packet's worth of the rule, or says that it does not fit.
     #[inline(always)]
     pub fn charge(&self, packet: &Packet, share: Share) -> Option<bool> {
@@ -43,7 +43,7 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
         }
         let (env, now, amount) = (self.env, self.now(), self.rule().amount(packet));
         let mut demand = Demand { amount, share: self.warmed(share, now, amount)? };
-        if !Self::IS_INLINE && env.has(Features::WARMUP) {
+        if env.has(Features::WARMUP) {
             demand = Demand { amount: E::merged(amount), share: Share::of_parts(E::merged(demand.share.parts())) };
         }
         let time = in_order(self.score(now).now);
@@ -52,15 +52,15 @@ impl<E: Env, const COMPILED: u32> RuleView<'_, E, COMPILED> {
         } else {
             let (key, table) = (opaque(self.key(packet)), &self.rule().meter.table);
             let primary = table.primary(env, key)?;
-            let crowded = Self::IS_INLINE && table.sets < ROOMY_SETS;
+            let crowded = E::IS_TEMPLATE && table.sets < ROOMY_SETS;
             match if crowded { primary.lookup_branchless(key) } else { primary.lookup(key) } {
-                Some(slot) if Self::IS_INLINE => slot,
+                Some(slot) if E::IS_TEMPLATE && !self.has(Features::SHEDDING) => slot,
                 Some(slot) => table.untracked(env, slot)?,
                 None => {
-                    let Meter { table, bucket, .. } = &self.rule().meter;
+                    let table = &self.rule().meter.table;
                     if !OVERDRAWS
-                        && !self.has(Features::WINDOW)
-                        && let Some(evicted) = primary.insert_charged(key, time, demand.cost(bucket), table.evict_below)
+                        && let Some(state) = self.first_state(time, demand)
+                        && let Some(evicted) = primary.insert_charged(key, &table.score(time), state, table.evict_below)
                     {
                         return self.count_evictions(evicted).map(|()| true);
                     }

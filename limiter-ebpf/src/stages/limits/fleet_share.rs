@@ -27,8 +27,8 @@ pub fn fleet_share(env: &impl Env, packet: &Packet, id: RuleId, counts: bool) ->
     let leased = if demand.sets == 0 {
         rule.header(env)?.share.get()
     } else {
-        let record =
-            rule.demand_record(env, &demand.lookup_or_insert(env, limit.key(packet), DemandRecord::SCORE.now)?)?;
+        let slot = demand.lookup_or_insert_lossy(env, limit.key(packet), &DemandRecord::SCORE, || true)?.slot(env)?;
+        let record = rule.demand_record(env, &slot)?;
         let count = record.count.get();
         if counts && count & !DemandRecord::LEASED < *enough && record.count.add(rule.amount(packet)) == 0 {
             record.name.set(limit.public_name(packet));

@@ -15,8 +15,7 @@ use crate::{
     net::packet::Packet,
 };
 
-/// The code of its methods is compiled with only the [`Features`] whose bits are in `COMPILED`.
-pub struct RuleView<'a, E, const COMPILED: u32 = { Features::all().bits() }> {
+pub struct RuleView<'a, E> {
     pub(super) env: &'a E,
     pub(super) id: RuleId,
     rule: &'a CompiledRule,
@@ -43,12 +42,6 @@ impl<'a, E: Env> RuleView<'a, E> {
         Some(Self { env, id, rule: env.rule(id)? })
     }
 
-    /// Gives a rule that needs no more than [`Features::INLINE`] the code that is compiled for those.
-    #[inline(always)]
-    pub(super) fn inline(self) -> RuleView<'a, E, { Features::INLINE.bits() }> {
-        RuleView { env: self.env, id: self.id, rule: self.rule }
-    }
-
     /// Gives what the packet's key has left, and what it has when it owes nothing. It may insert the key.
     pub fn allowance(&self, packet: &Packet, share: Share) -> Option<(u64, u64)> {
         if self.has(Features::DROP_ALL) {
@@ -67,19 +60,15 @@ impl<'a, E: Env> RuleView<'a, E> {
         let left = |debt| (bucket.capacity.saturating_sub(debt) / cost).max((debt == 0).into());
         Some((left(bucket.debt(slot.state.get(), score.now)), left(0)))
     }
-}
-
-impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
-    pub(super) const IS_INLINE: bool = COMPILED == Features::INLINE.bits();
 
     #[inline(always)]
     pub(super) fn rule(&self) -> &'a CompiledRule {
-        if E::IS_PLAIN && !E::COMPILED.contains(Features::SHEDDING) { self.rule } else { reloaded(self.rule) }
+        reloaded(self.rule)
     }
 
     #[inline(always)]
     pub fn has(&self, feature: Features) -> bool {
-        COMPILED & feature.bits() != 0 && self.env.has(feature) && self.rule().features.contains(feature)
+        self.env.has(feature) && self.rule().features.contains(feature)
     }
 
     #[inline(always)]
@@ -123,8 +112,7 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
     /// Gives the part of `share` that the rule is warm enough for, once `amount` has arrived.
     #[inline(always)]
     pub(super) fn warmed(&self, share: Share, now: Nanos, amount: u64) -> Option<Share> {
-        let share =
-            if COMPILED & Features::FLEET.bits() != 0 && self.env.has(Features::FLEET) { share } else { Share::WHOLE };
+        let share = if self.env.has(Features::FLEET) { share } else { Share::WHOLE };
         if !self.has(Features::WARMUP) {
             return Some(share);
         }
@@ -135,6 +123,16 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
     pub(super) fn score(&self, now: Nanos) -> EvictionScore {
         let meter = &self.rule().meter;
         if self.has(Features::WINDOW) { meter.window.score(now) } else { meter.bucket.score(now) }
+    }
+
+    /// Gives the state of a key that has had just this demand, if that fits.
+    #[inline(always)]
+    pub(super) fn first_state(&self, time: u64, demand: Demand) -> Option<u64> {
+        let meter = &self.rule().meter;
+        match self.has(Features::WINDOW) {
+            true => meter.window.first_head(time, demand.amount),
+            false => Some(time.wrapping_add(demand.cost(&meter.bucket))),
+        }
     }
 
     /// Takes a demand from a slot, at a `time` in the algorithm's own units. It may go over the limit by `overdraft`.

@@ -27,8 +27,10 @@ use crate::{
         policy::{MAX_RULES_MATCHED, Policy},
         verdict::{Reason, RuleId, Verdict},
     },
-    algorithms::share::Share,
-    base::verifier::{counter, rare, untracked},
+    base::{
+        hints::Hint,
+        verifier::{counter, rare},
+    },
     env::Subprograms,
     net::packet::Packet,
 };
@@ -36,13 +38,14 @@ use crate::{
 /// Readies the packet's slot in each rule whose table is being replaced, or has overflowed.
 #[inline(always)]
 pub fn prepare<E: Subprograms>(env: &E, policy: Policy, packet: &Packet, mut step: Step) {
-    if E::IS_PLAIN || !policy.is_migrating() && !env.has(Features::OVERFLOW) {
+    let is_migrating = !E::IS_TEMPLATE && policy.is_migrating();
+    if !is_migrating && !env.has(Features::OVERFLOW) {
         return;
     }
     rare();
     for _ in counter(0, env.settings().most_rules.min(MAX_RULES_MATCHED)) {
         let Some(id) = step.rule() else { break };
-        if policy.is_migrating() {
+        if is_migrating {
             env.migrate(packet, id);
         }
         if env.has(Features::OVERFLOW) {
@@ -78,33 +81,22 @@ pub fn run<E: Subprograms>(env: &E, packet: &Packet, first: Step) -> Flow<Infall
         if env.has(Features::DROP_ALL) && first.is(LinkKind::Drop) {
             break 'charge id;
         }
-        let is_chain = || env.has(Features::CHAINS) && !first.is_last();
-        if env.has(Features::SHEDDING)
-            && env.has(Features::CHAINS)
-            && first.is_before_total()
-            && let Some(total) = env.shed_early(packet, first)
-        {
-            break 'charge total;
-        }
-        // A plain program for other rules than these has one copy of the code for all.
-        let has_inline = !E::IS_PLAIN || !E::COMPILED.intersects(Features::CALLED.difference(Features::DROP_ALL));
-        if has_inline && (E::IS_PLAIN || !env.has(Features::CALLED) || first.is(LinkKind::Inline)) {
-            let limit = in_range(RuleView::new(env, id))?.inline();
-            if !in_range(limit.charge(packet, Share::WHOLE))? {
-                break 'charge id;
+        if env.has(Features::CHAINS) && !first.is_last() {
+            if env.has(Features::SHEDDING)
+                && first.is_before_total()
+                && let Some(total) = env.shed_early(packet, first)
+            {
+                break 'charge total;
             }
-        } else if is_chain() {
             break 'charge charge_all(env, packet, first)?;
-        } else if !in_range(charge(env, packet, id))? {
-            if !observes(env, packet, id) {
-                break 'charge id;
-            }
-            return Flow::Break(Verdict::of(Reason::WithinLimits));
         }
-        if !is_chain() {
+        if in_range(charge(env, packet, id))? {
             return Flow::Break(Verdict::by(id, Reason::WithinLimits));
         }
-        charge_all(env, packet, first)?
+        if observes(env, packet, id) {
+            return Flow::Break(Verdict::of(Reason::WithinLimits));
+        }
+        id
     };
     let has = |feature| env.has(feature) && RuleView::new(env, refuser).is_some_and(|limit| limit.has(feature));
     if has(Features::STRIKES) {
@@ -134,30 +126,32 @@ fn observes(env: &impl Subprograms, packet: &Packet, id: RuleId) -> bool {
     true
 }
 
-/// Charges a list of rules, and passes the packet or goes on with the rule that refuses it. If the first is inline, it
-/// has been charged already. Everything but that refusal is counted here.
+/// Charges a list of rules, and passes the packet or goes on with the rule that refuses it. Everything but that refusal
+/// is counted here.
 #[inline(always)]
-fn charge_all(env: &impl Subprograms, packet: &Packet, first: Step) -> Flow<RuleId> {
+fn charge_all<E: Subprograms>(env: &E, packet: &Packet, first: Step) -> Flow<RuleId> {
     let most = env.settings().most_rules.min(MAX_RULES_MATCHED);
     // This has a bit for each rule in the list that has taken the packet's worth.
-    let paid = untracked(first.is(LinkKind::Inline).into());
-    let (mut charged, mut refuser) = (paid, u64::MAX);
-
-    let mut step = if paid == 0 { first } else { in_range(first.next(env, packet))? };
+    let (mut charged, mut refuser, mut step) = (0, u64::MAX, first);
+    if E::IS_TEMPLATE {
+        tables::prefetch(env, packet, first);
+    }
     for position in counter(0, most) {
         let id = in_range(step.rule())?;
+        E::hint(Hint::Rule, id.0.into());
         if in_range(charge(env, packet, id))? {
             // If it tracked the bits, the verifier would follow what comes next once for each of their values.
-            charged = untracked(charged | (1 + paid) << position);
+            charged = E::merged(charged | 1 << position);
         } else if !observes(env, packet, id) {
             refuser = id.0.into();
             break;
         }
+        E::hint(Hint::Rule, Hint::ANY);
         let Some(next) = step.next(env, packet) else { break };
         step = next;
     }
 
-    let refuser = u32::try_from(untracked(refuser)).ok().map(RuleId);
+    let refuser = u32::try_from(E::merged(refuser)).ok().map(RuleId);
     let mut step = first;
     for _ in counter(0, most) {
         let Some(id) = step.rule().filter(|_| charged != 0) else { break };

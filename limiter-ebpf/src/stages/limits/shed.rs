@@ -8,6 +8,7 @@ use crate::{
         source_stats::{History, SourceStats},
     },
     base::{
+        hints::Hint,
         time::Nanos,
         verifier::{counter, in_order, untracked},
         word::Word,
@@ -16,6 +17,9 @@ use crate::{
     env::Env,
     net::packet::Packet,
 };
+
+/// To evict one history for another gains nothing but for a source that sends much, and that soon gets in.
+const ADMISSION: u64 = 8;
 
 /// What a limit that sheds makes of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +35,7 @@ pub enum Shedding {
 ///
 /// That is most of a flood. It spares each of those rules a charge and a refund, and their tables the spoofed keys.
 #[inline(always)]
-pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId> {
+pub fn shed_early<E: Env>(env: &E, packet: &Packet, first: Step) -> Option<RuleId> {
     let most = env.settings().most_rules.min(MAX_RULES_MATCHED);
     let mut last = first;
     for _ in counter(1, most) {
@@ -39,6 +43,7 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
         last = next;
     }
     let total = RuleView::new(env, last.rule()?)?;
+    E::hint(Hint::Rule, total.id.0.into());
     let now = total.now();
     let level = total.overload(&total.rule().meter.table.only(env)?, now).filter(|&level| level != 0)?;
     let source = total.source(packet, now, false)?;
@@ -60,7 +65,7 @@ pub fn shed_early(env: &impl Env, packet: &Packet, first: Step) -> Option<RuleId
     Some(total.id)
 }
 
-impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
+impl<'a, E: Env> RuleView<'a, E> {
     /// Says whether a bucket with no warm-up or fleet share would admit the packet. It changes nothing.
     #[inline(always)]
     fn has_room(&self, packet: &Packet) -> Option<bool> {
@@ -88,6 +93,12 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
         self.has(Features::FAIRNESS) && level == 0 && debt <= self.rule().shed.calm_debt
     }
 
+    #[inline(always)]
+    pub(super) fn source_key(&self, packet: &Packet) -> u64 {
+        let table = &self.rule().shed.source_stats;
+        table.key(self.rule().stats_prefix[packet.source_kind.index()].digest(packet.source, &table.secret))
+    }
+
     /// Finds the packet's source, if the limit is fair, and brings its record up to the present.
     #[inline(always)]
     pub(super) fn source(&self, packet: &Packet, now: Nanos, is_calm: bool) -> Option<SlotHandle> {
@@ -95,12 +106,12 @@ impl<'a, E: Env, const COMPILED: u32> RuleView<'a, E, COMPILED> {
             return Some(SlotHandle::NONE);
         }
         let (env, table) = (self.env, &self.rule().shed.source_stats);
-        let key = table.key(self.rule().stats_prefix[packet.source_kind.index()].digest(packet.source, &table.secret));
-        let (primary, score) = (table.primary(env, in_order(key))?, SourceStats::score(now));
-        let handle = match primary.lookup(key).or_else(|| primary.insert_lossy(key, &score, SourceStats::EVICT_BELOW)) {
-            Some(slot) => table.untracked(env, slot).into(),
-            None => env.insert_or_evict(table, key, score.now),
-        };
+        // While the limit is calm, a table that is full of histories takes in a source with one packet in several.
+        let insists = || !is_calm || self.random().is_multiple_of(ADMISSION);
+        let handle = table.lookup_or_insert_lossy(env, self.source_key(packet), &SourceStats::score(now), insists)?;
+        if handle == SlotHandle::NONE {
+            return Some(handle);
+        }
         let (slot, score) = (handle.slot(env)?, SourceStats::score(Nanos(in_order(now.0))));
         let (stats, slices) = SourceStats::recall(slot.state.get(), score);
         if stats.is_new() {

@@ -1,12 +1,12 @@
-//! Readies a key's slot before it is charged, while its rule's table is being replaced or has overflowed.
+//! Readies a key's slot before it is charged: while its rule's table is being replaced, has overflowed or is large.
 
 use super::limit::{Demand, RuleView};
 use crate::{
-    abi::{features::Features, verdict::RuleId},
+    abi::{classifier::Step, features::Features, policy::MAX_RULES_MATCHED, verdict::RuleId},
     algorithms::share::Share,
     base::{
         time::Nanos,
-        verifier::{reloaded, untracked},
+        verifier::{counter, untracked},
     },
     collections::set::InsertOutcome,
     env::Env,
@@ -18,6 +18,18 @@ const SAMPLED: u64 = 256;
 const SAMPLE_SHIFT: u32 = 4;
 /// What a sampled key shows holds for this long, so that it ends with the flood.
 const PRESUMPTION: u64 = Nanos::SECOND;
+
+/// Has the cache misses of a list of rules overlap. An atomic operation would keep each from starting before the last.
+#[inline(always)]
+pub fn prefetch(env: &impl Env, packet: &Packet, mut step: Step) -> Option<()> {
+    for _ in counter(0, MAX_RULES_MATCHED) {
+        let limit = RuleView::new(env, step.rule()?)?;
+        limit.rule().meter.table.prefetch(env, || limit.key(packet), false);
+        limit.rule().shed.source_stats.prefetch(env, || limit.source_key(packet), true);
+        step = step.next(env, packet)?;
+    }
+    Some(())
+}
 
 /// Moves the packet's key from the table that the rule had before.
 #[inline(always)]
@@ -38,7 +50,7 @@ pub fn migrate(env: &impl Env, packet: &Packet, id: RuleId) -> Option<()> {
 /// So they are held to their limit together. Spoofed sources that do not return owe nothing, and cost a newcomer
 /// nothing.
 #[inline(always)]
-pub fn presume_debt(env: &impl Env, packet: &Packet, id: RuleId) -> Option<()> {
+pub fn presume_debt<E: Env>(env: &E, packet: &Packet, id: RuleId) -> Option<()> {
     let limit = RuleView::new(env, id).filter(|limit| limit.has(Features::OVERFLOW))?;
     let (key, time) = (untracked(limit.key(packet)), untracked(limit.score(limit.now()).now));
     let slot = limit.rule().meter.table.lookup_or_insert(env, key, time)?;
@@ -59,7 +71,7 @@ pub fn presume_debt(env: &impl Env, packet: &Packet, id: RuleId) -> Option<()> {
             false => meter.bucket.take(sample.state, time, demand.cost(&meter.bucket)),
         };
     }
-    let is_proven = || env.has(Features::FLOWS) && env.tracker().is_proven(reloaded(packet), env.flow_time());
+    let is_proven = || env.has(Features::FLOWS) && env.tracker().is_proven(E::reloaded(packet), env.flow_time());
     (env.coarse_now().0 < header.presumed_until.get() && !is_proven())
         .then(|| slot.state.set(header.presumed_state.get()))
 }

@@ -68,12 +68,8 @@ impl<'a> Matcher<'a> {
         concerns.extend((limit.connections && scope.names_udp()).then_some((DATAGRAMS, Some(FlowState::NEW))));
         let needs_state = concerns.iter().any(|(_, state)| state.is_some())
             || scope.all_conditions().any(|conditions| !conditions.states.is_empty());
-        let kind = match features {
-            // A drop that can lapse must leave the rules behind it in the list.
-            _ if rule.is_plain_drop() && rule.attack.is_none() => LinkKind::Drop,
-            _ if Features::INLINE.contains(features) => LinkKind::Inline,
-            _ => LinkKind::Other,
-        };
+        // A drop that can lapse must leave the rules behind it in the list.
+        let kind = if rule.is_plain_drop() && rule.attack.is_none() { LinkKind::Drop } else { LinkKind::Other };
         let spared = rule.spared(management).flat_map(selectors).collect();
         Self {
             id: RuleId(0),

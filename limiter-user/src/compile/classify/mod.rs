@@ -14,7 +14,11 @@ mod values;
 use std::collections::BTreeSet;
 
 use limiter_ebpf::{
-    abi::{classifier::Step, policy::Bank},
+    abi::{
+        classifier::Step,
+        policy::{Bank, Policy},
+        specialisation::{KnownSteps, Specialisation},
+    },
     net::packet::Selector,
 };
 
@@ -29,6 +33,34 @@ pub struct Classifier {
     /// Starts with a step for each selector.
     pub words: Words,
     pub bounds: Bounds,
+    pub steps: Steps,
+}
+
+/// The distinct steps of a classifier.
+#[derive(Clone, Debug, Default)]
+pub struct Steps {
+    conditions: Vec<Step>,
+    /// Each list comes with its length.
+    lists: Vec<(Step, usize)>,
+}
+
+impl Steps {
+    /// Chooses those that get code of their own: all that fit, or else lists of several rules, up to `most_rules`.
+    pub fn specialisation(&self, policy: Policy, most_rules: usize) -> Specialisation {
+        let has_room = |lists: &[&(Step, usize)]| {
+            lists.len() < KnownSteps::MAX && lists.iter().map(|(_, length)| length).sum::<usize>() <= most_rules
+        };
+        let mut lists = Vec::from_iter(self.lists.iter().filter(|&&(_, length)| length != 0));
+        let has_others = !has_room(&lists) || self.conditions.iter().any(|step| step.is_group());
+        if !has_room(&lists) {
+            lists.retain(|(step, _)| step.alone().is_none());
+            lists.truncate((0..KnownSteps::MAX).rfind(|&count| lists.get(..count).is_some_and(has_room)).unwrap_or(0));
+        }
+        let lists = Vec::from_iter(lists.iter().map(|&&(step, _)| step).chain([Step::END]));
+        let fits = self.conditions.len() <= KnownSteps::MAX.min(most_rules);
+        let conditions = KnownSteps::new(if fits { &self.conditions } else { &[] }, !fits);
+        Specialisation { policy: policy.0, conditions, lists: KnownSteps::new(&lists, has_others) }
+    }
 }
 
 /// `matchers` are in the order in which a packet meets them.
@@ -78,5 +110,7 @@ pub fn build(
             }
         }
     }
-    Ok(Classifier { words: builder.words, bounds: builder.bounds })
+    let steps =
+        Steps { conditions: builder.conditions.into_iter().collect(), lists: builder.lists.into_iter().collect() };
+    Ok(Classifier { words: builder.words, bounds: builder.bounds, steps })
 }

@@ -1,14 +1,14 @@
 //! Builds the decision tree for the rules of one run of selectors.
 //!
-//! Rules that differ in one key get a switch on it. Those that differ in several get a group, since a switch on each
-//! would need a leaf for every combination. Rules that are too many for a group are first parted by switches.
+//! Rules that differ in one key get a switch on it. More than a few that differ in several get a group, since a switch
+//! on each would need a leaf for every combination. Rules that are too many for a group are first parted by switches.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     rc::Rc,
 };
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use limiter_ebpf::abi::{
     classifier::{Group, GroupLookup, LinkKind, MAX_GROUP_LOOKUPS, MAX_SWITCHES, Step},
     policy::{MAX_RULES_MATCHED, MAX_SERVICES_MATCHED},
@@ -29,6 +29,7 @@ use crate::{compile::words::Words, config::Problem};
 /// 64 MiB of tables, and the candidates that may be handled on the way to them, which takes a few seconds.
 const MAX_WORDS: usize = 8 << 20;
 const MAX_WORK: usize = 30_000_000;
+const FEW: usize = 3;
 
 /// The most of each thing that one packet meets. They bound the loops of the packet path.
 #[derive(Clone, Copy, Debug, Default)]
@@ -59,6 +60,9 @@ pub struct TreeBuilder<'a> {
     /// The steps made so far, each with the most switches that follow from it.
     steps: FxHashMap<Vec<CandidateId>, (Step, u32)>,
     work: usize,
+    /// The switches and groups, and the lists with their lengths.
+    pub conditions: IndexSet<Step>,
+    pub lists: IndexMap<Step, usize>,
 }
 
 fn too_many_ways() -> Problem {
@@ -68,8 +72,8 @@ fn too_many_ways() -> Problem {
 
 impl<'a> TreeBuilder<'a> {
     pub fn new(matchers: &'a [Matcher<'a>], words: Words) -> Self {
-        let (sets, bounds, candidates, simplified, partitions, steps) = Default::default();
-        Self { matchers, words, sets, bounds, candidates, simplified, partitions, steps, work: 0 }
+        let (sets, bounds, candidates, simplified, partitions, steps, conditions, lists) = Default::default();
+        Self { matchers, words, sets, bounds, candidates, simplified, partitions, steps, work: 0, conditions, lists }
     }
 
     pub fn matcher_of(&self, CandidateId(index): CandidateId) -> usize {
@@ -133,6 +137,10 @@ impl<'a> TreeBuilder<'a> {
             Some(&known) => known,
             None => {
                 let made = self.make(&ids, depth)?;
+                match made.0 {
+                    step if step.is_switch() || step.is_group() => _ = self.conditions.insert(step),
+                    step => _ = self.lists.insert(step, ids.len()),
+                }
                 *self.steps.entry(ids).or_insert(made)
             }
         };
@@ -157,10 +165,17 @@ impl<'a> TreeBuilder<'a> {
         let Some((&key, sets)) = keys.iter().rev().max_by_key(|(_, sets)| sets.len()) else {
             return Ok((self.list(ids)?, 0));
         };
-        if keys.len() > 1 && self.fits_group(ids, &keys) {
+        if keys.len() > 1 && !self.are_few(ids, &keys) && self.fits_group(ids, &keys) {
             return Ok((self.group(ids, &keys)?, 0));
         }
         if depth == MAX_SWITCHES { Err(too_many_ways()) } else { self.switch(ids, key, sets, depth) }
+    }
+
+    /// Says whether switches on all their keys would have few leaves. Each leaf is a list, which a specialised program
+    /// has code for.
+    fn are_few(&self, ids: &[CandidateId], keys: &SetsByKey) -> bool {
+        let terms = ids.iter().flat_map(|&id| self.get(id).terms()).filter(|term| !term.is_empty());
+        terms.count() <= FEW && keys.len() <= FEW
     }
 
     fn partition(&mut self, key: Key, members: &BTreeSet<SetId>) -> Result<Rc<Partition>, Problem> {

@@ -118,7 +118,7 @@ impl InForce {
         Mapped::new(policy).map(Self)
     }
 
-    fn policy(&self) -> Policy {
+    pub fn policy(&self) -> Policy {
         Policy(self.0[0].get())
     }
 

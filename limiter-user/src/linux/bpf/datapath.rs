@@ -64,6 +64,11 @@ pub trait PolicyLoader {
     ) -> Result<Self::Staged>;
     /// Puts a policy in force on just these interfaces. After a failure the old one still is.
     fn commit(&mut self, staged: Self::Staged, interfaces: &[Interface], mode: Option<Mode>) -> Result<()>;
+    /// Has a faster program for the policy in force made in the background.
+    fn specialise(&mut self) {}
+    fn is_specialised(&self) -> bool {
+        false
+    }
 }
 
 pub trait BanTable {

@@ -6,6 +6,7 @@
 
 mod banks;
 mod bans;
+mod btf;
 mod calls;
 mod counters;
 mod datapath;
@@ -21,6 +22,7 @@ mod program;
 mod queues;
 mod relocations;
 mod samples;
+mod specialised;
 mod sys;
 
 use std::{
@@ -28,7 +30,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     rc::Rc,
-    sync::Arc,
+    sync::{Arc, mpsc},
 };
 
 use anyhow::{Context, Result};
@@ -50,7 +52,7 @@ use limiter_ebpf::{
 
 use self::{
     bans::BanMap, calls::CallMaps, entry::EntryProgram, flows::FlowMap, links::Links, maps::Mapped, pins::PinnedState,
-    policy::Loaded, program::Loader, queues::Queues,
+    policy::Loaded, program::Loader, queues::Queues, specialised::Job,
 };
 use super::{
     host::{Framing, Interface, requirements},
@@ -67,6 +69,7 @@ use crate::{
 pub use self::{
     datapath::{Attachment, BanTable, CallHooks, Datapath, Gates, PolicyLoader, Sampler, Staged, StateMemory},
     program::{Clocks, program_name},
+    specialised::Coverage,
 };
 
 pub struct Kernel {
@@ -90,6 +93,9 @@ pub struct Kernel {
     shared: Mapped<GlobalState>,
     /// This is what this daemon last put in force.
     loaded: Option<Loaded>,
+    /// The making of its specialised program, until that is handed to the thread.
+    job: Option<Job>,
+    specialiser: mpsc::Sender<Job>,
 }
 
 impl Kernel {
@@ -139,10 +145,17 @@ impl Kernel {
             flows: FlowMap::open(pins)?,
             queues: Queues::new(pins),
             loaded: None,
+            job: None,
+            specialiser: specialised::spawn()?,
         })
     }
 
-    /// Gives the pipeline in force, for test runs.
+    /// Does what [`PolicyLoader::specialise`] does, and waits for it.
+    pub fn specialise_now(&mut self) -> Result<Coverage> {
+        self.job.take().context("no policy has been committed since")?.run()
+    }
+
+    /// Gives the general program in force, for test runs.
     pub fn program(&self) -> Result<&Xdp> {
         self.loaded.as_ref().context("no policy is in force")?.program()
     }

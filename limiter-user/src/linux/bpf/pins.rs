@@ -34,7 +34,7 @@ pub const VERSION: u32 = 2;
 const PINNED: [&str; 2] = ["STATE", "SHARED"];
 const POLICY: &str = "POLICY";
 /// The kernel empties a program array that nothing pins.
-const ALSO_PINNED: [&str; 3] = [POLICY, direct_maps::PREVIOUS.name, "FOLLOWERS"];
+const ALSO_PINNED: [&str; 3] = [POLICY, direct_maps::PREVIOUS.name, "NOTICES"];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {

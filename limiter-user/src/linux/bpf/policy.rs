@@ -1,11 +1,11 @@
 //! Loads a compiled policy, and turns the packets to it.
 
-use std::rc::Rc;
+use std::{os::fd::AsFd, rc::Rc};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf,
-    maps::{MapData, ProgramArray},
+    maps::{Map, MapData, ProgramArray},
     programs::{ProgramFd, Xdp},
 };
 use limiter_ebpf::{
@@ -24,6 +24,7 @@ use super::{
     program,
     queues::Wanted,
     samples::Queue,
+    specialised::Maps,
 };
 use crate::{
     compile::{Compiled, Words},
@@ -31,9 +32,14 @@ use crate::{
     state::layout::Layout,
 };
 
-/// A pipeline program, with the maps that only it uses.
+const GENERAL: &str = "limiter_full";
+const NOTICES: [&str; 2] = ["limiter_damaged", "limiter_deep"];
+
+/// A general program, with the maps that only it uses.
 pub struct Loaded {
     object: Ebpf,
+    /// These are all its maps, for the specialised programs.
+    maps: Maps,
     /// The same pipeline for the traffic-control hook, if some interface needs it.
     tc: Option<ProgramFd>,
     pub settings: Settings,
@@ -46,15 +52,11 @@ pub struct Loaded {
 
 impl Loaded {
     pub fn program(&self) -> Result<&Xdp> {
-        Ok(self
-            .object
-            .program(self.settings.features.program())
-            .context("the BPF object is out of date")?
-            .try_into()?)
+        Ok(self.object.program(GENERAL).context("the BPF object is out of date")?.try_into()?)
     }
 
     fn put_in(&self, entry: &mut EntryProgram) -> Result<()> {
-        entry.set(self.program()?.fd()?, self.tc.as_ref())
+        entry.set(self.program()?.fd()?.as_fd(), self.tc.as_ref().map(AsFd::as_fd))
     }
 }
 
@@ -160,8 +162,19 @@ impl PolicyLoader for Kernel {
         self.loaded = loaded.or(self.loaded.take());
         in_force.finish_migration(|| compiled.layout.finish(&compiled.vacated, [from, to], now));
         (self.state, self.list) = (state, list);
-        self.loaded.iter_mut().for_each(|loaded| loaded.folder.keep());
+        if let Some(loaded) = &mut self.loaded {
+            loaded.folder.keep();
+            self.job = Some(self.entry.specialised.job(compiled, in_force.policy(), loaded.maps.clone()));
+        }
         Ok(())
+    }
+
+    fn is_specialised(&self) -> bool {
+        self.entry.specialised.is_current()
+    }
+
+    fn specialise(&mut self) {
+        self.job.take().map(|job| self.specialiser.send(job));
     }
 }
 
@@ -200,18 +213,28 @@ impl Kernel {
             tc = Some(program::verify_classifier(&mut object, "limiter_tc")?.fd()?.try_clone()?);
         }
         let mut object = self.loader.load(program::XDP, &compiled.settings, &maps)?;
-        let name = compiled.settings.features.program();
         let has_notices = compiled.settings.features.contains(Features::DIAGNOSTICS);
-        for (index, follower) in (0..).zip(Features::FOLLOWERS) {
-            let is_needed = if follower == Features::GENERAL { name != follower } else { has_notices };
-            if is_needed {
-                let program = program::verify(&mut object, follower)?.fd()?.try_clone()?;
-                let array = object.map_mut("FOLLOWERS").context("the BPF object is out of date")?;
-                ProgramArray::try_from(array)?.set(index, &program, 0)?;
+        for (index, name) in (0..).zip(NOTICES).filter(|_| has_notices) {
+            let program = program::verify(&mut object, name)?.fd()?.try_clone()?;
+            let array = object.map_mut("NOTICES").context("the BPF object is out of date")?;
+            ProgramArray::try_from(array)?.set(index, &program, 0)?;
+        }
+        let folder = pins::folder(&self.pins, program::verify(&mut object, GENERAL)?.info()?.id());
+        let folder = state.publish(self.loader.stage(), folder, compiled.bank)?;
+
+        maps.push(("PIPELINE", &self.entry.slot));
+        for (name, map) in object.maps() {
+            if let Map::Array(map)
+            | Map::PerCpuArray(map)
+            | Map::HashMap(map)
+            | Map::ProgramArray(map)
+            | Map::RingBuf(map) = map
+                && maps.iter().all(|&(given, _)| given != name)
+            {
+                maps.push((name, map));
             }
         }
-        let folder = pins::folder(&self.pins, program::verify(&mut object, name)?.info()?.id());
-        let folder = state.publish(self.loader.stage(), folder, compiled.bank)?;
-        Ok(Loaded { object, tc, settings: compiled.settings, banks, samples, folder, holds_old_state })
+        let maps = maps.iter().map(|&(name, map)| Ok((name.into(), maps::duplicate(map)?))).collect::<Result<_>>()?;
+        Ok(Loaded { object, maps, tc, settings: compiled.settings, banks, samples, folder, holds_old_state })
     }
 }

@@ -23,7 +23,7 @@ use limiter_ebpf::{
     collections::table::Memory,
     env::Env,
     net::packet::{FlowState, Packet},
-    pipeline::HostEnv,
+    pipeline::InliningEnv,
 };
 
 use super::{Kernel, bans::BanMap, datapath::Datapath, maps::Mapped};
@@ -80,7 +80,7 @@ impl<'a> Live<'a> {
 
 impl Rings for Probe<'_> {}
 
-impl HostEnv for Probe<'_> {}
+impl InliningEnv for Probe<'_> {}
 
 impl Memory for Probe<'_> {
     fn line(&self, index: u32) -> Option<&CacheLine> {

@@ -1,7 +1,7 @@
 //! Loading the BPF object, with a policy's settings and the daemon's maps.
 
 use std::{
-    fs,
+    fs, io,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -28,10 +28,12 @@ use crate::{
 /// These are built from `limiter-ebpf` by `cargo xtask build-ebpf`.
 pub const XDP: &[u8] = aya::include_bytes_aligned!("../../../bpf/xdp.o");
 pub const TC: &[u8] = aya::include_bytes_aligned!("../../../bpf/tc.o");
-const MAPS: [&str; 12] = [
+pub const SETTINGS: &str = ".rodata.settings";
+const MAPS: [&str; 13] = [
+    "SPECIALISED",
     "TC_PIPELINE",
     "PIPELINE",
-    "FOLLOWERS",
+    "NOTICES",
     "LIST",
     "COUNTERS",
     "BANS",
@@ -66,7 +68,7 @@ impl Loader {
             map.pin(self.stage.join(name))?;
         }
         let file = object::File::parse(built).ok().context("the BPF object is damaged")?;
-        let section = file.section_by_name(".rodata.settings").and_then(|section| section.file_range());
+        let section = file.section_by_name(SETTINGS).and_then(|section| section.file_range());
         let (start, _) = section
             .filter(|&(_, size)| size == size_of::<Settings>() as u64)
             .context("the BPF object is out of date")?;
@@ -88,6 +90,7 @@ impl Loader {
                 bytemuck::cast_slice_mut(&mut object[start as usize..][..size as usize]),
                 settings,
                 maps,
+                &[],
             )?;
         }
         let mut aya = EbpfLoader::new();
@@ -123,10 +126,13 @@ pub fn classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedC
     Ok(object.program_mut(name).context("the BPF object is out of date")?.try_into()?)
 }
 
-/// Gives the end of the verifier's log, which is where it says why.
 fn refusal(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
-    let log = verifier_log.to_string();
+    refused((io_error, verifier_log.to_string()))
+}
+
+/// Gives the end of the verifier's log, which is where it says why.
+pub fn refused((io_error, log): (io::Error, String)) -> anyhow::Error {
     // Newer kernels end it with a line of statistics for each function.
     let lines: Vec<_> = log.lines().filter(|line| !line.starts_with("subprog ")).map(String::from).collect();
     let excerpt = lines[lines.len().saturating_sub(24)..].to_vec();

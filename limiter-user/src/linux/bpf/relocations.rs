@@ -5,7 +5,10 @@ use std::os::fd::{AsFd, AsRawFd};
 use anyhow::Result;
 use aya::maps::MapData;
 use aya_obj::generated::BPF_PSEUDO_MAP_VALUE;
-use limiter_ebpf::abi::{direct_maps, settings::Settings};
+use limiter_ebpf::abi::{
+    direct_maps::{self, DirectMap},
+    settings::Settings,
+};
 
 /// The opcode of the instruction, two words long, that loads 64 bits. Each word has half of them in its upper half.
 const LOAD_WIDE: u64 = 0x18;
@@ -13,16 +16,26 @@ const SOURCE_SHIFT: u32 = 12;
 const LOWER: u64 = u32::MAX as u64;
 
 /// Has `code` refer to those of `maps` that are direct. They must stay open until it is verified.
-pub fn fill(code: &mut [u64], settings: &Settings, maps: &[(&str, &MapData)]) -> Result<()> {
+///
+/// `unmade` gives a descriptor for each that has no map.
+pub fn fill(
+    code: &mut [u64],
+    settings: &Settings,
+    maps: &[(&str, &MapData)],
+    unmade: &[(DirectMap, i32)],
+) -> Result<()> {
+    let address = |array: DirectMap, descriptor: i32| {
+        (array.address, (descriptor as u64) << 32 | u64::from(BPF_PSEUDO_MAP_VALUE) << SOURCE_SHIFT)
+    };
     let mut values = vec![
         (direct_maps::TICK, settings.tick << 32),
         (direct_maps::MANUAL_CLOCK, u64::from(settings.manual_clock) << 32),
         (direct_maps::BARE_COUNT, u64::from(settings.bare_count) << 32),
     ];
+    values.extend(unmade.iter().map(|&(array, descriptor)| address(array, descriptor)));
     for array in direct_maps::ALL {
         let Some((_, map)) = maps.iter().find(|(name, _)| *name == array.name) else { continue };
-        let descriptor = u64::try_from(map.fd().as_fd().as_raw_fd())?;
-        values.push((array.address, descriptor << 32 | u64::from(BPF_PSEUDO_MAP_VALUE) << SOURCE_SHIFT));
+        values.push(address(array, map.fd().as_fd().as_raw_fd()));
         values.push((array.length, (u64::from(map.info()?.value_size()) / array.element_size as u64) << 32));
     }
     for at in 1..code.len() {

@@ -1,8 +1,8 @@
-//! XDP and tcx links by system call. aya cannot detach a pinned link at once or tell its interface, and when a driver
-//! refuses a link, aya attaches by other means that cannot be pinned.
+//! What aya does not offer, by system call. It cannot detach a pinned link at once or tell its interface. When a driver
+//! refuses a link, it attaches by other means that cannot be pinned. And it loads only programs that are in an object.
 
 use std::{
-    ffi::CString,
+    ffi::{CStr, CString},
     io,
     os::{
         fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
@@ -15,7 +15,8 @@ use std::{
 
 use aya::programs::TcAttachType;
 use aya_obj::generated::{
-    BPF_F_BEFORE, XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_attach_type, bpf_cmd, bpf_link_info,
+    BPF_F_BEFORE, BPF_F_XDP_HAS_FRAGS, XDP_FLAGS_DRV_MODE, XDP_FLAGS_SKB_MODE, bpf_attach_type, bpf_attr, bpf_cmd,
+    bpf_insn, bpf_link_info, bpf_prog_type,
 };
 use rustix::thread::{MembarrierCommand, membarrier};
 
@@ -127,6 +128,64 @@ pub fn program_in(array: BorrowedFd) -> io::Result<u32> {
     let fields = Fields(array.as_raw_fd(), 0, &raw const index as u64, &raw mut id as u64);
     // SAFETY: the kernel reads the index and writes the id, which both outlive the call.
     unsafe { bpf(bpf_cmd::BPF_MAP_LOOKUP_ELEM, fields) }.map(|_| id)
+}
+
+/// Fills that slot, or empties it.
+pub fn put_program(array: BorrowedFd, program: Option<BorrowedFd>) -> io::Result<()> {
+    #[repr(C)]
+    struct Fields(i32, u32, u64, u64);
+    let (index, program) = (0u32, program.map(|program| program.as_raw_fd()));
+    let (command, value) = match &program {
+        Some(program) => (bpf_cmd::BPF_MAP_UPDATE_ELEM, &raw const *program as u64),
+        None => (bpf_cmd::BPF_MAP_DELETE_ELEM, 0),
+    };
+    // SAFETY: the kernel only reads the index and the descriptor, which both outlive the call.
+    unsafe { bpf(command, Fields(array.as_raw_fd(), 0, &raw const index as u64, value)) }.map(drop)
+}
+
+pub fn instruction_word(instruction: &bpf_insn) -> u64 {
+    // SAFETY: an instruction is eight bytes with no padding.
+    unsafe { std::mem::transmute_copy(instruction) }
+}
+
+pub fn load_types(btf: &[u8]) -> io::Result<OwnedFd> {
+    // SAFETY: the kernel only reads that many bytes, and returns a new descriptor.
+    unsafe { bpf(bpf_cmd::BPF_BTF_LOAD, [btf.as_ptr() as u64, 0, btf.len() as u64]).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+/// Loads an XDP program, with the start and the type of each of its functions. An error comes with the verifier's log.
+pub fn load_xdp(
+    name: &CStr,
+    code: &[u64],
+    types: BorrowedFd,
+    functions: &[[u32; 2]],
+) -> Result<OwnedFd, (io::Error, String)> {
+    let load = |log: &mut [u8]| {
+        // SAFETY: the struct is integers.
+        let mut fields = unsafe { std::mem::zeroed::<bpf_attr>().__bindgen_anon_3 };
+        (fields.prog_type, fields.prog_flags) = (bpf_prog_type::BPF_PROG_TYPE_XDP as u32, BPF_F_XDP_HAS_FRAGS);
+        (fields.expected_attach_type, fields.license) = (bpf_attach_type::BPF_XDP as u32, c"GPL".as_ptr() as u64);
+        fields.prog_name.iter_mut().zip(name.to_bytes()).for_each(|(to, &byte)| *to = byte as _);
+        (fields.insns, fields.insn_cnt) = (code.as_ptr() as u64, code.len() as u32);
+        (fields.prog_btf_fd, fields.func_info_rec_size) = (types.as_raw_fd() as u32, size_of::<[u32; 2]>() as u32);
+        (fields.func_info, fields.func_info_cnt) = (functions.as_ptr() as u64, functions.len() as u32);
+        if !log.is_empty() {
+            (fields.log_level, fields.log_buf, fields.log_size) = (1, log.as_mut_ptr() as u64, log.len() as u32);
+        }
+        // SAFETY: each address has that many elements, which outlive the call. It returns a new descriptor.
+        unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, fields).map(|fd| OwnedFd::from_raw_fd(fd)) }
+    };
+    // A log slows the verifier down, so only a second try has one. That also follows a signal.
+    let mut log = Vec::new();
+    let loaded = load(&mut log).or_else(|error| {
+        if error.raw_os_error() == Some(libc::E2BIG) {
+            return Err(error);
+        }
+        // Linux 6.1 keeps only the start of a log that is too long.
+        log = vec![0; 1 << 27];
+        load(&mut log)
+    });
+    loaded.map_err(|error| (error, CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into()))
 }
 
 /// Waits until every packet that is being judged has been.
