@@ -165,6 +165,12 @@ impl Instance {
         self.restart()
     }
 
+    /// Does the same, and waits for the specialised program, which is the one to be timed.
+    pub fn start_specialised(&self, text: &str) -> Result<Daemon> {
+        let daemon = self.start_with(text)?;
+        wait_for("the specialised program", || Ok(self.status()?.specialised.then_some(()))).map(|()| daemon)
+    }
+
     /// Starts the daemon on `CONFIG` as it now is.
     pub fn restart(&self) -> Result<Daemon> {
         self.start(&format!("--config {CONFIG}"))

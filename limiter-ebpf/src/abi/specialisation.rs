@@ -13,7 +13,8 @@ pub struct Specialisation {
     /// The [`super::policy::Policy`] that it is for. Under any other, it leaves each packet to the general program.
     pub policy: u64,
     /// The classifier's switches and groups, and the first links of its lists.
-    pub conditions: KnownSteps,
+    pub switches: KnownSteps,
+    pub groups: KnownSteps,
     pub lists: KnownSteps,
 }
 

@@ -9,6 +9,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::tracker::{FlowKey, Namespace};
 use crate::{
     base::{
         time::Nanos,
@@ -34,8 +35,38 @@ const GRACE: u64 = 2 * Nanos::MILLISECOND;
 const FILLING: u64 = 1;
 /// The word, after a connection's own, that holds when it took its slot, and in its lowest bit whether by a cookie.
 const CREATED: usize = 5;
-/// The next word has the tracker's hash of a connection whose socket is out of sight, as in a container, or else zero.
-pub const FORWARDED: usize = 6;
+/// The next word has its [`Place`].
+pub const PLACE: usize = 6;
+
+/// Where to ask whether a connection is still open: a namespace, or else the tracker, under this hash.
+///
+/// ```text
+///     63    62                          0
+/// |    0    | the namespace's id, plus one |
+/// | tracked | hash                         |
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Place(pub u64);
+
+impl Place {
+    const TRACKED: u64 = 1 << 63;
+
+    #[inline(always)]
+    pub fn within(Namespace(id): Namespace) -> Self {
+        Self((id.wrapping_add(1) as u32).into())
+    }
+
+    /// The tracker has no use for the highest bit of a hash.
+    #[inline(always)]
+    pub fn tracked(key: &FlowKey) -> Self {
+        Self(key.hash | Self::TRACKED)
+    }
+
+    #[inline(always)]
+    pub fn namespace(self) -> Option<Namespace> {
+        (self.0 & Self::TRACKED == 0).then_some(Namespace((self.0 as i32).wrapping_sub(1)))
+    }
+}
 
 /// What the kernel has for a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -308,7 +339,7 @@ impl<S: Sockets> CapCheck<'_, S> {
 
     /// Gives a connection a slot, whatever the caps say.
     #[inline(always)]
-    pub fn insert(&self, connection: &Connection, forwarded: u64) -> Insertion {
+    pub fn insert(&self, connection: &Connection, place: Place) -> Insertion {
         let mut found = untracked(u64::MAX);
         // The last segment of a handshake can come twice, and a new connection can reuse the ports of an old one.
         self.sockets.repeat(self.bulkhead.probe_limit as u32, |step| {
@@ -336,7 +367,7 @@ impl<S: Sockets> CapCheck<'_, S> {
         let fill = |slot| {
             let contents = self.bulkhead.contents(&self.sockets, slot)?;
             contents.0[CREATED].set(self.now.0);
-            contents.0[FORWARDED].set(forwarded);
+            contents.0[PLACE].set(place.0);
             if present {
                 return Some(Insertion::Present);
             }
@@ -353,8 +384,8 @@ impl<S: Sockets> CapCheck<'_, S> {
     ///
     /// It takes its slot before it looks at the caps, so CPUs that race for the last slot cannot both have it.
     #[inline(always)]
-    pub fn admit(&self, opening: Option<&Connection>, forwarded: u64) -> Option<bool> {
-        let slot = untracked(match opening.map(|connection| self.insert(connection, forwarded)) {
+    pub fn admit(&self, opening: Option<&Connection>, place: Place) -> Option<bool> {
+        let slot = untracked(match opening.map(|connection| self.insert(connection, place)) {
             Some(Insertion::Present) => return Some(true),
             Some(Insertion::Full) => return Some(self.bulkhead.total == 0),
             Some(Insertion::Inserted(slot)) => slot.into(),

@@ -35,16 +35,14 @@ impl Rank {
     pub const FOREMOST: Self = Self(0);
     /// Up to here, sources that send what they did before the overload.
     const USUAL: u64 = 80;
-    /// Those are ahead by less than an eighth of their history.
-    const LITTLE: u64 = 128;
+    /// Among them, those that have sent only a few packets before, and whose next one is due.
+    const SELDOM: u64 = 48;
+    /// Those are ahead by less than a quarter of their history.
+    const LITTLE: u64 = 256;
     /// Packets that the budget for promotions has room for.
     pub const PROMOTED: Self = Self(112);
     /// From here to 240, sources that have proved their address, the lightest first.
     const PROVEN: u64 = 144;
-    /// Sources that have sent only a few packets before, as a large pool of spoofed ones can have.
-    const SELDOM: u64 = 272;
-    /// From here to 408, sources that are further ahead of what they sent before.
-    const AHEAD: u64 = 320;
     /// A source's first packet.
     const FIRST: u64 = 480;
     /// From here to the end, all others, the lightest first.
@@ -111,7 +109,13 @@ impl Shed {
     /// Says whether first packets are what is being shed at this level, as in a flood from sources that never repeat.
     #[inline(always)]
     pub fn sheds_first_packets(&self, level: u64) -> bool {
-        !self.has_room(level, Rank(Rank::OTHER)) && self.has_room(level, Rank(Rank::FIRST - Rank::GAP))
+        !self.has_room(level, Rank(Rank::OTHER)) && !self.shuts_first_packets_out(level)
+    }
+
+    /// Says whether the sources with a history leave first packets no room at this level.
+    #[inline(always)]
+    pub fn shuts_first_packets_out(&self, level: u64) -> bool {
+        !self.has_room(level, Rank(Rank::FIRST - Rank::GAP))
     }
 
     /// Gives the rank and the cost of the promotion that a refused packet asks for.
@@ -119,6 +123,10 @@ impl Shed {
     pub fn promotion(&self, level: u64, claim: Claim) -> (Rank, u64) {
         match claim.rank.0.checked_sub(Rank::OTHER) {
             Some(weight) if self.sheds_first_packets(level) => (Rank(weight), REPEAT_COST),
+            // It then ranks like a newcomer that has had two packets.
+            _ if claim.rank.0 == Rank::FIRST && self.shuts_first_packets_out(level) => {
+                (Rank(Rank::COUNT * 7 / 32), claim.promotion_cost)
+            }
             _ if self.has_room(level, Rank::PROMOTED) => (claim.promotion, claim.promotion_cost),
             _ => (claim.promotion, 2 * PROMOTION_COST),
         }
@@ -168,12 +176,11 @@ impl Shed {
         let stats = SourceStats(in_order(stats.0));
         let rank = in_order(match conduct {
             Conduct::Usual(ahead @ ..Rank::LITTLE) => ahead * Rank::USUAL / Rank::LITTLE,
+            Conduct::Seldom => Rank::SELDOM,
             _ if is_proven && !stats.is_pushing() && stats.load() <= self.full_load / 2 => {
                 Rank::PROVEN + weight * 3 / 32
             }
-            Conduct::Seldom => Rank::SELDOM,
-            Conduct::Usual(ahead) => Rank::AHEAD + ahead.min(1024) * 88 / 1024,
-            Conduct::Bursting | Conduct::Unusual => Rank::OTHER + weight / 2,
+            _ => Rank::OTHER + weight / 2,
         });
         let stats = SourceStats(in_order(stats.0));
         let is_lasting = rank >= Rank::OTHER && beyond == 0 && (!is_proven || stats.is_pushing());
@@ -181,7 +188,9 @@ impl Shed {
         let weight = in_order(weight);
         let (promotion, promotion_cost) = match conduct {
             _ if is_proven && !stats.is_pushing() => (weight / 16, PROMOTION_COST),
-            Conduct::Bursting if !stats.is_refused_now() => (Rank::COUNT / 8 + weight * 3 / 8, PROMOTION_COST),
+            Conduct::Usual(_) | Conduct::Bursting if !stats.is_refused_now() => {
+                (Rank::COUNT * 5 / 8 + weight * 3 / 8, PROMOTION_COST)
+            }
             _ if is_proven || stats.has_history() || stats.is_refused_now() => (4 * Rank::COUNT, 0),
             _ => (Rank::COUNT / 8 + weight * 3 / 4, PROMOTION_COST),
         };

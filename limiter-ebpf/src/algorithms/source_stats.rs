@@ -191,7 +191,7 @@ impl SourceStats {
 pub enum Conduct {
     /// With this packet it is ahead of its usual rate by this many 1,024ths of its history, and that is tolerated.
     Usual(u64),
-    /// Its history has only a few packets, and it has sent no more than those since.
+    /// Its history has only a few packets, and its next one is due.
     Seldom,
     /// It is further ahead, but by no more than all that its history has counted.
     Bursting,
@@ -213,8 +213,12 @@ impl History {
     const MAX_DEBT: u64 = (1 << 28) - 1;
     /// When it is this long, over two minutes, both its length and its count are halved.
     const LONGEST: u64 = 512;
-    /// A source may be ahead of its usual rate by two seconds of that, and by this many packets.
+    /// A source may be ahead of its usual rate by two seconds of that, an eighth of its history, and this many packets.
     const SLACK: u64 = 4;
+    /// A history with fewer packets than this gives no rate to go by.
+    const FEW: u64 = 6;
+    /// This is 54 seconds.
+    const MOST_OF_A_MINUTE: u64 = 200;
 
     #[inline(always)]
     fn new(admitted: u64, slices: u64, debt: u64) -> Self {
@@ -243,6 +247,16 @@ impl History {
         parts.wrapping_mul(slices) / self.slices().max(LOAD_SLICES)
     }
 
+    /// Says whether a source with only a few packets has been silent for about as long as it was between those. It is
+    /// taken to send once a minute if they came together.
+    #[inline(always)]
+    fn is_due_after(self, slices: u64) -> bool {
+        let gaps = self.admitted().saturating_sub(1);
+        slices >= Self::MOST_OF_A_MINUTE
+            || slices >= Self::MOST_OF_A_MINUTE / Self::FEW
+                && slices * gaps * 8 >= self.slices().max(Self::MOST_OF_A_MINUTE) * 7
+    }
+
     /// Brings it forward by some slices, to where the source has these statistics. They lengthen it if the limit is
     /// calm, or was before them.
     #[inline(always)]
@@ -251,7 +265,10 @@ impl History {
         let parts = self.admitted() * PARTS;
         // An average may be too low by chance, and more so if it is of few packets.
         let earned = parts + parts / 8 + branchless_min(parts / 4, 8 * PARTS);
-        let debt = self.debt().saturating_sub(self.within(earned, slices));
+        let debt = match self.admitted() {
+            ..Self::FEW => u64::from(!self.is_due_after(slices)),
+            _ => self.debt().saturating_sub(self.within(earned, slices)),
+        };
         if !is_calm && !was_calm {
             return Self::new(self.admitted(), self.slices(), debt);
         }
@@ -288,21 +305,17 @@ impl History {
     /// `full_packet` is the size of one.
     #[inline(always)]
     fn tolerated(self, full_packet: u64) -> u64 {
-        self.within(self.admitted() * PARTS, LOAD_SLICES) + Self::SLACK * SourceStats::load_of(full_packet)
+        self.within(self.admitted() * PARTS, LOAD_SLICES)
+            + self.admitted() * PARTS / 8
+            + Self::SLACK * SourceStats::load_of(full_packet)
     }
 
     #[inline(always)]
     pub fn conduct(self, stats: SourceStats, size: u64, full_packet: u64) -> Conduct {
         let (debt, tolerated) = (self.debt() + SourceStats::load_of(size), self.tolerated(full_packet));
         match self.admitted() {
-            0 => Conduct::Unusual,
-            few @ 1..Self::SLACK => {
-                if self.debt() < (few - 1) * PARTS + PARTS / 2 {
-                    Conduct::Seldom
-                } else {
-                    Conduct::Unusual
-                }
-            }
+            1..Self::FEW if self.debt() == 0 => Conduct::Seldom,
+            ..Self::FEW => Conduct::Unusual,
             admitted if debt < tolerated => Conduct::Usual(debt * (1024 / PARTS) / admitted),
             admitted if debt < tolerated + admitted * PARTS && !stats.is_pushing() => Conduct::Bursting,
             _ => Conduct::Unusual,

@@ -38,20 +38,23 @@ pub fn by_conditions<E: FrameSubprograms<F>, F>(
     port: Step,
     class: ListClass,
 ) -> Flow<Option<Step>> {
-    let condition = |step| env.specialisation().map_or(Some(step), |own| own.conditions.find(step, || Some(step)));
     let mut step = if E::IS_TEMPLATE { port.unmarked() } else { port };
     if env.has(Features::SWITCHES) {
         for _ in counter(0, env.settings().most_switches.min(MAX_SWITCHES)) {
             if !step.is_switch() {
                 break;
             }
-            let result = env.look_up(frame, packet, in_range(condition(step))?.target(), class);
+            let switch = env.specialisation().map_or(Some(step), |own| own.switches.find(step, || Some(step)));
+            let Some(switch) = switch else { return Flow::Continue(None) };
+            let result = env.look_up(frame, packet, switch.target(), class);
             step = Step(in_range(result.and_then(|at| env.policy(at)))?);
             E::hint(Hint::Step, Hint::ANY);
         }
     }
     if env.has(Features::GROUPS) && step.is_group() {
-        step = in_range(env.match_group(frame, packet, in_range(condition(step))?.target(), class))?;
+        let group = env.specialisation().map_or(Some(step), |own| own.groups.find(step, || None));
+        let Some(group) = group else { return Flow::Continue(None) };
+        step = in_range(env.match_group(frame, packet, group.target(), class))?;
         E::hint(Hint::Step, Hint::ANY);
     }
     Flow::Continue(env.specialisation().map_or(Some(step), |own| own.lists.find(step, || step.alone())))

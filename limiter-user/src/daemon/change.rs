@@ -164,6 +164,7 @@ impl<K: Datapath> Daemon<K> {
         }
         self.core.bindings.replace(prepared.bindings);
         interfaces::log_changes(before, &self.core.interfaces());
+        _ = self.follow_forwards().inspect_err(|error| log::debug!("{error:#}"));
         _ = self.answers.examine(&mut self.core.kernel).inspect_err(|error| log::warn!("{error:#}"));
         _ = self.health.follow_routes(&mut self.core).inspect_err(|error| log::debug!("{error:#}"));
         self.unfinished = Some(prepared.caps);

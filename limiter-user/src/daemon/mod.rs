@@ -58,6 +58,7 @@ use self::{
     tables::TableMonitor,
     watch::Watchers,
 };
+use crate::linux::host::forwards::Forwards;
 use crate::{
     api::status::{ListStatus, Status},
     compile::Cap,
@@ -67,6 +68,7 @@ use crate::{
         instance::Instance,
     },
 };
+use limiter_ebpf::abi::features::Features;
 
 pub use self::rules::Origin;
 
@@ -87,6 +89,7 @@ struct Daemon<K> {
     lists: Lists,
     bans: BanManager,
     answers: AnswerMonitor,
+    forwards: Forwards,
     health: HealthMonitor,
     fleet: Option<Member>,
     watchers: Watchers,
@@ -117,6 +120,7 @@ impl<K: Datapath> Daemon<K> {
             lists: Lists::open(&setup.store, kernel.now().coarse)?,
             bans: BanManager::new(),
             answers: AnswerMonitor::default(),
+            forwards: Forwards::default(),
             health: HealthMonitor::new(kernel.gates()),
             fleet: None,
             watchers: Watchers::new(),
@@ -167,10 +171,17 @@ impl<K: Datapath> Daemon<K> {
             self.lists.tick(self.core.now()),
             health::restore_hooks(&mut self.core.kernel),
             self.answers.tick(&self.core.kernel),
+            self.follow_forwards(),
             self.follow_sshd(),
             self.follow_protect(),
         ];
         outcomes.into_iter().collect()
+    }
+
+    /// Only cookies, the states of flows and caps ask for a socket.
+    fn follow_forwards(&mut self) -> Result<()> {
+        let asks = [Features::CHALLENGE, Features::STATE].into_iter().any(|feature| self.core.kernel.has(feature));
+        if asks { self.forwards.look(self.core.kernel.tracker()) } else { Ok(()) }
     }
 
     fn status(&mut self) -> Result<Status> {

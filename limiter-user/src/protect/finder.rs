@@ -28,6 +28,8 @@ const LEAST_THRESHOLD: f64 = 2000.0;
 /// A group must be above its threshold in this many ticks, with no more than this many seconds between two.
 const STRIKES: u32 = 3;
 const BETWEEN_PULSES: f64 = 10.0;
+/// A pulse that ends sooner is judged then, if it was this many times the threshold. Its rule is there for the next.
+const STRONG_PULSE: f64 = 4.0;
 /// A rule stays for this many seconds after its attack. That doubles for one that comes back within the longest.
 const HOLD: f64 = 20.0;
 const LONGEST_HOLD: f64 = 640.0;
@@ -214,6 +216,12 @@ impl Finder {
         let is_excess = rate - usual >= threshold;
         if is_excess {
             self.windows.entry(group).or_default().push(tick.seconds, samples.clone());
+            changes.extend(self.investigate(group, threshold, tick));
+        } else if let Some(window) = self.windows.get_mut(&group)
+            && window.strikes < STRIKES
+            && window.traffic().rate() - usual >= STRONG_PULSE * threshold
+        {
+            window.strikes = STRIKES;
             changes.extend(self.investigate(group, threshold, tick));
         }
 

@@ -1,6 +1,6 @@
 //! Gives the spilled values their stack slots, and puts the blocks in a row.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use super::{
     analyse::Analysis,
@@ -129,17 +129,16 @@ fn assign_slots(blocks: &mut [Code]) -> BTreeMap<Value, i32> {
 
 /// Gives the blocks in an order in which each is followed by its most frequent successor, where that is still free.
 fn arrange(blocks: &[Code], analysis: &Analysis) -> Vec<usize> {
-    let (mut order, mut is_placed, mut waiting) = (Vec::new(), vec![false; blocks.len()], vec![0]);
+    let (mut order, mut is_placed, mut waiting) = (Vec::new(), vec![false; blocks.len()], BinaryHeap::new());
     let mut next = Some(0);
     while let Some(number) = next {
         order.push(number);
         is_placed[number] = true;
         let successors = Vec::from_iter(blocks[number].successors.iter().copied().filter(|&next| !is_placed[next]));
-        waiting.extend(&successors);
-        next = analysis.hottest(&successors).or_else(|| {
-            waiting.retain(|&block| !is_placed[block]);
-            analysis.hottest(&waiting)
-        });
+        // Positive numbers are in the order of their bits.
+        waiting.extend(successors.iter().map(|&next| (analysis.frequencies[next].to_bits(), next)));
+        let mut others = std::iter::from_fn(|| waiting.pop()).map(|(_, block)| block);
+        next = analysis.hottest(&successors).or_else(|| others.find(|&block| !is_placed[block]));
     }
     order
 }

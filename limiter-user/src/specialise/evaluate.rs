@@ -20,7 +20,9 @@ use super::{
 };
 
 /// A program with more blocks than this would take the verifier too long.
-const MAX_BLOCKS: usize = 100_000;
+const MAX_BLOCKS: usize = 60_000;
+/// To allocate registers takes time by the square of a block's length, so one this long is not continued.
+const LONG_BLOCK: usize = 64;
 /// This many statements are worth repeating on a path, to spare it a branch.
 const MAX_REPEATED: usize = 3;
 
@@ -162,6 +164,7 @@ impl Evaluator<'_> {
         self.copy = copy;
         if let [(from, variables)] = &mut incoming[..]
             && *from == self.builder.current()
+            && self.builder.block().statements.len() < LONG_BLOCK
         {
             return self.variables = std::mem::take(variables);
         }
@@ -279,7 +282,8 @@ impl Evaluator<'_> {
             (bpf::BYTE_SWAP, ..) if opcode & bpf::FROM_REGISTER != 0 => self.builder.swap_bytes(a, opcode, immediate),
             // This is how the template marks what it hides from the verifier.
             _ if (opcode, immediate) == (bpf::ALU64 | Arithmetic::Or as u8, 0) && self.constants.are_concealed => {
-                conceal::mark(&mut self.builder, a, u32::MAX.into())
+                let bits = self.builder.bounds(a).bits | Width::Bits32.mask();
+                conceal::mark(&mut self.builder, a, bits)
             }
             // To clear a register by `&= 0` orders two loads on arm64, so that stays.
             (_, Some(arithmetic), _) if (opcode, immediate) != (bpf::ALU64 | Arithmetic::And as u8, 0) => {

@@ -216,7 +216,8 @@ impl Builder {
 
     pub fn arithmetic(&mut self, arithmetic: Arithmetic, width: Width, a: Operand, b: Operand) -> Operand {
         use {Arithmetic::*, Operand::Number};
-        let constant = b.number().map(|number| number & width.mask());
+        let is_shift = matches!(arithmetic, ShiftLeft | ShiftRight | ShiftRightSigned);
+        let constant = b.number().map(|number| number & if is_shift { (width.bits() - 1).into() } else { width.mask() });
         let b = constant.map_or(b, Number);
         let log = constant.filter(|number| number.is_power_of_two()).map(|number| Number(number.ilog2().into()));
         let bounds = self.bounds(a).after(arithmetic, width, self.bounds(b), constant);

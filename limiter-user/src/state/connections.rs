@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use limiter_ebpf::{
-    algorithms::bulkhead::{Bulkhead, Connection, Fingerprint, Socket, Sockets},
+    algorithms::bulkhead::{Bulkhead, Connection, Fingerprint, Place, Socket, Sockets},
     base::{time::Nanos, word::CacheLine},
     collections::table::Memory,
     net::address::{Family, SourceKind},
@@ -35,8 +35,8 @@ pub fn identify(bulkhead: &Bulkhead, (server, client): (SocketAddr, SocketAddr))
 }
 
 /// Counts each connection, which is given as its server and its client.
-pub fn count(memory: &[CacheLine], bulkhead: &Bulkhead, all: impl Iterator<Item = (SocketAddr, SocketAddr)>) {
-    for (connection, fingerprint) in all.map(|ends| identify(bulkhead, ends)) {
-        bulkhead.check(AllOpen(memory), fingerprint, Nanos(0)).insert(&connection, 0);
+pub fn count(memory: &[CacheLine], bulkhead: &Bulkhead, all: impl Iterator<Item = ((SocketAddr, SocketAddr), Place)>) {
+    for ((connection, fingerprint), place) in all.map(|(ends, place)| (identify(bulkhead, ends), place)) {
+        bulkhead.check(AllOpen(memory), fingerprint, Nanos(0)).insert(&connection, place);
     }
 }

@@ -33,7 +33,7 @@ fn service(options: &Options, name: &str, keys: &str) -> Result<()> {
     let network = Network::new()?;
     let instance = Instance::new(&network.server)?;
     let table = format!("[[service]]\nname = 'api'\nmatch = ['tcp/{PORT}', 'udp/{PORT}']\n{keys}");
-    let _daemon = instance.start_with(&config(&table))?;
+    let _daemon = instance.start_specialised(&config(&table))?;
     let _listener = tcp::listen(&network.server, PORT, 8)?;
     let stream = tcp::connect(&network.client, (SERVER_V4, PORT))?.context("the connection was refused")?;
     let (judge, device) = (Judge::new(&network.server)?, network.server.index_of(DEVICE)?);
@@ -55,8 +55,8 @@ fn service(options: &Options, name: &str, keys: &str) -> Result<()> {
 fn dependency(options: &Options) -> Result<()> {
     let network = Network::new()?;
     let instance = Instance::new(&network.server)?;
-    let _daemon =
-        instance.start_with(&config(&format!("[[dependency]]\nname = 'db'\naddresses = '{CLIENT_V4}:{PORT}'")))?;
+    let _daemon = instance
+        .start_specialised(&config(&format!("[[dependency]]\nname = 'db'\naddresses = '{CLIENT_V4}:{PORT}'")))?;
     // Nothing answers these SYNs.
     instance.cli("breaker db close")?;
     let call = |port| Packet::syn(SERVER_V4, port).to(CLIENT_V4);

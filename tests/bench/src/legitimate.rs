@@ -25,7 +25,7 @@ pub fn report(options: &Options) -> Result<()> {
         let [without, with] = options.alternate(|turn| {
             let network = Network::new()?;
             let instance = Instance::new(&network.server)?;
-            let _daemon = instance.start_with(&config(&rules[turn]))?;
+            let _daemon = instance.start_specialised(&config(&rules[turn]))?;
             load(&network, Recipe::Https.port())
         })?;
         let kept = Summary::of(with.iter().zip(&without).map(|(with, without)| 100.0 * with / without));

@@ -60,13 +60,13 @@ fn answering(answerer: usize) -> Result<(Wire, Box<dyn Any>)> {
     network.add_internet()?;
     let (instance, peer) = (Instance::new(&network.server)?, Instance::new(&network.client)?);
     let drop = |keys: &str| config(&rule("main", &format!("match = 'tcp'\nrate = '0/s'\nreplies = true\n{keys}")));
-    peer.start_with(&drop(""))?.kill()?;
+    peer.start_specialised(&drop(""))?.kill()?;
     let listener = tcp::listen(&network.server, PORT, 128)?;
     match answerer {
-        0 => instance.start_with(&drop("action = 'challenge'"))?.kill()?,
+        0 => instance.start_specialised(&drop("action = 'challenge'"))?.kill()?,
         1 => {}
         2 => _ = run(network.server.command("nft").arg(SYNPROXY))?.success()?,
-        3 => instance.start_with(&drop(""))?.kill()?,
+        3 => instance.start_specialised(&drop(""))?.kill()?,
         _ => rivals::ingress(&network.server, "", "policy drop")?,
     }
     Ok((Wire::out_of(&network.client, DEVICE)?, Box::new((instance, peer, listener, network))))
@@ -104,7 +104,7 @@ pub fn report_replies(options: &Options) -> Result<()> {
         let network = Network::new()?;
         let instance = Instance::new(&network.server)?;
         let rules = [None, Some(String::new()), Some(rule("main", "rate = '1000/s'"))];
-        let _daemon = rules[turn].as_ref().map(|rules| instance.start_with(&config(rules))).transpose()?;
+        let _daemon = rules[turn].as_ref().map(|rules| instance.start_specialised(&config(rules))).transpose()?;
         let listener = tcp::listen(&network.client, PORT, 8)?;
         let mut near = tcp::connect(&network.server, (CLIENT_V4, PORT))?.context("the connection was refused")?;
         let (mut far, start, block) = (listener.accept()?.0, Instant::now(), vec![0; 1 << 17]);

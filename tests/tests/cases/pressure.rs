@@ -91,7 +91,14 @@ fn a_slow_sender_is_remembered_among_spoofed_sources() {
 fn counting_strikes_keeps_up_with_the_limit() {
     let (mut rig, sources) = (cut_down("rate = '1/min'; ban = { after = 5, within = '1min' }"), 200_000 / shrunk());
     let mut reported = std::collections::HashSet::new();
-    for n in 0..10 * sources {
+    // Six packets each earn a ban. The few that are evicted, by the luck of the hash, have to earn theirs again.
+    for n in 0..20 * sources {
+        if n >= 10 * sources && n % sources == 0 {
+            assert!(reported.len() as u32 > sources - sources / 100);
+            if reported.len() as u32 == sources {
+                break;
+            }
+        }
         rig.sends(n % sources, ms(1000) * n / sources);
         if n % 1000 == 999 {
             reported.extend(rig.engine.offences().iter().map(|offence| offence.source.high));

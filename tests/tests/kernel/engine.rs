@@ -28,8 +28,8 @@ use limiter_ebpf::{
 
 use crate::cases::rig::Fate;
 
-/// The verifier's limit is a million. Half of that leaves room for older and stricter ones.
-const MAX_VERIFIED: u32 = 500_000;
+/// The verifier's limit is a million. Linux 6.12's follows the most, and this leaves room for others.
+const MAX_VERIFIED: u32 = 750_000;
 
 pub struct Engine {
     pub kernel: Kernel,

@@ -10,16 +10,17 @@ use anyhow::{Context, Result};
 use limiter_tests::{
     instance::Instance,
     network::{CLIENT_V4, DEVICE},
-    packet::{Packet, SERVER_V4},
+    packet::{Packet, RST, SERVER_V4},
     process::{run, wait_for},
-    tcp,
+    tcp::{self, Attempt},
 };
 
 use crate::{
     calls::service,
+    cookies::always,
     lab::{Lab, PORT, config, rule, spoofed},
     replies::{TIGHT, ask, dial, download},
-    states::{converse, no_strays},
+    states::{converse, counter, no_strays},
 };
 
 #[test]
@@ -54,6 +55,47 @@ fn forwarded_connections_are_valid_and_counted_through_a_flood_beside_a_proxy_s_
     let status = lab.limiter.status()?;
     assert_eq!((status.rule("total").passed.packets, status.dropped.packets), (4, 0));
     Ok(())
+}
+
+#[test]
+fn a_client_reaches_a_flooded_container_by_a_cookie_from_xdp() -> Result<()> {
+    let (lab, _daemon, _peer) = Lab::refusing(&(always() + &no_strays()))?;
+    lab.network.add_internet()?;
+    let (container, _proxy) = (lab.network.add_container(PORT, 80)?, lab.listen(PORT)?);
+    let (listener, mut sources) = (tcp::listen(&container, 80, 8)?, (0..).map(spoofed));
+    converse(lab.connect(SERVER_V4, PORT)??, &listener)?;
+    let challenged = || Ok::<_, anyhow::Error>(lab.limiter.status()?.reasons["challenged"].packets);
+    wait_for("a cookie", || {
+        sources.by_ref().take(20).try_for_each(|source| lab.wire.send(&Packet::syn(source, PORT).bytes(), 1))?;
+        Ok((challenged()? > 0).then_some(()))
+    })?;
+    let before = challenged()?;
+    (0..3).try_for_each(|_| converse(lab.connect(SERVER_V4, PORT)??, &listener))?;
+    assert_eq!((challenged()? - before, counter(&container, "SyncookiesRecv")?), (3, 3));
+    assert_eq!(lab.limiter.status()?.rule("stray").limited.packets, 0);
+    Ok(())
+}
+
+#[test]
+fn a_container_s_cap_counts_older_connections_heeds_no_false_reset_and_still_serves_a_newcomer() -> Result<()> {
+    let lab = Lab::new()?;
+    let _peer = Instance::receiving_resets(&lab.network.client)?;
+    let listener = tcp::listen(&lab.network.add_container(PORT, 80)?, 80, 8)?;
+    let _older = (lab.connect(SERVER_V4, PORT)??, listener.accept()?);
+    let _daemon = lab.limiter.start_with(&config(&capped()))?;
+    let second = (lab.call()?.context("it was refused")?, listener.accept()?);
+    assert!(lab.call()?.is_none());
+
+    let port = second.0.local_addr()?.port();
+    lab.wire.send(&Packet::tcp(CLIENT_V4, PORT).source_port(port).flags(RST).bytes(), 1)?;
+    thread::sleep(Duration::from_millis(100));
+    assert!(lab.call()?.is_none());
+
+    let newcomer = Ipv4Addr::new(192, 0, 2, 77).into();
+    lab.network.add_client(newcomer)?;
+    let attempt =
+        || Attempt::start(&lab.network.client, Some(newcomer), (SERVER_V4, PORT))?.within(Duration::from_secs(1));
+    converse(wait_for("a loan", || Ok(attempt().unwrap_or(None)))?, &listener)
 }
 
 /// Shows that a cap of two holds, also against a server that half-closes, and gives a slot back.

@@ -18,7 +18,7 @@ use crate::{
 use limiter_ebpf::net::tunnel::MAX_PEERS;
 
 /// The verifier's limit is a million.
-const MAX_VERIFIED: u32 = 500_000;
+const MAX_VERIFIED: u32 = 750_000;
 /// With the rule that is counted, and those that are plain, as many as one packet may meet.
 const FEATURES: [&str; 8] = [
     "per = 'source, source_port'\nunless = [{ payload = 'ff ?? 54', from = '@home' }, { ttl = 1, length = '<60', to = '@home' }]",
@@ -51,7 +51,7 @@ fn policy(keys: &str) -> String {
 }
 
 #[test]
-fn the_largest_policy_limits_blocks_and_bans_within_half_of_the_verifier_s_limit() -> Result<()> {
+fn the_largest_policy_limits_blocks_and_bans_within_three_quarters_of_the_verifier_s_limit() -> Result<()> {
     limits_blocks_and_bans("")
 }
 

@@ -9,6 +9,7 @@ const QUICK: &[&str] = &[
     "cases::flows::replies_",
     "cases::resets::",
     "cases::shapes::",
+    "specialised::the_verifier_",
     "delay::guest::",
     "tc_mode::merged_",
     "tunnels::real_",

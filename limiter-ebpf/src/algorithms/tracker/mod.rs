@@ -6,11 +6,13 @@
 //! Each kind of flow has a table of its own. Those of the flows that this host starts take nothing that a stranger
 //! sends, so no flood can push a reply out.
 
+mod forwards;
 mod tables;
 mod tcp;
 mod udp;
 
 pub use self::{
+    forwards::{Endpoint, Namespace},
     tables::{FlowKey, Tracker},
     udp::PortRole,
 };

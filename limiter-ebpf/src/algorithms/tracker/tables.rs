@@ -10,7 +10,7 @@ use crate::{
         hash::Secret,
     },
     net::{
-        address::Family,
+        address::{Address, Family},
         flow::Flow,
         packet::{ICMP, ICMPV6, Packet, Selector, TCP, UDP},
     },
@@ -18,6 +18,7 @@ use crate::{
 
 /// The sizes of the tables, in rows of eight flows: 131,072 of each kind, and twice that for accepted connections.
 const ROWS: usize = 1 << 14;
+pub(super) const FORWARDS: usize = 1 << 12;
 pub(super) const PORTS: usize = 1 << 16;
 /// A source ranks as real for this many seconds after a handshake.
 pub(super) const PROOF: u64 = 600;
@@ -51,6 +52,9 @@ pub struct Tracker {
     proven: ExpiringSet<{ 2 * ROWS }, 2>,
     /// The sources that hold a slot of a full cap, by that cap's own hash.
     pub(super) holders: ExpiringSet<{ ROWS / 2 }, 4>,
+    /// The addresses and ports whose listeners have just given a cookie.
+    pub(super) flooded: ExpiringSet<1024, 1>,
+    pub(super) forwards: [Forward; FORWARDS],
 }
 
 // SAFETY: it is a `repr(C)` struct of words.
@@ -79,6 +83,20 @@ impl<const WORDS: usize> Bits<WORDS> {
             self.word(bit).or(1 << (bit % 64));
         }
     }
+}
+
+/// A port that NAT forwards. It has one place in the table, and if it loses that it is like any that is not known.
+#[repr(C)]
+#[derive(Debug)]
+pub(super) struct Forward {
+    /// The hash of the address and port on the wire.
+    pub key: Word,
+    pub address: [Word; 2],
+    /// ```text
+    ///  63       32 15   0
+    /// | namespace | port |
+    /// ```
+    pub port: Word,
 }
 
 /// A flow as the tables know it.
@@ -128,6 +146,12 @@ impl Tracker {
         let peer = secret.mix(peer);
         let hash = secret.mix(peer ^ local_digest);
         FlowKey { hash, peer, protocol, local_port }
+    }
+
+    #[inline(always)]
+    pub(super) fn port_hash(&self, address: Address, port: u16) -> u64 {
+        let secret = self.secret();
+        secret.mix(secret.chain(address.high, address.low) ^ secret.spread(port.into()))
     }
 
     #[inline(always)]

@@ -53,7 +53,7 @@ impl Tracker {
 
     /// Forgets the earlier connection whose ports a new handshake uses.
     #[inline(always)]
-    pub fn forget(&self, key: &FlowKey, now: Time) {
+    fn forget(&self, key: &FlowKey, now: Time) {
         self.connection(key, now).inspect(|entry| entry.update(Time(0), 0));
     }
 
@@ -72,10 +72,9 @@ impl Tracker {
         let port = u32::from(key.local_port);
         if is_forwarded {
             self.forwarded_ports.set(port);
-            return Some(());
         }
         let (ports, bit) = (self.forwarded_ports.word(port), 1 << (port % 64));
-        if ports.get() & bit != 0 {
+        if !is_forwarded && ports.get() & bit != 0 {
             ports.compare_exchange(ports.get(), ports.get() & !bit);
         }
         // Linux puts this option first.
@@ -140,14 +139,30 @@ impl Tracker {
     }
 
     /// Gives the largest segment size that a cookie for this port may offer, unless there must be no cookie. A listener
-    /// on a forwarded port, such as Docker's proxy, is not the one that will get the connection.
+    /// on a forwarded port, such as Docker's proxy, is not the one that will get the connection. So such a port gets a
+    /// cookie only if its endpoint is known.
     #[inline(always)]
-    pub fn cookie_mss(&self, family: Family, port: u16) -> Option<u16> {
-        let is_usable = self.answers_are_lost.get() == 0 && !self.forwarded_ports.get(port.into());
+    pub fn cookie_mss(&self, family: Family, port: u16, has_endpoint: bool) -> Option<u16> {
+        let is_usable = self.answers_are_lost.get() == 0 && (has_endpoint || !self.forwarded_ports.get(port.into()));
         is_usable.then(|| match self.offered_mss[family.index()].get() as u16 {
             0 => u16::MAX,
             mss => mss,
         })
+    }
+
+    /// Says whether a SYN can have a cookie without a look at the sockets. Its listener must have given one in the last
+    /// second or two, and its ports must be those of no connection.
+    #[inline(always)]
+    pub fn is_flooded(&self, syn: &Packet, now: Time) -> bool {
+        self.flooded.row(self.port_hash(syn.destination, syn.selector.port())).find(now).is_some()
+            && self.connection(&self.key(Flow::by_ports(syn)), now).is_none()
+    }
+
+    /// Takes note of the cookie that a listener has given for a SYN.
+    #[inline(always)]
+    pub fn note_cookie(&self, syn: &Packet, now: Time) {
+        self.flooded.row(self.port_hash(syn.destination, syn.selector.port())).insert(now.after(0));
+        self.forget(&self.key(Flow::by_ports(syn)), now);
     }
 
     pub fn note_holder(&self, source: u64, until: Time) {

@@ -5,10 +5,10 @@ use core::ffi::c_void;
 use aya_ebpf::helpers::generated::bpf_loop;
 use limiter_ebpf::{
     abi::{features::Features, verdict::RuleId},
-    algorithms::bulkhead::{FORWARDED, Socket, Sockets},
+    algorithms::bulkhead::{PLACE, Place, Socket, Sockets},
     base::{
         time::Nanos,
-        verifier::{opaque, untracked},
+        verifier::{opaque, reloaded, untracked},
         word::CacheLine,
     },
     collections::table::Memory,
@@ -22,7 +22,7 @@ use limiter_ebpf::{
 use crate::{
     frame::{HookFrame, RawContext},
     maps::MAPS,
-    sockets::{self, connection, has_cookie},
+    sockets::{self, connection, endpoint},
     subprograms::{NONE, returned, when},
 };
 
@@ -31,7 +31,7 @@ const OTHER: u32 = 0;
 const STARTS: u32 = 1;
 const COMPLETES: u32 = 2;
 const COMPLETES_BY_COOKIE: u32 = 3;
-/// The socket is out of sight: behind NAT, in another namespace, or bound to another device.
+/// The socket is out of sight: on another host, at an endpoint that is not yet known, or bound to another device.
 const COMPLETES_ELSEWHERE: u32 = 4;
 
 /// Says whether the segment, or the SYN, leaves the service within its caps.
@@ -56,16 +56,16 @@ impl Memory for HookFrame {
 impl Sockets for HookFrame {
     #[inline(always)]
     fn socket(&self, slot: &CacheLine) -> Socket {
-        let forwarded = slot.0[FORWARDED].get();
-        if forwarded != 0 {
-            return match MAPS.tracker().is_open(forwarded, MAPS.flow_time()) {
+        let place = Place(slot.0[PLACE].get());
+        let Some(namespace) = place.namespace() else {
+            return match MAPS.tracker().is_open(place.0, MAPS.flow_time()) {
                 None => Socket::Opening,
                 Some(false) => Socket::Gone,
                 Some(true) => Socket::Open,
             };
-        }
+        };
         use sockets::{CLOSE_WAIT, ESTABLISHED, FIN_WAIT_1, FIN_WAIT_2, LISTEN, REQUEST, SYN_RECEIVED};
-        match self.with_socket((&raw const *slot).cast(), slot.0[4].get(), |_, state| state) {
+        match self.with_socket(((&raw const *slot).cast(), slot.0[4].get()), namespace, |_, state| state) {
             Some(SYN_RECEIVED | ESTABLISHED | CLOSE_WAIT | FIN_WAIT_1 | FIN_WAIT_2) => Socket::Open,
             Some(REQUEST) => Socket::Opening,
             Some(LISTEN) => Socket::Listener,
@@ -100,12 +100,9 @@ extern "C" fn limiter_completes(context: *mut RawContext, packet: *const Packet)
     let step = |packet: &Packet| {
         let is_proven = matches!(packet.state, FlowState::COMPLETING | FlowState::CONNECTING);
         (is_proven || packet.flags & (ACK | RST) == ACK).then_some(())?;
-        let connection = connection(packet);
-        match frame.socket_state(&connection) {
+        match frame.socket_state(packet) {
             Some(sockets::REQUEST | sockets::SYN_RECEIVED) => Some(COMPLETES),
-            Some(sockets::LISTEN) if has_cookie(packet, &connection, packet.tcp_header(&frame)?) => {
-                Some(COMPLETES_BY_COOKIE)
-            }
+            Some(sockets::COOKIE) => Some(COMPLETES_BY_COOKIE),
             _ => is_proven.then_some(COMPLETES_ELSEWHERE),
         }
     };
@@ -117,12 +114,16 @@ extern "C" fn limiter_completes(context: *mut RawContext, packet: *const Packet)
 extern "C" fn limiter_caps(context: *mut RawContext, packet: *const Packet, id: u32, step: u32) -> u64 {
     let frame = HookFrame(context);
     let fits = |packet: &Packet| {
-        let forwarded = if step == COMPLETES_ELSEWHERE { MAPS.tracker().key(Flow::by_ports(packet)).hash } else { 0 };
-        let forwarded = untracked(forwarded);
-        let (bulkhead, connection) = (&MAPS.rule(RuleId(id))?.service.bulkhead, connection(packet));
+        let to = endpoint(packet);
+        let connection = connection(packet, &to);
+        let place = Place(untracked(match step {
+            COMPLETES_ELSEWHERE => Place::tracked(&MAPS.tracker().key(Flow::by_ports(reloaded(packet)))).0,
+            _ => Place::within(to.namespace).0,
+        }));
+        let (bulkhead, packet) = (&MAPS.rule(RuleId(id))?.service.bulkhead, reloaded(packet));
         let fingerprint = bulkhead.fingerprint(packet.source_kind, packet.source, &connection);
         let now = Nanos(MAPS.fine_now().0 & !1 | u64::from(step == COMPLETES_BY_COOKIE));
-        bulkhead.check(frame, fingerprint, now).admit((step != STARTS).then_some(&connection), forwarded)
+        bulkhead.check(frame, fingerprint, now).admit((step != STARTS).then_some(&connection), place)
     };
     when(Features::BULKHEAD, packet).and_then(fits).map_or(NONE, u64::from)
 }

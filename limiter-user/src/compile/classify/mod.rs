@@ -7,6 +7,7 @@ mod candidate;
 mod matcher;
 mod overlap;
 mod partition;
+mod steps;
 mod terms;
 mod tree;
 mod values;
@@ -14,11 +15,7 @@ mod values;
 use std::collections::BTreeSet;
 
 use limiter_ebpf::{
-    abi::{
-        classifier::Step,
-        policy::{Bank, Policy},
-        specialisation::{KnownSteps, Specialisation},
-    },
+    abi::{classifier::Step, policy::Bank},
     net::packet::Selector,
 };
 
@@ -27,40 +24,13 @@ use super::{classes::ListClasses, words::Words};
 use crate::config::{Problem, Traffic};
 use limiter_ebpf::abi::features::Features;
 
-pub use self::{matcher::Matcher, tree::Bounds};
+pub use self::{matcher::Matcher, steps::Steps, tree::Bounds};
 
 pub struct Classifier {
     /// Starts with a step for each selector.
     pub words: Words,
     pub bounds: Bounds,
     pub steps: Steps,
-}
-
-/// The distinct steps of a classifier.
-#[derive(Clone, Debug, Default)]
-pub struct Steps {
-    conditions: Vec<Step>,
-    /// Each list comes with its length.
-    lists: Vec<(Step, usize)>,
-}
-
-impl Steps {
-    /// Chooses those that get code of their own: all that fit, or else lists of several rules, up to `most_rules`.
-    pub fn specialisation(&self, policy: Policy, most_rules: usize) -> Specialisation {
-        let has_room = |lists: &[&(Step, usize)]| {
-            lists.len() < KnownSteps::MAX && lists.iter().map(|(_, length)| length).sum::<usize>() <= most_rules
-        };
-        let mut lists = Vec::from_iter(self.lists.iter().filter(|&&(_, length)| length != 0));
-        let has_others = !has_room(&lists) || self.conditions.iter().any(|step| step.is_group());
-        if !has_room(&lists) {
-            lists.retain(|(step, _)| step.alone().is_none());
-            lists.truncate((0..KnownSteps::MAX).rfind(|&count| lists.get(..count).is_some_and(has_room)).unwrap_or(0));
-        }
-        let lists = Vec::from_iter(lists.iter().map(|&&(step, _)| step).chain([Step::END]));
-        let fits = self.conditions.len() <= KnownSteps::MAX.min(most_rules);
-        let conditions = KnownSteps::new(if fits { &self.conditions } else { &[] }, !fits);
-        Specialisation { policy: policy.0, conditions, lists: KnownSteps::new(&lists, has_others) }
-    }
 }
 
 /// `matchers` are in the order in which a packet meets them.
@@ -110,7 +80,5 @@ pub fn build(
             }
         }
     }
-    let steps =
-        Steps { conditions: builder.conditions.into_iter().collect(), lists: builder.lists.into_iter().collect() };
-    Ok(Classifier { words: builder.words, bounds: builder.bounds, steps })
+    Ok(Classifier { words: builder.words, bounds: builder.bounds, steps: builder.made })
 }

@@ -8,7 +8,7 @@ use std::{
     rc::Rc,
 };
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexSet;
 use limiter_ebpf::abi::{
     classifier::{Group, GroupLookup, LinkKind, MAX_GROUP_LOOKUPS, MAX_SWITCHES, Step},
     policy::{MAX_RULES_MATCHED, MAX_SERVICES_MATCHED},
@@ -21,6 +21,7 @@ use super::{
     matcher::Clause,
     overlap::most_together,
     partition::Partition,
+    steps::Steps,
     terms::Role,
     values::{Key, SetId, Sets},
 };
@@ -60,9 +61,7 @@ pub struct TreeBuilder<'a> {
     /// The steps made so far, each with the most switches that follow from it.
     steps: FxHashMap<Vec<CandidateId>, (Step, u32)>,
     work: usize,
-    /// The switches and groups, and the lists with their lengths.
-    pub conditions: IndexSet<Step>,
-    pub lists: IndexMap<Step, usize>,
+    pub made: Steps,
 }
 
 fn too_many_ways() -> Problem {
@@ -72,8 +71,8 @@ fn too_many_ways() -> Problem {
 
 impl<'a> TreeBuilder<'a> {
     pub fn new(matchers: &'a [Matcher<'a>], words: Words) -> Self {
-        let (sets, bounds, candidates, simplified, partitions, steps, conditions, lists) = Default::default();
-        Self { matchers, words, sets, bounds, candidates, simplified, partitions, steps, work: 0, conditions, lists }
+        let (sets, bounds, candidates, simplified, partitions, steps, made) = Default::default();
+        Self { matchers, words, sets, bounds, candidates, simplified, partitions, steps, work: 0, made }
     }
 
     pub fn matcher_of(&self, CandidateId(index): CandidateId) -> usize {
@@ -137,10 +136,6 @@ impl<'a> TreeBuilder<'a> {
             Some(&known) => known,
             None => {
                 let made = self.make(&ids, depth)?;
-                match made.0 {
-                    step if step.is_switch() || step.is_group() => _ = self.conditions.insert(step),
-                    step => _ = self.lists.insert(step, ids.len()),
-                }
                 *self.steps.entry(ids).or_insert(made)
             }
         };
@@ -216,7 +211,9 @@ impl<'a> TreeBuilder<'a> {
             let (step, below) = self.node(inside, depth + 1)?;
             (*result, switches) = (step.0, switches.max(below));
         }
-        Ok((Step::switch(partition.lookup(key, &results, &mut self.words)), switches + 1))
+        let step = Step::switch(partition.lookup(key, &results, &mut self.words));
+        self.made.switches.push(step);
+        Ok((step, switches + 1))
     }
 
     /// Gives the services, and the rules that count against the limit. A packet meets no rule beside a plain drop.
@@ -282,7 +279,9 @@ impl<'a> TreeBuilder<'a> {
         }
         let group = Group { rules, exceptions: u64::MAX >> (64 - position) & !rules, lookups: lookups.len() as u64 };
         let head = bytemuck::cast::<_, [u64; Group::WORDS]>(group).into_iter().chain(links);
-        Ok(Step::group(self.words.push(head.chain(bytemuck::cast_slice(&lookups).iter().copied()))))
+        let step = Step::group(self.words.push(head.chain(bytemuck::cast_slice(&lookups).iter().copied())));
+        self.made.groups.push((step, lookups.len()));
+        Ok(step)
     }
 
     /// Says of each whether only buckets lead on from it, to a total that sheds and that every packet here meets.
@@ -298,10 +297,12 @@ impl<'a> TreeBuilder<'a> {
         self.within("services", &services, services.len() as u32, MAX_SERVICES_MATCHED)?;
         self.within("rules", &rules, rules.len() as u32, MAX_RULES_MATCHED)?;
         self.note(services.len() as u32, rules.len() as u32);
-        Ok(ids.iter().zip(self.before_total(ids)).rev().fold(Step::END, |rest, (&id, before_total)| {
+        let first = ids.iter().zip(self.before_total(ids)).rev().fold(Step::END, |rest, (&id, before_total)| {
             let Matcher { id, kind, .. } = *self.matcher(id);
             let link = Step::link(id, kind, if rest == Step::END { 0 } else { self.words.push([rest.0]) });
             if before_total { link.before_total() } else { link }
-        }))
+        });
+        self.made.lists.extend((!ids.is_empty()).then(|| (first, ids.len())));
+        Ok(first)
     }
 }

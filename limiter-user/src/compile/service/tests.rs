@@ -7,7 +7,7 @@ use crate::{
     config::Config,
 };
 use limiter_ebpf::{
-    algorithms::bulkhead::{Connection, Socket, Sockets},
+    algorithms::bulkhead::{Connection, Place, Socket, Sockets},
     base::{time::Nanos, word::CacheLine},
     collections::table::Memory,
     net::address::{Family, SourceKind},
@@ -69,20 +69,20 @@ fn a_connection_is_admitted_just_when_the_kernel_holds_fewer_than_the_caps() {
             // Some arrive with a SYN that was let in earlier, while there was room.
             if random.bool() {
                 assert_eq!(
-                    bulkhead.check(&host, fingerprint, now).admit(None, 0),
+                    bulkhead.check(&host, fingerprint, now).admit(None, Place(0)),
                     Some(expected),
                     "the SYN at step {step} under {caps}"
                 );
             }
             host.open.borrow_mut().insert(connection.0);
             assert_eq!(
-                bulkhead.check(&host, fingerprint, now).admit(Some(&connection), 0),
+                bulkhead.check(&host, fingerprint, now).admit(Some(&connection), Place(0)),
                 Some(expected),
                 "step {step} under {caps}"
             );
             if expected {
                 assert_eq!(
-                    bulkhead.check(&host, fingerprint, now).admit(Some(&connection), 0),
+                    bulkhead.check(&host, fingerprint, now).admit(Some(&connection), Place(0)),
                     Some(true),
                     "its last segment again"
                 );

@@ -8,9 +8,12 @@ use std::{
 
 use anyhow::Result;
 use limiter_ebpf::{
-    algorithms::bulkhead::Bulkhead,
+    algorithms::{
+        bulkhead::{Bulkhead, Place},
+        tracker::{Endpoint, Namespace, Tracker},
+    },
     collections::expiring::Time,
-    net::{flow::Flow, packet::TCP},
+    net::{address::Family, flow::Flow, packet::TCP},
 };
 
 use crate::{
@@ -20,7 +23,7 @@ use crate::{
     linux::{
         bpf::Datapath,
         host::{
-            Interface,
+            Interface, forwards,
             sockets::{self, Ends},
         },
     },
@@ -51,15 +54,41 @@ pub struct Caps {
     cannot_abort: bool,
 }
 
+/// Gives the open connections as they are on the wire, each with whether NAT forwards it.
+fn open_connections() -> Result<HashMap<Ends, bool>> {
+    let mut all: HashMap<_, _> = sockets::connections()?.into_iter().map(|ends| (ends, false)).collect();
+    for [on_the_wire, of_its_socket] in forwards::connections()? {
+        all.remove(&of_its_socket);
+        all.insert(on_the_wire, true);
+    }
+    Ok(all)
+}
+
+/// Gives the ends under which a cap keeps a connection, and where it asks whether that is still open.
+fn locate(tracker: &Tracker, ends @ (local, remote): Ends, is_forwarded: bool) -> (Ends, Place) {
+    match tracker.endpoint(local.ip().into(), local.port()) {
+        _ if !is_forwarded => (ends, Place::within(Namespace::OWN)),
+        Some(Endpoint { address, port, namespace }) => {
+            (((address.ip(Family::of(local.ip())), port).into(), remote), Place::within(namespace))
+        }
+        None => (ends, Place::tracked(&tracker.key(Flow::between(TCP, local, remote)))),
+    }
+}
+
 /// Gives those of the `open` connections that count against a service's caps.
-fn of_service(service: &Service, open: &[Ends], core: &Core<impl Datapath>, lists: &ConfiguredLists) -> Vec<Ends> {
+fn of_service(
+    service: &Service,
+    open: &HashMap<Ends, bool>,
+    core: &Core<impl Datapath>,
+    lists: &ConfiguredLists,
+) -> Vec<Ends> {
     // The caps never see a connection from this host to itself, unless they are on the loopback device.
     let sees_local = core.bindings.present().iter().any(Interface::is_loopback);
     let counts = |&(server, client): &Ends| {
         let is_foreign = sees_local || !client.ip().is_loopback() && client.ip() != server.ip();
         is_foreign && service.scope.serves(server, lists) && service.scope.admits(client.ip(), lists)
     };
-    open.iter().copied().filter(counts).collect()
+    open.keys().copied().filter(counts).collect()
 }
 
 /// Gives up to `most` connections in the order in which they should go: always the last of the source that has most.
@@ -77,14 +106,12 @@ impl Caps {
     /// Takes up a new policy.
     pub fn follow(&mut self, core: &Core<impl Datapath>, lists: &ConfiguredLists, caps: &[Cap]) -> Result<()> {
         self.all = caps.iter().map(|cap| (cap.service.clone(), (cap.bulkhead, Pressure::HasRoom))).collect();
-        let open = if caps.iter().any(|cap| cap.is_new) { sockets::connections()? } else { Vec::new() };
+        let open = if caps.iter().any(|cap| cap.is_new) { open_connections()? } else { HashMap::new() };
         for service in &core.running.config.services {
             if let Some(cap) = caps.iter().find(|cap| cap.is_new && cap.service == service.key()) {
-                connections::count(
-                    &core.kernel.memory()?,
-                    &cap.bulkhead,
-                    of_service(service, &open, core, lists).into_iter(),
-                );
+                let own = of_service(service, &open, core, lists).into_iter();
+                let own = own.map(|ends| locate(core.kernel.tracker(), ends, open[&ends]));
+                connections::count(&core.kernel.memory()?, &cap.bulkhead, own);
             }
         }
         Ok(())
@@ -98,7 +125,7 @@ impl Caps {
         }
         let (memory, tracker, now) = (core.kernel.memory()?, core.kernel.tracker(), core.kernel.now());
         let any_full = self.all.values().any(|(bulkhead, _)| bulkhead.is_full(&memory));
-        let open = if any_full { sockets::connections()? } else { Vec::new() };
+        let open = if any_full { open_connections()? } else { HashMap::new() };
         for service in &core.running.config.services {
             let Some((bulkhead, pressure)) = self.all.get_mut(&service.key()) else { continue };
             let (held, cap) = (of_service(service, &open, core, lists), bulkhead.total as usize);
@@ -130,6 +157,8 @@ impl Caps {
             bulkhead.lend(&memory, going.len().saturating_sub(over) as u64, now.fine.after(LEASE));
             *pressure = Pressure::Lending;
             going.truncate(over);
+            // A socket in a container is out of reach, so the loan for its connection stays open.
+            going.retain(|ends| !open[ends]);
             if !going.is_empty() {
                 let (count, name) = (grouped(going.len() as u64), quoted(&service.name));
                 log::debug!(

@@ -149,7 +149,7 @@ impl Job {
 
     fn load(&self, template: &Program, types: &OwnedFd, most_rules: usize, are_concealed: bool) -> Result<OwnedFd> {
         let (started, Compiled { settings, bank, policy, rules, steps, .. }) = (Instant::now(), &self.compiled);
-        let specialisation = steps.specialisation(self.policy, most_rules);
+        let specialisation = steps.specialisation(self.policy, settings, most_rules);
         let mut constants = Constants { are_concealed, ..Constants::default() };
         let mut add = |descriptor, offset, bytes| constants.memory.push(ConstantMemory { descriptor, offset, bytes });
         add(NO_MAP, 0, bytemuck::bytes_of(&specialisation));

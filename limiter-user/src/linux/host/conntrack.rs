@@ -23,6 +23,8 @@ pub enum Flows {
     Answered = 1 << 1,
     /// Their destination has been translated.
     Forwarded = 1 << 5,
+    /// Of those, the ones that have got past their handshake.
+    ForwardedAndAssured = 1 << 5 | 1 << 2,
 }
 
 /// A flow of TCP or UDP. Each direction has its source and its destination.
@@ -31,6 +33,8 @@ pub struct Tracked {
     pub protocol: u8,
     pub original: [SocketAddr; 2],
     pub reply: [SocketAddr; 2],
+    /// It is a TCP connection that is open in at least one direction.
+    pub is_open: bool,
 }
 
 enum Message {
@@ -82,15 +86,26 @@ fn read(bytes: &[u8]) -> Option<Tracked> {
         Some(SocketAddr::new(v4.or_else(v6)?, port))
     };
     let protocol = *attribute(bytes, &[1, 2, 1])?.first()?;
-    Some(Tracked { protocol, original: [end(1, 0)?, end(1, 1)?], reply: [end(2, 0)?, end(2, 1)?] })
+    // These states are ESTABLISHED, FIN_WAIT and CLOSE_WAIT.
+    let is_open = matches!(attribute(bytes, &[4, 1, 1]), Some([3..=5]));
+    Some(Tracked { protocol, is_open, original: [end(1, 0)?, end(1, 1)?], reply: [end(2, 0)?, end(2, 1)?] })
 }
 
-pub fn each(flows: Flows, mut visit: impl FnMut(Tracked)) -> io::Result<()> {
+pub fn each(flows: Flows, visit: impl FnMut(Tracked)) -> io::Result<()> {
+    list(flows, Extent::All, visit)
+}
+
+/// Visits a thousand or so, which are in the order of a secret hash.
+pub fn sample(flows: Flows, visit: impl FnMut(Tracked)) -> io::Result<()> {
+    list(flows, Extent::Sample, visit)
+}
+
+fn list(flows: Flows, extent: Extent, mut visit: impl FnMut(Tracked)) -> io::Result<()> {
     // To ask would load the modules on a host that has no use for them.
     if !fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").is_ok_and(|count| count.trim() != "0") {
         return Ok(());
     }
-    exchange(NETLINK_NETFILTER, Message::Request(flows), Extent::All, |answer| {
+    exchange(NETLINK_NETFILTER, Message::Request(flows), extent, |answer| {
         if let Message::Answer(Some(flow)) = answer {
             visit(flow);
         }

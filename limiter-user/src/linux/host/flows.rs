@@ -72,7 +72,7 @@ impl OlderFlows {
 /// direction.
 fn adopt_forwarded(tracker: &Tracker, interfaces: &[Interface], now: Time) -> Result<()> {
     let own: HashSet<_> = addresses(interfaces)?.into_iter().collect();
-    let adopt = |Tracked { protocol, original, reply }| {
+    let adopt = |Tracked { protocol, original, reply, .. }| {
         let incoming = |[remote, local]: [SocketAddr; 2]| Flow::between(protocol, local, remote);
         if matches!(protocol, TCP | UDP) {
             tracker.adopt(incoming(original), false, now);

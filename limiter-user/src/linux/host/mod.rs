@@ -9,6 +9,7 @@ mod dhcp;
 mod drivers;
 pub mod filters;
 pub mod flows;
+pub mod forwards;
 pub mod ifb;
 mod interface;
 mod netlink;

@@ -18,6 +18,10 @@ use netlink_sys::{Socket, SocketAddr};
 pub enum Extent {
     One,
     All,
+    /// All that the attributes of the question choose.
+    Chosen,
+    /// The first thousand or so of all.
+    Sample,
     /// The kernel says only whether it has obeyed.
     None,
     /// The same, for something that it is to make or change.
@@ -48,7 +52,7 @@ where
     request.header.flags = NLM_F_REQUEST
         | match extent {
             Extent::One => 0,
-            Extent::All => NLM_F_DUMP,
+            Extent::All | Extent::Chosen | Extent::Sample => NLM_F_DUMP,
             Extent::None => NLM_F_ACK,
             Extent::Create => NLM_F_ACK | NLM_F_CREATE,
         };
@@ -56,8 +60,19 @@ where
     let mut bytes = vec![0; request.buffer_len()];
     request.serialize(&mut bytes);
     let socket = Socket::new(protocol)?;
+    // Only then does the kernel heed the attributes of a dump.
+    socket.set_netlink_strict_chk(extent == Extent::Chosen)?;
     socket.send_to(&bytes, &SocketAddr::new(0, 0), 0)?;
-    while read_answers(&socket.recv_from_full()?.0, &mut each)?.is_continue() && extent == Extent::All {}
+    let datagrams = match extent {
+        Extent::All | Extent::Chosen => usize::MAX,
+        Extent::Sample => 64,
+        _ => 1,
+    };
+    for _ in 0..datagrams {
+        if read_answers(&socket.recv_from_full()?.0, &mut each)?.is_break() {
+            break;
+        }
+    }
     Ok(())
 }
 

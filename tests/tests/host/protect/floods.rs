@@ -1,5 +1,6 @@
 //! Floods that must be found and stopped. `LIMITER_SEED` draws others.
 
+use super::Label;
 use limiter_tests::{
     attacks::{Attack, Shape, UDP_PORT, spoofed},
     packet::Packet,
@@ -14,6 +15,20 @@ fn attack(shape: Shape) -> Attack {
 
 fn is_stopped(outcome: &Outcome) -> bool {
     outcome.real >= 0.99 && outcome.flood <= 0.01
+}
+
+#[test]
+fn a_pulse_too_short_to_be_stopped_leaves_a_rule_for_the_next() {
+    let mut capture = Capture::new(true);
+    capture.clients(200.0, 0.0, 20.0);
+    for (start, label) in [(10.05, Label::Uncounted), (14.0, Label::Flood), (18.0, Label::Flood)] {
+        for number in 0..6000 {
+            let frame = Packet::udp(spoofed(&mut capture.random, false), UDP_PORT).payload(820).bytes();
+            capture.add(start + f64::from(number) / 20_000.0, frame, label);
+        }
+    }
+    let outcome = capture.replay("");
+    assert!(is_stopped(&outcome), "{outcome:?}");
 }
 
 #[test]
