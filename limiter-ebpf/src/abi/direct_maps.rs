@@ -18,7 +18,6 @@ const PLACEHOLDER: u64 = 0x1ee7_f1a7 << 32;
 /// The placeholders for some [`super::settings::Settings`], which so cost no load.
 pub const TICK: u64 = PLACEHOLDER | 0xffff;
 pub const MANUAL_CLOCK: u64 = PLACEHOLDER | 0xfffe;
-pub const BARE_COUNT: u64 = PLACEHOLDER | 0xfffd;
 /// With some features in its lower half, this is the placeholder for whether the policy has any of them.
 pub const HAS_FEATURES: u64 = 0x1ee7_fea7 << 32;
 

@@ -36,12 +36,10 @@ pub struct Settings {
     pub longest_ring: u32,
 
     /// If this is nonzero, both clocks read [`super::state::GlobalState::time`]. It is for tests of the loaded program.
-    pub manual_clock: u32,
+    pub manual_clock: u64,
 
-    /// The number of `bare_interfaces` that are filled.
-    pub bare_count: u32,
-    /// The indexes of the interfaces whose frames start at the IP header.
-    pub bare_interfaces: [u32; MAX_INTERFACES],
+    /// The interfaces whose frames start at the IP header.
+    pub bare_interfaces: Interfaces,
 
     /// The interfaces whose packets are all judged at the traffic-control hook, and those on which XDP leaves to it the
     /// packets that may be delayed.

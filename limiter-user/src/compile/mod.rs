@@ -19,7 +19,7 @@ use limiter_ebpf::{
         features::Features,
         policy::{Bank, Listing, TrieId},
         rule::CompiledRule,
-        settings::{Interfaces, MAX_INTERFACES, Settings},
+        settings::{Interfaces, Settings},
         verdict::RuleId,
     },
     algorithms::{bulkhead::Bulkhead, share::Share},
@@ -80,14 +80,12 @@ pub struct Target {
 impl Target {
     /// Gives the settings of a program that has no policy.
     pub fn settings(&self) -> Settings {
-        let mut settings = Settings {
+        Settings {
             tick: self.tick.as_nanos() as u64,
             manual_clock: self.manual_clock.into(),
-            bare_count: self.bare_interfaces.len().min(MAX_INTERFACES) as u32,
+            bare_interfaces: Interfaces::new(&self.bare_interfaces),
             ..Settings::EMPTY
-        };
-        settings.bare_interfaces.iter_mut().zip(&self.bare_interfaces).for_each(|(to, &index)| *to = index);
-        settings
+        }
     }
 }
 

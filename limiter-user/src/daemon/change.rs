@@ -106,7 +106,8 @@ impl<K: Datapath> Daemon<K> {
             built.protected = Some(self.discover_protected(config)?);
         }
         let kernel = &mut self.core.kernel;
-        let bindings = self.core.bindings.rebind(&config.interfaces, &kernel.attachments())?;
+        let attachments = kernel.attachments();
+        let bindings = self.core.bindings.rebind(&config.interfaces, &attachments)?;
         let interfaces = bindings.present();
         let configured = next.configured.as_ref().unwrap_or(&self.lists.configured);
         let lists = ListInput {
@@ -117,7 +118,7 @@ impl<K: Datapath> Daemon<K> {
 
         let fleet_share = self.fleet.as_ref().map_or(Share::WHOLE, Member::part);
         let (sampling, needs) = (self.watchers.count() > 0, next.needs.clone());
-        let (tc_interfaces, xdp_interfaces) = interfaces::by_hook(&interfaces, &kernel.attachments(), self.setup.mode);
+        let (tc_interfaces, xdp_interfaces) = interfaces::by_hook(&interfaces, &attachments, self.setup.mode);
         let target =
             Target { sampling, fleet_share, needs, tc_interfaces, xdp_interfaces, ..kernel.target(&interfaces) };
         let metrics = self.metrics.bind(config.metrics)?;

@@ -161,6 +161,7 @@ impl<K: Datapath> Daemon<K> {
     /// Runs once a second, between changes. Each part goes on, whatever becomes of the others.
     fn tick(&mut self) -> Result<()> {
         self.metrics.retry();
+        self.core.kernel.favour(self.rates.busy(self.core.kernel.layout()));
         let outcomes = [
             if self.swept.elapsed() >= SWEEP { self.sweep() } else { Ok(()) },
             self.catch_up(),

@@ -70,12 +70,15 @@ impl<K: Hash + Eq, V: Copy> Scoped<K, V> {
     }
 }
 
+/// The 64-bit arithmetic that has made a value.
+type Origin = (Arithmetic, [Operand; 2]);
+
 pub struct Builder {
     pub graph: Graph,
     /// The immediate dominator of each block.
     dominators: Vec<usize>,
-    /// What is known of each value, and the arithmetic that has made it.
-    values: Vec<(Bounds, Option<(Arithmetic, Width, [Operand; 2])>)>,
+    /// What is known of each value.
+    values: Vec<(Bounds, Option<Origin>)>,
     results: Scoped<(Operation, Operands), Value>,
     outcomes: Scoped<Condition, bool>,
     /// The results that the latest block has added.
@@ -145,8 +148,8 @@ impl Builder {
 
     /// Gives the operands of the 64-bit arithmetic of this kind that has made a value.
     pub fn made_by(&self, operand: Operand, kind: Arithmetic) -> Option<[Operand; 2]> {
-        let (arithmetic, width, operands) = self.values[operand.value()?.0].1?;
-        (arithmetic == kind && width == Width::Bits64).then_some(operands)
+        let (arithmetic, operands) = self.values[operand.value()?.0].1?;
+        (arithmetic == kind).then_some(operands)
     }
 
     /// Adds a parameter to the block, with an argument from each of its predecessors.
@@ -217,7 +220,8 @@ impl Builder {
     pub fn arithmetic(&mut self, arithmetic: Arithmetic, width: Width, a: Operand, b: Operand) -> Operand {
         use {Arithmetic::*, Operand::Number};
         let is_shift = matches!(arithmetic, ShiftLeft | ShiftRight | ShiftRightSigned);
-        let constant = b.number().map(|number| number & if is_shift { (width.bits() - 1).into() } else { width.mask() });
+        let constant =
+            b.number().map(|number| number & if is_shift { (width.bits() - 1).into() } else { width.mask() });
         let b = constant.map_or(b, Number);
         let log = constant.filter(|number| number.is_power_of_two()).map(|number| Number(number.ilog2().into()));
         let bounds = self.bounds(a).after(arithmetic, width, self.bounds(b), constant);
@@ -253,7 +257,9 @@ impl Builder {
             return simpler;
         }
         let result = self.pure(Operation::Arithmetic(arithmetic, width), &[a, b], bounds);
-        result.value().inspect(|value| self.values[value.0].1 = Some((arithmetic, width, [a, b])));
+        result
+            .value()
+            .inspect(|value| self.values[value.0].1 = (width == Width::Bits64).then_some((arithmetic, [a, b])));
         result
     }
 

@@ -55,7 +55,7 @@ pub struct Programs {
     /// An `xdp_md` that has the frame arrive on the veth.
     context: [u32; 6],
     cpus: Vec<usize>,
-    /// Tables that have not grown for this long have room for the sources. The daemon reviews them each second.
+    /// Within this time the daemon has grown any table that is too small, and found which of many rules is busy.
     settling: Duration,
 }
 
@@ -90,7 +90,11 @@ impl Programs {
 
         let cpus = cpus::choose(workload.cpus)?;
         let context = [0, length, 0, server.index_of(DEVICE)?, 0, 0];
-        let settling = Duration::from_millis(if workload.sources > 1024 { 1100 } else { 0 });
+        let settling = Duration::from_millis(match workload.rules.matches("[[rule]]").count() {
+            16.. => 2100,
+            _ if workload.sources > 1024 => 1100,
+            _ => 0,
+        });
         Ok(Self { ebpf, server: server.clone(), frame, context, cpus, settling })
     }
 

@@ -45,7 +45,7 @@ impl Engine {
 
     pub fn judge(&self, frame: &[u8]) -> Fate {
         let mut bytes = frame.to_vec();
-        let bare = self.simulator.compiled().settings.bare_count != 0;
+        let bare = self.simulator.compiled().settings.bare_interfaces.iter().next().is_some();
         let mut frame = HostFrame { bare, ..HostFrame::ethernet(&mut bytes) };
         match self.simulator.judge(self.time, &mut frame).action {
             Action::Pass => Fate::Pass,

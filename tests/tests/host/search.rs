@@ -60,7 +60,10 @@ fn under_the_worst_finds_each_kind_of_client_keeps_what_it_did() {
     };
     let finds: [(_, &[_]); 4] = [
         (plain, &[(Client::Rare, 0.92), (Client::Busy, 0.95), (Client::Proven, 0.95), (Client::Single, 0.25)]),
-        (Adversary { overload: 6.38, priming: 0.58, repeats: (3, 0.03), ..plain }, &[(Client::Light, 0.88), (Client::Single, 0.25)]),
+        (
+            Adversary { overload: 6.38, priming: 0.58, repeats: (3, 0.03), ..plain },
+            &[(Client::Light, 0.88), (Client::Single, 0.25)],
+        ),
         (
             Adversary { overload: 3.73, pool: 5651, priming: 0.52, repeats: (5, 1.0), in_a_subnet: 1, ..plain },
             &[(Client::Newcomer, 0.75)],

@@ -15,6 +15,8 @@ fn a_short_linear_part_changes_no_verdict_and_no_reset() {
         "match = 'tcp'; rate = '2/min'; action = 'reject'",
     ];
     let (whole, split) = (Rig::new(&RULES), Rig::new(&RULES));
+    // Which orphan fragments share an allowance depends on this.
+    [&whole, &split].iter().for_each(|rig| rig.engine.kernel.key_fragments([1, 0x9e37_79b9_7f4a_7c15]).unwrap());
     let v6 = ip("2001:db8:1::1");
     let forms = [
         from(1).payload(900),

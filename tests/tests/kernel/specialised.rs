@@ -1,7 +1,10 @@
 //! The specialised programs. Every case runs on them too.
 
-use limiter::{compile::Target, linux::bpf::Coverage};
-use limiter_tests::recipes::Recipe;
+use limiter::{
+    compile::Target,
+    linux::bpf::{Coverage, PolicyLoader},
+};
+use limiter_tests::{process::wait_for, recipes::Recipe};
 
 use crate::cases::rig::{Rig, from, rules};
 
@@ -26,4 +29,18 @@ fn a_program_that_was_specialised_for_the_last_policy_judges_no_packet() {
     }
     rig.change(&rules(&["rate = '3/min'; algorithm = 'fixed-window'"]));
     assert_eq!(rig.burst(&from(4), 20), 3);
+}
+
+#[test]
+fn a_busy_rule_among_many_gets_code_of_its_own_and_keeps_its_state() {
+    let rule = |n| format!("[[rule]]\nname = 'r{n}'\nmatch = 'udp/{}'\nrate = '5/min'\n", 20 + n);
+    let mut rig = Rig::with(&(0..40).map(rule).collect::<String>(), Target::default());
+    assert_eq!(rig.burst(&from(1), 3), 3);
+    let busy = rig.engine.layout().rules["r33"].id;
+    rig.engine.kernel.favour(vec![busy]);
+    assert!(!rig.engine.kernel.is_specialised());
+    wait_for("the new program", || Ok(rig.engine.kernel.is_specialised().then_some(()))).unwrap();
+    assert_eq!(rig.burst(&from(1), 20), 2);
+    rig.engine.kernel.favour(vec![busy]);
+    assert!(rig.engine.kernel.is_specialised());
 }

@@ -4,23 +4,18 @@ use core::ffi::c_void;
 
 use aya_ebpf::{macros::map, maps::PerCpuArray};
 use limiter_ebpf::{
-    abi::direct_maps,
     base::verifier::opaque,
     net::{frame::Header, packet::MAX_PAYLOAD_READ, parse},
 };
 
-use crate::maps::{relocated, settings};
+use crate::maps::settings;
 
 /// The loopback device's index, in every namespace.
 pub const LOOPBACK: u32 = 1;
 
 #[inline(always)]
 pub fn is_bare(interface: impl Fn() -> u32) -> bool {
-    settings()
-        .bare_interfaces
-        .iter()
-        .take(relocated::<{ direct_maps::BARE_COUNT }>() as usize)
-        .any(|&index| index == interface())
+    settings().bare_interfaces.iter().any(|index| index == interface())
 }
 
 /// The longest header that is read, which is IPv6's.

@@ -70,7 +70,7 @@ pub unsafe fn packet_storage<'a>() -> Option<&'a mut MaybeUninit<Packet>> {
 
 /// Gives what the daemon has put in for a placeholder. It is loaded anew at each use, which is cheaper than to keep it.
 #[inline(always)]
-pub fn relocated<const PLACEHOLDER: u64>() -> u64 {
+fn relocated<const PLACEHOLDER: u64>() -> u64 {
     let value;
     // SAFETY: it only sets the register.
     unsafe { core::arch::asm!("{0} = {1} ll", out(reg) value, const PLACEHOLDER, options(nomem, nostack)) };

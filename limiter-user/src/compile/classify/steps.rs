@@ -25,13 +25,23 @@ fn first_within(steps: impl Iterator<Item = (Step, usize)>, mut most: usize) -> 
 }
 
 impl Steps {
-    /// If the lists have more than `most_rules` in all, only those are chosen that the shared code cannot charge.
-    pub fn specialisation(&self, policy: Policy, settings: &Settings, most_rules: usize) -> Specialisation {
-        let mut lists = first_within(self.lists.iter().copied(), most_rules);
-        let has_others = lists.len() < self.lists.len();
-        if has_others {
-            lists = first_within(self.lists.iter().copied().filter(|(step, _)| step.alone().is_none()), most_rules);
+    /// Gives the lists that get code of their own. If all have more than `most_rules`, those are the ones that start with
+    /// a `busy` rule, by its number, and then the ones that the shared code cannot charge.
+    pub fn chosen(&self, most_rules: usize, busy: &[u32]) -> Vec<Step> {
+        let all = first_within(self.lists.iter().copied(), most_rules);
+        if all.len() == self.lists.len() {
+            return all;
         }
+        let place =
+            |(step, _): &(Step, usize)| busy.iter().position(|&own| step.rule().is_some_and(|id| id.number() == own));
+        let mut lists =
+            Vec::from_iter(self.lists.iter().copied().filter(|list| place(list).is_some() || list.0.alone().is_none()));
+        lists.sort_by_key(|list| place(list).unwrap_or(usize::MAX));
+        first_within(lists.into_iter(), most_rules)
+    }
+
+    pub fn specialisation(&self, policy: Policy, settings: &Settings, mut lists: Vec<Step>) -> Specialisation {
+        let has_others = lists.len() < self.lists.len();
         lists.push(Step::END);
         // Any switch may come at any depth, so each has its code that many times.
         let switches = self.switches.iter().map(|&step| (step, settings.most_switches as usize));

@@ -302,7 +302,7 @@ impl<'a> TreeBuilder<'a> {
             let link = Step::link(id, kind, if rest == Step::END { 0 } else { self.words.push([rest.0]) });
             if before_total { link.before_total() } else { link }
         });
-        self.made.lists.extend((!ids.is_empty()).then(|| (first, ids.len())));
+        self.made.lists.extend((!ids.is_empty()).then_some((first, ids.len())));
         Ok(first)
     }
 }

@@ -65,7 +65,9 @@ pub trait PolicyLoader {
     /// Puts a policy in force on just these interfaces. After a failure the old one still is.
     fn commit(&mut self, staged: Self::Staged, interfaces: &[Interface], mode: Option<Mode>) -> Result<()>;
     /// Has a faster program for the policy in force made in the background.
-    fn specialise(&mut self) {}
+    fn specialise(&self) {}
+    /// Has that done again, if it would serve the rules with these numbers better. The busiest comes first.
+    fn favour(&mut self, _busy: Vec<u32>) {}
     fn is_specialised(&self) -> bool {
         false
     }

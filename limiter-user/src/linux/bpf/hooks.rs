@@ -48,7 +48,7 @@ impl Hooks {
     /// Loads the programs of `object`. `marker` is any map that outlives the daemon.
     pub fn load(mut object: Ebpf, pins: &Path, interfaces: Vec<u32>, marker: &MapData) -> Result<Self> {
         for (name, _) in PROGRAMS {
-            program::verify_classifier(&mut object, name)?;
+            program::verify_any(&mut object, name)?;
         }
         // The programs keep those that they use.
         let maps: Vec<_> = object.maps().map(|(name, _)| name.to_owned()).collect();

@@ -70,8 +70,12 @@ pub fn at_tc(folder: &Path) -> Vec<u32> {
     marked.filter(|&index| hooks::is_attached(folder, index)).collect()
 }
 
+fn tc_pin(folder: &Path, index: u32) -> PathBuf {
+    folder.join(format!("{TC_PREFIX}{index}"))
+}
+
 fn tc_attachment(folder: &Path, entry: &EntryProgram, index: u32, note: Option<String>) -> Attached {
-    let (attachment, pin) = (Attachment { index, mode: Mode::Tc, note }, folder.join(format!("{TC_PREFIX}{index}")));
+    let (attachment, pin) = (Attachment { index, mode: Mode::Tc, note }, tc_pin(folder, index));
     Attached { attachment, program: entry.id, link: None, pin }
 }
 
@@ -189,12 +193,14 @@ impl Links {
     }
 }
 
+fn refuse_failures<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> Result<()> {
+    let failure = findings.into_iter().find(|finding| finding.level == Severity::Failure);
+    failure.map_or(Ok(()), |failure| Err(failure.hinted().into()))
+}
+
 /// The hook is there already, and the policy's settings say which interfaces it limits.
 fn attach_tc(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Option<Mode>) -> Result<Attached> {
-    let findings = advice::examine(interface, &Device::read(&interface.name));
-    if let Some(failure) = findings.iter().find(|finding| finding.level == Severity::Failure) {
-        bail!(failure.hinted());
-    }
+    refuse_failures(&advice::examine(interface, &Device::read(&interface.name)))?;
     let occupant = advice::program(interface, program_name).filter(|_| wanted.is_none());
     // Two instances on one device are more likely a mistake than a wish.
     if let Some((finding, _)) = occupant.as_ref().filter(|(_, name)| name.as_deref() == Some("limiter")) {
@@ -211,9 +217,7 @@ fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Op
     let &Interface { ref name, index, framing, .. } = interface;
     let findings = advice::examine(interface, &Device::read(name));
     let occupant = advice::program(interface, program_name).map(|(finding, _)| finding);
-    if let Some(failure) = findings.iter().chain(&occupant).find(|finding| finding.level == Severity::Failure) {
-        bail!(failure.hinted());
-    }
+    refuse_failures(findings.iter().chain(&occupant))?;
 
     let native = match wanted {
         Some(Mode::Generic) => None,
@@ -236,7 +240,7 @@ fn attach(folder: &Path, entry: &EntryProgram, interface: &Interface, wanted: Op
         }
     };
     // Its hook may have been taken off while no daemon ran.
-    _ = fs::remove_file(tc_attachment(folder, entry, index, None).pin);
+    _ = fs::remove_file(tc_pin(folder, index));
     let pin = folder.join(format!("{PREFIX}{index}"));
     link.pin(&pin).with_context(|| format!("cannot pin {}", pin.display()))?;
     Ok(Attached { attachment: Attachment { index, mode, note }, program: entry.id, link: Some(link), pin })

@@ -93,7 +93,7 @@ pub struct Kernel {
     shared: Mapped<GlobalState>,
     /// This is what this daemon last put in force.
     loaded: Option<Loaded>,
-    /// The making of its specialised program, until that is handed to the thread.
+    /// The making of its specialised program, and the thread that does that.
     job: Option<Job>,
     specialiser: mpsc::Sender<Job>,
 }
@@ -151,8 +151,8 @@ impl Kernel {
     }
 
     /// Does what [`PolicyLoader::specialise`] does, and waits for it.
-    pub fn specialise_now(&mut self) -> Result<Coverage> {
-        self.job.take().context("no policy has been committed since")?.run()
+    pub fn specialise_now(&self) -> Result<Coverage> {
+        self.job.as_ref().context("no policy is in force")?.run()
     }
 
     /// Gives the general program in force, for test runs.

@@ -23,8 +23,8 @@ use super::{
     pins::{self, Folder, Manifest, PinnedState},
     program,
     queues::Wanted,
-    samples::Queue,
-    specialised::Maps,
+    samples::SampleQueue,
+    specialised::{Job, Maps},
 };
 use crate::{
     compile::{Compiled, Words},
@@ -44,7 +44,7 @@ pub struct Loaded {
     tc: Option<ProgramFd>,
     pub settings: Settings,
     pub banks: Banks,
-    pub samples: Option<Rc<Queue>>,
+    pub samples: Option<Rc<SampleQueue>>,
     folder: Folder,
     /// It was loaded with the state map before its own, and keeps that in memory.
     pub holds_old_state: bool,
@@ -164,7 +164,8 @@ impl PolicyLoader for Kernel {
         (self.state, self.list) = (state, list);
         if let Some(loaded) = &mut self.loaded {
             loaded.folder.keep();
-            self.job = Some(self.entry.specialised.job(compiled, in_force.policy(), loaded.maps.clone()));
+            let (slot, maps) = (&self.entry.specialised, loaded.maps.clone());
+            self.job = Some(Job::new(slot, compiled, in_force.policy(), maps, self.job.take()));
         }
         Ok(())
     }
@@ -173,8 +174,14 @@ impl PolicyLoader for Kernel {
         self.entry.specialised.is_current()
     }
 
-    fn specialise(&mut self) {
-        self.job.take().map(|job| self.specialiser.send(job));
+    fn specialise(&self) {
+        self.job.clone().map(|job| self.specialiser.send(job));
+    }
+
+    fn favour(&mut self, busy: Vec<u32>) {
+        if self.job.as_mut().is_some_and(|job| job.favour(busy)) {
+            self.specialise();
+        }
     }
 }
 
@@ -189,7 +196,7 @@ impl Kernel {
             .settings
             .features
             .contains(Features::SAMPLING)
-            .then(|| queue.map_or_else(|| Queue::new().map(Rc::new), Ok))
+            .then(|| queue.map_or_else(|| SampleQueue::new().map(Rc::new), Ok))
             .transpose()?;
         let holds_old_state = compiled.moves.new_map && !compiled.vacated.is_empty();
         let mut maps = vec![
@@ -210,7 +217,7 @@ impl Kernel {
         if compiled.settings.hooked().next().is_some() {
             let mut object =
                 self.loader.load(program::TC, &compiled.settings, &[&maps[..], &self.calls.raw()?].concat())?;
-            tc = Some(program::verify_classifier(&mut object, "limiter_tc")?.fd()?.try_clone()?);
+            tc = Some(program::verify_any(&mut object, "limiter_tc")?.fd()?.try_clone()?);
         }
         let mut object = self.loader.load(program::XDP, &compiled.settings, &maps)?;
         let has_notices = compiled.settings.features.contains(Features::DIAGNOSTICS);

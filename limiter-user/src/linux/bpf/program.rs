@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use aya::{
     Ebpf, EbpfLoader, TestRun, TestRunOptions,
     maps::MapData,
-    programs::{ProgramError, ProgramInfo, SchedClassifier, Xdp},
+    programs::{Program, ProgramError, SchedClassifier, Xdp},
 };
 use limiter_ebpf::{
     abi::settings::Settings,
@@ -103,23 +103,21 @@ impl Loader {
 
 /// Has the kernel verify one program of a loaded object.
 pub fn verify<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
-    let program: &mut Xdp = object.program_mut(name).context("the BPF object is out of date")?.try_into()?;
-    let (started, loaded) = (Instant::now(), program.load());
-    log_verified(name, started, program.info());
-    loaded.map(|()| program).map_err(refusal)
+    Ok(verify_any(object, name)?.try_into()?)
 }
 
-pub fn verify_classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {
-    let program = classifier(object, name)?;
-    let (started, loaded) = (Instant::now(), program.load());
-    log_verified(name, started, program.info());
-    loaded.map(|()| program).map_err(refusal)
-}
-
-fn log_verified(name: &str, started: Instant, info: Result<ProgramInfo, ProgramError>) {
-    if let Some(count) = info.ok().and_then(|info| info.verified_instruction_count()) {
+pub fn verify_any<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
+    let (started, program) = (Instant::now(), object.program_mut(name).context("the BPF object is out of date")?);
+    match program {
+        Program::SchedClassifier(program) => program.load(),
+        program => <&mut Xdp>::try_from(program)?.load(),
+    }
+    .map_err(refusal)?;
+    let program = object.program_mut(name).context("the BPF object is out of date")?;
+    if let Some(count) = program.info().ok().and_then(|info| info.verified_instruction_count()) {
         log::debug!("the verifier followed {count} instructions of {name} in {:.1?}", started.elapsed());
     }
+    Ok(program)
 }
 
 pub fn classifier<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier> {

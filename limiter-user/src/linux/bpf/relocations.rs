@@ -27,11 +27,8 @@ pub fn fill(
     let address = |array: DirectMap, descriptor: i32| {
         (array.address, (descriptor as u64) << 32 | u64::from(BPF_PSEUDO_MAP_VALUE) << SOURCE_SHIFT)
     };
-    let mut values = vec![
-        (direct_maps::TICK, settings.tick << 32),
-        (direct_maps::MANUAL_CLOCK, u64::from(settings.manual_clock) << 32),
-        (direct_maps::BARE_COUNT, u64::from(settings.bare_count) << 32),
-    ];
+    let mut values =
+        vec![(direct_maps::TICK, settings.tick << 32), (direct_maps::MANUAL_CLOCK, settings.manual_clock << 32)];
     values.extend(unmade.iter().map(|&(array, descriptor)| address(array, descriptor)));
     for array in direct_maps::ALL {
         let Some((_, map)) = maps.iter().find(|(name, _)| *name == array.name) else { continue };

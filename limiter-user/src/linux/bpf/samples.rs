@@ -12,12 +12,12 @@ use super::{Kernel, Sampler, maps};
 /// A twentieth of a second of full-sized frames, at the most that all CPUs together sample.
 const QUEUE_BYTES: usize = 8 << 20;
 
-pub struct Queue {
+pub struct SampleQueue {
     pub map: MapData,
     ring: RefCell<RingBuf<MapData>>,
 }
 
-impl Queue {
+impl SampleQueue {
     pub fn new() -> Result<Self> {
         let map = maps::create::<(), ()>("limiter_samples", bpf_map_type::BPF_MAP_TYPE_RINGBUF, QUEUE_BYTES, 0)?;
         let ring = Map::RingBuf(maps::duplicate(&map)?).try_into()?;

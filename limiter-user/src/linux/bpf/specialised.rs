@@ -19,6 +19,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use aya::maps::{MapData, MapType};
 use aya_obj::Object;
 use limiter_ebpf::abi::{
+    classifier::Step,
     direct_maps::{POLICY, RULES, SPECIALISATION},
     policy::Policy,
     rule::CompiledRule,
@@ -75,16 +76,15 @@ impl Slot {
 
     /// Empties it, for a new general program with other maps.
     pub fn clear(&self) {
-        self.turns().in_force += 1;
+        self.next_turn();
         // It fails if it is empty already.
         _ = sys::put_program(self.map.fd().as_fd(), None);
     }
 
-    /// Gives the job for a policy that is now in force. The program for the last one has stopped judging by itself.
-    pub fn job(&self, compiled: Compiled, policy: Policy, maps: Maps) -> Job {
+    fn next_turn(&self) -> u64 {
         let mut turns = self.turns();
         turns.in_force += 1;
-        Job { slot: self.clone(), turn: turns.in_force, compiled, policy, maps }
+        turns.in_force
     }
 }
 
@@ -95,15 +95,35 @@ pub enum Coverage {
     Reduced,
 }
 
+#[derive(Clone)]
 pub struct Job {
     slot: Slot,
     turn: u64,
-    compiled: Compiled,
+    compiled: Arc<Compiled>,
+    /// The numbers of the rules that get most packets, the busiest first.
+    busy: Vec<u32>,
     policy: Policy,
     maps: Maps,
 }
 
 impl Job {
+    /// Makes the job for a policy that is now in force. The program for the last one has stopped judging by itself.
+    pub fn new(slot: &Slot, compiled: Compiled, policy: Policy, maps: Maps, before: Option<Self>) -> Self {
+        let busy = before.map(|before| before.busy).unwrap_or_default();
+        Self { slot: slot.clone(), turn: slot.next_turn(), compiled: compiled.into(), busy, policy, maps }
+    }
+
+    /// Takes note of the rules that are busy now, and says whether that gives any list code that it has not had.
+    pub fn favour(&mut self, busy: Vec<u32>) -> bool {
+        let [old, new] = [&self.busy, &busy].map(|busy| self.compiled.steps.chosen(MOST_RULES, busy));
+        let is_busy = |step: &&Step| step.rule().is_some_and(|id| busy.contains(&id.number()));
+        let has_changed = new.iter().filter(is_busy).any(|step| !old.contains(step));
+        if has_changed {
+            (self.busy, self.turn) = (busy, self.slot.next_turn());
+        }
+        has_changed
+    }
+
     pub fn run(&self) -> Result<Coverage> {
         let (template, types) = self.template()?;
         let (mut loaded, mut coverage) = (Err(anyhow!("nothing was tried")), Coverage::Usual);
@@ -148,8 +168,8 @@ impl Job {
     }
 
     fn load(&self, template: &Program, types: &OwnedFd, most_rules: usize, are_concealed: bool) -> Result<OwnedFd> {
-        let (started, Compiled { settings, bank, policy, rules, steps, .. }) = (Instant::now(), &self.compiled);
-        let specialisation = steps.specialisation(self.policy, settings, most_rules);
+        let (started, Compiled { settings, bank, policy, rules, steps, .. }) = (Instant::now(), &*self.compiled);
+        let specialisation = steps.specialisation(self.policy, settings, steps.chosen(most_rules, &self.busy));
         let mut constants = Constants { are_concealed, ..Constants::default() };
         let mut add = |descriptor, offset, bytes| constants.memory.push(ConstantMemory { descriptor, offset, bytes });
         add(NO_MAP, 0, bytemuck::bytes_of(&specialisation));

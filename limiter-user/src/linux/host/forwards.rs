@@ -44,10 +44,9 @@ impl Forwards {
         let mut ports = HashMap::new();
         let note = |Tracked { protocol, original: [client, port], reply: [server, seen_as], .. }| {
             // A cookie is made of the client's address, so that must stay as it is.
-            if protocol == TCP && !client.ip().is_loopback() {
-                if *ports.entry(port).or_insert(server) != server || seen_as != client {
-                    self.balanced.insert(port, started);
-                }
+            let counts = protocol == TCP && !client.ip().is_loopback();
+            if counts && (*ports.entry(port).or_insert(server) != server || seen_as != client) {
+                self.balanced.insert(port, started);
             }
         };
         conntrack::sample(Flows::Forwarded, note).context("cannot list conntrack's flows")?;
