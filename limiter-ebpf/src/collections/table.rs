@@ -184,20 +184,17 @@ impl Table {
     }
 
     /// Does the same for a record that may be lost in a race, which spares most inserts a call and two atomic operations.
-    /// If the key's set has no slot to spare, it looks further only if `insists` says so.
     #[inline(always)]
     pub fn lookup_or_insert_lossy(
         &self,
         memory: &(impl Memory + ?Sized),
         key: u64,
         score: &EvictionScore,
-        insists: impl FnOnce() -> bool,
     ) -> Option<SlotHandle> {
         let primary = self.primary(memory, in_order(key))?;
         Some(match primary.lookup(key).or_else(|| primary.insert_lossy(key, score, self.evict_below)) {
             Some(slot) => self.untracked(memory, slot).into(),
-            None if insists() => memory.insert_or_evict(self, key, score.now),
-            None => SlotHandle::NONE,
+            None => memory.insert_or_evict(self, key, score.now),
         })
     }
 

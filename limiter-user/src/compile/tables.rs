@@ -20,7 +20,7 @@ use crate::{
 
 /// A bucket's table has a slot for every source that can be in debt at this many packets a second.
 const FLOOD: f64 = 16e6;
-/// In that flood, a key that owes least is then forgotten at most once for each this many packets of its limit.
+/// A window has this many times as many. A key that owes least then stays for eight packets of its limit, on average.
 const WINDOW_FACTOR: f64 = 32.0;
 const SETS_OF_A_FAST_RULE: u32 = 4096;
 const SOURCE_STATS_SETS: u32 = 16384;

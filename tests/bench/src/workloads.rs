@@ -68,6 +68,8 @@ pub fn all() -> Vec<Workload> {
         row("999 other rules", rules(1000)),
         row("63 rules with conditions on its port", standard_with("") + &(1..64).map(crossing).collect::<String>()),
         row("named list of a million", named).listing(1_000_000),
+        row("ICMP, in the general program", rule("main", "match = 'icmp'\nrate = '1000/s'\nburst = 100"))
+            .of(Kind::Ping),
         row("fine clock", standard_with("clock = 'fine'")),
         row("random total", udp("rate = '200k/s'\nper = 'total'\nshed = 'random'")),
         row("reject", tcp("count = 'connections'\naction = 'reject'")).of(Kind::Syn),
@@ -97,6 +99,7 @@ enum Kind {
     Query,
     Syn,
     Ack,
+    Ping,
 }
 
 #[derive(Clone)]
@@ -173,6 +176,7 @@ impl Workload {
         let source: IpAddr = if self.ipv6 { CLIENT_V6.into() } else { CLIENT_V4.into() };
         match self.kind {
             Kind::Query => Packet::udp(source, self.port).data(dns::QUERY).bytes(),
+            Kind::Ping => Packet::icmp(source, 8, 0).bytes(),
             Kind::Ack => Packet::tcp(source, self.port).bytes(),
             Kind::Syn => Packet::syn(source, self.port).bytes(),
             Kind::Datagram => Packet::udp(source, self.port).data(b"\xff\xff\xff\xffTSource Engine").bytes(),

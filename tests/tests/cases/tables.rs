@@ -51,3 +51,19 @@ fn a_slot_whose_time_has_passed_is_free() {
     }
     assert_eq!(rig.rule("a").table.evicted, 0);
 }
+
+#[test]
+fn a_fast_window_holds_a_flooder_among_spoofed_sources_with_a_table_that_stops_growing() {
+    for algorithm in ["fixed-window", "sliding-window"] {
+        let mut rig = Rig::new(&[&format!("rate = '20k/s'; algorithm = '{algorithm}'")]);
+        let (slots, mut flooder) = (rig.rule("a").table.slots, 0);
+        for n in 0..100_000 {
+            let time = Duration::from_micros(4 * u64::from(n));
+            assert!(rig.sends(1 + n, time));
+            flooder += u32::from(n % 3 == 0 && rig.sends(0, time));
+        }
+        let table = rig.rule("a").table;
+        assert!((20_000..=20_010).contains(&flooder), "{algorithm}: {flooder}");
+        assert!(table.evicted > 0 && table.slots == slots && !table.overflowing, "{algorithm}: {table:?}");
+    }
+}

@@ -27,7 +27,7 @@ pub fn fleet_share(env: &impl Env, packet: &Packet, id: RuleId, counts: bool) ->
     let leased = if demand.sets == 0 {
         rule.header(env)?.share.get()
     } else {
-        let slot = demand.lookup_or_insert_lossy(env, limit.key(packet), &DemandRecord::SCORE, || true)?.slot(env)?;
+        let slot = demand.lookup_or_insert_lossy(env, limit.key(packet), &DemandRecord::SCORE)?.slot(env)?;
         let record = rule.demand_record(env, &slot)?;
         let count = record.count.get();
         if counts && count & !DemandRecord::LEASED < *enough && record.count.add(rule.amount(packet)) == 0 {

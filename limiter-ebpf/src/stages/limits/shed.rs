@@ -18,9 +18,6 @@ use crate::{
     net::packet::Packet,
 };
 
-/// To evict one history for another gains nothing but for a source that sends much, and that soon gets in.
-const ADMISSION: u64 = 8;
-
 /// What a limit that sheds makes of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shedding {
@@ -106,12 +103,7 @@ impl<'a, E: Env> RuleView<'a, E> {
             return Some(SlotHandle::NONE);
         }
         let (env, table) = (self.env, &self.rule().shed.source_stats);
-        // While the limit is calm, a table that is full of histories takes in a source with one packet in several.
-        let insists = || !is_calm || self.random().is_multiple_of(ADMISSION);
-        let handle = table.lookup_or_insert_lossy(env, self.source_key(packet), &SourceStats::score(now), insists)?;
-        if handle == SlotHandle::NONE {
-            return Some(handle);
-        }
+        let handle = table.lookup_or_insert_lossy(env, self.source_key(packet), &SourceStats::score(now))?;
         let (slot, score) = (handle.slot(env)?, SourceStats::score(Nanos(in_order(now.0))));
         let (stats, slices) = SourceStats::recall(slot.state.get(), score);
         if stats.is_new() {
