@@ -4,6 +4,7 @@
 pub mod attacks;
 pub mod avalanche;
 pub mod bpf;
+pub mod cpus;
 pub mod daemon;
 pub mod dns;
 pub mod figures;

@@ -34,15 +34,15 @@ impl Rank {
     /// Nothing comes before this.
     pub const FOREMOST: Self = Self(0);
     /// Up to here, sources that send what they did before the overload.
-    const USUAL: u64 = 80;
+    const USUAL: u64 = 288;
     /// Among them, those that have sent only a few packets before, and whose next one is due.
-    const SELDOM: u64 = 48;
+    const SELDOM: u64 = 32;
     /// Those are ahead by less than a quarter of their history.
     const LITTLE: u64 = 256;
     /// Packets that the budget for promotions has room for.
-    pub const PROMOTED: Self = Self(112);
-    /// From here to 240, sources that have proved their address, the lightest first.
-    const PROVEN: u64 = 144;
+    pub const PROMOTED: Self = Self(320);
+    /// From here to 448, sources that have proved their address, the lightest first.
+    const PROVEN: u64 = 352;
     /// A source's first packet.
     const FIRST: u64 = 480;
     /// From here to the end, all others, the lightest first.
@@ -191,7 +191,9 @@ impl Shed {
             Conduct::Usual(_) | Conduct::Bursting if !stats.is_refused_now() => {
                 (Rank::COUNT * 5 / 8 + weight * 3 / 8, PROMOTION_COST)
             }
-            _ if is_proven || stats.has_history() || stats.is_refused_now() => (4 * Rank::COUNT, 0),
+            _ if is_proven || stats.is_refused_now() => (4 * Rank::COUNT, 0),
+            Conduct::Early if !stats.is_pushing() => (Rank::COUNT / 2 + weight / 8, PROMOTION_COST),
+            _ if stats.has_history() => (4 * Rank::COUNT, 0),
             _ => (Rank::COUNT / 8 + weight * 3 / 4, PROMOTION_COST),
         };
         Claim { rank: Rank(rank), promotion: Rank(promotion), promotion_cost, lasting }

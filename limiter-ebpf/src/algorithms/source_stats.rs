@@ -189,10 +189,12 @@ impl SourceStats {
 /// How a source's traffic compares with its history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Conduct {
-    /// With this packet it is ahead of its usual rate by this many 1,024ths of its history, and that is tolerated.
+    /// With half of this packet it is ahead of its usual rate by this many 1,024ths of its history, and that is tolerated.
     Usual(u64),
     /// Its history has only a few packets, and its next one is due.
     Seldom,
+    /// The same, but its next one is not due.
+    Early,
     /// It is further ahead, but by no more than all that its history has counted.
     Bursting,
     Unusual,
@@ -213,7 +215,8 @@ impl History {
     const MAX_DEBT: u64 = (1 << 28) - 1;
     /// When it is this long, over two minutes, both its length and its count are halved.
     const LONGEST: u64 = 512;
-    /// A source may be ahead of its usual rate by two seconds of that, an eighth of its history, and this many packets.
+    /// A source may be ahead of its usual rate by two seconds of that and this many packets, and by as many again if they
+    /// are no more than an eighth of its history.
     const SLACK: u64 = 4;
     /// A history with fewer packets than this gives no rate to go by.
     const FEW: u64 = 6;
@@ -306,7 +309,7 @@ impl History {
     #[inline(always)]
     fn tolerated(self, full_packet: u64) -> u64 {
         self.within(self.admitted() * PARTS, LOAD_SLICES)
-            + self.admitted() * PARTS / 8
+            + branchless_min(self.admitted() * PARTS / 8, Self::SLACK * PARTS)
             + Self::SLACK * SourceStats::load_of(full_packet)
     }
 
@@ -315,8 +318,9 @@ impl History {
         let (debt, tolerated) = (self.debt() + SourceStats::load_of(size), self.tolerated(full_packet));
         match self.admitted() {
             1..Self::FEW if self.debt() == 0 => Conduct::Seldom,
-            ..Self::FEW => Conduct::Unusual,
-            admitted if debt < tolerated => Conduct::Usual(debt * (1024 / PARTS) / admitted),
+            1..Self::FEW => Conduct::Early,
+            0 => Conduct::Unusual,
+            admitted if debt < tolerated => Conduct::Usual(debt.midpoint(self.debt()) * (1024 / PARTS) / admitted),
             admitted if debt < tolerated + admitted * PARTS && !stats.is_pushing() => Conduct::Bursting,
             _ => Conduct::Unusual,
         }

@@ -4,7 +4,6 @@ mod bans;
 mod breakers;
 mod chart;
 mod control;
-mod cpus;
 mod fleet;
 mod flood;
 mod guards;
@@ -33,7 +32,7 @@ use std::{fs, num::NonZeroU32, path::PathBuf, process::ExitCode, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use limiter_tests::interrupt;
+use limiter_tests::{cpus, interrupt};
 
 use crate::workloads::Workload;
 

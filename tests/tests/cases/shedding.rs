@@ -4,6 +4,7 @@ use limiter::compile::Target;
 
 use super::rig::{Rig, from, ms, rules};
 use crate::SPOOFED;
+use limiter_tests::cpus;
 
 /// Who sends, how many packets a second, and during which milliseconds. A sender with no source spoofs each.
 struct Sender(Option<u32>, u64, Range<u64>);
@@ -101,6 +102,8 @@ fn with_no_overload_nothing_is_shed_and_newcomers_get_the_whole_limit() {
 #[test]
 fn a_total_that_is_leased_to_cpus_is_still_exact() {
     let mut rig = Rig::new(&["rate = '10M/s'; burst = 5000; per = 'total'"]);
+    // What is lent to one CPU is of no use on another.
+    cpus::pin(cpus::choose(1).unwrap()[0]).unwrap();
     assert_eq!(rig.burst(&from(1), 6000), 5000);
 }
 

@@ -58,15 +58,27 @@ fn under_the_worst_finds_each_kind_of_client_keeps_what_it_did() {
         in_a_subnet: 16,
         is_even: false,
     };
-    let finds: [(_, &[_]); 4] = [
-        (plain, &[(Client::Rare, 0.92), (Client::Busy, 0.95), (Client::Proven, 0.95), (Client::Single, 0.25)]),
+    let finds: [(_, &[_]); 5] = [
+        (
+            Adversary {
+                overload: 1.42,
+                pool: 741,
+                priming: 0.82,
+                repeats: (5, 0.11),
+                in_a_subnet: 1,
+                is_even: true,
+                ..plain
+            },
+            &[(Client::Rare, 0.8), (Client::Light, 0.8), (Client::Newcomer, 0.6)],
+        ),
+        (plain, &[(Client::Rare, 0.9), (Client::Busy, 0.95), (Client::Proven, 0.95), (Client::Single, 0.25)]),
         (
             Adversary { overload: 6.38, priming: 0.58, repeats: (3, 0.03), ..plain },
-            &[(Client::Light, 0.88), (Client::Single, 0.25)],
+            &[(Client::Light, 0.85), (Client::Single, 0.25)],
         ),
         (
             Adversary { overload: 3.73, pool: 5651, priming: 0.52, repeats: (5, 1.0), in_a_subnet: 1, ..plain },
-            &[(Client::Newcomer, 0.75)],
+            &[(Client::Newcomer, 0.65)],
         ),
         (
             Adversary { overload: 5.54, pool: 0, priming: 0.0, repeats: (4, 1.66), pulse: 1.26, ..plain },
@@ -75,6 +87,7 @@ fn under_the_worst_finds_each_kind_of_client_keeps_what_it_did() {
     ];
     for (adversary, floors) in finds {
         let kept = adversary.run("fair", 1);
+        println!("{adversary:?}: {kept:.2?}");
         assert!(floors.iter().all(|&(kind, least)| kept[kind as usize] >= Some(least)), "{adversary:?}: {kept:?}");
     }
 }

@@ -24,6 +24,7 @@ use crate::{
         rig::{Fate, Rig, from, rules},
     },
 };
+use limiter_tests::cpus;
 
 /// Every feature, and as many rules on one packet as there may be.
 fn largest_policy() -> String {
@@ -89,7 +90,7 @@ fn mutated_frames_meet_the_same_fate_under_the_largest_policy() {
     simulator.fragments().unwrap().initialise(SECRET);
 
     // One CPU, since each has its own lease.
-    crate::concurrency::pin_to_cpu(0);
+    cpus::pin(cpus::choose(1).unwrap()[0]).unwrap();
     let mut random = fastrand::Rng::with_seed(2);
     for step in 0..frames {
         let (frame, time) = (mutant(&mut random), Rig::clock(Duration::from_millis(step / 8 * 4)));

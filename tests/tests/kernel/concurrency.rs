@@ -11,17 +11,9 @@ use std::{
 
 use aya::{TestRun, TestRunOptions, programs::Xdp};
 use limiter::compile::Target;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use limiter_tests::cpus;
 
 use crate::cases::rig::{Rig, from, ms, rules};
-
-/// Keeps this thread on the `nth` CPU that it may use.
-pub fn pin_to_cpu(nth: usize) {
-    let allowed = sched_getaffinity(None).unwrap();
-    let mut only = CpuSet::new();
-    only.set((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).nth(nth).expect("these tests need two CPUs"));
-    sched_setaffinity(None, &only).unwrap();
-}
 
 /// Both CPUs run `work` at once.
 fn on_two_cpus(rig: &Rig, work: impl Fn(&Xdp, u32) + Sync) {
@@ -30,7 +22,7 @@ fn on_two_cpus(rig: &Rig, work: impl Fn(&Xdp, u32) + Sync) {
         for cpu in 0..2 {
             let (work, start) = (&work, &start);
             scope.spawn(move || {
-                pin_to_cpu(cpu as usize);
+                cpus::pin(cpus::choose(2).unwrap()[cpu as usize]).unwrap();
                 start.wait();
                 work(program, cpu);
             });
