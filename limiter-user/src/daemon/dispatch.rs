@@ -3,13 +3,14 @@
 use anyhow::Result;
 
 use super::{
-    Daemon, allocator,
+    Daemon,
     control::{Call, Caller},
     fleet::Member,
     lists::{Rows, describe},
     watch,
     why::Explainer,
 };
+use crate::linux::allocator;
 use crate::{
     api::protocol::{Done, Request},
     linux::bpf::Datapath,

@@ -3,7 +3,6 @@
 //! Each component owns its state, and is handed the [`Core`] and whatever else it needs. [`Daemon`] only puts them
 //! together: `change` changes what is in force, `commands` and `follow` say when, and [`service`] is the loop.
 
-mod allocator;
 mod answers;
 mod bans;
 mod change;

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    Daemon, Origin, Setup, allocator,
+    Daemon, Origin, Setup,
     control::{self, Call, Caller},
     fleet,
     inputs::{Channels, Input, notify, pause, readable, until_readable, wait},
@@ -25,6 +25,7 @@ use super::{
     scrapes::MetricsServer,
     watch,
 };
+use crate::linux::allocator;
 use crate::{
     api::protocol::{Done, Request},
     linux::{

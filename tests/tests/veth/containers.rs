@@ -53,7 +53,7 @@ fn forwarded_connections_are_valid_and_counted_through_a_flood_beside_a_proxy_s_
     (0..100).try_for_each(|n| lab.wire.send(&Packet::syn(spoofed(n), PORT).bytes(), 1))?;
     (0..3).try_for_each(|_| converse(lab.connect(SERVER_V4, PORT)??, &listener))?;
     let status = lab.limiter.status()?;
-    assert_eq!((status.rule("total").passed.packets, status.dropped.packets), (4, 0));
+    assert_eq!((status.rule("total").passed.packets, status.rule("stray").limited.packets), (4, 0));
     Ok(())
 }
 
@@ -61,7 +61,7 @@ fn forwarded_connections_are_valid_and_counted_through_a_flood_beside_a_proxy_s_
 fn a_client_reaches_a_flooded_container_by_a_cookie_from_xdp() -> Result<()> {
     let (lab, _daemon, _peer) = Lab::refusing(&(always() + &no_strays()))?;
     lab.network.add_internet()?;
-    let (container, _proxy) = (lab.network.add_container(PORT, 80)?, lab.listen(PORT)?);
+    let (container, proxy) = (lab.network.add_container(PORT, 80)?, lab.listen(PORT)?);
     let (listener, mut sources) = (tcp::listen(&container, 80, 8)?, (0..).map(spoofed));
     converse(lab.connect(SERVER_V4, PORT)??, &listener)?;
     let challenged = || Ok::<_, anyhow::Error>(lab.limiter.status()?.reasons["challenged"].packets);
@@ -73,7 +73,17 @@ fn a_client_reaches_a_flooded_container_by_a_cookie_from_xdp() -> Result<()> {
     (0..3).try_for_each(|_| converse(lab.connect(SERVER_V4, PORT)??, &listener))?;
     assert_eq!((challenged()? - before, counter(&container, "SyncookiesRecv")?), (3, 3));
     assert_eq!(lab.limiter.status()?.rule("stray").limited.packets, 0);
-    Ok(())
+
+    // Once the port is no longer forwarded, the cookies are those of the listener that has it then.
+    run(lab.network.server.command("nft").arg("flush chain ip nat in"))?.success()?;
+    drop(proxy);
+    let own = tcp::listen(&lab.network.server, PORT, 8)?;
+    wait_for("a cookie of its own", || {
+        sources.by_ref().take(20).try_for_each(|source| lab.wire.send(&Packet::syn(source, PORT).bytes(), 1))?;
+        let (before, _client) = (counter(&lab.network.server, "SyncookiesRecv")?, lab.connect(SERVER_V4, PORT)?);
+        Ok((counter(&lab.network.server, "SyncookiesRecv")? > before).then_some(()))
+    })?;
+    Ok(own.accept().map(drop)?)
 }
 
 #[test]

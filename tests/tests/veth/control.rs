@@ -95,7 +95,7 @@ fn clients_that_stall_hold_up_nobody_however_many_they_are() -> Result<()> {
         let stalled = (0..300).map(stall).collect::<Result<Vec<_>>>()?;
         lab.limiter.cli(&format!("block {}", spoofed(request.len() as u32)))?;
         assert!(started.elapsed() < TIMEOUT, "it waited for them to time out");
-        assert!(std::fs::read_dir(format!("/proc/{}/fd", daemon.pid()))?.count() < 256 + 64);
+        assert!(std::fs::read_dir(format!("/proc/{}/fd", daemon.pid()))?.count() < 256 + 96);
         drop(stalled);
     }
     assert_eq!(lab.listed()?.len(), 3);

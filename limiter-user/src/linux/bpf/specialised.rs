@@ -29,6 +29,7 @@ use limiter_ebpf::abi::{
 use super::{btf, program, relocations, sys};
 use crate::{
     compile::Compiled,
+    linux::allocator,
     specialise::{ConstantMemory, Constants, Program, specialise},
 };
 
@@ -205,6 +206,7 @@ pub fn spawn() -> Result<mpsc::Sender<Job>> {
             if let Err(error) = jobs.try_iter().fold(first, |_, later| later).run() {
                 log::warn!("this policy runs in the general program, which is slower: {error:#}");
             }
+            allocator::release();
             thread::sleep(started.elapsed());
         }
     })?;

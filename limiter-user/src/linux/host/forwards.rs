@@ -50,6 +50,15 @@ impl Forwards {
             }
         };
         conntrack::sample(Flows::Forwarded, note).context("cannot list conntrack's flows")?;
+        // The flows of a rule that has been removed can outlast it by days.
+        let note = |Tracked { protocol, original: [client, port], reply: [server, _], .. }| {
+            let is_direct = protocol == TCP && server == port && client.ip() != port.ip() && !client.ip().is_loopback();
+            if is_direct && (ports.contains_key(&port) || tracker.endpoint(port.ip().into(), port.port()).is_some()) {
+                ports.insert(port, port);
+                self.balanced.insert(port, started);
+            }
+        };
+        conntrack::sample(Flows::Answered, note).context("cannot list conntrack's flows")?;
         self.balanced.retain(|_, seen| started - *seen < BALANCED);
         // The kernel must pick a connection up from its ACK, since XDP has answered the SYN.
         let is_loose =

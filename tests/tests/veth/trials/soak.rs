@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use limiter_tests::process::wait_for;
 
 use super::{
     footprint::{Footprint, Objects},
@@ -38,6 +39,7 @@ fn a_soak_leaves_memory_flat_and_the_counters_exact() -> Result<()> {
             lab.limiter.cli(words)?;
         }
         thread::sleep(Duration::from_millis(200));
+        wait_for("the specialised program", || Ok(lab.limiter.status()?.specialised.then_some(())))?;
         memory.push(daemon.statistic("RssAnon")?);
     }
     // What the policy of the moment needs comes and goes. A leak raises the least.
